@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Any torch from 2.6 works. This is the release that the tests have run on.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint
+
+demo: .venv/demo-installed
+	$(BIN)/iter-plugins demo
+
+test: .venv/dev-installed
+	$(BIN)/pytest -q
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/torch-installed:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet '$(TORCH)'
+	touch $@
+
+.venv/demo-installed: pyproject.toml .venv/torch-installed
+	$(BIN)/pip install --quiet --editable '.[langchain]'
+	touch $@
+
+.venv/dev-installed: pyproject.toml .venv/torch-installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,9 @@
+"""The retriever that remembers."""
+
+from iter_plugins.core.errors import IterError
+from iter_plugins.core.log import read_log
+from iter_plugins.core.passages import Passage
+from iter_plugins.index.index import Index
+from iter_plugins.searcher import Searcher
+
+__all__ = ["Index", "IterError", "Passage", "Searcher", "read_log"]

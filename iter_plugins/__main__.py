@@ -1,0 +1,3 @@
+from iter_plugins.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `iter-plugins` command: thin wrappers over the library."""

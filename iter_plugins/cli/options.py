@@ -1,0 +1,20 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from typer import Option
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Model = Annotated[str, Option(help="A hub id or a model folder, for a new index.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, mps and so on. Default: the best there is.")]
+K = Annotated[int, Option("-k", "--k", help="Hits per search.")]
+Repeats = Annotated[str | None, Option(help="hide, hide-read or show.")]
+ContextWeight = Annotated[float | None, Option(help="Weight of the main question; 0 is off.")]
+LexicalWeight = Annotated[float | None, Option(help="Weight of BM25; 0 is off.")]
+QueryFormat = Annotated[str | None, Option(help="How history is written for the encoder.")]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,49 @@
+"""Printing: results go to standard output, progress and errors to standard error."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _console(stderr: bool = False) -> Console:
+    # Users' text is never markup.
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> None:
+    _console(stderr).print(_CONTROL.sub(" ", text), style=style, soft_wrap=True)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=asdict))
+
+
+def say_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(_CONTROL.sub(" ", str(cell)) for cell in row))
+    console = _console()
+    console.width = console.width if console.is_terminal else 160
+    console.print(table)
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """Yields a function that advances the bar, by one or by a given number."""
+    console = _console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda steps=1: bar.advance(task, steps)

@@ -1,0 +1,116 @@
+"""Metadata filters, parsed once into a form that every source understands."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from iter_plugins.core.errors import InputError, check_choice
+
+Scalar = str | int | float
+RANGES = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+_OPERATORS = ("$eq", "$ne", "$in", "$nin", *RANGES)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """True when a value of the field is among `values` (`$in`) or within a range."""
+
+    field: str
+    operator: str
+    values: tuple[Scalar, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """`$and`, `$or` or `$nor` of other filters."""
+
+    operator: str
+    parts: tuple[Filter, ...]
+
+
+Filter = Condition | Group
+FilterSpec = Mapping[str, Any] | Filter | None
+
+
+def all_of(*specs: FilterSpec) -> Filter | None:
+    """The filter that passes only what every given one passes."""
+    parts = tuple(_parse(spec) for spec in specs if spec is not None and spec != {})
+    if len(parts) > 1:
+        return Group("$and", parts)
+    return parts[0] if parts else None
+
+
+def matches(rule: Filter | None, metadata: Mapping[str, Any]) -> bool:
+    if rule is None:
+        return True
+    if isinstance(rule, Group):
+        verdicts = (matches(part, metadata) for part in rule.parts)
+        if rule.operator == "$and":
+            return all(verdicts)
+        return any(verdicts) == (rule.operator == "$or")
+    values = [value for field, value in field_values(metadata) if field == rule.field]
+    if rule.operator == "$in":
+        return any(value in rule.values for value in values)
+    [bound] = rule.values
+    return any(
+        isinstance(value, str) == isinstance(bound, str) and RANGES[rule.operator](value, bound)
+        for value in values
+    )
+
+
+def field_values(value: Any, field: str = "") -> Iterator[tuple[str, Scalar]]:
+    """Every value that a filter can see: nested keys are dotted, lists give each member."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from field_values(inner, f"{field}.{key}" if field else str(key))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from field_values(inner, field)
+    elif isinstance(value, Scalar | date):
+        yield field, _scalar(field, value)
+
+
+def _parse(spec: object) -> Filter:
+    if isinstance(spec, Filter):
+        return spec
+    if not isinstance(spec, Mapping):
+        raise InputError(f'A filter must be a mapping such as {{"year": 2024}}, not {spec!r}.')
+    parts: list[Filter] = []
+    for key, value in spec.items():
+        if str(key).startswith("$"):
+            check_choice("filter operator", key, ("$and", "$or", "$nor"))
+            if not isinstance(value, list | tuple):
+                raise InputError(f"{key} takes a list of filters, not {value!r}.")
+            parts.append(Group(key, tuple(map(_parse, value))))
+        elif isinstance(value, Mapping) and value:
+            parts.extend(_condition(key, name, operand) for name, operand in value.items())
+        else:
+            parts.append(_condition(key, "$eq", value))
+    return parts[0] if len(parts) == 1 else Group("$and", tuple(parts))
+
+
+def _condition(field: str, name: str, operand: object) -> Filter:
+    check_choice("filter operator", name, _OPERATORS)
+    if name not in ("$in", "$nin"):
+        operand = [operand]
+    if not isinstance(operand, list | tuple | set):
+        raise InputError(f"{name} on {field!r} takes a list, not {operand!r}.")
+    values = tuple(_scalar(field, value) for value in operand)
+    condition = Condition(field, name if name in RANGES else "$in", values)
+    return Group("$nor", (condition,)) if name in ("$ne", "$nin") else condition
+
+
+def _scalar(field: str, value: object) -> Scalar:
+    if isinstance(value, date):
+        return value.isoformat()
+    if not isinstance(value, Scalar):
+        raise InputError(
+            f"The filter on {field!r} needs text, a number, a boolean or a date, not {value!r}. "
+            'For several values, write {"$in": [...]}.'
+        )
+    # SQLite's integers end at 64 bits.
+    return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value

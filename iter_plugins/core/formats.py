@@ -1,0 +1,143 @@
+"""The text that an encoder gets for a search. Serving and training both call `format_query`."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from iter_plugins.core.profile import Profile
+from iter_plugins.core.tokens import Tokens
+from iter_plugins.core.trajectory import Turn, search_behind
+
+_EMPTY = "<empty>"
+_DOCUMENT_TOKENS = 64
+_NOTE_TOKENS = 128
+_FIND_NEW = (
+    "retrieve documents relevant to the current sub-query that provide NEW information "
+    "not yet found."
+)
+_TRIED = "the sub-queries already tried in previous interactions"
+_GIVEN = "Given the main question, the current sub-query, and"
+
+# Released weights were trained on subquery, history, reasoning and history+reasoning:
+# those four must not change by a byte.
+INSTRUCTIONS = {
+    "subquery": "Given a web search query, retrieve relevant passages that answer the query",
+    "question": "Given the main question and the current sub-query, retrieve documents relevant "
+    "to the current sub-query.",
+    "history": f"{_GIVEN} {_TRIED}, {_FIND_NEW}",
+    "history+documents": f"{_GIVEN} {_TRIED} with the documents read, {_FIND_NEW}",
+    "history+notes": f"{_GIVEN} {_TRIED} with notes on what was read, {_FIND_NEW}",
+    "history+documents+notes": f"{_GIVEN} {_TRIED} with the documents read and notes on them, "
+    f"{_FIND_NEW}",
+    "reasoning": "Given a user's reasoning followed by a web search query, retrieve relevant "
+    "passages that answer the query while incorporating the user's reasoning",
+    "history+reasoning": "Given the main question, the agent's reasoning and the current "
+    f"sub-query it led to, and {_TRIED}, {_FIND_NEW}",
+}
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
+_PLANNING = re.compile(
+    r"\b(let's|let (me|us)|(i|we)('ll| will| need| should| must| can| could)|next step"
+    r"|search\w*|get_document|tool\w*|docid)\b",
+    re.IGNORECASE,
+)
+
+
+def format_query(
+    profile: Profile,
+    tokens: Tokens,
+    subquery: str,
+    question: str = "",
+    reasoning: str = "",
+    earlier: Sequence[Turn] = (),
+) -> str:
+    """Write a search in the profile's format, prefix included, within its token limit.
+
+    An over-long query loses its oldest history first, then the start of its reasoning, then the
+    end of its question. The sub-query always stays.
+    """
+    name = profile.query_format
+    prefix = profile.query_prefix.replace(
+        "{instruction}", profile.instruction or INSTRUCTIONS[name]
+    )
+    if name == "subquery":
+        return prefix + subquery
+    history = _history(name, tokens, earlier, reasoning) if name.startswith("history") else []
+    question = question or subquery
+    if "reasoning" not in name or not profile.use_reasoning:
+        reasoning = ""
+    reasoning = reasoning.strip() if name == "reasoning" else _collapse(reasoning)
+
+    def write(question: str, reasoning: str, history: Sequence[str]) -> str:
+        return prefix + _layout(name, subquery, question, reasoning, history)
+
+    def least_cut(size: int, text_after: Callable[[int], str]) -> int:
+        def fits(cut: int) -> bool:
+            return tokens.count(text_after(cut)) <= profile.query_tokens
+
+        return bisect_left(range(size), True, key=fits)
+
+    text = write(question, reasoning, history)
+    if tokens.count(text) <= profile.query_tokens:
+        return text
+    history = history[least_cut(len(history), lambda n: write(question, reasoning, history[n:])) :]
+    if history:
+        return write(question, reasoning, history)
+    reasoning = reasoning[least_cut(len(reasoning), lambda n: write(question, reasoning[n:], [])) :]
+    if reasoning:
+        return write(question, reasoning.lstrip(), [])
+    size = len(question)
+    cut = least_cut(size, lambda n: write(question[: size - n], "", []))
+    return write(question[: size - cut], "", [])
+
+
+def _layout(name: str, subquery: str, question: str, reasoning: str, history: Sequence[str]) -> str:
+    if name == "reasoning":
+        return f"Reasoning: {reasoning or 'Empty'}\n\nQuery: {subquery}"
+    lines = [f"Main Question: {question}"]
+    if name == "history+reasoning":
+        lines.append(f"Current Reasoning: {reasoning or _EMPTY}")
+    lines.append(f"Current Subquery: {subquery}")
+    if name != "question":
+        lines.append("Previous Interactions:" if history else f"Previous Interactions: {_EMPTY}")
+        lines.extend(f"Previous SubQuery {n}: {entry}" for n, entry in enumerate(history, 1))
+    return "\n".join(lines)
+
+
+def _history(name: str, tokens: Tokens, turns: Sequence[Turn], reasoning: str) -> list[str]:
+    """One entry for each earlier search, oldest first."""
+    searches = [search for turn in turns for search in turn.searches]
+    if "documents" not in name and "notes" not in name:
+        return [search.query for search in searches]
+    documents: dict[int, list[str]] = defaultdict(list)
+    notes: dict[int, list[str]] = defaultdict(list)
+    for position, turn in enumerate(turns, 1):
+        afterwards = turns[position].reasoning if position < len(turns) else reasoning
+        for visit in turn.visits:
+            search = id(search_behind(turns[:position], visit.id))
+            documents[search].append(tokens.head(_collapse(visit.titled_text), _DOCUMENT_TOKENS))
+            if note := tokens.head(_findings(afterwards), _NOTE_TOKENS):
+                label = "" if "documents" in name else f"[docs_id:{visit.id}] "
+                notes[search].append(label + note)
+    entries = []
+    for past in searches:
+        lines = [past.query]
+        if "documents" in name:
+            lines.append(f"Visited Documents: {' ; '.join(documents[id(past)]) or _EMPTY}")
+        if "notes" in name:
+            lines.append(f"Visited Document Notes: {' ; '.join(notes[id(past)]) or _EMPTY}")
+        entries.append("\n".join(lines))
+    return entries
+
+
+def _findings(reasoning: str) -> str:
+    """The sentences that say what was learnt, without planning and tool talk."""
+    sentences = _SENTENCE_END.split(reasoning)
+    return _collapse(" ".join(s for s in sentences if not _PLANNING.search(s)))
+
+
+def _collapse(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,103 @@
+"""Passages going into an index, and hits coming out of a search."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.limits import MAX_ID_CHARS
+
+ID_FIELDS = ("id", "_id", "docid")
+TEXT_FIELDS = ("text", "contents", "content", "page_content")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passage:
+    """A piece of text to search. Without an id, it gets one from its content."""
+
+    id: str = ""
+    title: str = ""
+    text: str
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def titled_text(self) -> str:
+        return f"{self.title}\n{self.text}" if self.title else self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hit(Passage):
+    """A passage with its score. Scores compare only within one search."""
+
+    score: float = 0.0
+
+
+def digest(*parts: object) -> str:
+    """A short id that is the same for the same parts in every process."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which JSON allows but tokenizers and SQLite refuse."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def as_id(value: object) -> str:
+    """Models and spreadsheets give ids as numbers; 7, 7.0 and "7" are one id."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool | list | dict):
+        raise InputError(f"An id must be text or a number, not {value!r}.")
+    text = "" if value is None else well_formed(str(value)).strip()
+    if len(text) > MAX_ID_CHARS:
+        raise InputError(f"An id is longer than {MAX_ID_CHARS:,} characters. Use a shorter one.")
+    return text
+
+
+def as_passage(record: Passage | Mapping[str, Any]) -> Passage:
+    """Check a record. Fields besides the id, title and text become metadata."""
+    if isinstance(record, Passage):
+        record = {name: getattr(record, name) for name in ("id", "title", "text", "metadata")}
+    if not isinstance(record, Mapping):
+        raise InputError(
+            f'A passage must be a mapping such as {{"text": "..."}}, not {type(record).__name__}.'
+        )
+    rest = dict(record)
+    names = ", ".join(map(str, rest)) or "none"
+    passage_id, title = as_id(_take(rest, ID_FIELDS)), _take(rest, ("title",))
+    text, metadata = _take(rest, TEXT_FIELDS), _take(rest, ("metadata",))
+    if text is None:
+        raise InputError(
+            f"The record has no text. Its fields are: {names}. "
+            f"Name the text one of: {', '.join(TEXT_FIELDS)}."
+        )
+    if not isinstance(text, str):
+        raise InputError(f"The record's text must be a string, not {type(text).__name__}.")
+    if metadata is not None:
+        rest |= metadata if isinstance(metadata, Mapping) else {"metadata": metadata}
+    passage = Passage(
+        id=passage_id,
+        title="" if title is None else well_formed(str(title)),
+        text=well_formed(text),
+        metadata=rest,
+    )
+    if not passage.titled_text.strip():
+        raise InputError("The record's text is empty. Give it text or leave it out.")
+    return passage
+
+
+def content_id(passage: Passage) -> str:
+    """The id of a passage that has none. Metadata counts, so tenants do not share a passage."""
+    return digest(passage.title, passage.text, passage.metadata)
+
+
+def _take(record: dict[str, Any], names: tuple[str, ...]) -> Any:
+    for name in names:
+        for key in (name, *record):
+            if str(key).strip().lower() == name and (value := record.pop(key, None)) is not None:
+                return value
+    return None

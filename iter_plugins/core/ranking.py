@@ -1,0 +1,120 @@
+"""One search: history becomes a request, and the repeat policy picks from its candidates."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.filters import Filter, FilterSpec, all_of
+from iter_plugins.core.formats import format_query
+from iter_plugins.core.limits import MAX_K, MAX_QUERY_CHARS
+from iter_plugins.core.log import LogWriter
+from iter_plugins.core.passages import Hit, well_formed
+from iter_plugins.core.profile import Profile
+from iter_plugins.core.seen import Seen
+from iter_plugins.core.source import Memo, Request, Source
+from iter_plugins.core.trajectory import Turn
+
+# A sub-query of this many bytes gets the context weight as set; a terser one gets more.
+_USUAL_QUERY_BYTES = 40
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    hits: list[Hit]
+    already_seen: list[Hit]
+    """Withheld passages that would have ranked among the hits."""
+    encoded_query: str
+    """The exact text that the encoder got."""
+
+
+@dataclass(frozen=True)
+class History:
+    question: str = ""
+    reasoning: str = ""
+    turns: Sequence[Turn] = ()
+    seen: Seen = field(default_factory=Seen)
+    memo: Memo = field(default_factory=dict)
+
+
+def checked_query(query: object) -> str:
+    if not isinstance(query, str):
+        raise InputError(f"A query must be text, not {type(query).__name__}.")
+    if len(query) > MAX_QUERY_CHARS:
+        raise InputError(
+            f"The query has {len(query):,} characters, and the limit is {MAX_QUERY_CHARS:,}. "
+            "Shorten it."
+        )
+    if not query.strip():
+        raise InputError("The query is empty. Give some words to search for.")
+    return well_formed(query).strip()
+
+
+@dataclass(eq=False)
+class Ranker:
+    """A source with the settings that all its runs share."""
+
+    source: Source
+    profile: Profile
+    k: int
+    filter: Filter | None = None
+    log: LogWriter | None = None
+    _warned: set[str] = field(default_factory=set, init=False)
+
+    def rank(
+        self,
+        query: str,
+        history: History,
+        k: int | None = None,
+        rule: FilterSpec = None,
+        duplicates: Collection[str] = (),
+    ) -> SearchResult:
+        """Search. `duplicates` are left out whatever the repeat policy."""
+        k = self.k if k is None else k
+        check_count("k", k, MAX_K)
+        request = self._request(query, history, rule)
+        seen, repeats = history.seen, self.profile.repeats
+        limit = k + len(seen.withheld(repeats)) + len(duplicates)
+        while True:
+            candidates = self.source.search(request, limit)
+            withheld = seen.withheld(repeats, candidates).union(duplicates)
+            fresh = [hit for hit in candidates if hit.id not in withheld]
+            if len(fresh) >= k or len(candidates) < limit:
+                break
+            limit *= 4
+        already_seen = [hit for hit in candidates[:k] if hit.id in withheld]
+        return SearchResult(fresh[:k], already_seen, request.encoded_query)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def _request(self, query: str, history: History, rule: FilterSpec) -> Request:
+        profile, tokens, question = self.profile, self.source.tokens, history.question
+        wants_reasoning = "reasoning" in profile.query_format and profile.use_reasoning
+        if wants_reasoning and history.turns and not history.reasoning.strip():
+            self.warn_once(
+                "This encoder reads the agent's reasoning, and a search came without any. Use a "
+                "chat model class that keeps reasoning, prompt the model to think aloud before "
+                "each tool call, or pass reasoning= to session.search. use_reasoning=False "
+                "silences this."
+            )
+        weight = 0.0
+        if question and question != query:
+            terseness = _USUAL_QUERY_BYTES / len(query.encode())
+            weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
+        return Request(
+            subquery=query,
+            encoded_query=format_query(
+                profile, tokens, query, question, history.reasoning, history.turns
+            ),
+            question=question,
+            encoded_question=format_query(profile, tokens, question) if weight else "",
+            context_weight=weight,
+            lexical_weight=profile.lexical_weight,
+            filter=all_of(self.filter, rule),
+            memo=history.memo,
+        )

@@ -1,0 +1,63 @@
+"""An agent's transcript, as adapters hand it over, free of any framework's types."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+_THINKING = re.compile(r"(?:<think>)?(.*?)</think>", re.DOTALL)
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+    output: str | None = None
+    """What the model sees as its result. None while it runs, and if it failed."""
+
+    def argument(self, name: str | None) -> Any:
+        """The named argument, or else the first that can be a query or an id."""
+        if name in self.arguments:
+            return self.arguments[name]
+        values = list(self.arguments.values())
+        texts = [value for value in values if isinstance(value, str | list)]
+        return next(iter(texts or values), None)
+
+    def argument_holding(self, query: str) -> str | None:
+        for name, value in self.arguments.items():
+            values = value if isinstance(value, list) else [value]
+            if any(isinstance(v, str) and v.strip() == query.strip() for v in values):
+                return name
+        return None
+
+
+@dataclass
+class Step:
+    """One reply of the model."""
+
+    id: str
+    reasoning: str
+    calls: Sequence[Call] = ()
+    watched: bool = True
+    """False if it was made before this process or invocation took the run over."""
+
+
+@dataclass
+class Transcript:
+    steps: Sequence[Step]
+    """What the model sees since the question, ending with the reply that it has just made."""
+    shows_question: bool = True
+    """False once trimming or a summary has removed the question."""
+    earlier_calls: Sequence[Call] = field(default_factory=list)
+    """Calls made for earlier questions of the same conversation."""
+
+
+def split_thinking(text: str) -> tuple[str, str]:
+    """A reply's `<think>` part and the rest. Some chat templates omit the opening tag."""
+    match = _THINKING.match(text.lstrip())
+    if match is None:
+        return "", text.replace("<think>", "").strip()
+    return match[1].strip(), text.lstrip()[match.end() :].strip()

@@ -1,0 +1,1 @@
+"""Models that turn text into vectors. torch is imported only when a model needs it."""

@@ -1,0 +1,105 @@
+"""Finding a model's files, and naming exactly which version they are."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from iter_plugins.core.errors import IterError, ModelError
+from iter_plugins.encoders.profiles import ITER_MODEL, SMALL_MODEL
+
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """A hub id, or the absolute path of a folder."""
+    revision: str
+    """The hub's commit, or a hash of the folder's weights."""
+    folder: Path
+
+
+def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    name = _automatic_choice() if model == "auto" else os.fspath(model)
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if folder.is_absolute() or name.startswith("."):
+            raise ModelError(f"Cannot load the model {name}: there is no such folder.")
+        folder = _download(name, revision)
+        return Checkpoint(name, folder.name, folder)
+    found = _hash_of_weights(folder)
+    if revision not in (None, found):
+        raise ModelError(
+            f"The weights in {folder} have changed since the index was built, so their vectors "
+            "would not match. Restore them, or build a new index."
+        )
+    return Checkpoint(str(folder.resolve()), found, folder.resolve())
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """The libraries underneath fail in many ways; users get one error that keeps the reason."""
+    try:
+        yield
+    except IterError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise ModelError(
+            f"Cannot load the model {name}. Check the name and the connection to the Hugging Face "
+            f"hub, or give a folder that holds the model. The cause: {reason}"
+        ) from error
+
+
+def _automatic_choice() -> str:
+    import torch
+
+    chosen, other = SMALL_MODEL, ITER_MODEL
+    if has_gpu := torch.cuda.is_available():
+        chosen, other = other, chosen
+    logging.getLogger("iter_plugins").warning(
+        'Using %s, as torch sees %s CUDA GPU. For the other default, pass model="%s" (--model).',
+        *(chosen, "a" if has_gpu else "no", other),
+    )
+    return chosen
+
+
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with loading(name):
+        for weights in _WEIGHTS:
+            folder = Path(
+                snapshot_download(
+                    name,
+                    revision=revision,
+                    allow_patterns=[*_SETTINGS, weights],
+                    ignore_patterns=["onnx/*", "openvino/*"],
+                )
+            )
+            if any(folder.rglob(weights)):
+                break
+        return folder
+
+
+def _hash_of_weights(folder: Path) -> str:
+    # Module folders are named like 1_Pooling; a trainer's checkpoint folders are no part of it.
+    places = [folder, *sorted(folder.glob("[0-9]*_*"))]
+    files = [path for place in places for w in _WEIGHTS for path in sorted(place.glob(w))]
+    if not files:
+        raise ModelError(
+            f"Cannot load the model {folder}: it has no weights. Give the folder that holds "
+            "config.json and model.safetensors."
+        )
+    total = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:40]

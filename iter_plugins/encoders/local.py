@@ -1,0 +1,101 @@
+"""Encoding with sentence-transformers: the reference for every faster path."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Normalize, Transformer
+from sentence_transformers.sentence_transformer.modules import Pooling
+from transformers.models.auto import modeling_auto
+
+from iter_plugins.core.profile import Profile
+from iter_plugins.core.source import Memo, Vectors, unit
+from iter_plugins.encoders.checkpoints import Checkpoint, loading
+from iter_plugins.encoders.profiles import read_config
+from iter_plugins.encoders.tokens import ModelTokens
+
+# Left to itself, sentence-transformers wraps text in the tokenizer's chat template.
+_TEXT_ONLY: Any = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+
+
+def best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def dtype_for(device: str) -> torch.dtype:
+    """Half precision pays on a GPU only: on most CPUs it is slower than float32."""
+    if device.startswith("cuda"):
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    return torch.float32
+
+
+def load_sentence_transformer(
+    checkpoint: Checkpoint, profile: Profile, device: str, dtype: torch.dtype
+) -> SentenceTransformer:
+    folder = checkpoint.folder
+    with loading(checkpoint.name):
+        if (folder / "modules.json").is_file():
+            model = SentenceTransformer(str(folder), device=device, model_kwargs={"dtype": dtype})
+            saved = read_config(folder, "sentence_bert_config.json")
+            if isinstance(model[0], Transformer) and "modality_config" not in saved:
+                model[0].modality_config = _TEXT_ONLY
+                model[0].input_formatter.supported_modalities = ["text"]
+        else:
+            model = SentenceTransformer(modules=_modules(checkpoint, profile, dtype), device=device)
+        model.default_prompt_name = None  # the profile adds the prefixes
+        return model.eval()
+
+
+def _modules(checkpoint: Checkpoint, profile: Profile, dtype: torch.dtype) -> list[Any]:
+    """The modules of a checkpoint that ships without sentence-transformers settings."""
+    transformer = Transformer(
+        str(checkpoint.folder),
+        model_kwargs={"dtype": dtype},
+        modality_config=_TEXT_ONLY,
+        module_output_name="token_embeddings",
+    )
+    pooling = profile.pooling or ("lasttoken" if is_decoder(transformer.config) else "mean")
+    if pooling == "lasttoken":
+        transformer.tokenizer.padding_side = "left"
+    return [transformer, Pooling(transformer.get_embedding_dimension(), pooling), Normalize()]
+
+
+def is_decoder(config: Any) -> bool:
+    return (
+        config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and getattr(config, "is_causal", True)
+        and not getattr(config, "use_bidirectional_attention", False)
+    )
+
+
+class LocalEncoder:
+    def __init__(self, checkpoint: Checkpoint, profile: Profile, device: str | None = None) -> None:
+        device = device or best_device()
+        self.name, self.revision, self.profile = checkpoint.name, checkpoint.revision, profile
+        self.model = load_sentence_transformer(checkpoint, profile, device, dtype_for(device))
+        self._lock = threading.Lock()  # the tokenizer is not safe across threads
+        with loading(self.name):
+            tokenizer = getattr(self.model.tokenizer, "backend_tokenizer", self.model.tokenizer)
+            self.tokens = ModelTokens(tokenizer.to_str())
+            self.dimension = self.encode_passages(["dimension"]).shape[1]
+
+    def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
+        return self._encode(list(texts), self.profile.query_tokens)
+
+    def encode_passages(self, texts: Sequence[str]) -> Vectors:
+        prefixed = [self.profile.passage_prefix + text for text in texts]
+        return self._encode(prefixed, self.profile.passage_tokens)
+
+    def _encode(self, texts: list[str], limit: int) -> Vectors:
+        with self._lock:
+            if isinstance(self.model[0], Transformer):
+                self.model.max_seq_length = limit
+            return unit(self.model.encode(texts, show_progress_bar=False))

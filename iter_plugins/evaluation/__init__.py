@@ -1,0 +1,1 @@
+"""Measuring retrievers: on recorded searches, and in an agent."""

@@ -1,0 +1,151 @@
+"""Replay: send recorded searches to a retriever and count the evidence that comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.lines import json_lines, located
+from iter_plugins.core.profile import CONTEXT_WEIGHT, LEXICAL_WEIGHT
+from iter_plugins.core.ranking import checked_query
+from iter_plugins.evaluation.statistics import Estimate, mean_by_group
+from iter_plugins.index.index import Index
+from iter_plugins.searcher import Searcher
+
+Results = Sequence[Sequence[str]]
+"""The ids that each search of one run returned."""
+
+
+class RecordedSearch(BaseModel):
+    query: str
+    reasoning: str | None = ""
+
+
+class RecordedRun(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id: str
+    group: str = ""
+    question: str
+    answer: str = ""
+    searches: list[RecordedSearch] = Field(min_length=1)
+    evidence: list[list[str]] = Field(min_length=1)
+    """One list for each fact that the question needs; any of its ids supplies the fact."""
+
+
+@dataclass(frozen=True)
+class Row:
+    setting: str
+    recall: Estimate
+    gain: Estimate
+    """In recall, over the first row, on the same runs."""
+    repeats: Estimate
+
+
+def read_runs(path: Path) -> list[RecordedRun]:
+    runs = []
+    for place, record in json_lines(path):
+        with located(place):
+            try:
+                run = RecordedRun.model_validate(record)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                raise InputError(
+                    f"{'.'.join(map(str, problem['loc'])) or 'the line'}: {problem['msg']}. "
+                    "A run needs an id, a question, searches and evidence."
+                ) from None
+            for search in run.searches:
+                checked_query(search.query)
+        run.group = run.group or run.id
+        runs.append(run)
+    if not runs:
+        raise InputError(f"{path} holds no runs. Give a file with one recorded run a line.")
+    return runs
+
+
+def evidence_recall(evidence: Sequence[Collection[str]], returned: Iterable[str]) -> float:
+    found = set(returned)
+    return sum(not found.isdisjoint(fact) for fact in evidence) / len(evidence)
+
+
+def count_repeats(results: Results) -> tuple[int, int]:
+    """Of the results after a run's first search: how many it had been given, and how many."""
+    given: set[str] = set()
+    repeats = 0
+    for ids in results:
+        repeats += sum(passage_id in given for passage_id in ids)
+        given.update(ids)
+    return repeats, sum(map(len, results[1:]))
+
+
+def play(searcher: Searcher, run: RecordedRun) -> Results:
+    with searcher.session(run.question) as session:
+        return [
+            [hit.id for hit in session.search(step.query, reasoning=step.reasoning or "").hits]
+            for step in run.searches
+        ]
+
+
+def score(runs: Sequence[RecordedRun], results: Mapping[str, Sequence[Results]]) -> list[Row]:
+    groups = [run.group for run in runs]
+    rows, baseline = [], None
+    for setting, played in results.items():
+        recalls = [
+            evidence_recall(run.evidence, (i for ids in found for i in ids))
+            for run, found in zip(runs, played, strict=True)
+        ]
+        baseline = baseline or recalls
+        gains = [ours - theirs for ours, theirs in zip(recalls, baseline, strict=True)]
+        repeats, totals = zip(*map(count_repeats, played), strict=True)
+        rows.append(
+            Row(
+                setting,
+                mean_by_group(recalls, groups),
+                mean_by_group(gains, groups),
+                mean_by_group(repeats, groups, totals),
+            )
+        )
+    return rows
+
+
+def replay(
+    index: Index,
+    runs: Sequence[RecordedRun],
+    k: int,
+    options: Mapping[str, Any] | None = None,
+    advance: Callable[[], object] = lambda: None,
+) -> list[Row]:
+    """Plain dense search, each part alone, and the default with `options` applied."""
+    options = dict(options or {})
+    default = Searcher(index, k, **options)
+    profile = default._ranker.profile
+    plain: dict[str, Any] = {
+        "repeats": "show",
+        "context_weight": 0,
+        "lexical_weight": 0,
+        "query_format": "subquery",
+    }
+    hidden = {"repeats": "hide"}
+    question = {"context_weight": profile.context_weight or CONTEXT_WEIGHT}
+    parts: dict[str, dict[str, Any]] = {
+        "plain dense": {},
+        "+ repeats hidden": hidden,
+        "+ main question": question,
+        "+ history (both)": hidden | question,
+        "+ lexical, no history": {"lexical_weight": profile.lexical_weight or LEXICAL_WEIGHT},
+    }
+    if profile.query_format != "subquery":
+        parts["+ history text"] = {"query_format": profile.query_format}
+    searchers = {name: Searcher(index, k, **plain | part) for name, part in parts.items()}
+    searchers["with your options" if options else "default"] = default
+    results: dict[str, list[Results]] = {name: [] for name in searchers}
+    for run in runs:
+        for name, searcher in searchers.items():
+            results[name].append(play(searcher, run))
+        advance()
+    return score(runs, results)

@@ -1,0 +1,217 @@
+"""The public face of an index folder."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from iter_plugins.core.errors import InputError, StorageError
+from iter_plugins.core.lines import located
+from iter_plugins.core.passages import Hit, Passage, as_id, as_passage
+from iter_plugins.core.profile import Profile
+from iter_plugins.core.source import Encoder, Request
+from iter_plugins.encoders.loading import load_encoder
+from iter_plugins.index.reader import DATABASE, Reader
+from iter_plugins.index.store import Entry, Store
+from iter_plugins.index.writer import Changes, Writer, entry_of, writing
+
+BATCH_SIZE = 512
+_Item = TypeVar("_Item")
+_Path = str | os.PathLike[str]
+
+
+class Index:
+    """Passages and their vectors in a folder, bound to the model that encoded them.
+
+    Get one from `Index.create` or `Index.open`. Threads and processes may search it while one
+    of them writes.
+    """
+
+    def __init__(self, path: _Path, *, device: str | None = None, wait: float = 60) -> None:
+        self.path = Path(path).expanduser().absolute()
+        if not (self.path / DATABASE).is_file():
+            raise StorageError(
+                f"{path} is not an index: it has no {DATABASE}. Check the path, or make one with "
+                "Index.create or `iter-plugins index`."
+            )
+        self._device = device
+        self._wait = wait
+        self._reader = Reader(self.path)
+
+    @classmethod
+    def create(
+        cls,
+        path: _Path | None,
+        model: _Path = "auto",
+        *,
+        revision: str | None = None,
+        device: str | None = None,
+    ) -> Self:
+        """Make an empty index.
+
+        Args:
+            path: A new or empty folder. None makes a temporary index.
+            model: A hub id, a folder, or "auto" for the default that suits this machine.
+            revision: The hub model's branch, tag or commit.
+            device: "cpu", "cuda", "mps" and so on. By default, the best there is.
+        """
+        if path is not None:
+            _check_unused(Path(path).expanduser())
+        encoder = load_encoder(model, revision, device=device)
+        folder = Path(tempfile.mkdtemp(prefix="iter-index-") if path is None else path).expanduser()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"Cannot make {folder}: {error}. Choose another path.") from None
+        settings = {
+            "id": uuid.uuid4().hex,
+            "model": encoder.name,
+            "revision": encoder.revision,
+            "dimension": encoder.dimension,
+            "profile": encoder.profile.model_dump(),
+        }
+        Store.create(folder / DATABASE, settings, encoder.dimension)
+        index = cls(folder, device=device)
+        index._encoder = encoder
+        if path is None:
+            weakref.finalize(index, shutil.rmtree, folder, ignore_errors=True)
+        return index
+
+    @classmethod
+    def open(cls, path: _Path, *, device: str | None = None, wait: float = 60) -> Self:
+        """Open an index. A write waits `wait` seconds for another writer, then fails."""
+        return cls(path, device=device, wait=wait)
+
+    @property
+    def model(self) -> str:
+        return str(self._reader.settings["model"])
+
+    @property
+    def revision(self) -> str:
+        return str(self._reader.settings["revision"])
+
+    def add(self, passages: Iterable[Passage | Mapping[str, Any]]) -> Changes:
+        """Add passages. One with an existing id replaces it; known text is not encoded again.
+
+        A list is checked whole before anything is written. A generator is stored batch by batch,
+        and the batches before a bad passage are kept.
+        """
+        if isinstance(passages, str | Mapping | Passage):
+            raise InputError("add takes a list of passages. Put a single one in brackets.")
+        records: Iterable[list[Entry]] = self._records(passages)
+        if isinstance(passages, Sequence):
+            records = list(records)
+        with self._writing() as writer:
+            for batch in batches(records, BATCH_SIZE):
+                writer.put(batch)
+        return writer.changes
+
+    def get(self, id: str) -> Passage | None:
+        with self._reader.snapshot() as store:
+            return store.passage(as_id(id))
+
+    def delete(self, ids: Iterable[str]) -> int:
+        """Remove passages, and say how many there were."""
+        wanted = [as_id(one) for one in ([ids] if isinstance(ids, str) else ids)]
+        with self._writing() as writer:
+            for batch in batches(wanted, BATCH_SIZE):
+                writer.delete(batch)
+        return writer.changes.removed
+
+    def close(self) -> None:
+        """Release the files and the memory now, without waiting for garbage collection."""
+        self._reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        with self._reader.snapshot() as store:
+            return store.count()
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.path)!r}, model={self.model!r})"
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        profile = Profile.from_stored(self._reader.settings["profile"])
+        return load_encoder(self.model, self.revision, profile, self._device)
+
+    def _records(self, passages: Iterable[Passage | Mapping[str, Any]]) -> Iterator[list[Entry]]:
+        for number, passage in enumerate(passages, 1):
+            with located(f"Passage {number}"):
+                record = [entry_of(as_passage(passage))]
+            yield record
+
+    def _writing(self) -> AbstractContextManager[Writer]:
+        return writing(self.path, lambda texts: self._encoder.encode_passages(texts), self._wait)
+
+    def _as_source(self) -> IndexSource:
+        return IndexSource(self, self._encoder)
+
+
+@dataclass
+class IndexSource:
+    """An index, with the encoder for its queries."""
+
+    index: Index
+    encoder: Encoder
+    has_lookup = True
+
+    def __post_init__(self) -> None:
+        self.name: str = self.index._reader.settings["id"]
+        self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
+
+    def search(self, request: Request, limit: int) -> list[Hit]:
+        return self.index._reader.search(request.vector(self.encoder), request, limit)
+
+    def get(self, passage_id: str) -> Passage | None:
+        return self.index.get(passage_id)
+
+
+@contextmanager
+def open_or_create(path: _Path | None, model: _Path = "auto", **options: Any) -> Iterator[Index]:
+    """The index at `path`. One that is made here and is still empty after an error is undone."""
+    if path is not None and (Path(path).expanduser() / DATABASE).exists():
+        index = Index.open(path, device=options.get("device"))
+        if model != "auto" and index.model not in (str(model), str(Path(model).resolve())):
+            raise InputError(
+                f"The index {path} was built with {index.model}, not {model}. Leave the model "
+                "out, or choose a new folder."
+            )
+        yield index
+        return
+    index = Index.create(path, model, **options)
+    try:
+        yield index
+    except Exception:
+        if not len(index):
+            index.close()
+            shutil.rmtree(index.path)
+        raise
+
+
+def batches(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+def _check_unused(folder: Path) -> None:
+    if (folder / DATABASE).exists():
+        raise StorageError(f"{folder} already holds an index. Open it with Index.open.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise StorageError(f"{folder} is not an empty folder. Give the index a new or empty one.")

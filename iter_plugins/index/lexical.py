@@ -1,0 +1,161 @@
+"""BM25 search in Tantivy, kept in step with the store."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import tantivy
+from tantivy import Occur, Query
+
+from iter_plugins.index.store import Store, Version
+
+_TITLE_BOOST = 0.25
+_QUESTION_SHARE = 0.75
+# A longer question is scaled down to weigh as much as one of this many terms.
+_QUESTION_TERMS = 12
+_MOST_TERMS = 128
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_ANALYZER = (
+    tantivy.TextAnalyzerBuilder(
+        tantivy.Tokenizer.regex(rf"[{_UNSPACED}]|[\p{{L}}\p{{N}}\p{{M}}--{_UNSPACED}]+")
+    )
+    .filter(tantivy.Filter.remove_long(80))
+    .filter(tantivy.Filter.lowercase())
+    .filter(tantivy.Filter.ascii_fold())
+    .filter(tantivy.Filter.stopword("english"))
+    .filter(tantivy.Filter.stemmer("english"))
+    .build()
+)
+_SCHEMA = (
+    tantivy.SchemaBuilder()
+    .add_integer_field("row", indexed=True, fast=True)
+    .add_text_field("title", tokenizer_name="words", index_option="freq")
+    .add_text_field("text", tokenizer_name="words", index_option="freq")
+    .build()
+)
+
+
+def lexical_query(subquery: str, question: str, context_weight: float) -> Query:
+    """Built from terms, never parsed, so the user's text cannot act as search syntax."""
+    weights = dict.fromkeys(_terms(subquery), 1.0)
+    if context_weight and (terms := _terms(question)):
+        weight = context_weight * _QUESTION_SHARE * min(1, _QUESTION_TERMS / len(terms))
+        weights |= {term: weights.get(term, 0) + weight for term in terms}
+    return Query.boolean_query(
+        [
+            (Occur.Should, Query.boost_query(Query.term_query(_SCHEMA, name, term, "freq"), w * by))
+            for term, w in weights.items()
+            for name, by in (("text", 1.0), ("title", _TITLE_BOOST))
+        ]
+    )
+
+
+class LexicalIndex:
+    """Only the holder of the index's write lock may call `update`."""
+
+    def __init__(self, folder: Path, index_id: str) -> None:
+        self._folder = folder
+        self._manifest = folder.with_suffix(".json")
+        self._index_id = index_id
+        self._verified: dict[str, int] = {}
+        self._searcher: tantivy.Searcher | None = None
+        self.version: Version | None = None
+        """None while there is no sound index to search."""
+
+    def load(self) -> None:
+        """Take over what is on disk, unless it is damaged."""
+        try:
+            manifest = json.loads(self._manifest.read_bytes())
+            version = Version(*manifest["version"])
+            if manifest["index"] != self._index_id or version == self.version:
+                return
+            stored = manifest["checksums"]
+            if all(stored.get(name, crc) == crc for name, crc in self._checksums().items()):
+                self._searcher, self.version = self._open().searcher(), version
+        except (OSError, ValueError, KeyError, TypeError):
+            return
+
+    def update(self, store: Store) -> None:
+        self.load()
+        version = store.version()
+        if self.version == version:
+            return
+        if self.version is not None and self.version <= version:
+            self._write(store, self.version)
+        if self._searcher is None or self.version != version or len(self) != store.count():
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.mkdir()
+            self._verified = {}
+            tantivy.Index(_SCHEMA, str(self._folder))
+            self._write(store, Version(0, version.removals))
+
+    def __len__(self) -> int:
+        return self._searcher.num_docs if self._searcher else 0
+
+    def search(
+        self, query: Query, limit: int, among: Sequence[int] | None = None
+    ) -> dict[int, float]:
+        """Rows with their BM25 scores, best first."""
+        if self._searcher is None or not limit:
+            return {}
+        if among is not None:
+            rows = Query.const_score_query(Query.term_set_query(_SCHEMA, "row", among), 0.0)
+            query = Query.boolean_query([(Occur.Must, rows), (Occur.Must, query)])
+        hits = self._searcher.search(query, limit, count=False).hits
+        found = self._searcher.fast_field_values("row", [address for _, address in hits])
+        return {int(row or 0): score for row, (score, _) in zip(found, hits, strict=True)}
+
+    def _open(self) -> tantivy.Index:
+        index = tantivy.Index.open(str(self._folder))
+        index.config_reader("manual")
+        index.register_tokenizer("words", _ANALYZER)
+        return index
+
+    def _write(self, store: Store, since: Version) -> None:
+        index = self._open()
+        writer = index.writer(64_000_000, num_threads=1)
+        for row in store.removed_after(since.removals).tolist():
+            writer.delete_documents_by_term("row", row)
+        # A crash may have come between Tantivy's commit and the manifest's.
+        newer = Query.range_query(_SCHEMA, "row", tantivy.FieldType.Integer, since.rows + 1)
+        writer.delete_documents_by_query(newer)
+        for row, passage in store.passages_after(since.rows):
+            document = tantivy.Document(title=passage.title, text=passage.titled_text)
+            document.add_integer("row", row)
+            writer.add_document(document)
+        writer.commit()
+        writer.wait_merging_threads()
+        index.reload()
+        self._searcher, self.version = index.searcher(), store.version()
+        manifest = {
+            "index": self._index_id,
+            "version": self.version,
+            "checksums": self._checksums(),
+        }
+        unfinished = self._manifest.with_suffix(".new")
+        unfinished.write_text(json.dumps(manifest))
+        unfinished.replace(self._manifest)
+
+    def _checksums(self) -> dict[str, int]:
+        """Segment files never change, so each is read once. Tantivy does not check them itself."""
+        names = [p.name for p in self._folder.glob("[0-9a-f]*.*")]
+        self._verified = {
+            name: self._verified.get(name) or checksum(self._folder / name) for name in names
+        }
+        return self._verified
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _terms(text: str) -> list[str]:
+    return list(dict.fromkeys(_ANALYZER.analyze(text)))[:_MOST_TERMS]

@@ -1,0 +1,22 @@
+"""Between LangChain's documents and our passages."""
+
+from __future__ import annotations
+
+from langchain_core.documents import Document
+
+from iter_plugins.core.passages import Hit, Passage
+
+
+def passage_of(document: Document) -> Passage:
+    title = document.metadata.get("title")
+    return Passage(
+        id=document.id or "",
+        title=title if isinstance(title, str) else "",
+        text=document.page_content,
+        metadata=document.metadata,
+    )
+
+
+def document_of(hit: Hit) -> Document:
+    ours = {"score": hit.score} | ({"title": hit.title} if hit.title else {})
+    return Document(hit.text, id=hit.id, metadata=ours | hit.metadata)

@@ -1,0 +1,30 @@
+"""Our encoder as LangChain's `Embeddings`, to fill a store of the user's."""
+
+from __future__ import annotations
+
+import os
+
+from langchain_core.embeddings import Embeddings
+
+from iter_plugins.core.formats import format_query
+from iter_plugins.encoders.loading import load_encoder
+
+
+class IterEmbeddings(Embeddings):
+    """Encodes as an index would: with the model's prefixes, pooling and lengths."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "auto",
+        *,
+        revision: str | None = None,
+        device: str | None = None,
+    ) -> None:
+        self._encoder = load_encoder(model, revision, device=device)
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        return list(self._encoder.encode_passages(texts).tolist()) if texts else []
+
+    def embed_query(self, text: str) -> list[float]:
+        query = format_query(self._encoder.profile, self._encoder.tokens, text)
+        return list(self._encoder.encode_queries([query])[0].tolist())

@@ -1,0 +1,155 @@
+"""The callback handler that watches LangChain's runs."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+from uuid import UUID
+
+from langchain_core.agents import AgentAction
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.outputs import LLMResult
+from langchain_core.runnables.config import ensure_config
+from langchain_core.tracers.context import register_configure_hook
+
+from iter_plugins.core.transcript import Call
+from iter_plugins.langchain import messages as reading
+from iter_plugins.langchain.locate import Locator
+from iter_plugins.langchain.tree import Kind, Node, tree
+
+_locators: weakref.WeakSet[Locator] = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+class IterCallbackHandler(BaseCallbackHandler):
+    """Lets retrievers built with `auto_attach=False` follow a run: pass it in `callbacks`.
+
+    LangChain logs a handler's exceptions instead of raising them, so it cannot break a run.
+    """
+
+    run_inline = True
+    _automatic = False
+
+    def _start(self, run_id: UUID, kind: Kind, event: dict[str, Any], **details: Any) -> None:
+        if _locators:
+            metadata = event.get("metadata") or {}
+            tree.start(run_id, event.get("parent_run_id"), kind, metadata=metadata, **details)
+
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **event: Any) -> None:
+        is_node = any(tag.startswith("graph:step:") for tag in event.get("tags") or ())
+        self._start(run_id, "graph node" if is_node else "chain", event, inputs=inputs)
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **event: Any
+    ) -> None:
+        self._start(run_id, "model", event, inputs=list(messages[0]))
+
+    def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **e: Any) -> None:
+        self._start(run_id, "retriever", e)
+
+    def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **event: Any) -> None:
+        name = (serialized or {}).get("name") or event.get("name") or ""
+        arguments = event.get("inputs") or {"input": input_str}
+        call = Call(event.get("tool_call_id") or "", name, arguments)
+        self._start(run_id, "tool", event, call=call)
+
+    def on_agent_action(self, action: AgentAction, *, run_id: UUID, **event: Any) -> None:
+        if (node := tree.get(run_id)) is not None:
+            node.actions.append(action.log.partition("Action:")[0].strip())
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **event: Any) -> None:
+        model = tree.end(run_id)
+        # Middleware marks its own model calls, such as those for a summary.
+        if model is None or model.metadata.get("lc_source") or not any(response.generations):
+            return
+        reply = getattr(response.generations[0][0], "message", None)
+        if not isinstance(reply, AIMessage):
+            return
+        messages = [*model.inputs, reply]
+        if reply.tool_calls:
+            for scope in model.ancestors():
+                scope.remember(messages, reply)
+        else:
+            for locator in _logging_locators():
+                locator.model_answered(model, messages, reading.answer_of(reply))
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **event: Any) -> None:
+        try:
+            node = tree.get(run_id)
+            if node is not None and getattr(output, "status", None) != "error":
+                _tool_succeeded(node, output)
+        finally:
+            tree.end(run_id)
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **event: Any) -> None:
+        node = tree.end(run_id)
+        if node is None or not node.runs or "__interrupt__" in reading.state_values(outputs):
+            return
+        answer = reading.answer_in(outputs)
+        for reply in reading.messages_in(outputs)[-1:]:
+            if isinstance(reply, AIMessage) and not reply.tool_calls:
+                answer = answer or reading.answer_of(reply)
+        # With several runs here, the output does not say whose answer it is.
+        if answer and len({key for _, key in node.runs}) == 1:
+            for run in node.runs.values():
+                if not run.answered:
+                    run.finish(answer)
+
+    def _end(self, outcome: Any, *, run_id: UUID, **event: Any) -> None:
+        tree.end(run_id)
+
+    on_chain_error = on_llm_error = on_tool_error = _end  # type: ignore[assignment]
+    on_retriever_end = on_retriever_error = _end  # type: ignore[assignment]
+
+
+def register(locator: Locator) -> None:
+    """Follow runs for as long as this retriever lives."""
+    with _lock:
+        _locators.add(locator)
+        if locator.auto_attach:
+            _attach_to_process()
+    weakref.finalize(locator, _forget_runs_if_unused)
+
+
+@cache
+def _attach_to_process() -> None:
+    """Reach every run of the process. LangChain cannot detach the handler again."""
+    handler = IterCallbackHandler()
+    everywhere = ContextVar[Any]("iter_plugins_handler", default=handler)
+    register_configure_hook(everywhere, inheritable=True, handle_class=IterCallbackHandler)
+    handler._automatic = True
+
+
+def was_passed(handlers: list[BaseCallbackHandler]) -> bool:
+    """Whether the user put a handler of ours on this run."""
+    return any(isinstance(h, IterCallbackHandler) and not h._automatic for h in handlers)
+
+
+def _tool_succeeded(node: Node, output: Any) -> None:
+    assert node.call is not None
+    text = (output.text or str(output.content)) if isinstance(output, ToolMessage) else str(output)
+    if node.parent is not None and node.parent.actions:
+        node.parent.observations.append(text)
+    for locator in _living_locators():
+        if node.call.name in locator.follower.users_visit_tools:
+            locator.locate(node, ensure_config().get("configurable", {}))
+    for run, place in node.places.values():
+        run.call_ended(place, node.call, text)
+
+
+def _living_locators() -> list[Locator]:
+    with _lock:
+        return list(_locators)
+
+
+def _logging_locators() -> list[Locator]:
+    return [locator for locator in _living_locators() if locator.follower.ranker.log]
+
+
+def _forget_runs_if_unused() -> None:
+    if not any(True for _ in _locators):
+        tree.clear()

@@ -1,0 +1,78 @@
+"""The plain Python entry point."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.filters import FilterSpec, all_of
+from iter_plugins.core.limits import MAX_K
+from iter_plugins.core.log import LogWriter
+from iter_plugins.core.profile import QueryFormat, Repeats
+from iter_plugins.core.ranking import History, Ranker, SearchResult, checked_query
+from iter_plugins.core.session import Session
+
+if TYPE_CHECKING:
+    from iter_plugins.index.index import Index
+
+
+class Searcher:
+    """Searches an index with the history of each run. One searcher serves many runs at once.
+
+    Options left at None come from the model's profile.
+
+    Args:
+        k: Hits per search.
+        repeats: "hide" withholds passages that the run was given, "hide-read" only those that it
+            opened, "show" none.
+        context_weight: How much the main question counts beside the sub-query. 0 is off.
+        lexical_weight: How much BM25 counts beside the dense score. 0 is off.
+        query_format: How history is written for the encoder; see docs/models.md.
+        instruction: Replaces the instruction of a model that takes one.
+        use_reasoning: False leaves the reasoning out of formats that hold it.
+        filter: A metadata filter for every search and visit.
+        log: A file to which runs are appended.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        k: int = 10,
+        *,
+        repeats: Repeats | None = None,
+        context_weight: float | None = None,
+        lexical_weight: float | None = None,
+        query_format: QueryFormat | None = None,
+        instruction: str | None = None,
+        use_reasoning: bool | None = None,
+        filter: FilterSpec = None,
+        log: str | os.PathLike[str] | None = None,
+    ) -> None:
+        check_count("k", k, MAX_K)
+        if not hasattr(index, "_as_source"):
+            raise InputError(
+                f"Expected an Index, not {type(index).__name__}. Open one with Index.open(path), "
+                "or give your own store to IterRetriever.wrap."
+            )
+        self.index = index
+        source = index._as_source()
+        profile = source.profile.changed(
+            repeats=repeats,
+            context_weight=context_weight,
+            lexical_weight=lexical_weight,
+            query_format=query_format,
+            instruction=instruction,
+            use_reasoning=use_reasoning,
+        )
+        self._ranker = Ranker(source, profile, k, all_of(filter), LogWriter(log) if log else None)
+
+    def session(self, question: str, *, filter: FilterSpec = None) -> Session:
+        """Start the run for one main question. Use it in a `with` block."""
+        return Session(self._ranker, question, filter)
+
+    def search(
+        self, query: str, *, k: int | None = None, filter: FilterSpec = None
+    ) -> SearchResult:
+        """One search without history. It is not logged."""
+        return self._ranker.rank(checked_query(query), History(), k, filter)
