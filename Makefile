@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Any torch from 2.6 works. This is the release that the tests have run on.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-servers
 
 demo: .venv/demo-installed
 	$(BIN)/iter-plugins demo
@@ -16,6 +16,15 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Starts OpenSearch and PostgreSQL on loopback. Needs micromamba.
+test-servers: .venv/servers-installed
+	$(BIN)/pytest -q tests/servers
+
+.venv/servers-installed: .venv/dev-installed
+	$(BIN)/pip install --quiet --editable '.[servers]'
+	test -d .servers || micromamba create -q -y -p ./.servers -c conda-forge opensearch postgresql pgvector
+	touch $@
 
 .venv/torch-installed:
 	$(PYTHON) -m venv .venv

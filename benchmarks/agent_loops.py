@@ -1,13 +1,17 @@
 """A replay set through real agent loops, 16 at a time on one retriever, against plain sessions."""
 
+import asyncio
+
 from common import index_for, mean_recall, parser
 from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
+from llama_index.core.agent.workflow import FunctionAgent
 
-from iter_plugins import Searcher
+from iter_plugins import Searcher, llama_index
 from iter_plugins.core.tools import ids_in
 from iter_plugins.demo.scripted import ScriptedChatModel
+from iter_plugins.demo.scripted_llm import scripted_llm
 from iter_plugins.evaluation.replay import play, read_runs
 from iter_plugins.langchain import IterRetriever
 
@@ -34,6 +38,22 @@ def through_langchain(tools, read):
     return [[read(m) for m in s["messages"] if isinstance(m, ToolMessage)] for s in states]
 
 
+async def through_llama_index():
+    retriever = llama_index.IterRetriever(
+        index, 3, question=lambda m: script[m[0].content].question
+    )
+    agent = FunctionAgent(tools=retriever.to_tool_list(), llm=scripted_llm(script))
+    slots = asyncio.Semaphore(16)
+
+    async def one(run):
+        async with slots:
+            return [
+                ids_in(call.tool_output.content) for call in (await agent.run(run.id)).tool_calls
+            ]
+
+    return await asyncio.gather(*map(one, runs))
+
+
 wide = retriever_with(20)
 
 
@@ -47,3 +67,4 @@ def search(query: str):
 report("sessions", expected)
 report("create_agent", through_langchain(retriever_with(3).get_tools(), lambda m: ids_in(m.text)))
 report("create_agent, fetch 20 and show 3", through_langchain([search], lambda m: m.artifact))
+report("FunctionAgent", asyncio.run(through_llama_index()))

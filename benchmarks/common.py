@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
+
 from iter_plugins.cli.index import add_with_progress
 from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.evaluation.replay import evidence_recall
@@ -28,3 +30,42 @@ def mean_recall(runs, results):
         for run, found in zip(runs, results, strict=True)
     ]
     return sum(recalls) / len(recalls)
+
+
+def stored(index):
+    """An index's passages and vectors, so that a peer need not encode the corpus again."""
+    with index._reader.snapshot() as store:
+        passages = [passage for _, passage in store.passages_after(0)]
+        return passages, np.concatenate([vectors for _, vectors in store.vectors_after(0)])
+
+
+def langchain_faiss(index, k=3):
+    from langchain_community.vectorstores import FAISS
+    from langchain_huggingface import HuggingFaceEmbeddings
+
+    passages, vectors = stored(index)
+    return FAISS.from_embeddings(
+        zip([p.titled_text for p in passages], vectors, strict=True),
+        HuggingFaceEmbeddings(model_name=index.model),
+        ids=[p.id for p in passages],
+    ).as_retriever(search_kwargs={"k": k})
+
+
+def llama_index_store(index, k=3):
+    import faiss
+    from llama_index.core import StorageContext, VectorStoreIndex
+    from llama_index.core.schema import TextNode
+    from llama_index.embeddings.huggingface import HuggingFaceEmbedding
+    from llama_index.vector_stores.faiss import FaissVectorStore
+
+    passages, vectors = stored(index)
+    nodes = [
+        TextNode(id_=p.id, text=p.titled_text, embedding=vector.tolist())
+        for p, vector in zip(passages, vectors, strict=True)
+    ]
+    store = FaissVectorStore(faiss.IndexFlatIP(vectors.shape[1]))
+    return VectorStoreIndex(
+        nodes,
+        storage_context=StorageContext.from_defaults(vector_store=store),
+        embed_model=HuggingFaceEmbedding(index.model),
+    ).as_retriever(similarity_top_k=k)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import FilterSpec, all_of
@@ -12,9 +11,8 @@ from iter_plugins.core.log import LogWriter
 from iter_plugins.core.profile import QueryFormat, Repeats
 from iter_plugins.core.ranking import History, Ranker, SearchResult, checked_query
 from iter_plugins.core.session import Session
-
-if TYPE_CHECKING:
-    from iter_plugins.index.index import Index
+from iter_plugins.index.index import Index
+from iter_plugins.index.wrapped import WrappedSource
 
 
 class Searcher:
@@ -37,7 +35,7 @@ class Searcher:
 
     def __init__(
         self,
-        index: Index,
+        index: Index | WrappedSource,
         k: int = 10,
         *,
         repeats: Repeats | None = None,
@@ -50,13 +48,13 @@ class Searcher:
         log: str | os.PathLike[str] | None = None,
     ) -> None:
         check_count("k", k, MAX_K)
-        if not hasattr(index, "_as_source"):
+        if not isinstance(index, Index | WrappedSource):
             raise InputError(
                 f"Expected an Index, not {type(index).__name__}. Open one with Index.open(path), "
                 "or give your own store to IterRetriever.wrap."
             )
-        self.index = index
-        source = index._as_source()
+        self.index = index if isinstance(index, Index) else None
+        source = index._as_source() if isinstance(index, Index) else index
         profile = source.profile.changed(
             repeats=repeats,
             context_weight=context_weight,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from iter_plugins.core.passages import Hit, Passage, digest
 from iter_plugins.core.ranking import Ranker
 from iter_plugins.core.run import Place, Run
 from iter_plugins.core.seen import Seen, shown_in
-from iter_plugins.core.tools import ERROR_PREFIX, Tools, ids_in, queries_in
+from iter_plugins.core.tools import ERROR_PREFIX, Tools, ids_in, queries_answered_in, queries_in
 from iter_plugins.core.trajectory import Search, Turn
 from iter_plugins.core.transcript import Call, Transcript
 
@@ -68,7 +68,7 @@ class AgentRun:
             turn,
             position,
             seen,
-            queries_behind=lambda wanted: list(self._queries_behind(transcript, wanted)),
+            queries_behind=lambda wanted: _queries_behind(transcript, wanted),
         )
 
     def place_without_transcript(
@@ -107,8 +107,6 @@ class AgentRun:
     def _follow(self, transcript: Transcript) -> Turn:
         run = self._run
         after = None if transcript.shows_question else run.last or _LOST
-        if len(transcript.steps) == 1:
-            after = run.last or after  # every earlier step may have been trimmed away
         for step in transcript.steps:
             turn = run.turns.setdefault(step.id, Turn(step.id, after, step.reasoning))
             if not step.watched:
@@ -183,10 +181,11 @@ class AgentRun:
         argument = call.argument(self._follower.search_tools[call.name])
         return [q.strip() for q in queries_in(argument) if isinstance(q, str) and q.strip()]
 
-    def _queries_behind(self, transcript: Transcript, wanted: str) -> Iterator[str]:
-        for call in [*transcript.earlier_calls, *(c for s in transcript.steps for c in s.calls)]:
-            if call.name in self._follower.search_tools and wanted in ids_in(call.output or ""):
-                yield from self._queries_of(call)
+
+def _queries_behind(transcript: Transcript, wanted: str) -> list[str]:
+    outputs = [call.output or "" for step in transcript.steps for call in step.calls]
+    showing = [o for o in [*transcript.earlier_outputs, *outputs] if wanted in ids_in(o)]
+    return [query for output in showing for query in queries_answered_in(output)]
 
 
 def _hits_of(turn: Turn, position: int) -> list[Hit]:

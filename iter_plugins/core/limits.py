@@ -7,3 +7,5 @@ MAX_QUESTION_CHARS = 4_000
 MAX_PASSAGE_CHARS = 1_000_000
 MAX_ID_CHARS = 1_000
 MAX_LINE_CHARS = 16_000_000
+MAX_OPEN_RUNS = 20_000
+"""Framework runs that a handler tracks. A half-read stream never ends its own."""

@@ -34,7 +34,9 @@ class Encoder(Protocol):
     revision: str
     profile: Profile
     tokens: Tokens
-    dimension: int
+
+    @property
+    def dimension(self) -> int: ...
 
     def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
         """Unit vectors of texts from `format_query`, which has added the prefix."""
@@ -61,12 +63,12 @@ class Request:
         if not self.context_weight:
             vector: Vectors = encoder.encode_queries([self.encoded_query], self.memo)[0]
             return vector
-        texts = [self.encoded_query]
-        if self.encoded_question not in self.memo:
-            texts.append(self.encoded_question)
-        vectors = encoder.encode_queries(texts, self.memo)
-        question = self.memo.setdefault(self.encoded_question, vectors[-1])
-        return np.asarray(vectors[0] + self.context_weight * question, np.float32)
+        if (question := self.memo.get(self.encoded_question)) is None:
+            query, question = encoder.encode_queries([self.encoded_query, self.encoded_question])
+            self.memo[self.encoded_question] = question
+        else:
+            [query] = encoder.encode_queries([self.encoded_query], self.memo)
+        return np.asarray(query + self.context_weight * question, np.float32)
 
 
 class Source(Protocol):

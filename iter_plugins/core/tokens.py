@@ -16,11 +16,15 @@ class Tokens(Protocol):
 class EstimatedTokens:
     """For sources whose tokenizer we cannot see: four bytes of UTF-8 are about one token."""
 
+    def __init__(self, bytes_each: int = 4) -> None:
+        self._bytes_each = bytes_each
+
     def count(self, text: str) -> int:
-        return -(-len(text.encode()) // 4)
+        return -(-len(text.encode()) // self._bytes_each)
 
     def head(self, text: str, limit: int) -> str:
-        return text[: limit * 4].encode()[: limit * 4].decode(errors="ignore")
+        size = limit * self._bytes_each
+        return text[:size].encode()[:size].decode(errors="ignore")
 
 
 def pages(text: str, tokens: Tokens, size: int) -> list[str]:

@@ -20,6 +20,7 @@ ERROR_PREFIX = "Error: "
 DOCUMENT_KEY = "document_id"
 """The metadata field by which a piece of a split document names the whole."""
 _HEADING = re.compile(r"^\[docid: (.+?)\](?: |$)", re.MULTILINE)
+_RESULTS_FOR = re.compile(r'^Results for ("(?:[^"\\\x00-\x1f]|\\["\\bfnrt])*"):$', re.MULTILINE)
 
 
 class SearchArguments(BaseModel):
@@ -112,6 +113,10 @@ def queries_in(argument: object) -> Sequence[str]:
 def ids_in(output: str) -> list[str]:
     """The passages that one of our tools showed."""
     return _HEADING.findall(output)
+
+
+def queries_answered_in(output: str) -> list[str]:
+    return [json.loads(quoted) for quoted in _RESULTS_FOR.findall(output)]
 
 
 def _heading(passage: Passage) -> str:

@@ -63,7 +63,7 @@ class Trajectory:
 def line_of_turns(turns: Mapping[str, Turn], last: str | None) -> list[Turn]:
     """The turns that lead up to `last`, oldest first, without branches that were abandoned."""
     line: dict[str, Turn] = {}
-    while last in turns and last not in line:
+    while last is not None and last in turns and last not in line:
         line[last] = turns[last]
         last = turns[last].after
     return list(reversed(line.values()))

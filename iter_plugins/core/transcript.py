@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+QUESTION_KEY = "iter_question"
+FILTER_KEY = "iter_filter"
+QUESTION_FIELDS = ("question", "main_question", "input", "query", "task", "topic")
+"""Where a graph's or workflow's input usually holds the question."""
 _THINKING = re.compile(r"(?:<think>)?(.*?)</think>", re.DOTALL)
 
 
@@ -20,7 +24,7 @@ class Call:
 
     def argument(self, name: str | None) -> Any:
         """The named argument, or else the first that can be a query or an id."""
-        if name in self.arguments:
+        if name is not None and name in self.arguments:
             return self.arguments[name]
         values = list(self.arguments.values())
         texts = [value for value in values if isinstance(value, str | list)]
@@ -51,8 +55,17 @@ class Transcript:
     """What the model sees since the question, ending with the reply that it has just made."""
     shows_question: bool = True
     """False once trimming or a summary has removed the question."""
-    earlier_calls: Sequence[Call] = field(default_factory=list)
-    """Calls made for earlier questions of the same conversation."""
+    earlier_outputs: Sequence[str] = ()
+    """What tools returned for earlier questions of the same conversation."""
+
+
+def belongs_elsewhere(query: str, own: Iterable[Call], running: Iterable[Call]) -> bool:
+    """A long-lived worker keeps the context of the run that started it, whoever it serves."""
+
+    def holds(call: Call) -> bool:
+        return call.argument_holding(query) is not None
+
+    return not any(map(holds, own)) and any(map(holds, running))
 
 
 def split_thinking(text: str) -> tuple[str, str]:

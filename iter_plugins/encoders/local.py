@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.source import Memo, Vectors, unit
+from iter_plugins.core.tokens import Tokens
 from iter_plugins.encoders.checkpoints import Checkpoint, loading
 from iter_plugins.encoders.profiles import read_config
 from iter_plugins.encoders.tokens import ModelTokens
@@ -84,7 +85,7 @@ class LocalEncoder:
         self._lock = threading.Lock()  # the tokenizer is not safe across threads
         with loading(self.name):
             tokenizer = getattr(self.model.tokenizer, "backend_tokenizer", self.model.tokenizer)
-            self.tokens = ModelTokens(tokenizer.to_str())
+            self.tokens: Tokens = ModelTokens(tokenizer.to_str())
             self.dimension = self.encode_passages(["dimension"]).shape[1]
 
     def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:

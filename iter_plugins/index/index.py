@@ -20,7 +20,8 @@ from iter_plugins.core.lines import located
 from iter_plugins.core.passages import Hit, Passage, as_id, as_passage
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.source import Encoder, Request
-from iter_plugins.encoders.loading import load_encoder
+from iter_plugins.encoders.loading import Model, load_encoder
+from iter_plugins.encoders.server import EmbeddingServer
 from iter_plugins.index.reader import DATABASE, Reader
 from iter_plugins.index.store import Entry, Store
 from iter_plugins.index.writer import Changes, Writer, entry_of, writing
@@ -37,7 +38,14 @@ class Index:
     of them writes.
     """
 
-    def __init__(self, path: _Path, *, device: str | None = None, wait: float = 60) -> None:
+    def __init__(
+        self,
+        path: _Path,
+        *,
+        device: str | None = None,
+        wait: float = 60,
+        server: EmbeddingServer | None = None,
+    ) -> None:
         self.path = Path(path).expanduser().absolute()
         if not (self.path / DATABASE).is_file():
             raise StorageError(
@@ -47,12 +55,16 @@ class Index:
         self._device = device
         self._wait = wait
         self._reader = Reader(self.path)
+        stored = self._reader.settings.get("server")
+        self._server = server or (EmbeddingServer(**stored) if stored else None)
+        if server is not None and server.model != self.model:
+            raise InputError(f"The index needs a server of {self.model}, not of {server.model}.")
 
     @classmethod
     def create(
         cls,
         path: _Path | None,
-        model: _Path = "auto",
+        model: Model = "auto",
         *,
         revision: str | None = None,
         device: str | None = None,
@@ -61,13 +73,14 @@ class Index:
 
         Args:
             path: A new or empty folder. None makes a temporary index.
-            model: A hub id, a folder, or "auto" for the default that suits this machine.
+            model: A hub id, a folder, an `EmbeddingServer`, or "auto" to suit this machine.
             revision: The hub model's branch, tag or commit.
             device: "cpu", "cuda", "mps" and so on. By default, the best there is.
         """
         if path is not None:
             _check_unused(Path(path).expanduser())
         encoder = load_encoder(model, revision, device=device)
+        dimension = encoder.dimension
         folder = Path(tempfile.mkdtemp(prefix="iter-index-") if path is None else path).expanduser()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -77,10 +90,12 @@ class Index:
             "id": uuid.uuid4().hex,
             "model": encoder.name,
             "revision": encoder.revision,
-            "dimension": encoder.dimension,
+            "dimension": dimension,
             "profile": encoder.profile.model_dump(),
         }
-        Store.create(folder / DATABASE, settings, encoder.dimension)
+        if isinstance(model, EmbeddingServer):
+            settings["server"] = model.without_key()
+        Store.create(folder / DATABASE, settings, dimension)
         index = cls(folder, device=device)
         index._encoder = encoder
         if path is None:
@@ -88,9 +103,21 @@ class Index:
         return index
 
     @classmethod
-    def open(cls, path: _Path, *, device: str | None = None, wait: float = 60) -> Self:
-        """Open an index. A write waits `wait` seconds for another writer, then fails."""
-        return cls(path, device=device, wait=wait)
+    def open(
+        cls,
+        path: _Path,
+        *,
+        device: str | None = None,
+        wait: float = 60,
+        server: EmbeddingServer | None = None,
+    ) -> Self:
+        """Open an index.
+
+        Args:
+            wait: Seconds that a write waits for another writer before it fails.
+            server: Encode here instead: a server of the same model, or the same one with its key.
+        """
+        return cls(path, device=device, wait=wait, server=server)
 
     @property
     def model(self) -> str:
@@ -148,7 +175,7 @@ class Index:
     @cached_property
     def _encoder(self) -> Encoder:
         profile = Profile.from_stored(self._reader.settings["profile"])
-        return load_encoder(self.model, self.revision, profile, self._device)
+        return load_encoder(self._server or self.model, self.revision, profile, self._device)
 
     def _records(self, passages: Iterable[Passage | Mapping[str, Any]]) -> Iterator[list[Entry]]:
         for number, passage in enumerate(passages, 1):
@@ -183,11 +210,13 @@ class IndexSource:
 
 
 @contextmanager
-def open_or_create(path: _Path | None, model: _Path = "auto", **options: Any) -> Iterator[Index]:
+def open_or_create(path: _Path | None, model: Model = "auto", **options: Any) -> Iterator[Index]:
     """The index at `path`. One that is made here and is still empty after an error is undone."""
     if path is not None and (Path(path).expanduser() / DATABASE).exists():
-        index = Index.open(path, device=options.get("device"))
-        if model != "auto" and index.model not in (str(model), str(Path(model).resolve())):
+        server = model if isinstance(model, EmbeddingServer) else None
+        index = Index.open(path, device=options.get("device"), server=server)
+        names = ("auto", index.model)
+        if not server and str(model) not in names and str(Path(str(model)).resolve()) not in names:
             raise InputError(
                 f"The index {path} was built with {index.model}, not {model}. Leave the model "
                 "out, or choose a new folder."

@@ -11,25 +11,11 @@ from pathlib import Path
 import tantivy
 from tantivy import Occur, Query
 
+from iter_plugins.core.source import Request
 from iter_plugins.index.store import Store, Version
+from iter_plugins.index.terms import ANALYZER, weighted_terms
 
 _TITLE_BOOST = 0.25
-_QUESTION_SHARE = 0.75
-# A longer question is scaled down to weigh as much as one of this many terms.
-_QUESTION_TERMS = 12
-_MOST_TERMS = 128
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_ANALYZER = (
-    tantivy.TextAnalyzerBuilder(
-        tantivy.Tokenizer.regex(rf"[{_UNSPACED}]|[\p{{L}}\p{{N}}\p{{M}}--{_UNSPACED}]+")
-    )
-    .filter(tantivy.Filter.remove_long(80))
-    .filter(tantivy.Filter.lowercase())
-    .filter(tantivy.Filter.ascii_fold())
-    .filter(tantivy.Filter.stopword("english"))
-    .filter(tantivy.Filter.stemmer("english"))
-    .build()
-)
 _SCHEMA = (
     tantivy.SchemaBuilder()
     .add_integer_field("row", indexed=True, fast=True)
@@ -39,16 +25,12 @@ _SCHEMA = (
 )
 
 
-def lexical_query(subquery: str, question: str, context_weight: float) -> Query:
+def lexical_query(request: Request) -> Query:
     """Built from terms, never parsed, so the user's text cannot act as search syntax."""
-    weights = dict.fromkeys(_terms(subquery), 1.0)
-    if context_weight and (terms := _terms(question)):
-        weight = context_weight * _QUESTION_SHARE * min(1, _QUESTION_TERMS / len(terms))
-        weights |= {term: weights.get(term, 0) + weight for term in terms}
     return Query.boolean_query(
         [
             (Occur.Should, Query.boost_query(Query.term_query(_SCHEMA, name, term, "freq"), w * by))
-            for term, w in weights.items()
+            for term, w in weighted_terms(request).items()
             for name, by in (("text", 1.0), ("title", _TITLE_BOOST))
         ]
     )
@@ -112,7 +94,7 @@ class LexicalIndex:
     def _open(self) -> tantivy.Index:
         index = tantivy.Index.open(str(self._folder))
         index.config_reader("manual")
-        index.register_tokenizer("words", _ANALYZER)
+        index.register_tokenizer("words", ANALYZER)
         return index
 
     def _write(self, store: Store, since: Version) -> None:
@@ -155,7 +137,3 @@ def checksum(path: Path) -> int:
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def _terms(text: str) -> list[str]:
-    return list(dict.fromkeys(_ANALYZER.analyze(text)))[:_MOST_TERMS]

@@ -68,7 +68,7 @@ class Reader:
         if request.lexical_weight and candidates:
             from iter_plugins.index.lexical import lexical_query
 
-            query = lexical_query(request.subquery, request.question, request.context_weight)
+            query = lexical_query(request)
             bm25 = self._best_lexical(query, depth, allowed)
             # Both scores are exact for every candidate: filling in zeros costs recall.
             missing = [row for row in candidates if row not in bm25]

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path
+from decimal import Decimal
+from pathlib import Path, PurePath
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -138,6 +140,6 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, date):
         return value.isoformat()
-    if type(value).__str__ is not object.__str__:  # paths, UUIDs, decimals
+    if isinstance(value, PurePath | UUID | Decimal):
         return str(value)
     raise TypeError(f"it holds a {type(value).__name__}")

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from langchain_core.embeddings import Embeddings
 
 from iter_plugins.core.formats import format_query
-from iter_plugins.encoders.loading import load_encoder
+from iter_plugins.encoders.loading import Model, load_encoder
 
 
 class IterEmbeddings(Embeddings):
@@ -15,7 +13,7 @@ class IterEmbeddings(Embeddings):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = "auto",
+        model: Model = "auto",
         *,
         revision: str | None = None,
         device: str | None = None,

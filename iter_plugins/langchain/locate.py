@@ -11,13 +11,11 @@ from langchain_core.messages import AIMessage, BaseMessage
 from iter_plugins.core.agents import AgentRun, Follower
 from iter_plugins.core.passages import digest
 from iter_plugins.core.run import Place
-from iter_plugins.core.transcript import Call
+from iter_plugins.core.transcript import QUESTION_KEY, Call, belongs_elsewhere
 from iter_plugins.langchain import messages as reading
 from iter_plugins.langchain.graph_state import message_lists
 from iter_plugins.langchain.tree import Exchange, Node, tree
 
-QUESTION_KEY = "iter_question"
-FILTER_KEY = "iter_filter"
 QuestionOf = Callable[[Sequence[BaseMessage]], str]
 Located = tuple[AgentRun, Place]
 
@@ -38,7 +36,8 @@ class Locator:
         while chain[-1].kind != "graph node" and chain[-1].parent is not None:
             chain.append(chain[-1].parent)
         tools = [node for node in chain if node.call]
-        if query is not None and tools and _belongs_elsewhere(tools, query):
+        calls = [node.call for node in chain if node.call]
+        if query is not None and calls and belongs_elsewhere(query, calls, tree.running_calls()):
             return None
         for caller in tools or chain[-1:]:
             if found := self._by_tool_call(caller, configurable, query):
@@ -55,7 +54,7 @@ class Locator:
     def model_answered(self, model: Node, messages: Sequence[BaseMessage], answer: str) -> None:
         for scope in model.ancestors():
             question = scope.question_of(messages) or _question_given_to(scope)
-            run = scope.runs.get((self.follower, _key(scope, question, messages)))
+            run = scope.runs.get((self.follower, question.text if question else ""))
             if run is None and scope.is_graph and self._was_used_in(messages):
                 run = self._run(scope, question, messages, {})
             if run is not None:
@@ -80,7 +79,7 @@ class Locator:
         if scope is None or not scope.actions:
             return None
         question = configurable.get(QUESTION_KEY) or reading.question_in(scope.inputs) or ""
-        run = self._kept(scope, str(scope.id), question)
+        run = self._kept(scope, question, str(scope.id), question)
         turn, visible = str(len(scope.actions)), "\n".join(scope.observations)
         return run, run.place_without_transcript(turn, 0, scope.actions[-1], visible)
 
@@ -98,7 +97,7 @@ class Locator:
         )
         if not question:
             return None
-        run = self._kept(graph, digest(str(graph.id), question), question)
+        run = self._kept(graph, question, digest(str(graph.id), question), question)
         branches = [part for part in node.metadata.get("langgraph_path", ()) if type(part) is int]
         return run, run.place_without_transcript(
             str(node.metadata.get("langgraph_step")),
@@ -113,20 +112,21 @@ class Locator:
         messages: Sequence[BaseMessage],
         configurable: Mapping[str, Any],
     ) -> AgentRun:
-        key = _key(scope, question, messages)
-        if (self.follower, key) in scope.runs:
-            return scope.runs[self.follower, key]
+        # Found by its text, since a prompt template gives the question a new id on every turn.
+        asked = str(question.text) if question else ""
+        if (self.follower, asked) in scope.runs:
+            return scope.runs[self.follower, asked]
         text = configurable.get(QUESTION_KEY)
         for artifact in reading.our_artifacts(messages)[:1]:
             text = text or artifact["question"]
         if not text and question is not None:
             text = self._text(question, messages)
-        return self._kept(scope, key, text or "")
+        return self._kept(scope, asked, _key(scope, question, messages), text or "")
 
-    def _kept(self, scope: Node, key: str, question: str) -> AgentRun:
+    def _kept(self, scope: Node, asked: str, key: str, question: str) -> AgentRun:
         with tree.lock:
             return scope.runs.setdefault(
-                (self.follower, key), AgentRun(self.follower, key, question)
+                (self.follower, asked), AgentRun(self.follower, key, question)
             )
 
     def _question_in(self, state: Any) -> str | None:
@@ -172,15 +172,6 @@ def _position(calls: Sequence[Call], running: Call | None, query: str | None) ->
     return None
 
 
-def _belongs_elsewhere(tools: Sequence[Node], query: str) -> bool:
-    """A long-lived worker keeps the context of the run that started it, whoever it serves."""
-
-    def holds(node: Node) -> bool:
-        return node.call is not None and node.call.argument_holding(query) is not None
-
-    return not any(map(holds, tools)) and any(map(holds, tree.open_tools()))
-
-
 def _question_given_to(scope: Node) -> BaseMessage | None:
     return reading.latest_question(reading.messages_in(scope.inputs))
 
@@ -192,4 +183,4 @@ def _key(scope: Node, question: BaseMessage | None, messages: Sequence[BaseMessa
     thread = scope.metadata.get("thread_id")
     if scope.is_graph and thread is not None and question.id:
         return digest(str(thread), scope.metadata.get("langgraph_checkpoint_ns"), question.id)
-    return digest(str(scope.id), question.id or question.text)
+    return digest(str(scope.id), question.text)

@@ -15,10 +15,9 @@ from langchain_core.messages import (
 )
 
 from iter_plugins.core.passages import digest
-from iter_plugins.core.transcript import Call, Step, Transcript, split_thinking
+from iter_plugins.core.transcript import QUESTION_FIELDS, Call, Step, Transcript, split_thinking
 
 ARTIFACT_KEY = "iter_plugins"
-_QUESTION_KEYS = ("question", "main_question", "input", "query", "task", "topic")
 _ANSWER_KEYS = ("answer", "final_answer", "generation", "output", "structured_response")
 
 
@@ -45,10 +44,10 @@ def answer_of(reply: AIMessage) -> str:
 def transcript_of(messages: Sequence[BaseMessage], watched: Collection[str]) -> Transcript:
     question = latest_question(messages)
     steps: list[Step] = []
-    earlier: list[Call] = []
+    earlier: list[str] = []
     for message in messages:
         if message is question:
-            earlier, steps = [call for step in steps for call in step.calls], []
+            earlier, steps = [call.output or "" for step in steps for call in step.calls], []
         elif isinstance(message, AIMessage):
             key = step_id(message)
             steps.append(Step(key, _reasoning(message), calls_of(message), key in watched))
@@ -87,7 +86,7 @@ def messages_in(state: Any) -> list[BaseMessage]:
 
 
 def question_in(state: Any) -> str | None:
-    return _first(state, _QUESTION_KEYS, text_only=True)
+    return _first(state, QUESTION_FIELDS, text_only=True)
 
 
 def answer_in(state: Any) -> str | None:

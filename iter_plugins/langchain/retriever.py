@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -15,22 +15,28 @@ from langchain_core.callbacks import (
     CallbackManagerForRetrieverRun,
 )
 from langchain_core.documents import Document
-from langchain_core.retrievers import BaseRetriever
+from langchain_core.retrievers import BaseRetriever, RetrieverLike
 from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import ensure_config
+from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langchain_core.tools import BaseTool
+from langchain_core.vectorstores import VectorStore
 from pydantic import PrivateAttr
 
 from iter_plugins.core.agents import AgentRun, Follower, VisitTools
 from iter_plugins.core.filters import FilterSpec, all_of
+from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.ranking import checked_query
 from iter_plugins.core.run import Place
 from iter_plugins.core.session import Session, session_place
 from iter_plugins.core.tools import Tools
+from iter_plugins.core.transcript import FILTER_KEY
+from iter_plugins.encoders.loading import Model
 from iter_plugins.index.index import Index, open_or_create
+from iter_plugins.index.wrapped import WrappedSource
 from iter_plugins.langchain.documents import document_of, passage_of
 from iter_plugins.langchain.handler import register, was_passed
-from iter_plugins.langchain.locate import FILTER_KEY, Locator, QuestionOf
+from iter_plugins.langchain.locate import Locator, QuestionOf
+from iter_plugins.langchain.stores import wrapped_source
 from iter_plugins.langchain.tools import make_tools
 from iter_plugins.langchain.tree import tree
 from iter_plugins.searcher import Searcher
@@ -61,7 +67,7 @@ class IterRetriever(BaseRetriever):
 
     def __init__(
         self,
-        index: Index,
+        index: Index | WrappedSource,
         k: int = 10,
         *,
         question: QuestionOf | None = None,
@@ -82,7 +88,7 @@ class IterRetriever(BaseRetriever):
         documents: Iterable[Document],
         *,
         path: str | os.PathLike[str] | None = None,
-        model: str | os.PathLike[str] = "auto",
+        model: Model = "auto",
         **options: Any,
     ) -> Self:
         """Index documents: in a temporary folder, or in `path`, which may hold an index already."""
@@ -91,8 +97,28 @@ class IterRetriever(BaseRetriever):
             index.add([passage_of(d) for d in documents if d.page_content.strip()])
         return retriever
 
+    @classmethod
+    def wrap(
+        cls,
+        store: VectorStore | RetrieverLike,
+        *,
+        search_kwargs: Mapping[str, Any] | None = None,
+        max_fetch: int = MAX_K,
+        **options: Any,
+    ) -> Self:
+        """Add history to a vector store or any retriever. Nothing is indexed again.
+
+        Args:
+            search_kwargs: Passed to the store on every search, such as a filter in its own syntax.
+            max_fetch: The most results that the store is ever asked for.
+            **options: As for the constructor. `k` defaults to the wrapped retriever's.
+        """
+        source, k = wrapped_source(store, dict(search_kwargs or {}), max_fetch)
+        return cls(source, options.pop("k", k or 10), **options)
+
     @property
-    def index(self) -> Index:
+    def index(self) -> Index | None:
+        """None over a wrapped store."""
         return self._searcher.index
 
     def session(self, question: str, *, filter: FilterSpec = None) -> Session:
@@ -163,4 +189,9 @@ class IterRetriever(BaseRetriever):
                     caller and caller.call and caller.call.id
                 ):
                     locator.follower.ranker.warn_once(_NO_RUN)
-            yield run, place.within(rule)
+            # A wrapped retriever may read its own settings from the config.
+            outer = var_child_runnable_config.set({"configurable": ambient | passed})
+            try:
+                yield run, place.within(rule)
+            finally:
+                var_child_runnable_config.reset(outer)

@@ -12,12 +12,11 @@ from uuid import UUID
 from langchain_core.messages import AIMessage, BaseMessage
 
 from iter_plugins.core.agents import AgentRun, Follower
+from iter_plugins.core.limits import MAX_OPEN_RUNS
 from iter_plugins.core.run import Place
 from iter_plugins.core.transcript import Call
 from iter_plugins.langchain.messages import latest_question, step_id
 
-# A half-read stream never ends its runs, so the least recently used are dropped past this.
-MOST_OPEN_RUNS = 20_000
 _EXCHANGES_KEPT = 64
 Kind = Literal["chain", "graph node", "model", "tool", "retriever"]
 
@@ -73,7 +72,7 @@ class Node:
 class RunTree:
     def __init__(self) -> None:
         self._nodes: OrderedDict[UUID, Node] = OrderedDict()
-        self._tools: dict[UUID, Node] = {}
+        self._calls: dict[UUID, Call] = {}
         self.lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -82,9 +81,9 @@ class RunTree:
     def get(self, run_id: UUID | None) -> Node | None:
         return None if run_id is None else self._nodes.get(run_id)
 
-    def open_tools(self) -> list[Node]:
+    def running_calls(self) -> list[Call]:
         with self.lock:
-            return list(self._tools.values())
+            return list(self._calls.values())
 
     def start(self, run_id: UUID, parent_id: UUID | None, kind: Kind, **details: Any) -> None:
         with self.lock:
@@ -92,20 +91,20 @@ class RunTree:
                 return
             parent = self.get(parent_id)
             node = self._nodes[run_id] = Node(run_id, parent, kind, **details)
-            if kind == "tool":
-                self._tools[run_id] = node
+            if node.call is not None:
+                self._calls[run_id] = node.call
             if parent is not None:
                 parent.children.add(run_id)
                 parent.is_graph |= kind == "graph node"
             while parent is not None and parent.is_open:
                 self._nodes.move_to_end(parent.id)
                 parent = parent.parent
-            if len(self._nodes) > MOST_OPEN_RUNS:
+            if len(self._nodes) > MAX_OPEN_RUNS:
                 self.end(next(iter(self._nodes)))
 
     def end(self, run_id: UUID) -> Node | None:
         with self.lock:
-            self._tools.pop(run_id, None)
+            self._calls.pop(run_id, None)
             node = self._nodes.pop(run_id, None)
             if node is None:
                 return None
@@ -120,7 +119,7 @@ class RunTree:
     def clear(self) -> None:
         with self.lock:
             self._nodes.clear()
-            self._tools.clear()
+            self._calls.clear()
 
 
 tree = RunTree()

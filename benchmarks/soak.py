@@ -1,0 +1,91 @@
+"""Runs with random delays, errors and cancellations, 200 at once: no mixing and flat memory."""
+
+import argparse
+import asyncio
+import gc
+import json
+import random
+from pathlib import Path
+
+import psutil
+from langchain.agents import create_agent
+from llama_index.core.agent.workflow import FunctionAgent
+
+import iter_plugins.demo
+from iter_plugins import Index, langchain, llama_index
+from iter_plugins.demo.scripted import ScriptedChatModel
+from iter_plugins.demo.scripted_llm import scripted_llm
+from iter_plugins.encoders.profiles import SMALL_MODEL
+from iter_plugins.evaluation.replay import RecordedRun
+
+options = argparse.ArgumentParser(description=__doc__)
+options.add_argument("framework", choices=["langchain", "llama_index"])
+options.add_argument("--runs", type=int, default=10_000)
+arguments = options.parse_args()
+is_langchain = arguments.framework == "langchain"
+chance, counts, script = random.Random(0), {"searches": 0, "wrong": 0}, {}
+
+index = Index.create(None, SMALL_MODEL)
+corpus = (Path(iter_plugins.demo.__file__).parent / "corpus.jsonl").read_text().splitlines()
+index.add([json.loads(line) for line in corpus])
+retriever = (langchain if is_langchain else llama_index).IterRetriever(index, 2, lexical_weight=0)
+ranker = retriever._searcher._ranker
+rank = ranker.rank
+
+
+def checked_rank(query, history, *rest):
+    """A query is its run's question and its own number, so the right history is known."""
+    question, number = query.split()
+    earlier = [search.query for turn in history.turns for search in turn.searches]
+    counts["searches"] += 1
+    counts["wrong"] += history.question != question or any(
+        past.split()[0] != question or past.split()[1] >= number for past in earlier
+    )
+    return rank(query, history, *rest)
+
+
+ranker.rank = checked_rank
+
+
+async def search(query: str) -> str:
+    """Search."""
+    await asyncio.sleep(chance.random() / 20)
+    if chance.random() < 0.05:
+        raise RuntimeError("an injected fault")
+    if is_langchain:
+        return str(await retriever.ainvoke(query))
+    return "\n".join(node.text for node in await retriever.aretrieve(query))
+
+
+if is_langchain:
+    model = ScriptedChatModel(runs={})
+    model.runs = script
+    agent = create_agent(model, [search])
+else:
+    agent = FunctionAgent(tools=[search], llm=scripted_llm(script), streaming=False)
+
+
+async def one_run(question):
+    searches = [{"query": f"{question} {n}"} for n in range(2)]
+    script[question] = RecordedRun(id="", question=question, searches=searches, evidence=[[]])
+    if is_langchain:
+        run = asyncio.create_task(agent.ainvoke({"messages": [question]}))
+    else:
+        run = agent.run(question)
+    if chance.random() < 0.1:
+        await asyncio.sleep(chance.random())
+        run.cancel() if is_langchain else await run.cancel_run()
+    await asyncio.gather(run, return_exceptions=True)
+
+
+async def main():
+    for done in range(200, arguments.runs + 1, 200):
+        await asyncio.gather(*(one_run(f"question{done - n}") for n in range(200)))
+        script.clear()
+        if done in (1_000, arguments.runs):
+            gc.collect()
+            megabytes = psutil.Process().memory_info().rss / 1e6
+            print(f"{done} runs: {counts}, {megabytes:.0f} MB, {len(gc.get_objects())} objects")
+
+
+asyncio.run(main())

@@ -1,0 +1,35 @@
+"""The scripted chat model, for LlamaIndex."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llama_index.core.base.llms.types import ChatMessage, ToolCallBlock
+from llama_index.core.llms.mock import MockFunctionCallingLLM
+
+from iter_plugins.evaluation.replay import RecordedRun
+
+
+def scripted_llm(runs: Mapping[str, RecordedRun], argument: str = "query") -> Any:
+    """Makes the recorded searches of the run that the user's message names, then answers."""
+
+    def reply(messages: Sequence[ChatMessage], **_: Any) -> ChatMessage:
+        asked = max(n for n, message in enumerate(messages) if message.role == "user")
+        run = runs[messages[asked].content or ""]
+        done = sum(message.role == "assistant" for message in messages[asked:])
+        if done == len(run.searches):
+            return ChatMessage(run.answer, role="assistant")
+        step = run.searches[done]
+        message = ChatMessage(step.reasoning or "", role="assistant")
+        message.blocks.append(
+            ToolCallBlock(
+                tool_call_id=uuid.uuid4().hex,
+                tool_name="search",
+                tool_kwargs={argument: step.query},
+            )
+        )
+        return message
+
+    return MockFunctionCallingLLM(response_generator=reply, is_chat_model=True)

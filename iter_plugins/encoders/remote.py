@@ -1,0 +1,108 @@
+"""Encoding on an OpenAI-compatible server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import openai
+import tiktoken
+
+from iter_plugins.core.errors import ModelError, check_count
+from iter_plugins.core.profile import Profile
+from iter_plugins.core.source import Memo, Vectors, unit
+from iter_plugins.core.tokens import EstimatedTokens, Tokens
+from iter_plugins.encoders.checkpoints import loading
+from iter_plugins.encoders.client import connect
+from iter_plugins.encoders.profiles import built_in_profile, profile_of
+from iter_plugins.encoders.server import EmbeddingServer
+from iter_plugins.encoders.tokens import ModelTokens
+
+_OPENAI_MODELS = ("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002")
+_OPENAI_TOKENS, _OPENAI_BATCH, _REQUEST_TOKENS = 8191, 2048, 300_000
+
+
+class OpenAITokens:
+    def __init__(self, model: str) -> None:
+        self._encoding = tiktoken.encoding_for_model(model)
+
+    def count(self, text: str) -> int:
+        return len(self._encoding.encode_ordinary(text))
+
+    def head(self, text: str, limit: int) -> str:
+        return self._encoding.decode(self._encoding.encode_ordinary(text)[:limit], errors="ignore")
+
+
+class RemoteEncoder:
+    def __init__(self, server: EmbeddingServer, profile: Profile | None = None) -> None:
+        self.name, self.revision = server.model, "remote"
+        self._client = connect(server.base_url, server.api_key)
+        is_openai = server.model in _OPENAI_MODELS
+        self._batch_size = server.batch_size or (_OPENAI_BATCH if is_openai else 32)
+        check_count("batch_size", self._batch_size)
+        folder = None
+        with loading(server.tokenizer or server.model):
+            # Three bytes a token errs on the short side: a server refuses a text that is too long.
+            self.tokens: Tokens = OpenAITokens(server.model) if is_openai else EstimatedTokens(3)
+            if server.tokenizer:
+                folder = _settings_of(server.tokenizer)
+                self.tokens = ModelTokens((folder / "tokenizer.json").read_text("utf-8"))
+        if profile is None:
+            longest = server.max_tokens or (_OPENAI_TOKENS if is_openai else 512)
+            profile = built_in_profile(self.name) or (
+                profile_of(self.name, folder)
+                if folder
+                else Profile(query_tokens=longest, passage_tokens=longest)
+            )
+        self.profile = profile.changed(
+            query_tokens=min(profile.query_tokens, server.max_tokens or profile.query_tokens),
+            passage_tokens=min(profile.passage_tokens, server.max_tokens or profile.passage_tokens),
+        )
+
+    @cached_property
+    def dimension(self) -> int:
+        return int(self.encode_passages(["dimension"]).shape[1])
+
+    def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
+        return self._encode(texts, self.profile.query_tokens)
+
+    def encode_passages(self, texts: Sequence[str]) -> Vectors:
+        prefixed = [self.profile.passage_prefix + text for text in texts]
+        return self._encode(prefixed, self.profile.passage_tokens)
+
+    def _encode(self, texts: Sequence[str], limit: int) -> Vectors:
+        room = limit - self.tokens.count("")
+        vectors: list[list[float]] = []
+        for batch in self._batches([self.tokens.head(text, room) for text in texts]):
+            try:
+                data = self._client.embeddings.create(model=self.name, input=batch).data
+            except (openai.OpenAIError, ValueError, AttributeError) as error:
+                raise ModelError(
+                    f"The embedding server at {self._client.base_url} failed: {error} Check its "
+                    "address, the key, and its limits (batch_size, max_tokens)."
+                ) from error
+            if len(data) != len(batch):
+                raise ModelError(f"The server gave {len(data)} vectors for {len(batch)} texts.")
+            vectors.extend(item.embedding for item in sorted(data, key=lambda item: item.index))
+        return unit(vectors)
+
+    def _batches(self, texts: Sequence[str]) -> Iterator[list[str]]:
+        batch: list[str] = []
+        tokens = 0
+        for text in texts:
+            size = self.tokens.count(text)
+            if len(batch) == self._batch_size or tokens + size > _REQUEST_TOKENS:
+                yield batch
+                batch, tokens = [], 0
+            batch.append(text)
+            tokens += size
+        yield batch
+
+
+def _settings_of(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns="*.json")
+    )

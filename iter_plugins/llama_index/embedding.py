@@ -1,0 +1,51 @@
+"""Our encoder as LlamaIndex's `BaseEmbedding`, to fill a store of the user's."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from llama_index.core.base.embeddings.base import BaseEmbedding
+from pydantic import PrivateAttr
+
+from iter_plugins.core.formats import format_query
+from iter_plugins.core.source import Encoder
+from iter_plugins.encoders.loading import Model, load_encoder
+
+
+class IterEmbedding(BaseEmbedding):
+    """Encodes as an index would: with the model's prefixes, pooling and lengths."""
+
+    _encoder: Encoder = PrivateAttr()
+
+    def __init__(
+        self,
+        model: Model = "auto",
+        *,
+        revision: str | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> None:
+        encoder = load_encoder(model, revision, device=device)
+        options.setdefault("embed_batch_size", 256)
+        super().__init__(model_name=encoder.name, **options)
+        self._encoder = encoder
+
+    def _get_query_embedding(self, query: str) -> list[float]:
+        text = format_query(self._encoder.profile, self._encoder.tokens, query)
+        return list(self._encoder.encode_queries([text])[0].tolist())
+
+    def _get_text_embeddings(self, texts: list[str]) -> list[list[float]]:
+        return list(self._encoder.encode_passages(texts).tolist())
+
+    def _get_text_embedding(self, text: str) -> list[float]:
+        return self._get_text_embeddings([text])[0]
+
+    async def _aget_query_embedding(self, query: str) -> list[float]:
+        return await asyncio.to_thread(self._get_query_embedding, query)
+
+    async def _aget_text_embeddings(self, texts: list[str]) -> list[list[float]]:
+        return await asyncio.to_thread(self._get_text_embeddings, texts)
+
+    async def _aget_text_embedding(self, text: str) -> list[float]:
+        return await asyncio.to_thread(self._get_text_embedding, text)

@@ -1,0 +1,90 @@
+"""The same scenarios in plain Python, LangChain and LlamaIndex, over our index and over theirs."""
+
+import asyncio
+from functools import partial
+
+import pytest
+from conftest import CORPUS, QUESTION, ids
+from drivers import METADATA, LangChain, LlamaIndex, Plain
+from scripted import call, search
+
+from iter_plugins import read_log
+from iter_plugins.core.tools import ids_in
+
+DRIVERS = {
+    "plain": Plain,
+    "langchain": LangChain,
+    "llama_index": LlamaIndex,
+    "langchain store": partial(LangChain, wrapped=True),
+    "llama_index store": partial(LlamaIndex, wrapped=True),
+}
+
+
+@pytest.fixture(params=DRIVERS)
+def driver(request, index):
+    return partial(DRIVERS[request.param], index)
+
+
+async def test_repeats_are_listed_and_replaced(driver):
+    first, second = await driver(k=3).play(QUESTION, [search("bridge")] * 2)
+    assert len({*ids_in(first), *ids_in(second)}) == 6
+    assert all(f"- {seen}: " in second for seen in ids_in(first))
+
+
+async def test_the_tool_says_when_nothing_new_is_left(driver):
+    texts = await driver(k=10).play(QUESTION, [search("bridge")] * 4)
+    assert [len(ids_in(text)) for text in texts] == [10, 10, 4, 0]
+    assert "No new results" in texts[3]
+    assert "Kestrel Bridge" in texts[3]
+
+
+async def test_the_whole_run_is_learnt(driver, log):
+    steps = [search("falcon", "Birds."), call("get_document", docid="bird"), search("tram", "Now.")]
+    texts = await driver(k=2, log=log, query_format="history+reasoning").play(QUESTION, steps)
+    [run] = read_log(log)
+    assert CORPUS[14]["text"] in texts[1]
+    assert (run.question, run.answer, ids(run.visits)) == (QUESTION, "done", ["bird"])
+    assert run.searches[1].encoded_query == (
+        f"Main Question: {QUESTION}\nCurrent Reasoning: Now.\nCurrent Subquery: tram\n"
+        "Previous Interactions:\nPrevious SubQuery 1: falcon"
+    )
+
+
+async def test_hide_read_withholds_only_what_was_opened(driver):
+    steps = [search("falcon"), call("get_document", docid="bird"), search("falcon")]
+    first, _, second = await driver(k=3, repeats="hide-read").play("Birds?", steps)
+    assert ids_in(first)[0] == "bird"
+    assert ids_in(second)[:2] == ids_in(first)[1:]
+
+
+async def test_a_list_of_queries_gives_no_duplicates(driver):
+    steps = [search(["bridge", "the bridge", "bridge"])]
+    [text] = await driver(k=3, repeats="show").play(QUESTION, steps)
+    assert len(ids_in(text)) == len(set(ids_in(text))) == 6
+
+
+async def test_filters_apply_together_to_search_and_reading(driver):
+    steps = [search("Kestrel Bridge closure"), call("get_document", docid="closure")]
+    found, read = await driver(filter={"n": {"$lt": 9}}).play(QUESTION, steps, {"tenant": "a"})
+    allowed = [p["id"] for p, m in zip(CORPUS, METADATA, strict=True) if m["n"] in (0, 2, 4, 6, 8)]
+    assert sorted(ids_in(found)) == sorted(allowed)
+    assert read.startswith("Error: There is no document")
+
+
+async def test_mistakes_are_answered_in_words(driver):
+    steps = [search(" "), call("get_document", docid=7), search("falcon")]
+    empty, unknown, fine = await driver(k=1).play("Birds?", steps)
+    assert ("empty" in empty, "no document" in unknown, ids_in(fine)) == (True, True, ["bird"])
+
+
+async def test_concurrent_runs_of_one_question_stay_apart(driver):
+    player = driver(k=2)
+    alone = await player.play(QUESTION, [search("bridge")] * 3)
+    together = [player.play(QUESTION, [search("bridge")] * 3) for _ in range(6)]
+    assert await asyncio.gather(*together) == [alone] * 6
+
+
+async def test_frameworks_return_the_same_text(index):
+    steps = [search("bridge"), call("get_document", docid="tolls"), search(["owner", "cables"])]
+    texts = [await make(index).play(QUESTION, steps) for make in (Plain, LangChain, LlamaIndex)]
+    assert texts[0] == texts[1] == texts[2]
