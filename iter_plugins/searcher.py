@@ -29,6 +29,8 @@ class Searcher:
         query_format: How history is written for the encoder; see docs/models.md.
         instruction: Replaces the instruction of a model that takes one.
         use_reasoning: False leaves the reasoning out of formats that hold it.
+        query_model: A query encoder trained against this index. By default, the one that
+            `iter-plugins learn` adopted; `index.model` is the index's own.
         filter: A metadata filter for every search and visit.
         log: A file to which runs are appended.
     """
@@ -44,6 +46,7 @@ class Searcher:
         query_format: QueryFormat | None = None,
         instruction: str | None = None,
         use_reasoning: bool | None = None,
+        query_model: str | os.PathLike[str] | None = None,
         filter: FilterSpec = None,
         log: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -53,8 +56,10 @@ class Searcher:
                 f"Expected an Index, not {type(index).__name__}. Open one with Index.open(path), "
                 "or give your own store to IterRetriever.wrap."
             )
+        if query_model is not None and not isinstance(index, Index):
+            raise InputError("query_model needs an Index. A wrapped store embeds its own queries.")
         self.index = index if isinstance(index, Index) else None
-        source = index._as_source() if isinstance(index, Index) else index
+        source = index._as_source(query_model) if isinstance(index, Index) else index
         profile = source.profile.changed(
             repeats=repeats,
             context_weight=context_weight,

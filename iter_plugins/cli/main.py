@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from iter_plugins.cli import demo, index, replay, search
+from iter_plugins.cli import demo, index, mine, replay, search, train
 from iter_plugins.cli.output import say
 from iter_plugins.core.errors import IterError
 
@@ -18,7 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, index.index, search.search, replay.replay):
+for command in (
+    demo.demo,
+    index.index,
+    search.search,
+    replay.replay,
+    mine.mine,
+    train.train,
+    train.learn,
+):
     app.command()(command)
 
 

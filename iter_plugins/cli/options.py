@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -14,6 +15,11 @@ Repeats = Annotated[str | None, Option(help="hide, hide-read or show.")]
 ContextWeight = Annotated[float | None, Option(help="Weight of the main question; 0 is off.")]
 LexicalWeight = Annotated[float | None, Option(help="Weight of BM25; 0 is off.")]
 QueryFormat = Annotated[str | None, Option(help="How history is written for the encoder.")]
+QueryModel = Annotated[str | None, Option(help="A query encoder trained against this index.")]
+Qrels = Annotated[Path | None, Option(help="Evidence, as TREC qrels.")]
+BaseUrl = Annotated[str | None, Option(help="An OpenAI-compatible endpoint.")]
+JudgeModel = Annotated[str | None, Option(help="The chat model that judges.")]
+Concurrency = Annotated[int, Option(help="Requests at a time.")]
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -25,6 +25,9 @@ def replay(
     context_weight: options.ContextWeight = None,
     lexical_weight: options.LexicalWeight = None,
     query_format: options.QueryFormat = None,
+    query_model: options.QueryModel = None,
+    parts: Annotated[bool, Option(help="Also replay each part alone.")] = True,
+    log: Annotated[Path | None, Option(help="Log runs of a simulated reader instead.")] = None,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -35,13 +38,23 @@ def replay(
         context_weight=context_weight,
         lexical_weight=lexical_weight,
         query_format=query_format,
+        query_model=query_model,
     )
     with open_or_create(index, model, device=device) as opened:
         Searcher(opened, k, **settings)  # refuse a bad option before the corpus is encoded
         if not len(opened) or (folder / "corpus.jsonl").exists():
             add_with_progress(opened, [folder / "corpus.jsonl"])
+    if log:
+        searcher = Searcher(opened, k, log=log, **settings)
+        with progress("Simulating", len(runs)) as advance:
+            for run in runs:
+                replaying.simulate(searcher, run)
+                advance()
+        summary = f"Appended {len(runs)} simulated runs to {log}."
+        say_json({"runs": len(runs), "log": str(log)}) if as_json else say(summary)
+        return
     with progress("Replaying", len(runs)) as advance:
-        rows = replaying.replay(opened, runs, k, settings, advance)
+        rows = replaying.replay(opened, runs, k, settings, advance, with_parts=parts)
     if as_json:
         say_json({"runs": len(runs), "k": k, "model": opened.model, "settings": rows})
         return

@@ -28,6 +28,7 @@ def search(
     lexical_weight: options.LexicalWeight = None,
     query_format: options.QueryFormat = None,
     log: Annotated[Path | None, Option(help="Append the run to this log.")] = None,
+    query_model: options.QueryModel = None,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -42,6 +43,7 @@ def search(
         context_weight=context_weight,
         lexical_weight=lexical_weight,
         query_format=query_format,
+        query_model=query_model,
     )
     searcher = Searcher(Index.open(index, device=device), k, filter=rule, log=log, **settings)
     with searcher.session(question) as session:

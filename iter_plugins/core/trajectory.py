@@ -50,6 +50,8 @@ class Trajectory:
     turns: list[Turn] = field(default_factory=list)
     answer: str | None = None
     simulated: bool = False
+    gold: str | None = None
+    """The right answer, where a run file gives it."""
 
     @property
     def searches(self) -> list[Search]:

@@ -13,6 +13,7 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.core.lines import json_lines, located
 from iter_plugins.core.profile import CONTEXT_WEIGHT, LEXICAL_WEIGHT
 from iter_plugins.core.ranking import checked_query
+from iter_plugins.core.session import Session
 from iter_plugins.evaluation.statistics import Estimate, mean_by_group
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
@@ -91,6 +92,20 @@ def play(searcher: Searcher, run: RecordedRun) -> Results:
         ]
 
 
+def simulate(searcher: Searcher, run: RecordedRun) -> None:
+    """Log a run in which a reader opens, after each search, the best evidence not yet read."""
+    unread, shown = list(run.evidence), list[str]()
+    with Session(searcher._ranker, run.question, simulated=True) as session:
+        for step in run.searches:
+            result = session.search(step.query, reasoning=step.reasoning or "")
+            ranked = sorted([*result.hits, *result.already_seen], key=lambda hit: -hit.score)
+            shown = [*(hit.id for hit in ranked), *shown]
+            if best := next((i for i in shown if any(i in fact for fact in unread)), None):
+                session.visit(best)
+                unread = [fact for fact in unread if best not in fact]
+        session.finish("" if unread else run.answer)
+
+
 def score(runs: Sequence[RecordedRun], results: Mapping[str, Sequence[Results]]) -> list[Row]:
     groups = [run.group for run in runs]
     rows, baseline = [], None
@@ -119,6 +134,7 @@ def replay(
     k: int,
     options: Mapping[str, Any] | None = None,
     advance: Callable[[], object] = lambda: None,
+    with_parts: bool = True,
 ) -> list[Row]:
     """Plain dense search, each part alone, and the default with `options` applied."""
     options = dict(options or {})
@@ -129,6 +145,7 @@ def replay(
         "context_weight": 0,
         "lexical_weight": 0,
         "query_format": "subquery",
+        "query_model": index.model,
     }
     hidden = {"repeats": "hide"}
     question = {"context_weight": profile.context_weight or CONTEXT_WEIGHT}
@@ -139,8 +156,11 @@ def replay(
         "+ history (both)": hidden | question,
         "+ lexical, no history": {"lexical_weight": profile.lexical_weight or LEXICAL_WEIGHT},
     }
-    if profile.query_format != "subquery":
-        parts["+ history text"] = {"query_format": profile.query_format}
+    if profile.query_format != "subquery" or "query_model" in options:
+        trained = {"query_format": profile.query_format, "query_model": options.get("query_model")}
+        parts["+ history text or trained model"] = trained
+    if not with_parts:
+        parts = {"plain dense": {}}
     searchers = {name: Searcher(index, k, **plain | part) for name, part in parts.items()}
     searchers["with your options" if options else "default"] = default
     results: dict[str, list[Results]] = {name: [] for name in searchers}

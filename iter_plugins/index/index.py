@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from iter_plugins.core.errors import InputError, StorageError
+from iter_plugins.core.errors import InputError, ModelError, StorageError
 from iter_plugins.core.lines import located
 from iter_plugins.core.passages import Hit, Passage, as_id, as_passage
 from iter_plugins.core.profile import Profile
@@ -80,6 +80,11 @@ class Index:
         if path is not None:
             _check_unused(Path(path).expanduser())
         encoder = load_encoder(model, revision, device=device)
+        if encoder.profile.passage_revision:
+            raise ModelError(
+                f"{model} was trained for queries only. Give it as query_model= to the index that "
+                "it was trained against."
+            )
         dimension = encoder.dimension
         folder = Path(tempfile.mkdtemp(prefix="iter-index-") if path is None else path).expanduser()
         try:
@@ -186,8 +191,28 @@ class Index:
     def _writing(self) -> AbstractContextManager[Writer]:
         return writing(self.path, lambda texts: self._encoder.encode_passages(texts), self._wait)
 
-    def _as_source(self) -> IndexSource:
-        return IndexSource(self, self._encoder)
+    def _as_source(self, query_model: _Path | None = None) -> IndexSource:
+        query_model = query_model or next(reversed(self._query_models()), self.model)
+        if str(query_model) == self.model:
+            return IndexSource(self, self._encoder)
+        encoder = load_encoder(query_model, device=self._device)
+        if self.revision not in (encoder.profile.passage_revision, encoder.revision):
+            raise ModelError(
+                f"{query_model} was not trained against this index's passage encoder "
+                f"({self.model} at {self.revision}). Train one with `iter-plugins train --index`, "
+                "or build a new index with this model."
+            )
+        return IndexSource(self, encoder)
+
+    def _query_models(self) -> list[Path]:
+        """Those that `learn` has adopted, oldest first."""
+        with self._reader.snapshot() as store:
+            return [self.path / name for name in store.settings().get("query_models", [])]
+
+    def _set_query_models(self, folders: Sequence[Path]) -> None:
+        names = [folder.relative_to(self.path).as_posix() for folder in folders]
+        with self._writing() as writer, writer.store.transaction(write=True):
+            writer.store.save_settings(writer.store.settings() | {"query_models": names})
 
 
 @dataclass

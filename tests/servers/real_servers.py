@@ -64,6 +64,7 @@ def postgres():
 def opensearch(passages):
     def prepare(folder, port):
         [settings] = PREFIX.glob("**/config/opensearch.yml")
+        (settings.parents[1] / "plugins").mkdir(exist_ok=True)  # the package leaves it out
         config = shutil.copytree(settings.parent, folder / "config")
         config.chmod(0o777)
         (config / "jvm.options").write_text("-Xmx1g\n" + _agent_options(settings))

@@ -1,0 +1,96 @@
+"""Questions with what is known of their answers and evidence."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.lines import bounded_lines, open_text
+from iter_plugins.core.trajectory import Trajectory
+from iter_plugins.evaluation.replay import read_runs
+
+
+@dataclass
+class Question:
+    id: str
+    text: str = ""
+    answer: str = ""
+    evidence: list[list[str]] = field(default_factory=list)
+    group: str = ""
+
+
+class Labels:
+    """Finds a run's question by its id or, as our logs have ids of their own, by its text."""
+
+    def __init__(self, questions: Sequence[Question]) -> None:
+        self.has_evidence = any(question.evidence for question in questions)
+        self._by_id = {question.id: question for question in questions}
+        self._by_text = {question.text.strip(): question for question in questions if question.text}
+
+    def of(self, run: Trajectory) -> Question | None:
+        return self._by_id.get(run.id) or self._by_text.get(run.question.strip())
+
+
+def read_questions(paths: Sequence[Path], qrels: Path | None = None) -> list[Question]:
+    """From TSV files (id, question, optionally answer) or a replay set's runs, and TREC qrels."""
+    questions: dict[str, Question] = {}
+    for path in paths:
+        for question in _from_runs(path) if path.suffix == ".jsonl" else _from_table(path):
+            if questions.setdefault(question.id, question) is not question:
+                raise InputError(
+                    f"{path}: the id {question.id!r} appears twice. Give each its own."
+                )
+    for question_id, passage_id in _relevant(qrels) if qrels else ():
+        if not paths:
+            questions.setdefault(question_id, Question(question_id))
+        if question_id in questions:
+            questions[question_id].evidence.append([passage_id])
+    return list(questions.values())
+
+
+def normalised(answer: str) -> str:
+    """Without case, punctuation and articles, as exact match usually compares."""
+    words = re.sub(r"[^\w\s]", "", unicodedata.normalize("NFKC", answer).casefold()).split()
+    return " ".join([word for word in words if word not in ("a", "an", "the")] or words)
+
+
+def _from_runs(path: Path) -> Iterator[Question]:
+    for run in read_runs(path):
+        yield Question(run.id, run.question, run.answer, run.evidence, run.group)
+
+
+def _from_table(path: Path) -> Iterator[Question]:
+    for number, line in _lines(path):
+        cells = [_unquoted(cell.strip()) for cell in line.rstrip().split("\t")]
+        if len(cells) not in (2, 3) or not all(cells[:2]):
+            raise InputError(
+                f"{path}, line {number}: expected an id, a question and optionally an answer, "
+                "separated by tabs."
+            )
+        if cells[1].lower() not in ("question", "query"):  # a header
+            yield Question(cells[0], cells[1], "".join(cells[2:]))
+
+
+def _unquoted(cell: str) -> str:
+    """Spreadsheets quote a cell that holds quotes; the papers' files never do."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
+def _relevant(path: Path) -> Iterator[tuple[str, str]]:
+    for number, line in _lines(path):
+        cells = line.split()
+        if len(cells) in (3, 4) and re.fullmatch(r"-?\d+(\.\d+)?", cells[-1]):
+            if float(cells[-1]) > 0:
+                yield cells[0], cells[-2]
+        elif number > 1:  # BEIR's files have a header
+            raise InputError(f"{path}, line {number}: expected `question Q0 passage relevance`.")
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    with open_text(path) as file:
+        return [(n, line) for n, line in enumerate(bounded_lines(file, path), 1) if line.strip()]

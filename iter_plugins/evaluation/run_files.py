@@ -1,0 +1,101 @@
+"""Reading runs: our logs, and the run files of LRAT, ITER and BrowseComp-Plus."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.lines import OnProblem, open_text, refuse
+from iter_plugins.core.log import read_log
+from iter_plugins.core.passages import Hit, Passage, as_id, well_formed
+from iter_plugins.core.tools import ERROR_PREFIX, queries_in
+from iter_plugins.core.trajectory import Search, Trajectory, Turn
+
+# The papers' search output, and ours.
+_HIT = re.compile(r"^(?:DocID:\s*(\S+)\n(?:\[(.*)\]\n)?|\[docid: (.+?)\] ?(.*)\n)", re.MULTILINE)
+
+
+def read_trajectories(
+    paths: Sequence[Path], on_problem: OnProblem = refuse
+) -> Iterator[Trajectory]:
+    """A folder gives every .jsonl log and .json run file in it."""
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give a log, a run file or a folder of them.")
+        found = sorted(
+            p for p in path.rglob("*") if p.name.endswith((".json", ".jsonl", ".jsonl.gz"))
+        )
+        for file in found if path.is_dir() else [path]:
+            if file.suffix != ".json":
+                yield from read_log(file, on_problem)
+                continue
+            try:
+                with open_text(file) as text:
+                    trajectory = _trajectory_of(json.load(text), file.stem)
+            except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+                on_problem(f"{file}: not a readable run file ({error!r}).")
+            else:
+                yield trajectory
+
+
+def _trajectory_of(run: dict[str, Any], name: str) -> Trajectory:
+    question = well_formed(run.get("query") or run.get("question") or "")
+    trajectory = Trajectory(as_id(run.get("query_id", name)), question, gold=run.get("answer"))
+    thoughts: list[str] = []
+    for item in run["result"]:
+        output = item.get("output") or ""
+        if item["type"] == "reasoning":
+            thoughts.extend(output if isinstance(output, list) else [output])
+            continue
+        turn = Turn(str(len(trajectory.turns) + 1), reasoning=well_formed("\n".join(thoughts)))
+        trajectory.turns.append(turn)
+        thoughts = []
+        if item["type"] == "output_text":
+            trajectory.answer = output
+        elif item["type"] == "tool_call":
+            _add_call(turn, item["tool_name"] or "", item.get("arguments"), well_formed(output))
+    return trajectory
+
+
+def _add_call(turn: Turn, tool: str, arguments: Any, output: str) -> None:
+    with suppress(ValueError, TypeError):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict) or output.startswith(ERROR_PREFIX):
+        return  # the agent's own malformed call is no fault of the file
+    if tool in ("visit", "get_document") and "docid" in arguments:
+        if output.startswith(("Document ", "[docid: ", "{")):
+            [docid, *_] = (
+                arguments["docid"] if isinstance(arguments["docid"], list) else [arguments["docid"]]
+            )
+            turn.visits.append(Passage(id=as_id(docid), text=_document_text(output)))
+    elif "search" in tool or "retrieval" in tool:
+        queries = queries_in(arguments.get("query") or arguments.get("user_query"))
+        if queries and isinstance(queries[0], str):  # of a list, only the first was run
+            turn.searches.append(Search(well_formed(queries[0]), _hits(output)))
+
+
+def _hits(output: str) -> list[Hit]:
+    if output.startswith("[{"):
+        return [Hit(id=as_id(h["docid"]), text=h.get("snippet", "")) for h in json.loads(output)]
+    parts = _HIT.split(output)[1:]
+    hits = []
+    for at in range(0, len(parts), 5):
+        their_id, their_title, our_id, our_title, snippet = parts[at : at + 5]
+        title = their_title or our_title or ""
+        text = snippet.strip().partition("\n\n")[0].removeprefix(f"{title}\n")
+        hits.append(Hit(id=their_id or our_id, title=title, text=text))
+    return hits
+
+
+def _document_text(output: str) -> str:
+    """The text comes bare, or as the printed form of a dict."""
+    body = output if output.startswith("{") else output.partition("\n")[2]
+    with suppress(ValueError, SyntaxError, KeyError, TypeError, RecursionError):
+        return str(ast.literal_eval(body)["text"]) if body.startswith("{") else body
+    return body

@@ -1,0 +1,130 @@
+"""Mine, train, compare on held-out runs, and adopt the new model only if it is better."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from statistics import fmean
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.passages import digest
+from iter_plugins.core.ranking import History
+from iter_plugins.core.seen import Seen
+from iter_plugins.core.trajectory import Trajectory
+from iter_plugins.evaluation.questions import normalised
+from iter_plugins.evaluation.replay import evidence_recall
+from iter_plugins.evaluation.statistics import Estimate, mean_by_group
+from iter_plugins.index.index import Index
+from iter_plugins.searcher import Searcher
+from iter_plugins.training.groups import group_of
+from iter_plugins.training.mining import Miner, Reading
+from iter_plugins.training.settings import Settings
+
+MIN_QUESTIONS = 30
+_HELD_OUT_ONE_IN = 5
+_RANKS_COUNTED = 100
+Measure = Callable[[Searcher], float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measure: str
+    held_out_runs: int
+    current: float
+    trained: float
+    gain: Estimate
+    model: str
+    adopted: bool
+
+
+def learn(
+    index: Index,
+    runs: Callable[[], Iterable[Trajectory]],
+    miner: Miner,
+    settings: Settings,
+    k: int = 3,
+    min_questions: int = MIN_QUESTIONS,
+) -> Comparison:
+    """`runs` is called twice, so that the logs need not fit in memory."""
+    from iter_plugins.training.trainer import train
+
+    def group(run: Trajectory) -> str:
+        question = miner.labels.of(run)
+        return (question and question.group) or normalised(run.question)
+
+    def is_held_out(run: Trajectory) -> bool:
+        # By a hash, so that no later round trains on a question that an earlier one held out.
+        return int(digest(group(run)), 16) % _HELD_OUT_ONE_IN == 0
+
+    held_out = list(miner.judged(filter(is_held_out, runs())))
+    name = "evidence recall"
+    measures = [
+        (group(run), _recall(run, question.evidence, k))
+        for run, _ in held_out
+        if (question := miner.labels.of(run)) and question.evidence
+    ]
+    if not measures:
+        name = "reciprocal rank"
+        useful = [(run, [r for r in readings if r.useful]) for run, readings in held_out]
+        measures = [(group(run), _reciprocal_rank(run, found)) for run, found in useful if found]
+    groups = [key for key, _ in measures]
+    if len(set(groups)) < min_questions:
+        raise InputError(
+            f"Only {len(set(groups))} held-out questions have a useful passage, and a comparison "
+            f"needs {min_questions}. One question in {_HELD_OUT_ONE_IN} is held out: log more runs."
+        )
+    folder = index.path / "models" / f"{date.today()}-{uuid.uuid4().hex[:6]}"
+    records = miner.records(run for run in runs() if not is_held_out(run))
+    train(map(group_of, records), folder, index, settings)
+    current, trained = (
+        [measure(searcher) for _, measure in measures]
+        for searcher in (Searcher(index), Searcher(index, query_model=folder))
+    )
+    gain = mean_by_group([new - old for new, old in zip(trained, current, strict=True)], groups)
+    if adopted := gain.low is not None and gain.low > 0:
+        index._set_query_models([*index._query_models(), folder])
+    return Comparison(
+        name, len(measures), fmean(current), fmean(trained), gain, str(folder), adopted
+    )
+
+
+def roll_back(index: Index) -> Path | None:
+    """Return to the query model before the present one. None is the index's own encoder."""
+    adopted = index._query_models()
+    if not adopted:
+        raise InputError("This index uses its own encoder: there is nothing to roll back.")
+    index._set_query_models(adopted[:-1])
+    return adopted[-2] if len(adopted) > 1 else None
+
+
+def _recall(run: Trajectory, evidence: list[list[str]], k: int) -> Measure:
+    def measure(searcher: Searcher) -> float:
+        with searcher.session(run.question) as session:
+            results = [
+                session.search(search.query, reasoning=turn.reasoning, k=k)
+                for turn in run.turns
+                for search in turn.searches
+            ]
+        return evidence_recall(evidence, (hit.id for result in results for hit in result.hits))
+
+    return measure
+
+
+def _reciprocal_rank(run: Trajectory, useful: Sequence[Reading]) -> Measure:
+    """For each search, of the best useful passage that was still unread."""
+
+    def measure(searcher: Searcher) -> float:
+        ranks = []
+        for at, turn in enumerate(run.turns):
+            unread = {r.case.passage.id for r in useful if r.turn > at}
+            read = {r.case.passage.id for r in useful} - unread
+            history = History(run.question, turn.reasoning, run.turns[:at], Seen(read=read))
+            for search in turn.searches if unread else []:
+                hits = searcher._ranker.rank(search.query, history, _RANKS_COUNTED).hits
+                ranks.append(next((1 / n for n, h in enumerate(hits, 1) if h.id in unread), 0.0))
+        return fmean(ranks or [0.0])
+
+    return measure

@@ -1,0 +1,187 @@
+"""From trajectories to training groups, by ITER's rules or LRAT's."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from iter_plugins.core.errors import InputError, check_choice
+from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.tokens import EstimatedTokens
+from iter_plugins.core.trajectory import Search, Trajectory, Turn, search_behind
+from iter_plugins.evaluation.questions import Labels, normalised
+from iter_plugins.index.index import batches
+from iter_plugins.training.groups import Group, as_record, instance_weights
+from iter_plugins.training.judges import Case, Judge, every_visit
+
+RECIPES = ("iter", "iter-no-redundancy", "lrat", "lrat-no-weights", "lrat-no-judge")
+_RUNS_JUDGED_TOGETHER = 32
+_HISTORY_CHARS = 2_000
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A passage's first visit."""
+
+    turn: int
+    case: Case
+    useful: bool | None
+
+
+@dataclass
+class Miner:
+    judge: Judge = every_visit
+    recipe: str = "iter"
+    lookup: Callable[[str], Passage | None] = lambda _: None
+    """Gives a passage's full text. Without it, the runs' own text is used."""
+    labels: Labels = field(default_factory=lambda: Labels([]))
+    only_correct: bool = False
+    found: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        check_choice("recipe", self.recipe, RECIPES)
+        if self.recipe == "lrat-no-judge":
+            self.judge = every_visit
+
+    def records(self, runs: Iterable[Trajectory]) -> Iterator[dict[str, Any]]:
+        """Weighted groups. They wait on disk, as the weights need the median of them all."""
+        lengths = []
+        with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
+            for run, readings in self.judged(runs):
+                for group in self._groups(run, readings):
+                    lengths.append(group.reasoning_tokens)
+                    waiting.write(json.dumps(as_record(group)) + "\n")
+            if not lengths:
+                raise InputError(self._why_nothing())
+            if self.recipe in ("lrat-no-weights", "lrat-no-judge"):
+                lengths = [0] * len(lengths)
+            waiting.seek(0)
+            for line, weight in zip(waiting, instance_weights(lengths), strict=True):
+                yield json.loads(line) | {"weight": weight}
+
+    def judged(self, runs: Iterable[Trajectory]) -> Iterator[tuple[Trajectory, list[Reading]]]:
+        for batch in batches(filter(self._is_wanted, runs), _RUNS_JUDGED_TOGETHER):
+            cases = [list(self._cases(run)) for run in batch]
+            verdicts = iter(self.judge([case for of_run in cases for _, case in of_run]))
+            for run, of_run in zip(batch, cases, strict=True):
+                readings = [Reading(turn, case, next(verdicts)) for turn, case in of_run]
+                # A passage that was only shown, and not used, counts as never visited.
+                yield run, [r for r in readings if r.case.opened or r.useful is not False]
+
+    def _is_wanted(self, run: Trajectory) -> bool:
+        self.found.update(runs=1, searches=len(run.searches), visits=len(run.visits))
+        self.found["simulated_runs"] += run.simulated
+        if not self.only_correct:
+            return True
+        question = self.labels.of(run)
+        gold = normalised(str((question and question.answer) or run.gold or ""))
+        if gold and f" {gold} " in f" {normalised(run.answer or '')} ":
+            return True
+        self.dropped[
+            "run with a wrong answer" if gold else "run whose right answer is unknown"
+        ] += 1
+        return False
+
+    def _cases(self, run: Trajectory) -> Iterator[tuple[int, Case]]:
+        opened, met = bool(run.visits), set()
+        for number, turn in enumerate(run.turns):
+            later = [turn.reasoning for turn in run.turns[number + 1 :]]
+            afterwards = "\n".join(later[:1] if opened else later).strip()
+            for passage in turn.visits if opened else [h for s in turn.searches for h in s.hits]:
+                if passage.id not in met:
+                    met.add(passage.id)
+                    # Without a visit tool, reading comes between this turn and the next.
+                    when = number if opened else number + 1
+                    yield when, Case(run, self._whole(passage), afterwards, opened)
+                elif opened:
+                    self.dropped["repeated visit"] += 1
+
+    def _groups(self, run: Trajectory, readings: Sequence[Reading]) -> Iterator[Group]:
+        for reading in readings:
+            positive = reading.case.passage
+            before = run.turns[: reading.turn]
+            source = search_behind(before, positive.id)
+            if not reading.useful:
+                unclear = reading.useful is None
+                self.dropped["failed or unclear verdict" if unclear else "useless visit"] += 1
+            elif source is None:
+                self.dropped["visit to a passage that no search returned"] += 1
+            elif not positive.titled_text:
+                self.dropped["passage without text (give an index or a corpus)"] += 1
+            else:
+                search = source
+                if self.recipe.startswith("iter"):
+                    latest = next(turn for turn in reversed(before) if turn.searches)
+                    search = search_behind([latest], positive.id) or latest.searches[-1]
+                    self.found["delayed"] += positive.id not in [hit.id for hit in search.hits]
+                yield self._group(run, search, reading, readings)
+
+    def _group(
+        self, run: Trajectory, search: Search, reading: Reading, readings: Sequence[Reading]
+    ) -> Group:
+        at = next(n for n, t in enumerate(run.turns) if any(s is search for s in t.searches))
+        read = {other.case.passage.id for other in readings}
+        unvisited = [self._whole(hit) for hit in search.hits if hit.id not in read]
+        earlier = [r for r in readings if r.turn < at + (not r.case.opened)]
+        negatives = {
+            "redundancy": [r.case.passage for r in earlier if r.useful],
+            "hard": [r.case.passage for r in earlier if r.useful is False],
+            "weak": unvisited,
+        }
+        if self.recipe == "iter-no-redundancy":
+            negatives["redundancy"] = []
+        elif self.recipe.startswith("lrat"):
+            negatives = {"unvisited": unvisited}
+        negatives = {tier: [p for p in found if p.titled_text] for tier, found in negatives.items()}
+        self.found["positives"] += 1
+        self.found.update({f"{tier}_negatives": len(found) for tier, found in negatives.items()})
+        afterwards = run.turns[reading.turn + reading.case.opened :][:1]
+        return Group(
+            run.question,
+            _as_history(run.turns[:at], _queries_before(run.turns[at], search)),
+            run.turns[at].reasoning,
+            search.query,
+            reading.case.passage,
+            negatives,
+            sum(EstimatedTokens().count(turn.reasoning) for turn in afterwards),
+        )
+
+    def _whole(self, passage: Passage) -> Passage:
+        found = self.lookup(passage.id) or passage
+        return Passage(id=passage.id, title=found.title if found.text else "", text=found.text)
+
+    def _why_nothing(self) -> str:
+        found = ", ".join(f"{self.found[name]} {name}" for name in ("runs", "searches", "visits"))
+        reasons = "; ".join(f"{count} x {reason}" for reason, count in self.dropped.items())
+        if not self.found["visits"]:
+            reasons += ". Runs without visits need a model judge or an evidence judge"
+        return f"No usable training groups in {found}. {reasons.lstrip('. ')}."
+
+
+def _queries_before(turn: Turn, search: Search) -> list[Search]:
+    """A list of queries in one call is run in order, each with the ones before it as history."""
+    same_call = [other for other in turn.searches if other.call == search.call]
+    return same_call[: [other is search for other in same_call].index(True)]
+
+
+def _as_history(turns: Sequence[Turn], same_call: Sequence[Search]) -> list[Turn]:
+    """Only what a query format can read, so that long runs make small groups."""
+    visited = {visit.id for turn in turns for visit in turn.visits}
+    turns = [*turns, Turn("", searches=list(same_call))] if same_call else turns
+    return [
+        Turn(
+            turn.id,
+            reasoning=turn.reasoning if number and turns[number - 1].visits else "",
+            searches=[
+                Search(s.query, [Hit(id=hit.id, text="") for hit in s.hits if hit.id in visited])
+                for s in turn.searches
+            ],
+            visits=[replace(visit, text=visit.text[:_HISTORY_CHARS]) for visit in turn.visits],
+        )
+        for number, turn in enumerate(turns)
+    ]

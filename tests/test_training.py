@@ -1,0 +1,143 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import CORPUS, DEMO, ids
+from safetensors.torch import load_file
+
+from iter_plugins import Index, IterError, Searcher
+from iter_plugins.core.passages import as_passage
+from iter_plugins.core.profile import Profile
+from iter_plugins.encoders.checkpoints import find_checkpoint
+from iter_plugins.encoders.local import load_sentence_transformer
+from iter_plugins.training.groups import Group, as_record, write_lines
+from iter_plugins.training.loss import TrajectoryLoss, weighted_loss
+
+PASSAGES = [as_passage(p) for p in CORPUS]
+FAST = ("--learning-rate", 3e-3, "--batch-size", 8, "--no-bf16")
+
+
+@pytest.fixture
+def groups(tmp_path):
+    found = [
+        Group("Q", [], "", p.title, p, {"hard": PASSAGES[n + 1 : n + 1 + n % 3]}, 0, 0.5 + n % 2)
+        for n, p in enumerate(PASSAGES[:8])
+    ]
+    write_lines(tmp_path / "groups.jsonl", map(as_record, found))
+    return tmp_path / "groups.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"), [([1, 0], 2.217703), ([0, 1], 0.492465), ([1.5, 0.5], 1.786394)]
+)
+def test_the_loss_worked_by_hand(weights, expected):
+    scores = torch.tensor([[60, 62, 50, 55, 10, 20, 15, 5], [12, 8, 30, 2, 40, 38, 41, 35]]) / 100
+    tiers = torch.tensor([[1, 3, 1, 0.3, 1, 1, 1, 1], [1, 1, 1, 1, 1, 0.3, 0.3, 0.3]])
+    loss = weighted_loss(scores, tiers, torch.tensor([0, 4]), torch.tensor(weights).float(), 0.02)
+    assert loss.item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_copies_of_the_positive_and_padding_are_no_negatives():
+    same = torch.tensor([[1.0, 0], [1, 0]])
+    labels = torch.tensor([[1.0, 1, 0, 7, 8], [1, 1, 0, 7, 9]])
+    assert TrajectoryLoss(None).calculate_loss([[same], [same], [same]], labels).item() == 0
+
+
+def test_gradient_caching_changes_no_gradient(tiny_qwen):
+    model = load_sentence_transformer(find_checkpoint(tiny_qwen), Profile(), "cpu", torch.float32)
+    columns = [[p.text for p in PASSAGES[n : n + 4]] for n in (0, 4, 8)]
+    labels = torch.tensor([[1.0 + n, 1, 3, n, 10 + n] for n in range(4)])
+    loss = TrajectoryLoss(model, mini_batch_size=1)
+    whole = [[model(model.preprocess(texts))["sentence_embedding"]] for texts in columns]
+    expected = torch.autograd.grad(loss.calculate_loss(whole, labels), list(model.parameters()))
+    loss([model.preprocess(texts) for texts in columns], labels).backward()
+    for parameter, gradient in zip(model.parameters(), expected, strict=True):
+        torch.testing.assert_close(parameter.grad, gradient, atol=1e-3, rtol=1e-3)
+
+
+def test_two_towers_learn_and_the_folder_just_works(cli, groups, tiny_qwen, tmp_path):
+    def found_by(model):
+        index = Index.create(None, model)
+        index.add(PASSAGES[:8])
+        searcher = Searcher(index, 1, query_format="history")
+        return sum(ids(searcher.session("Q").search(p.title).hits) == [p.id] for p in PASSAGES[:8])
+
+    cli("train", groups, "--model", tiny_qwen, "--out", tmp_path / "m", "--epochs", 30, *FAST)
+    assert found_by(tmp_path / "m") >= 7 > found_by(tiny_qwen)
+    assert json.loads((tmp_path / "m/iter_profile.json").read_text())["query_format"] == "history"
+    error = cli("train", groups, "--model", tiny_qwen, "--out", tmp_path / "m", fails=True)
+    assert "already holds" in error
+
+
+def assert_same_weights(one, other, start):
+    weights = [load_file(folder / "model.safetensors") for folder in (one, other, start)]
+    first, second, before = (
+        torch.cat([w[k].float().flatten() for k in weights[0]]) for w in weights
+    )
+    assert (first - second).norm() < 0.02 * (first - before).norm()
+
+
+def test_two_processes_and_a_resumed_run_agree_with_one(cli, groups, tiny_qwen, tmp_path):
+    arguments = ["train", groups, "--model", tiny_qwen, "--epochs", 4, "--save-steps", 1, *FAST]
+    cli(*arguments, "--out", tmp_path / "one")
+    shutil.copytree(
+        tmp_path / "one/checkpoints/checkpoint-3", tmp_path / "resumed/checkpoints/checkpoint-3"
+    )
+    cli(*arguments, "--out", tmp_path / "resumed", "--resume")
+    assert_same_weights(tmp_path / "one", tmp_path / "resumed", tiny_qwen)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    command = [*torchrun, "-m", "iter_plugins", *arguments, "--out", tmp_path / "two"]
+    subprocess.run(list(map(str, command)), check=True, timeout=300)
+    assert_same_weights(tmp_path / "one", tmp_path / "two", tiny_qwen)
+
+
+@pytest.fixture
+def untrained(tiny_qwen, tmp_path, log):
+    """An index with a random encoder, and runs that always open the same passage for a topic."""
+    index = Index.create(tmp_path / "kb", tiny_qwen)
+    index.add(PASSAGES[:8])
+    for n in range(160):
+        with Searcher(index, 8, log=log).session(f"Question {n}") as session:
+            session.search(PASSAGES[n % 4].title)
+            session.visit(PASSAGES[n % 4].id)
+    return index
+
+
+def test_learn_refuses_then_adopts_then_goes_back(cli, untrained, log, index):
+    def in_use():
+        return Searcher(Index.open(untrained.path))._ranker.source.encoder.name
+
+    learn = ("learn", log, "--index", untrained.path, "--most-uses", 0, "--json")
+    assert "log more runs" in cli(*learn, "--min-questions", 99, fails=True)
+    learn += ("--min-questions", 20)
+    idle = cli(
+        *learn, "--learning-rate", 1e-12, "--epochs", 1, "--query-format", "history+reasoning"
+    )
+    assert (idle["adopted"], in_use()) == (False, untrained.model)
+    better = cli(*learn, "--learning-rate", 1e-2, "--epochs", 12, "--query-format", "subquery")
+    assert (better["adopted"], in_use()) == (True, better["model"])
+    with pytest.raises(IterError, match="not trained against"):
+        Searcher(index, query_model=better["model"])
+    with pytest.raises(IterError, match="queries only"):
+        Index.create(None, better["model"])
+    cli("learn", "--index", untrained.path, "--rollback")
+    assert in_use() == untrained.model
+    assert "nothing to roll back" in cli(
+        "learn", "--index", untrained.path, "--rollback", fails=True
+    )
+
+
+def test_a_file_of_other_records_is_named(cli, index, tmp_path):
+    arguments = ("train", DEMO / "corpus.jsonl", "--index", index.path, "--out", tmp_path / "m")
+    assert "line 1: not a training group" in cli(*arguments, fails=True)
