@@ -8,7 +8,6 @@ from common import index_for, stored
 
 from iter_plugins import Index, Searcher, read_log
 from iter_plugins.evaluation.replay import play, read_runs, score, simulate
-from iter_plugins.index.writer import entry_of
 from iter_plugins.training.groups import group_of
 from iter_plugins.training.mining import Miner
 from iter_plugins.training.settings import Settings
@@ -30,8 +29,7 @@ log, pooled = work / "simulated.jsonl", Index.create(None, indexes[arguments.set
 simulated = log.exists()
 for data, index in indexes.items():
     passages, vectors = stored(index)
-    with pooled._writing() as writer:
-        writer.put([[entry_of(passage)] for passage in passages], vectors)
+    pooled.add(passages, vectors=vectors)
     searcher = Searcher(index, 10, log=log, repeats="show")
     for run in [] if simulated else read_runs(data / "train.jsonl"):
         simulate(searcher, run)

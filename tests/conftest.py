@@ -14,6 +14,10 @@ CORPUS = [json.loads(line) for line in (DEMO / "corpus.jsonl").read_text().split
 QUESTION = "Who now owns the firm whose faulty cables closed the Kestrel Bridge?"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="How often to kill a writer.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def encoder():
     """Held for the whole session, so that every index shares one loaded model."""

@@ -62,12 +62,24 @@ def test_two_towers_learn_and_the_folder_just_works(cli, groups, tiny_qwen, tmp_
     def found_by(model):
         index = Index.create(None, model)
         index.add(PASSAGES[:8])
-        searcher = Searcher(index, 1, query_format="history")
+        searcher = Searcher(index, 1, query_format="subquery")
         return sum(ids(searcher.session("Q").search(p.title).hits) == [p.id] for p in PASSAGES[:8])
 
-    cli("train", groups, "--model", tiny_qwen, "--out", tmp_path / "m", "--epochs", 30, *FAST)
+    cli(
+        "train",
+        groups,
+        "--model",
+        tiny_qwen,
+        "--out",
+        tmp_path / "m",
+        "--epochs",
+        40,
+        "--query-format",
+        "subquery",
+        *FAST,
+    )
     assert found_by(tmp_path / "m") >= 7 > found_by(tiny_qwen)
-    assert json.loads((tmp_path / "m/iter_profile.json").read_text())["query_format"] == "history"
+    assert json.loads((tmp_path / "m/iter_profile.json").read_text())["query_format"] == "subquery"
     error = cli("train", groups, "--model", tiny_qwen, "--out", tmp_path / "m", fails=True)
     assert "already holds" in error
 

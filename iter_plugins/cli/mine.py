@@ -17,7 +17,7 @@ from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.core.trajectory import Trajectory
 from iter_plugins.evaluation.questions import Labels, read_questions
 from iter_plugins.evaluation.run_files import read_trajectories
-from iter_plugins.index.files import read_passages
+from iter_plugins.index.files import read_records
 from iter_plugins.index.index import Index
 from iter_plugins.training import judges
 from iter_plugins.training.groups import as_flagembedding, group_of, write_lines
@@ -67,7 +67,8 @@ def mine(
             for run in read_trajectories(runs, lambda _: None)
             for passage in [*run.visits, *(hit for s in run.searches for hit in s.hits)]
         }
-        miner.lookup = {p.id: p for p in read_passages([corpus]) if p.id in named}.get
+        passages = (record.passage for _, record in read_records([corpus]))
+        miner.lookup = {passage.id: passage for passage in passages if passage.id in named}.get
 
     def written(record: dict[str, Any]) -> dict[str, Any]:
         if format == "groups":

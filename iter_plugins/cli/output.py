@@ -41,9 +41,9 @@ def say_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Yields a function that advances the bar, by one or by a given number."""
+    """Yields a function that advances the bar by one, or sets what is done and the total."""
     console = _console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
-        yield lambda steps=1: bar.advance(task, steps)
+        yield lambda done=None, total=None: bar.update(task, advance=1, completed=done, total=total)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from iter_plugins.encoders.tokens import ModelTokens
 
 # Left to itself, sentence-transformers wraps text in the tokenizer's chat template.
 _TEXT_ONLY: Any = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+_WORTH_SHARING = 64
 
 
 def best_device() -> str:
@@ -79,7 +81,9 @@ def is_decoder(config: Any) -> bool:
 
 class LocalEncoder:
     def __init__(self, checkpoint: Checkpoint, profile: Profile, device: str | None = None) -> None:
-        device = device or best_device()
+        self._devices = (device or best_device()).split(",")
+        self._pool: Any = None
+        device = self._devices[0]
         self.name, self.revision, self.profile = checkpoint.name, checkpoint.revision, profile
         self.model = load_sentence_transformer(checkpoint, profile, device, dtype_for(device))
         self._lock = threading.Lock()  # the tokenizer is not safe across threads
@@ -93,7 +97,18 @@ class LocalEncoder:
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:
         prefixed = [self.profile.passage_prefix + text for text in texts]
+        if len(self._devices) > 1 and len(texts) >= _WORTH_SHARING:
+            return self._encode_on_all_devices(prefixed)
         return self._encode(prefixed, self.profile.passage_tokens)
+
+    def _encode_on_all_devices(self, texts: list[str]) -> Vectors:
+        with self._lock:
+            if self._pool is None:
+                self.model.max_seq_length = self.profile.passage_tokens
+                self._pool = self.model.start_multi_process_pool(self._devices)
+                weakref.finalize(self, SentenceTransformer.stop_multi_process_pool, self._pool)
+                self.model.to(self._devices[0])  # starting the pool moves it to the CPU
+            return unit(self.model.encode(texts, pool=self._pool, show_progress_bar=False))
 
     def _encode(self, texts: list[str], limit: int) -> Vectors:
         with self._lock:

@@ -7,27 +7,29 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from iter_plugins.core.errors import InputError, ModelError, StorageError
+from iter_plugins.core.batches import batches
+from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice
 from iter_plugins.core.lines import located
 from iter_plugins.core.passages import Hit, Passage, as_id, as_passage
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Encoder, Request
+from iter_plugins.core.source import Encoder, Request, unit
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.server import EmbeddingServer
+from iter_plugins.index.files import Checked, Fields, read_records
 from iter_plugins.index.reader import DATABASE, Reader
+from iter_plugins.index.records import Record, VectorsOrFile, checked_vectors, entry_of
+from iter_plugins.index.splitting import Splitter, joined
 from iter_plugins.index.store import Entry, Store
-from iter_plugins.index.writer import Changes, Writer, entry_of, writing
+from iter_plugins.index.writer import Changes, Writer, writing
 
 BATCH_SIZE = 512
-_Item = TypeVar("_Item")
 _Path = str | os.PathLike[str]
 
 
@@ -68,6 +70,7 @@ class Index:
         *,
         revision: str | None = None,
         device: str | None = None,
+        structure: str = "auto",
     ) -> Self:
         """Make an empty index.
 
@@ -75,8 +78,11 @@ class Index:
             path: A new or empty folder. None makes a temporary index.
             model: A hub id, a folder, an `EmbeddingServer`, or "auto" to suit this machine.
             revision: The hub model's branch, tag or commit.
-            device: "cpu", "cuda", "mps" and so on. By default, the best there is.
+            device: "cpu", "cuda", "mps" and so on. By default, the best there is. Several, as
+                "cuda:0,cuda:1", share the encoding of passages.
+            structure: "exact", "compressed" or "ivf". "auto" goes by size.
         """
+        check_choice("structure", structure, ("auto", "exact", "compressed", "ivf"))
         if path is not None:
             _check_unused(Path(path).expanduser())
         encoder = load_encoder(model, revision, device=device)
@@ -96,6 +102,7 @@ class Index:
             "model": encoder.name,
             "revision": encoder.revision,
             "dimension": dimension,
+            "structure": structure,
             "profile": encoder.profile.model_dump(),
         }
         if isinstance(model, EmbeddingServer):
@@ -132,25 +139,77 @@ class Index:
     def revision(self) -> str:
         return str(self._reader.settings["revision"])
 
-    def add(self, passages: Iterable[Passage | Mapping[str, Any]]) -> Changes:
+    def add(
+        self,
+        passages: Iterable[Passage | Mapping[str, Any]],
+        *,
+        split: bool | None = None,
+        vectors: VectorsOrFile | None = None,
+    ) -> Changes:
         """Add passages. One with an existing id replaces it; known text is not encoded again.
 
         A list is checked whole before anything is written. A generator is stored batch by batch,
         and the batches before a bad passage are kept.
+
+        Args:
+            split: Whether to split text that is too long for the encoder. By default, only
+                passages without an id are.
+            vectors: An array or a .npy file with this model's vector for each passage, in order.
         """
         if isinstance(passages, str | Mapping | Passage):
             raise InputError("add takes a list of passages. Put a single one in brackets.")
-        records: Iterable[list[Entry]] = self._records(passages)
-        if isinstance(passages, Sequence):
+        records: Iterable[Record] = _records(passages, split if vectors is None else False)
+        if isinstance(passages, Sequence) or vectors is not None:
             records = list(records)
+            vectors = self._checked(vectors, len(records))
         with self._writing() as writer:
-            for batch in batches(records, BATCH_SIZE):
-                writer.put(batch)
+            self._store(writer, records, vectors)
+        return writer.changes
+
+    def add_files(
+        self,
+        *paths: _Path,
+        id_field: str | None = None,
+        text_field: str | None = None,
+        title_field: str | None = None,
+        split: bool | None = None,
+        prune: bool = False,
+        vectors: VectorsOrFile | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Changes:
+        """Add files and folders. All are checked before anything is written.
+
+        After an interruption, call it again: what was stored is not encoded again.
+
+        Args:
+            split: As for `add`. Text, Markdown, HTML and PDF files are split unless it is False.
+            prune: Remove passages that came from these paths and are no longer there.
+            vectors: As for `add`.
+            progress: Called with the number of records done, and their total.
+        """
+        roots = [Path(path).expanduser() for path in paths]
+        fields = Fields(id_field, text_field, title_field)
+        found = read_records(roots, fields, split if vectors is None else False)
+        with closing(Checked(found)) as records:
+            if not records.count and not prune:
+                raise InputError(
+                    f"There is no text in {', '.join(map(str, roots))}. Check the path."
+                )
+            vectors = self._checked(vectors, records.count)
+            with self._writing() as writer:
+                self._store(
+                    writer, records, vectors, lambda n: progress and progress(n, records.count)
+                )
+                if prune:
+                    writer.prune(roots, records)
         return writer.changes
 
     def get(self, id: str) -> Passage | None:
+        """The passage, or the whole of a document that was split."""
         with self._reader.snapshot() as store:
-            return store.passage(as_id(id))
+            passage = store.passage(as_id(id))
+            pieces = [] if passage else store.pieces(as_id(id))
+        return joined(pieces) if pieces else passage
 
     def delete(self, ids: Iterable[str]) -> int:
         """Remove passages, and say how many there were."""
@@ -182,11 +241,32 @@ class Index:
         profile = Profile.from_stored(self._reader.settings["profile"])
         return load_encoder(self._server or self.model, self.revision, profile, self._device)
 
-    def _records(self, passages: Iterable[Passage | Mapping[str, Any]]) -> Iterator[list[Entry]]:
-        for number, passage in enumerate(passages, 1):
-            with located(f"Passage {number}"):
-                record = [entry_of(as_passage(passage))]
-            yield record
+    @cached_property
+    def _splitter(self) -> Splitter:
+        return Splitter(self._encoder)
+
+    def _checked(self, vectors: VectorsOrFile | None, count: int) -> Any:
+        dimension = self._reader.settings["dimension"]
+        return None if vectors is None else checked_vectors(vectors, count, dimension)
+
+    def _store(
+        self,
+        writer: Writer,
+        records: Iterable[Record],
+        vectors: Any,
+        on_batch: Callable[[int], object] = lambda _: None,
+    ) -> None:
+        done = 0
+        size = BATCH_SIZE if vectors is None else 16 * BATCH_SIZE
+        for batch in batches(map(self._entries, records), size, weight=len):
+            writer.put(batch, None if vectors is None else unit(vectors[done : done + len(batch)]))
+            done += len(batch)
+            on_batch(done)
+
+    def _entries(self, record: Record) -> list[Entry]:
+        pieces = self._splitter.split(record.passage) if record.split else [record.passage]
+        document = record.passage.id if len(pieces) > 1 else None
+        return [entry_of(piece, document, record.origin) for piece in pieces]
 
     def _writing(self) -> AbstractContextManager[Writer]:
         return writing(self.path, lambda texts: self._encoder.encode_passages(texts), self._wait)
@@ -258,10 +338,13 @@ def open_or_create(path: _Path | None, model: Model = "auto", **options: Any) ->
         raise
 
 
-def batches(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch
+def _records(
+    passages: Iterable[Passage | Mapping[str, Any]], split: bool | None
+) -> Iterator[Record]:
+    for number, passage in enumerate(passages, 1):
+        with located(f"Passage {number}"):
+            record = Record.of(as_passage(passage), split)
+        yield record
 
 
 def _check_unused(folder: Path) -> None:

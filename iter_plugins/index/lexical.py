@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import tantivy
 from tantivy import Occur, Query
 
 from iter_plugins.core.source import Request
+from iter_plugins.index.checksum import checksum
 from iter_plugins.index.store import Store, Version
 from iter_plugins.index.terms import ANALYZER, weighted_terms
 
@@ -129,11 +129,3 @@ class LexicalIndex:
             name: self._verified.get(name) or checksum(self._folder / name) for name in names
         }
         return self._verified
-
-
-def checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc

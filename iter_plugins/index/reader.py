@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from iter_plugins.core.errors import StorageError
 from iter_plugins.core.passages import Hit
 from iter_plugins.core.source import Request, Vectors
-from iter_plugins.index.store import Rows, Store, Version
+from iter_plugins.index.store import Rows, Store, Version, among
 
 if TYPE_CHECKING:
     from tantivy import Query
@@ -77,7 +77,7 @@ class Reader:
         if not len(rows):
             return []
         scores = vectors @ vector
-        if bm25:
+        if any(bm25.values()):
             # Models differ in how far apart their cosines lie, so BM25 is scaled to that spread.
             spread = max(float(scores.max() - self._mean @ vector), 0.01)
             lexical = np.array([bm25.get(row, 0.0) for row in rows.tolist()])
@@ -94,14 +94,20 @@ class Reader:
             width = 3 * depth * len(self._lexical) // len(allowed) + depth
             found = self._lexical.search(query, width)
             rows = np.fromiter(found, np.int64, len(found))
-            kept = rows[allowed[np.searchsorted(allowed, rows) % len(allowed)] == rows]
+            kept = rows[among(rows, allowed)]
             if len(kept) >= depth or len(found) < width:
                 return {row: found[row] for row in kept[:depth].tolist()}
         return self._lexical.search(query, depth, allowed.tolist())
 
     def _refresh_dense(self, store: Store) -> None:
         if (version := store.version()) != self._version:
-            self._dense.update(store)
+            if self._dense.update(store):
+                # Only spares the next reader the work, so a busy or read-only folder is no error.
+                with (
+                    suppress(OSError, RuntimeError),
+                    FileLock(self._folder / WRITE_LOCK, timeout=0),
+                ):
+                    self._dense.save()
             self._mean = store.mean_vector()
             self._rows_matching.cache_clear()
             self._version = version
@@ -125,7 +131,7 @@ class Reader:
     def _dense(self) -> DenseIndex:
         from iter_plugins.index.dense import DenseIndex
 
-        return DenseIndex(self.settings["dimension"])
+        return DenseIndex(self._folder, self.settings)
 
     @cached_property
     def _lexical(self) -> LexicalIndex:

@@ -162,7 +162,7 @@ class Store:
 
     def vectors(self, rows: Sequence[int]) -> tuple[Rows, Vectors]:
         """The vectors of those rows that still exist."""
-        query = f"SELECT row, vector FROM vectors WHERE row {_AMONG}"
+        query = f"SELECT row, vector FROM vectors WHERE row {_AMONG} ORDER BY row"
         return _arrays(self._db.execute(query, [json.dumps(rows)]).fetchall())
 
     def vectors_by_digest(self, digests: Sequence[str]) -> dict[str, Vectors]:
@@ -247,6 +247,12 @@ class Store:
 
     def _set_info(self, key: str, value: object) -> None:
         self._db.execute("UPDATE info SET value = ? WHERE key = ?", [value, key])
+
+
+def among(rows: Rows, ascending: Rows) -> NDArray[np.bool_]:
+    """Which rows are in a sorted, non-empty array. Unlike np.isin, it does not read all of it."""
+    found: NDArray[np.bool_] = ascending[np.searchsorted(ascending, rows) % len(ascending)] == rows
+    return found
 
 
 def _fields(entry: Entry, row: int | None) -> Iterable[tuple[object, ...]]:

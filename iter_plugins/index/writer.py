@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import date
-from decimal import Decimal
-from pathlib import Path, PurePath
-from typing import Any
-from uuid import UUID
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from iter_plugins.core.errors import InputError, StorageError
-from iter_plugins.core.limits import MAX_PASSAGE_CHARS
-from iter_plugins.core.passages import Passage, content_id, digest, well_formed
+from iter_plugins.core.errors import StorageError
+from iter_plugins.core.passages import Passage
 from iter_plugins.core.source import Vectors
 from iter_plugins.index.reader import DATABASE, WRITE_LOCK, updating
 from iter_plugins.index.store import Entry, Store
@@ -35,21 +30,6 @@ class Changes:
     unchanged: int = 0
     removed: int = 0
     encoded: int = 0
-
-
-def entry_of(passage: Passage, document: str | None = None, origin: str | None = None) -> Entry:
-    if len(passage.titled_text) > MAX_PASSAGE_CHARS:
-        raise InputError(
-            f"The passage has {len(passage.titled_text):,} characters, and the limit is "
-            f"{MAX_PASSAGE_CHARS:,}. Split it."
-        )
-    try:
-        metadata = well_formed(json.dumps(passage.metadata, default=_plain, ensure_ascii=False))
-        passage_id = passage.id or content_id(passage)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"The metadata cannot be stored as JSON: {error}.") from None
-    encoded = digest(passage.titled_text)
-    return Entry(passage_id, document, origin, encoded, metadata, passage.title, passage.text)
 
 
 class Writer:
@@ -107,8 +87,24 @@ class Writer:
             self.store.remove(entries)
         self.changes.removed += len(entries)
 
+    def prune(self, roots: Sequence[Path], present: Container[str]) -> None:
+        """Remove what came from under these paths and is not present any more."""
+        folders = [root.resolve() for root in roots]
+        is_ours = cache(lambda origin: any(Path(origin).is_relative_to(f) for f in folders))
+        with self.store.transaction():
+            gone = {i for i, origin in self.store.origins() if is_ours(origin) and i not in present}
+        self.delete(sorted(gone))
+
     def finish(self) -> None:
+        from iter_plugins.index.dense import DenseIndex
+
         self._refresh_lexical()
+        folder = self.store.path.parent
+        with self.store.transaction(), updating(folder):
+            dense = DenseIndex(folder, self.store.settings())
+            if dense.save_is_due(self.store):
+                dense.update(self.store)
+                dense.save()
 
     def _refresh_lexical(self) -> None:
         with self.store.transaction(), updating(self.store.path.parent):
@@ -133,13 +129,3 @@ def writing(
         writer = Writer(store, encode)
         yield writer
         writer.finish()
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, date):
-        return value.isoformat()
-    if isinstance(value, PurePath | UUID | Decimal):
-        return str(value)
-    raise TypeError(f"it holds a {type(value).__name__}")

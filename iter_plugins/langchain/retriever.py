@@ -89,12 +89,13 @@ class IterRetriever(BaseRetriever):
         *,
         path: str | os.PathLike[str] | None = None,
         model: Model = "auto",
+        split: bool | None = None,
         **options: Any,
     ) -> Self:
         """Index documents: in a temporary folder, or in `path`, which may hold an index already."""
         with open_or_create(path, model) as index:
             retriever = cls(index, **options)
-            index.add([passage_of(d) for d in documents if d.page_content.strip()])
+            index.add([passage_of(d) for d in documents if d.page_content.strip()], split=split)
         return retriever
 
     @classmethod

@@ -16,6 +16,7 @@ from llama_index.core.vector_stores.types import MetadataFilters
 from iter_plugins.core.errors import check_choice
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.tools import DOCUMENT_KEY
 from iter_plugins.index.wrapped import StoreHit
 
 _NODE_KEY = "_llama_index"
@@ -49,8 +50,8 @@ def node_of(hit: Hit) -> NodeWithScore:
     extras = metadata.pop(_NODE_KEY, {})
     node = TextNode(id_=hit.id, text=hit.text, metadata=metadata)
     node.excluded_llm_metadata_keys = extras.get("hidden", [])
-    if "source" in extras:
-        node.relationships[NodeRelationship.SOURCE] = RelatedNodeInfo(node_id=extras["source"])
+    source = extras.get("source") or metadata.get(DOCUMENT_KEY) or hit.id
+    node.relationships[NodeRelationship.SOURCE] = RelatedNodeInfo(node_id=str(source))
     return NodeWithScore(node=node, score=hit.score)
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
-from llama_index.core import Document, QueryBundle, Settings
-from llama_index.core.ingestion import run_transformations
+from llama_index.core import Document, QueryBundle
 from llama_index.core.retrievers import BaseRetriever
-from llama_index.core.schema import BaseNode, NodeWithScore, TransformComponent
+from llama_index.core.schema import BaseNode, NodeWithScore
 from llama_index.core.tools import FunctionTool, ToolMetadata
 from llama_index.core.vector_stores.types import MetadataFilters
 from llama_index_instrumentation.dispatcher import active_instrument_tags
@@ -21,7 +20,6 @@ from pydantic import BaseModel, ValidationError
 from iter_plugins.core.agents import Follower, VisitTools
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K
-from iter_plugins.core.passages import digest
 from iter_plugins.core.ranking import checked_query
 from iter_plugins.core.run import Place
 from iter_plugins.core.session import Session, session_place
@@ -31,7 +29,7 @@ from iter_plugins.encoders.loading import Model
 from iter_plugins.index.index import Index, open_or_create
 from iter_plugins.index.wrapped import WrappedSource
 from iter_plugins.llama_index.handler import Locator, attach
-from iter_plugins.llama_index.nodes import filter_of, has_own_id, node_of, passage_of
+from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
 from iter_plugins.llama_index.scopes import QuestionOf
 from iter_plugins.llama_index.stores import wrapped_source
 from iter_plugins.searcher import Searcher
@@ -84,33 +82,19 @@ class IterRetriever(BaseRetriever):
         *,
         path: str | os.PathLike[str] | None = None,
         model: Model = "auto",
+        split: bool | None = None,
         **options: Any,
     ) -> Self:
         """Index nodes: in a temporary folder, or in `path`, which may hold an index already."""
         with open_or_create(path, model) as index:
             retriever = cls(index, **options)
-            index.add([passage_of(node) for node in nodes if node.get_content().strip()])
+            index.add([passage_of(n) for n in nodes if n.get_content().strip()], split=split)
         return retriever
 
     @classmethod
-    def from_documents(
-        cls,
-        documents: Iterable[Document],
-        *,
-        transformations: Sequence[TransformComponent] | None = None,
-        **options: Any,
-    ) -> Self:
-        """Split documents as `VectorStoreIndex` would, then index them like `from_nodes`."""
-        steps = Settings.transformations if transformations is None else transformations
-        nodes: list[BaseNode] = []
-        for document in documents:
-            # Random ids would store everything again each time the program runs.
-            name = document.id_ if has_own_id(document) else digest(document.hash)
-            pieces = run_transformations([document.model_copy(update={"id_": name})], steps)
-            for number, piece in enumerate(pieces, 1):
-                piece.id_ = name if len(pieces) == 1 else f"{name}#{number}"
-            nodes.extend(pieces)
-        return cls.from_nodes(nodes, **options)
+    def from_documents(cls, documents: Iterable[Document], **options: Any) -> Self:
+        """Like `from_nodes`, and long documents are split to fit the encoder."""
+        return cls.from_nodes(documents, split=options.pop("split", True), **options)
 
     @classmethod
     def wrap(

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, check_choice
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.core.trajectory import Search, Trajectory, Turn, search_behind
 from iter_plugins.evaluation.questions import Labels, normalised
-from iter_plugins.index.index import batches
 from iter_plugins.training.groups import Group, as_record, instance_weights
 from iter_plugins.training.judges import Case, Judge, every_visit
 

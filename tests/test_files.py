@@ -1,0 +1,140 @@
+import gzip
+import json
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from conftest import CORPUS, ids
+from matplotlib.figure import Figure
+
+from iter_plugins import IterError, Passage, Searcher
+from iter_plugins.index.files import Fields, read_records
+from iter_plugins.langchain import IterRetriever
+
+EXPECTED = [
+    Passage(id="1", title="Café", text="Один, два; три", metadata={"year": 2024}),
+    Passage(id="2", title="007", text='He said "no"', metadata={"year": 1999}),
+]
+ROWS = [{"_id": int(p.id), "title": p.title, "contents": p.text, **p.metadata} for p in EXPECTED]
+JSONL = "\n".join(map(json.dumps, ROWS))
+CSV = 'id,title,text,year\n1,Café,"Один, два; три",2024\n2,007,"He said ""no""",1999\n'
+SAVED = {
+    "a.jsonl": JSONL,
+    "windows.JSONL": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "a.jsonl.gz": JSONL,
+    "a.json": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "a.csv": CSV,
+    "excel.csv": '\ufeffMy export;;;\r\n\r\nID;Title;Text;year\r\n1;Café;"Один, два; три";2024\r\n'
+    ';;;\r\n2;007;"He said ""no""";1999\r\n',
+    "a.tsv": 'docid\ttitle\tcontent\tyear\n1\tCafé\tОдин, два; три\t2024\n2\t007\tHe said "no"\t1999',
+}
+LONG = "\n\n".join(p["text"] for p in CORPUS)
+
+
+def passages_in(path, **fields):
+    return [record.passage for _, record in read_records([path], Fields(**fields))]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them(tmp_path, name):
+    data = SAVED[name].encode()
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    assert passages_in(tmp_path / name) == EXPECTED
+
+
+def test_parquet_with_fields_of_other_names(tmp_path):
+    rows = [{"key": p.id, "head": p.title, "body": p.text, **p.metadata} for p in EXPECTED]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert passages_in(tmp_path / "a.parquet", id="key", text="Body", title="head") == EXPECTED
+
+
+def test_documents(tmp_path):
+    folder = tmp_path / "docs"
+    folder.mkdir()
+    (folder / "a.md").write_text("# Falcons\n\nThey hover.")
+    (folder / "b.html").write_text("<title>T</title><script>x</script><p>O<b>ne</b>\n&amp;<p>two")
+    figure = Figure()
+    figure.text(0, 0.5, "Printed words")
+    figure.savefig(folder / "c.pdf")
+    (folder / "d.png").write_bytes(b"")
+    assert [(p.id, p.title, p.text) for p in passages_in(folder)] == [
+        ("docs/a.md", "Falcons", "# Falcons\n\nThey hover."),
+        ("docs/b.html", "T", "One &\n\ntwo"),
+        ("docs/c.pdf", "", "Printed words"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.csv", b"id,body\n1,x", "--text-field"),
+        ("a.csv", b"id,text\n1,x,y", "line 2: more cells"),
+        ("a.csv", b'id,text\n1,"x\n2,y', "quotes"),
+        ("a.csv", b"id,text\n1,x\n1,y", "line 3: the id '1' is already used"),
+        ("a.json", JSONL.encode(), "name it .jsonl"),
+        ("a.jsonl", b"x" * 16_000_001, "line 1: longer than the limit"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Cannot read"),
+        ("a.pdf", b"%PDF-", "not a readable PDF"),
+        ("a.docx", b"", "known kinds"),
+        ("a.jsonl", b"", "no text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_explained_and_stores_nothing(empty_index, tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(IterError, match=message):
+        empty_index.add_files(tmp_path / name)
+    assert len(empty_index) == 0
+
+
+def test_a_long_document_is_split_to_fit_and_reads_back_whole(empty_index, encoder, tmp_path):
+    (tmp_path / "long.txt").write_text(LONG)
+    empty_index.add_files(tmp_path / "long.txt")
+    pieces = Searcher(empty_index).search("tramway").hits
+    assert len(pieces) > 2
+    assert "four lines" in pieces[0].text
+    for piece in pieces:
+        assert encoder.tokens.count(piece.text) <= 256
+        assert LONG[piece.metadata["start_index"] :].startswith(piece.text)
+        assert piece.text.strip().endswith(".")
+    read = IterRetriever(empty_index).get_tools()[1].invoke
+    assert "whose docid is long.txt" in read({"docid": pieces[0].id})
+    assert "Page 1 of 2" in read({"docid": "long.txt"})
+    assert "renewed in 2015" in read({"docid": "long.txt", "page": 2})
+    assert empty_index.get("long.txt").text == LONG
+
+
+def test_a_record_with_an_id_is_split_only_on_request(empty_index):
+    empty_index.add([{"id": "a", "text": LONG}])
+    assert len(empty_index) == 1
+    empty_index.add([{"id": "a", "text": LONG}], split=True)
+    assert len(empty_index) > 2
+    empty_index.add([{"id": "a", "text": "Short now."}], split=True)
+    assert len(empty_index) == 1
+
+
+def test_indexing_a_folder_again(cli, empty_index, tmp_path):
+    folder = tmp_path / "docs"
+    folder.mkdir()
+    for name, text in {"a": LONG, "b": "Stays.", "c": "Goes."}.items():
+        (folder / f"{name}.txt").write_text(text)
+    empty_index.add([{"id": "mine", "text": "Added by hand."}])
+    empty_index.add_files(folder)
+    (folder / "a.txt").write_text(LONG + " More.")
+    (folder / "c.txt").unlink()
+    report = cli("index", folder, "--index", empty_index.path, "--prune", "--json")
+    assert (report["encoded"], report["removed"]) == (1, 1)
+    assert [bool(empty_index.get(i)) for i in ("mine", "docs/b.txt", "docs/c.txt")] == [1, 1, 0]
+
+
+def test_vectors_are_imported(empty_index, encoder, tmp_path):
+    (tmp_path / "a.jsonl").write_text(JSONL)
+    np.save(tmp_path / "v.npy", 3 * encoder.encode_passages(["tram", "falcon"]))
+    assert empty_index.add_files(tmp_path / "a.jsonl", vectors=tmp_path / "v.npy").encoded == 0
+    hits = Searcher(empty_index).search("falcon").hits
+    assert (ids(hits), hits[0].score) == (["2", "1"], pytest.approx(1, abs=1e-3))
+    with pytest.raises(IterError, match=r"\(2, 384\)"):
+        empty_index.add_files(tmp_path / "a.jsonl", vectors=np.ones((3, 384)))
