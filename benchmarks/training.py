@@ -13,12 +13,16 @@ from iter_plugins.training.mining import Miner
 from iter_plugins.training.settings import Settings
 from iter_plugins.training.trainer import train
 
+ROWS = {
+    "iter": ("iter", "history"),
+    "lrat": ("lrat", "subquery"),
+    "iter-no-redundancy": ("iter-no-redundancy", "history"),
+    "history-first": ("iter", "history-first"),
+}
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("sets", type=Path, nargs="+")
 options.add_argument("--work", type=Path, required=True, help="Keeps indexes, logs and models.")
-options.add_argument(
-    "--recipes", nargs="+", default=["iter", "lrat", "iter-no-redundancy", "untrained"]
-)
+options.add_argument("--rows", nargs="+", default=["untrained", *ROWS])
 arguments = options.parse_args()
 work = arguments.work
 indexes = {
@@ -57,13 +61,14 @@ def measure(name, dense, default):
 
 
 played = {}
-for recipe in arguments.recipes:
-    model = work / recipe
-    if recipe == "untrained":
-        measure(recipe, {"query_format": "history"}, {})
+for row in arguments.rows:
+    model = work / row
+    if row == "untrained":
+        measure(row, {"query_format": "history"}, {})
         continue
+    recipe, query_format = ROWS[row]
     if not (model / "config.json").exists():
         groups = map(group_of, Miner(recipe=recipe, lookup=pooled.get).records(read_log(log)))
-        settings = Settings(query_format="subquery" if recipe == "lrat" else "history")
-        print("RESULT", recipe, train(groups, model, pooled, settings, resume=True), flush=True)
-    measure(recipe, {"query_model": model}, {"query_model": model})
+        settings = Settings(query_format=query_format)
+        print("RESULT", row, train(groups, model, pooled, settings, resume=True), flush=True)
+    measure(row, {"query_model": model}, {"query_model": model})

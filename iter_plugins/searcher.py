@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import FilterSpec, all_of
@@ -13,6 +14,9 @@ from iter_plugins.core.ranking import History, Ranker, SearchResult, checked_que
 from iter_plugins.core.session import Session
 from iter_plugins.index.index import Index
 from iter_plugins.index.wrapped import WrappedSource
+
+if TYPE_CHECKING:
+    from sentence_transformers import CrossEncoder
 
 
 class Searcher:
@@ -31,6 +35,7 @@ class Searcher:
         use_reasoning: False leaves the reasoning out of formats that hold it.
         query_model: A query encoder trained against this index. By default, the one that
             `iter-plugins learn` adopted; `index.model` is the index's own.
+        reranker: A cross-encoder, or its hub id or folder, to reorder the best unseen hits.
         filter: A metadata filter for every search and visit.
         log: A file to which runs are appended.
     """
@@ -47,6 +52,7 @@ class Searcher:
         instruction: str | None = None,
         use_reasoning: bool | None = None,
         query_model: str | os.PathLike[str] | None = None,
+        reranker: str | os.PathLike[str] | CrossEncoder | None = None,
         filter: FilterSpec = None,
         log: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -69,6 +75,10 @@ class Searcher:
             use_reasoning=use_reasoning,
         )
         self._ranker = Ranker(source, profile, k, all_of(filter), LogWriter(log) if log else None)
+        if reranker is not None:
+            from iter_plugins.encoders.reranker import Reranker
+
+            self._ranker.reranker = Reranker(reranker)
 
     def session(self, question: str, *, filter: FilterSpec = None) -> Session:
         """Start the run for one main question. Use it in a `with` block."""

@@ -13,12 +13,12 @@ from iter_plugins.index.files import Fields, read_records
 from iter_plugins.langchain import IterRetriever
 
 EXPECTED = [
-    Passage(id="1", title="Café", text="Один, два; три", metadata={"year": 2024}),
+    Passage(id="1", title="Café", text="дж, и; я", metadata={"year": 2024}),
     Passage(id="2", title="007", text='He said "no"', metadata={"year": 1999}),
 ]
 ROWS = [{"_id": int(p.id), "title": p.title, "contents": p.text, **p.metadata} for p in EXPECTED]
 JSONL = "\n".join(map(json.dumps, ROWS))
-CSV = 'id,title,text,year\n1,Café,"Один, два; три",2024\n2,007,"He said ""no""",1999\n'
+CSV = 'id,title,text,year\n1,Café,"дж, и; я",2024\n2,007,"He said ""no""",1999\n'
 SAVED = {
     "a.jsonl": JSONL,
     "windows.JSONL": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
@@ -26,9 +26,9 @@ SAVED = {
     "a.json": json.dumps(ROWS),
     "wrapped.json": json.dumps({"data": ROWS}),
     "a.csv": CSV,
-    "excel.csv": '\ufeffMy export;;;\r\n\r\nID;Title;Text;year\r\n1;Café;"Один, два; три";2024\r\n'
+    "excel.csv": '\ufeffMy export;;;\r\n\r\nID;Title;Text;year\r\n1;Café;"дж, и; я";2024\r\n'
     ';;;\r\n2;007;"He said ""no""";1999\r\n',
-    "a.tsv": 'docid\ttitle\tcontent\tyear\n1\tCafé\tОдин, два; три\t2024\n2\t007\tHe said "no"\t1999',
+    "a.tsv": 'docid\ttitle\tcontent\tyear\n1\tCafé\tдж, и; я\t2024\n2\t007\tHe said "no"\t1999',
 }
 LONG = "\n\n".join(p["text"] for p in CORPUS)
 

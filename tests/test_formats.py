@@ -41,6 +41,11 @@ HEAD = "Main Question: Q\nCurrent Subquery: q\nPrevious Interactions:\nPrevious 
             "Visited Document Notes: It says 1998. ; It says 1998.\n"
             "Previous SubQuery 2: two\nVisited Documents: <empty>\nVisited Document Notes: <empty>",
         ),
+        (
+            "history-first",
+            "Main Question: Q\nPrevious Interactions:\nPrevious SubQuery 1: one\n"
+            "Previous SubQuery 2: two\nCurrent Subquery: q",
+        ),
         ("reasoning", f"Reasoning: {REASONING}\n\nQuery: q"),
         (
             "history+reasoning",

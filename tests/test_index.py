@@ -47,7 +47,7 @@ def test_replacing_and_deleting_reach_an_open_searcher(empty_index):
         ({"text": 5}, "string"),
         ("text", "mapping"),
         ({"text": "x", "metadata": {"a": object()}}, "JSON"),
-        ({"text": "x" * 1_000_001}, "limit"),
+        ({"id": "big", "text": "x" * 1_000_001}, "limit"),
     ],
 )
 def test_a_bad_passage_leaves_the_index_as_it_was(empty_index, bad, message):

@@ -43,9 +43,8 @@ def test_filtering_and_deleting_stay_right_in_each_structure(tmp_path, index, st
     assert ids(find(ours, 7, 3)) == [str(n) for n in order[:3]]
     last = {"n": {"$in": order[-5:]}}
     assert ids(find(ours, 7, 5, last)) == [str(n) for n in order[-5:]]
-    assert ids(find(ours, 7, 1, {"n": {"$in": order[3000:]}}, f"word7 word{order[-1]}")) == [
-        str(order[-1])
-    ]
+    wide, by_word = {"n": {"$in": order[1:3001]}}, order[3000]
+    assert ids(find(ours, 7, 1, wide, f"word7 word{by_word}")) == [str(by_word)]
     ours.delete(order[:500])
     assert len(found := find(Index.open(ours.path), 7, 10)) == 10
     assert set(ids(found)) <= {str(n) for n in order[500:700]}
@@ -87,11 +86,12 @@ def test_the_database_and_plain_python_agree_on_every_filter(empty_index):
 
 def test_any_sequence_of_changes_agrees_with_a_dict(empty_index):
     chance, model, index = random.Random(0), {}, empty_index
+    unused = iter(chance.sample(range(6000), 6000))
     for _ in range(120):
         keys = [str(key) for key in chance.sample(range(25), 3)]
         action = chance.choice(["add", "add", "delete", "reopen"])
         if action == "add":
-            numbers = chance.sample(range(6000), 3)
+            numbers = [next(unused) for _ in keys]
             passages = [{"id": k, "text": f"word{n}"} for k, n in zip(keys, numbers, strict=True)]
             index.add(passages, vectors=VECTORS[numbers])
             model |= zip(keys, numbers, strict=True)

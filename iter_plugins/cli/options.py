@@ -16,6 +16,7 @@ ContextWeight = Annotated[float | None, Option(help="Weight of the main question
 LexicalWeight = Annotated[float | None, Option(help="Weight of BM25; 0 is off.")]
 QueryFormat = Annotated[str | None, Option(help="How history is written for the encoder.")]
 QueryModel = Annotated[str | None, Option(help="A query encoder trained against this index.")]
+Reranker = Annotated[str | None, Option(help="A cross-encoder's hub id or folder.")]
 Qrels = Annotated[Path | None, Option(help="Evidence, as TREC qrels.")]
 BaseUrl = Annotated[str | None, Option(help="An OpenAI-compatible endpoint.")]
 JudgeModel = Annotated[str | None, Option(help="The chat model that judges.")]

@@ -28,6 +28,7 @@ def replay(
     query_model: options.QueryModel = None,
     parts: Annotated[bool, Option(help="Also replay each part alone.")] = True,
     log: Annotated[Path | None, Option(help="Log runs of a simulated reader instead.")] = None,
+    reranker: options.Reranker = None,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -39,6 +40,7 @@ def replay(
         lexical_weight=lexical_weight,
         query_format=query_format,
         query_model=query_model,
+        reranker=reranker,
     )
     with open_or_create(index, model, device=device) as opened:
         Searcher(opened, k, **settings)  # refuse a bad option before the corpus is encoded

@@ -29,6 +29,7 @@ def search(
     query_format: options.QueryFormat = None,
     log: Annotated[Path | None, Option(help="Append the run to this log.")] = None,
     query_model: options.QueryModel = None,
+    reranker: options.Reranker = None,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -44,6 +45,7 @@ def search(
         lexical_weight=lexical_weight,
         query_format=query_format,
         query_model=query_model,
+        reranker=reranker,
     )
     searcher = Searcher(Index.open(index, device=device), k, filter=rule, log=log, **settings)
     with searcher.session(question) as session:

@@ -28,6 +28,7 @@ INSTRUCTIONS = {
     "question": "Given the main question and the current sub-query, retrieve documents relevant "
     "to the current sub-query.",
     "history": f"{_GIVEN} {_TRIED}, {_FIND_NEW}",
+    "history-first": f"{_GIVEN} {_TRIED}, {_FIND_NEW}",
     "history+documents": f"{_GIVEN} {_TRIED} with the documents read, {_FIND_NEW}",
     "history+notes": f"{_GIVEN} {_TRIED} with notes on what was read, {_FIND_NEW}",
     "history+documents+notes": f"{_GIVEN} {_TRIED} with the documents read and notes on them, "
@@ -104,6 +105,8 @@ def _layout(name: str, subquery: str, question: str, reasoning: str, history: Se
     if name != "question":
         lines.append("Previous Interactions:" if history else f"Previous Interactions: {_EMPTY}")
         lines.extend(f"Previous SubQuery {n}: {entry}" for n, entry in enumerate(history, 1))
+    if name == "history-first":
+        lines.append(lines.pop(1))
     return "\n".join(lines)
 
 

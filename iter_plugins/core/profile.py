@@ -18,6 +18,7 @@ QueryFormat = Literal[
     "history+documents+notes",
     "reasoning",
     "history+reasoning",
+    "history-first",
 ]
 Repeats = Literal["show", "hide-read", "hide"]
 QUERY_FORMATS = get_args(QueryFormat)

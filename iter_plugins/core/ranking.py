@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
@@ -19,6 +19,7 @@ from iter_plugins.core.trajectory import Turn
 
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
 _USUAL_QUERY_BYTES = 40
+_EXTRA_RERANKED = 11
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Ranker:
     k: int
     filter: Filter | None = None
     log: LogWriter | None = None
+    reranker: Callable[[str, Sequence[str]], Sequence[float]] | None = None
     _warned: set[str] = field(default_factory=set, init=False)
 
     def rank(
@@ -76,15 +78,20 @@ class Ranker:
         check_count("k", k, MAX_K)
         request = self._request(query, history, rule)
         seen, repeats = history.seen, self.profile.repeats
-        limit = k + len(seen.withheld(repeats)) + len(duplicates)
+        wanted = k + _EXTRA_RERANKED if self.reranker else k
+        limit = wanted + len(seen.withheld(repeats)) + len(duplicates)
         while True:
             candidates = self.source.search(request, limit)
             withheld = seen.withheld(repeats, candidates).union(duplicates)
             fresh = [hit for hit in candidates if hit.id not in withheld]
-            if len(fresh) >= k or len(candidates) < limit:
+            if len(fresh) >= wanted or len(candidates) < limit:
                 break
             limit *= 4
         already_seen = [hit for hit in candidates[:k] if hit.id in withheld]
+        if self.reranker and (fresh := fresh[:wanted]):
+            logits = self.reranker(query, [hit.titled_text for hit in fresh])
+            fresh = [replace(h, score=h.score + x) for h, x in zip(fresh, logits, strict=True)]
+            fresh.sort(key=lambda hit: -hit.score)
         return SearchResult(fresh[:k], already_seen, request.encoded_query)
 
     def warn_once(self, message: str) -> None:

@@ -1,19 +1,27 @@
-"""Getting an encoder by name. Indexes that use the same model share it."""
+"""Getting an encoder by name, in the fastest runtime that gives the same vectors."""
 
 from __future__ import annotations
 
 import os
+import shutil
+import sys
 import threading
+import uuid
+from pathlib import Path
 from weakref import WeakValueDictionary
 
-from iter_plugins.core.errors import needs_extra
+from iter_plugins.core.errors import ModelError, check_choice, needs_extra
+from iter_plugins.core.passages import digest
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Encoder
+from iter_plugins.core.source import Encoder, unit
 from iter_plugins.encoders.checkpoints import find_checkpoint, loading
 from iter_plugins.encoders.profiles import profile_of
 from iter_plugins.encoders.server import EmbeddingServer
 
 Model = str | os.PathLike[str] | EmbeddingServer
+RUNTIMES = ("auto", "torch", "int8")
+_EXPORT_VERSION = 1
+_LEAST_COSINE = 0.9999
 _loaded: WeakValueDictionary[tuple[object, ...], Encoder] = WeakValueDictionary()
 _lock = threading.Lock()
 
@@ -23,18 +31,90 @@ def load_encoder(
     revision: str | None = None,
     profile: Profile | None = None,
     device: str | None = None,
+    runtime: str = "auto",
 ) -> Encoder:
+    """Indexes that use the same model share it."""
+    check_choice("runtime", runtime, RUNTIMES)
     if isinstance(model, EmbeddingServer):
         with needs_extra("openai"):
             from iter_plugins.encoders.remote import RemoteEncoder
         return RemoteEncoder(model, profile)
-    checkpoint = find_checkpoint(model, revision)
-    with _lock, loading(checkpoint.name):
-        profile = profile or profile_of(checkpoint.name, checkpoint.folder)
-        key = (checkpoint, profile, device)
+    name = os.fspath(model)
+    # A pinned hub model whose export is cached needs neither the hub nor torch.
+    if revision is None or profile is None or Path(name).is_absolute():
+        checkpoint = find_checkpoint(model, revision)
+        name, revision = checkpoint.name, checkpoint.revision
+        with loading(name):
+            profile = profile or profile_of(name, checkpoint.folder)
+    key = (name, revision, profile, device, runtime)
+    with _lock, loading(name):
         encoder = _loaded.get(key)
         if encoder is None:
-            from iter_plugins.encoders.local import LocalEncoder
-
-            encoder = _loaded[key] = LocalEncoder(checkpoint, profile, device)
+            encoder = _loaded[key] = _load(name, revision, profile, device, runtime)
         return encoder
+
+
+def export_folder(*parts: object) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home, "iter_plugins", digest(_EXPORT_VERSION, *parts))
+
+
+def _load(name: str, revision: str, profile: Profile, device: str | None, runtime: str) -> Encoder:
+    from iter_plugins.encoders.exported import INT8_FILE, ExportedEncoder
+
+    folder = export_folder(revision, profile.pooling, _settings_digest(Path(name)))
+    use_export = runtime == "int8" or (runtime == "auto" and (device or _usual_device()) == "cpu")
+    if not (use_export and folder.is_dir()):
+        from iter_plugins.encoders.export import PROBES, export
+        from iter_plugins.encoders.local import LocalEncoder
+
+        local = LocalEncoder(
+            find_checkpoint(name, revision), profile, "cpu" if use_export else device
+        )
+        exported = (
+            use_export
+            and local.is_exportable
+            and export(
+                local.model,
+                "sentence_embedding",
+                folder,
+                profile.query_tokens,
+                lambda fast: bool(
+                    (unit(fast.run(PROBES)) * local.encode_queries(PROBES)).sum(1).min()
+                    >= _LEAST_COSINE
+                ),
+            )
+        )
+        if not exported and runtime == "int8":
+            raise ModelError(f"{name} cannot run in int8: only small encoders can. Leave it out.")
+        if not exported:
+            return local
+    if runtime == "int8" and not (folder / INT8_FILE).exists():
+        from onnxruntime.quantization import quantize_dynamic
+
+        unfinished = folder / f"{uuid.uuid4().hex}.onnx"
+        quantize_dynamic(folder / "model.onnx", unfinished, ["MatMul"], per_channel=True)
+        unfinished.replace(folder / INT8_FILE)
+    try:
+        return ExportedEncoder(name, revision, profile, folder, runtime == "int8")
+    except Exception as error:
+        raise ModelError(f"The cached export {folder} is damaged. Delete it. ({error})") from error
+
+
+def _usual_device() -> str:
+    """torch takes seconds to import, so it is asked only where there may be a GPU."""
+    if (
+        sys.platform == "darwin"
+        or "torch" in sys.modules
+        or any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
+    ):
+        from iter_plugins.encoders.local import best_device
+
+        return best_device()
+    return "cpu"
+
+
+def _settings_digest(folder: Path) -> str:
+    """A folder's revision covers its weights, but its pooling and tokenizer can change too."""
+    files = sorted([*folder.glob("*.json"), *folder.glob("[0-9]*_*/*.json")])
+    return digest([path.read_text("utf-8") for path in files if folder.is_absolute()])

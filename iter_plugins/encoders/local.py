@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Normalize, Transformer
@@ -16,7 +16,9 @@ from transformers.models.auto import modeling_auto
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.source import Memo, Vectors, unit
 from iter_plugins.core.tokens import Tokens
+from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.checkpoints import Checkpoint, loading
+from iter_plugins.encoders.prefix_cache import PrefixCache
 from iter_plugins.encoders.profiles import read_config
 from iter_plugins.encoders.tokens import ModelTokens
 
@@ -79,6 +81,20 @@ def is_decoder(config: Any) -> bool:
     )
 
 
+def _reads_last_token(model: Any) -> bool:
+    """Whether the vector is a plain decoder's last state, so that a prefix can be reused."""
+    first, *rest = model
+    return (
+        isinstance(first, Transformer)
+        and is_decoder(first.config)
+        and not getattr(first.config, "sliding_window", None)
+        and set(getattr(first.config, "layer_types", None) or ()) <= {"full_attention"}
+        and list(first.modality_config) == ["text"]
+        and [type(module) for module in rest] in ([Pooling], [Pooling, Normalize])
+        and rest[0].pooling_mode == "lasttoken"
+    )
+
+
 class LocalEncoder:
     def __init__(self, checkpoint: Checkpoint, profile: Profile, device: str | None = None) -> None:
         self._devices = (device or best_device()).split(",")
@@ -86,14 +102,32 @@ class LocalEncoder:
         device = self._devices[0]
         self.name, self.revision, self.profile = checkpoint.name, checkpoint.revision, profile
         self.model = load_sentence_transformer(checkpoint, profile, device, dtype_for(device))
-        self._lock = threading.Lock()  # the tokenizer is not safe across threads
+        self._batcher = Batcher()
+        self._lock = self._batcher.model_lock  # the tokenizer is not safe across threads
+        first: Any = self.model[0]
+        is_transformer = isinstance(first, Transformer)
+        self.is_exportable = is_transformer and not is_decoder(first.config)
+        self.prefixes = PrefixCache(first.model) if _reads_last_token(self.model) else None
         with loading(self.name):
             tokenizer = getattr(self.model.tokenizer, "backend_tokenizer", self.model.tokenizer)
             self.tokens: Tokens = ModelTokens(tokenizer.to_str())
             self.dimension = self.encode_passages(["dimension"]).shape[1]
 
     def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
-        return self._encode(list(texts), self.profile.query_tokens)
+        return self._batcher.encode(Job(texts, memo), self._encode_jobs)
+
+    def _encode_jobs(self, jobs: Sequence[Job]) -> Vectors:
+        # A GPU gains more from one shared pass than from the caches; a CPU pays for every token.
+        if self.prefixes is None or (len(jobs) > 1 and self._devices[0] != "cpu"):
+            return self._encode(texts_of(jobs), self.profile.query_tokens)
+        return np.concatenate([self._encode_after_prefix(job, self.prefixes) for job in jobs])
+
+    def _encode_after_prefix(self, job: Job, prefixes: PrefixCache) -> Vectors:
+        limit = self.profile.query_tokens
+        if job.memo is None or len(job.texts) > 1:
+            return self._encode(list(job.texts), limit)
+        ids = self.model.tokenizer(job.texts[0], truncation=True, max_length=limit)["input_ids"]
+        return unit(prefixes.last_state(ids, job.memo)[None].numpy())
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:
         prefixed = [self.profile.passage_prefix + text for text in texts]

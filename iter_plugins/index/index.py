@@ -45,6 +45,7 @@ class Index:
         path: _Path,
         *,
         device: str | None = None,
+        runtime: str = "auto",
         wait: float = 60,
         server: EmbeddingServer | None = None,
     ) -> None:
@@ -54,7 +55,7 @@ class Index:
                 f"{path} is not an index: it has no {DATABASE}. Check the path, or make one with "
                 "Index.create or `iter-plugins index`."
             )
-        self._device = device
+        self._device, self._runtime = device, runtime
         self._wait = wait
         self._reader = Reader(self.path)
         stored = self._reader.settings.get("server")
@@ -70,6 +71,7 @@ class Index:
         *,
         revision: str | None = None,
         device: str | None = None,
+        runtime: str = "auto",
         structure: str = "auto",
     ) -> Self:
         """Make an empty index.
@@ -80,12 +82,14 @@ class Index:
             revision: The hub model's branch, tag or commit.
             device: "cpu", "cuda", "mps" and so on. By default, the best there is. Several, as
                 "cuda:0,cuda:1", share the encoding of passages.
+            runtime: "auto" runs a small model in ONNX Runtime on a CPU, "torch" never does, and
+                "int8" trades a little accuracy for faster queries.
             structure: "exact", "compressed" or "ivf". "auto" goes by size.
         """
         check_choice("structure", structure, ("auto", "exact", "compressed", "ivf"))
         if path is not None:
             _check_unused(Path(path).expanduser())
-        encoder = load_encoder(model, revision, device=device)
+        encoder = load_encoder(model, revision, device=device, runtime=runtime)
         if encoder.profile.passage_revision:
             raise ModelError(
                 f"{model} was trained for queries only. Give it as query_model= to the index that "
@@ -108,7 +112,7 @@ class Index:
         if isinstance(model, EmbeddingServer):
             settings["server"] = model.without_key()
         Store.create(folder / DATABASE, settings, dimension)
-        index = cls(folder, device=device)
+        index = cls(folder, device=device, runtime=runtime)
         index._encoder = encoder
         if path is None:
             weakref.finalize(index, shutil.rmtree, folder, ignore_errors=True)
@@ -120,6 +124,7 @@ class Index:
         path: _Path,
         *,
         device: str | None = None,
+        runtime: str = "auto",
         wait: float = 60,
         server: EmbeddingServer | None = None,
     ) -> Self:
@@ -129,7 +134,7 @@ class Index:
             wait: Seconds that a write waits for another writer before it fails.
             server: Encode here instead: a server of the same model, or the same one with its key.
         """
-        return cls(path, device=device, wait=wait, server=server)
+        return cls(path, device=device, runtime=runtime, wait=wait, server=server)
 
     @property
     def model(self) -> str:
@@ -239,7 +244,9 @@ class Index:
     @cached_property
     def _encoder(self) -> Encoder:
         profile = Profile.from_stored(self._reader.settings["profile"])
-        return load_encoder(self._server or self.model, self.revision, profile, self._device)
+        return load_encoder(
+            self._server or self.model, self.revision, profile, self._device, self._runtime
+        )
 
     @cached_property
     def _splitter(self) -> Splitter:
@@ -275,7 +282,7 @@ class Index:
         query_model = query_model or next(reversed(self._query_models()), self.model)
         if str(query_model) == self.model:
             return IndexSource(self, self._encoder)
-        encoder = load_encoder(query_model, device=self._device)
+        encoder = load_encoder(query_model, device=self._device, runtime=self._runtime)
         if self.revision not in (encoder.profile.passage_revision, encoder.revision):
             raise ModelError(
                 f"{query_model} was not trained against this index's passage encoder "

@@ -1,0 +1,63 @@
+"""Letting searches that arrive together share a forward pass."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from iter_plugins.core.source import Memo, Vectors
+
+
+@dataclass
+class Job:
+    texts: Sequence[str]
+    memo: Memo | None
+    vectors: Vectors | None = None
+
+
+class Batcher:
+    """Whoever gets the model next encodes for all who are waiting. Nobody waits for company."""
+
+    def __init__(self) -> None:
+        self.model_lock = threading.RLock()
+        self._changed = threading.Condition()
+        self._waiting: list[Job] = []
+        self._busy = False
+
+    def encode(self, job: Job, run: Callable[[Sequence[Job]], Vectors]) -> Vectors:
+        """`run` gives the vectors of all texts of the jobs, in order."""
+        with self._changed:
+            self._waiting.append(job)
+            self._changed.wait_for(lambda: job.vectors is not None or not self._busy)
+            if job.vectors is not None:
+                return job.vectors
+            # After another's failure a job is no longer listed, and tries again by itself.
+            jobs = [job]
+            if any(other is job for other in self._waiting):
+                jobs, self._waiting = self._waiting, []
+            self._busy = True
+        try:
+            with self.model_lock:
+                try:
+                    vectors = run(jobs)
+                except Exception:
+                    if len(jobs) == 1:
+                        raise
+                    jobs = [job]  # the fault may be another's
+                    vectors = run(jobs)
+            ends = np.cumsum([len(one.texts) for one in jobs])[:-1]
+            for one, its_vectors in zip(jobs, np.split(vectors, ends), strict=True):
+                one.vectors = its_vectors.copy()
+        finally:
+            with self._changed:
+                self._busy = False
+                self._changed.notify_all()
+        assert job.vectors is not None
+        return job.vectors
+
+
+def texts_of(jobs: Sequence[Job]) -> list[str]:
+    return [text for job in jobs for text in job.texts]

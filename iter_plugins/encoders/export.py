@@ -1,0 +1,70 @@
+"""Exporting a small model to ONNX, once. An export is kept only if it matches the original."""
+
+from __future__ import annotations
+
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from iter_plugins.encoders.exported import ExportedModel
+
+_MOST_PARAMETERS = 350_000_000
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+PROBES = ["a", "  Who wrote it?\n", "Wer schrieb «Der Prozeß»? 審判 1925", "A long text. " * 200]
+_logger = logging.getLogger("iter_plugins")
+
+
+class _Positional(torch.nn.Module):
+    def __init__(self, model: Any, output: str, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.output, self.names = model, output, names
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.model(dict(zip(self.names, inputs, strict=True)))[self.output]
+
+
+def export(
+    model: Any, output: str, folder: Path, limit: int, matches: Callable[[ExportedModel], bool]
+) -> bool:
+    """Whether `folder` now holds a faithful export of a sentence-transformers model."""
+    if sum(weights.numel() for weights in model.parameters()) > _MOST_PARAMETERS:
+        return False
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            unfinished = Path(scratch, "export")
+            _write(model, output, unfinished)
+            if not matches(ExportedModel(unfinished, limit)):
+                raise ValueError("its results differ from the model's")
+            with suppress(OSError):  # another process was first
+                unfinished.rename(folder)
+    except Exception as error:  # any model may be beyond the exporter, and still runs in torch
+        _logger.warning("Running in torch, as the faster ONNX export failed: %.200s", error)
+    return folder.is_dir()
+
+
+def _write(model: Any, output: str, folder: Path) -> None:
+    folder.mkdir()
+    tokenizer = model.tokenizer
+    example = tokenizer(["a", "one with padding after it"], padding=True, return_tensors="pt")
+    names = [name for name in _INPUTS if name in example]
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        # Tracing takes seconds where the dynamo exporter takes a minute; `matches` checks it.
+        torch.onnx.export(
+            _Positional(model, output, names).eval(),
+            tuple(example[name] for name in names),
+            str(folder / "model.onnx"),
+            input_names=names,
+            dynamic_axes={name: {0: "batch", 1: "tokens"} for name in names},
+            opset_version=17,
+            dynamo=False,
+        )
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "export.json").write_text(json.dumps({"pad_id": tokenizer.pad_token_id}))

@@ -1,0 +1,103 @@
+"""Running an exported model in ONNX Runtime. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
+
+from iter_plugins.core.profile import Profile
+from iter_plugins.core.source import Memo, Vectors, unit
+from iter_plugins.core.tokens import Tokens
+from iter_plugins.encoders.batching import Batcher, Job, texts_of
+from iter_plugins.encoders.tokens import ModelTokens
+
+# On a CPU, a larger batch only falls out of the cache.
+_TOKENS_PER_PASS = 512
+INT8_FILE = "int8.onnx"
+Texts = Sequence[str] | Sequence[tuple[str, str]]
+
+
+class ExportedModel:
+    """Safe across threads."""
+
+    def __init__(self, folder: Path, limit: int, file: str = "model.onnx") -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        # Threads that spin between passes would take a core from the search itself.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(
+            folder / file, options, ["CPUExecutionProvider"]
+        )
+        self._inputs = [one.name for one in self._session.get_inputs()]
+        self._pad_id = json.loads((folder / "export.json").read_bytes())["pad_id"]
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(limit)
+
+    def run(self, texts: Texts) -> Vectors:
+        encodings = [self._tokenizer.encode(*([t] if isinstance(t, str) else t)) for t in texts]
+        order = sorted(range(len(texts)), key=lambda n: len(encodings[n]))
+        outputs = [self._pass(batch) for batch in _passes([encodings[n] for n in order])]
+        result: Vectors = np.concatenate(outputs)[np.argsort(order)]
+        return result
+
+    def _pass(self, encodings: Sequence[Any]) -> Any:
+        for encoding in encodings:
+            encoding.pad(len(encodings[-1]), pad_id=self._pad_id)
+        columns = {
+            "input_ids": [encoding.ids for encoding in encodings],
+            "attention_mask": [encoding.attention_mask for encoding in encodings],
+            "token_type_ids": [encoding.type_ids for encoding in encodings],
+        }
+        feed = {name: np.array(columns[name], np.int64) for name in self._inputs}
+        return self._session.run(None, feed)[0]
+
+
+def _passes(shortest_first: Sequence[Any]) -> Iterator[list[Any]]:
+    batch: list[Any] = []
+    for encoding in shortest_first:
+        padded = (len(batch) + 1) * len(encoding)
+        if batch and (padded > _TOKENS_PER_PASS or len(encoding) > 1.5 * len(batch[0]) + 4):
+            yield batch
+            batch = []
+        batch.append(encoding)
+    yield batch
+
+
+class ExportedEncoder:
+    """With int8, only queries use it: stored vectors stay the same on every machine."""
+
+    def __init__(
+        self, name: str, revision: str, profile: Profile, folder: Path, int8: bool
+    ) -> None:
+        self.name, self.revision, self.profile = name, revision, profile
+        self.tokens: Tokens = ModelTokens((folder / "tokenizer.json").read_text("utf-8"))
+        self._folder, self._int8, self._batcher = folder, int8, Batcher()
+        self._queries = ExportedModel(
+            folder, profile.query_tokens, INT8_FILE if int8 else "model.onnx"
+        )
+
+    @cached_property
+    def dimension(self) -> int:
+        return int(self.encode_queries(["dimension"]).shape[1])
+
+    def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
+        return self._batcher.encode(
+            Job(texts, memo), lambda jobs: unit(self._queries.run(texts_of(jobs)))
+        )
+
+    def encode_passages(self, texts: Sequence[str]) -> Vectors:
+        return unit(self._passages.run([self.profile.passage_prefix + text for text in texts]))
+
+    @cached_property
+    def _passages(self) -> ExportedModel:
+        if not self._int8 and self.profile.passage_tokens == self.profile.query_tokens:
+            return self._queries
+        return ExportedModel(self._folder, self.profile.passage_tokens)
