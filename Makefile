@@ -3,13 +3,17 @@ BIN := .venv/bin
 # Any torch from 2.6 works. This is the release that the tests have run on.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-servers
+.PHONY: demo test examples lint test-servers
 
 demo: .venv/demo-installed
 	$(BIN)/iter-plugins demo
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q
+
+# Runs the notebooks and the README's code.
+examples: .venv/dev-installed
+	$(BIN)/pytest -q tests/examples
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -3,16 +3,14 @@
 import argparse
 import asyncio
 import gc
-import json
 import random
-from pathlib import Path
 
 import psutil
 from langchain.agents import create_agent
 from llama_index.core.agent.workflow import FunctionAgent
 
-import iter_plugins.demo
 from iter_plugins import Index, langchain, llama_index
+from iter_plugins.demo.material import passages
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
 from iter_plugins.encoders.profiles import SMALL_MODEL
@@ -26,8 +24,7 @@ is_langchain = arguments.framework == "langchain"
 chance, counts, script = random.Random(0), {"searches": 0, "wrong": 0}, {}
 
 index = Index.create(None, SMALL_MODEL)
-corpus = (Path(iter_plugins.demo.__file__).parent / "corpus.jsonl").read_text().splitlines()
-index.add([json.loads(line) for line in corpus])
+index.add(passages())
 retriever = (langchain if is_langchain else llama_index).IterRetriever(index, 2, lexical_weight=0)
 ranker = retriever._searcher._ranker
 rank = ranker.rank

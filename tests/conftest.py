@@ -1,16 +1,14 @@
 import json
-from pathlib import Path
 
 import pytest
 
-import iter_plugins.demo
 from iter_plugins import Index
 from iter_plugins.cli.main import main
+from iter_plugins.demo import material
 from iter_plugins.encoders.loading import load_encoder
 from iter_plugins.encoders.profiles import SMALL_MODEL
 
-DEMO = Path(iter_plugins.demo.__file__).parent
-CORPUS = [json.loads(line) for line in (DEMO / "corpus.jsonl").read_text().splitlines()]
+DEMO, CORPUS = material.CORPUS.parent, material.passages()
 QUESTION = "Who now owns the firm whose faulty cables closed the Kestrel Bridge?"
 
 

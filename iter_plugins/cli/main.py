@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from iter_plugins.cli import demo, index, mine, replay, search, train
+from iter_plugins.cli import demo, evaluate, index, mine, replay, report, search, train
 from iter_plugins.cli.output import say
 from iter_plugins.core.errors import IterError
 
@@ -26,6 +26,8 @@ for command in (
     mine.mine,
     train.train,
     train.learn,
+    evaluate.evaluate,
+    report.report,
 ):
     app.command()(command)
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from iter_plugins.cli import options
-from iter_plugins.cli.output import progress, say, say_json
+from iter_plugins.cli.output import progress, read_reporting, say, say_json
 from iter_plugins.core.errors import InputError, check_choice, needs_extra
 from iter_plugins.core.formats import format_query
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import EstimatedTokens
-from iter_plugins.core.trajectory import Trajectory
 from iter_plugins.evaluation.questions import Labels, read_questions
 from iter_plugins.evaluation.run_files import read_trajectories
 from iter_plugins.index.files import read_records
@@ -88,19 +86,6 @@ def mine(
     )
     for reason, count in miner.dropped.items():
         say(f"Dropped {count:,} x {reason}")
-
-
-def read_reporting(
-    paths: Sequence[Path], problems: list[str], advance: Callable[[], object] = lambda: None
-) -> Iterator[Trajectory]:
-    def report(problem: str) -> None:
-        if problem not in problems:
-            problems.append(problem)
-            say(f"Skipped {problem}", stderr=True)
-
-    for run in read_trajectories(paths, report):
-        yield run
-        advance()
 
 
 def make_judge(

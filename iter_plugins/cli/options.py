@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+
+from iter_plugins.core.errors import InputError
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Model = Annotated[str, Option(help="A hub id or a model folder, for a new index.")]
@@ -25,3 +28,10 @@ Concurrency = Annotated[int, Option(help="Requests at a time.")]
 
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def json_object(option: str, text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise InputError(f'{option} is not JSON of the form {{"name": 1}}: {text}') from None

@@ -7,10 +7,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
+
+from iter_plugins.core.trajectory import Trajectory
+from iter_plugins.evaluation.run_files import read_trajectories
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -47,3 +51,18 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[..., Non
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
         yield lambda done=None, total=None: bar.update(task, advance=1, completed=done, total=total)
+
+
+def read_reporting(
+    paths: Sequence[Path], problems: list[str], advance: Callable[[], object] = lambda: None
+) -> Iterator[Trajectory]:
+    """The runs that can be read. The others are named, once each."""
+
+    def report(problem: str) -> None:
+        if problem not in problems:
+            problems.append(problem)
+            say(f"Skipped {problem}", stderr=True)
+
+    for run in read_trajectories(paths, report):
+        yield run
+        advance()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +10,6 @@ from typer import Argument, Option
 
 from iter_plugins.cli import options
 from iter_plugins.cli.output import say, say_json
-from iter_plugins.core.errors import InputError
 from iter_plugins.core.ranking import checked_query
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
@@ -35,10 +33,7 @@ def search(
 ) -> None:
     """Search an index. Each query knows what the ones before it returned."""
     queries = [checked_query(query) for query in queries]
-    try:
-        rule = json.loads(filter or "null")
-    except ValueError as error:
-        raise InputError(f'--filter is not JSON ({error}). Write it as {{"year": 2024}}.') from None
+    rule = options.json_object("--filter", filter or "{}")
     settings = options.given(
         repeats=repeats,
         context_weight=context_weight,

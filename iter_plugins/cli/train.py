@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from iter_plugins.cli import mine, options
-from iter_plugins.cli.output import say, say_json
+from iter_plugins.cli.output import read_reporting, say, say_json
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.evaluation.questions import Labels, read_questions
 from iter_plugins.index.index import Index
@@ -121,7 +121,7 @@ def learn(
     problems: list[str] = []
     with needs_extra("train"), redirect_stdout(sys.stderr):
         outcome = flywheel.learn(
-            opened, lambda: mine.read_reporting(runs, problems), miner, settings, k, min_questions
+            opened, lambda: read_reporting(runs, problems), miner, settings, k, min_questions
         )
     if as_json:
         say_json(outcome)

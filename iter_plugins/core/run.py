@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +19,17 @@ from iter_plugins.core.source import Memo
 from iter_plugins.core.trajectory import Search, Turn, line_of_turns
 
 _REFIND_DEPTH = 100
+_watched: ContextVar[list[Run] | None] = ContextVar("iter_plugins_runs", default=None)
+
+
+@contextmanager
+def runs_started() -> Iterator[list[Run]]:
+    """Collects the runs that start within the block, whichever framework starts them."""
+    token = _watched.set(runs := list[Run]())
+    try:
+        yield runs
+    finally:
+        _watched.reset(token)
 
 
 class Run:
@@ -34,6 +47,8 @@ class Run:
         self.last: str | None = None
         self.memo: Memo = {}
         self.lock = threading.RLock()
+        if (watched := _watched.get()) is not None:
+            watched.append(self)
 
     def before(self, turn: Turn) -> list[Turn]:
         return line_of_turns(self.turns, turn.after)

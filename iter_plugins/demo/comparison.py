@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from langchain.agents import create_agent
 from langchain_core.documents import Document
@@ -13,13 +12,12 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import create_retriever_tool
 from langchain_core.vectorstores import InMemoryVectorStore
 
-from iter_plugins.core.lines import json_lines
+from iter_plugins.demo.material import passages, script
 from iter_plugins.demo.scripted import ScriptedChatModel
-from iter_plugins.evaluation.replay import RecordedRun, read_runs
+from iter_plugins.evaluation.replay import RecordedRun
 from iter_plugins.langchain import IterRetriever
 from iter_plugins.langchain.embeddings import IterEmbeddings
 
-FOLDER = Path(__file__).parent
 _K = 2
 
 
@@ -39,8 +37,7 @@ class Outcome:
 
 
 def compare(model: str) -> Outcome:
-    run = read_runs(FOLDER / "test.jsonl")[0]
-    records = [record for _, record in json_lines(FOLDER / "corpus.jsonl")]
+    run, records = next(iter(script().values())), passages()
     ours = IterRetriever.from_documents(
         [Document(r["text"], id=r["id"], metadata={"title": r["title"]}) for r in records],
         model=model,

@@ -14,7 +14,7 @@ from iter_plugins.core.profile import Profile
 from iter_plugins.core.source import Memo, Vectors, unit
 from iter_plugins.core.tokens import EstimatedTokens, Tokens
 from iter_plugins.encoders.checkpoints import loading
-from iter_plugins.encoders.client import connect
+from iter_plugins.encoders.client import connect, key_for_stored
 from iter_plugins.encoders.profiles import built_in_profile, profile_of
 from iter_plugins.encoders.server import EmbeddingServer
 from iter_plugins.encoders.tokens import ModelTokens
@@ -37,7 +37,7 @@ class OpenAITokens:
 class RemoteEncoder:
     def __init__(self, server: EmbeddingServer, profile: Profile | None = None) -> None:
         self.name, self.revision = server.model, "remote"
-        self._client = connect(server.base_url, server.api_key)
+        self._client = connect(server.base_url, server.api_key or key_for_stored(server.base_url))
         is_openai = server.model in _OPENAI_MODELS
         self._batch_size = server.batch_size or (_OPENAI_BATCH if is_openai else 32)
         check_count("batch_size", self._batch_size)

@@ -128,6 +128,12 @@ def score(runs: Sequence[RecordedRun], results: Mapping[str, Sequence[Results]])
     return rows
 
 
+def without_history(index: Index) -> dict[str, Any]:
+    """The options that leave plain dense search."""
+    off = {"repeats": "show", "context_weight": 0, "lexical_weight": 0}
+    return off | {"query_format": "subquery", "query_model": index.model}
+
+
 def replay(
     index: Index,
     runs: Sequence[RecordedRun],
@@ -140,13 +146,7 @@ def replay(
     options = dict(options or {})
     default = Searcher(index, k, **options)
     profile = default._ranker.profile
-    plain: dict[str, Any] = {
-        "repeats": "show",
-        "context_weight": 0,
-        "lexical_weight": 0,
-        "query_format": "subquery",
-        "query_model": index.model,
-    }
+    plain = without_history(index)
     hidden = {"repeats": "hide"}
     question = {"context_weight": profile.context_weight or CONTEXT_WEIGHT}
     parts: dict[str, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""Reading runs: our logs, and the run files of LRAT, ITER and BrowseComp-Plus."""
+"""The run files of LRAT, ITER and BrowseComp-Plus, and folders of them and of our logs."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from iter_plugins.core.errors import InputError
+from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.lines import OnProblem, open_text, refuse
 from iter_plugins.core.log import read_log
 from iter_plugins.core.passages import Hit, Passage, as_id, well_formed
 from iter_plugins.core.tools import ERROR_PREFIX, queries_in
 from iter_plugins.core.trajectory import Search, Trajectory, Turn
 
+RUN_FILE_VERSION = 1
+RUN_SUFFIXES = (".json", ".jsonl", ".jsonl.gz")
+_SNIPPET_CHARS = 300
+_SEARCH_FIELDS = ("call", "encoded_query", "already_seen")
 # The papers' search output, and ours.
 _HIT = re.compile(r"^(?:DocID:\s*(\S+)\n(?:\[(.*)\]\n)?|\[docid: (.+?)\] ?(.*)\n)", re.MULTILINE)
 
@@ -28,42 +32,88 @@ def read_trajectories(
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give a log, a run file or a folder of them.")
-        found = sorted(
-            p for p in path.rglob("*") if p.name.endswith((".json", ".jsonl", ".jsonl.gz"))
-        )
+        found = sorted(p for p in path.rglob("*") if p.name.endswith(RUN_SUFFIXES))
         for file in found if path.is_dir() else [path]:
             if file.suffix != ".json":
                 yield from read_log(file, on_problem)
                 continue
             try:
                 with open_text(file) as text:
-                    trajectory = _trajectory_of(json.load(text), file.stem)
+                    trajectory = trajectory_of(json.load(text), file.stem)
             except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
                 on_problem(f"{file}: not a readable run file ({error!r}).")
             else:
                 yield trajectory
 
 
-def _trajectory_of(run: dict[str, Any], name: str) -> Trajectory:
+def run_file_of(run: Trajectory, tokens: int | None, error: str | None) -> dict[str, Any]:
+    """BrowseComp-Plus's format. Further fields keep what it has no place for, such as turns."""
+
+    def item(kind: str, output: Any, tool: str | None = None, **arguments: Any) -> dict[str, Any]:
+        given = json.dumps(arguments) if tool else None
+        output = json.dumps(output, ensure_ascii=False) if tool else output
+        return {"type": kind, "tool_name": tool, "arguments": given, "output": output}
+
+    items = []
+    for number, turn in enumerate(run.turns):
+        items += [item("reasoning", turn.reasoning)] if turn.reasoning else []
+        for search in turn.searches:
+            hits = [
+                {
+                    "docid": h.id,
+                    "score": h.score,
+                    "title": h.title,
+                    "snippet": h.text[:_SNIPPET_CHARS],
+                }
+                for h in search.hits
+            ]
+            ours = {name: getattr(search, name) for name in _SEARCH_FIELDS} | {"turn": number}
+            items.append(item("tool_call", hits, "search", query=search.query) | ours)
+        for visit in turn.visits:
+            document = {"docid": visit.id, "text": visit.titled_text}
+            items.append(
+                item("tool_call", document, "get_document", docid=visit.id) | {"turn": number}
+            )
+    items += [] if run.answer is None else [item("output_text", run.answer)]
+    return {
+        "iter_plugins_version": RUN_FILE_VERSION,
+        "query_id": run.id,
+        "query": run.question,
+        "answer": run.gold,
+        "status": "failed" if error else "incomplete" if run.answer is None else "completed",
+        "error": error,
+        "tool_call_counts": {"search": len(run.searches), "get_document": len(run.visits)},
+        "usage": {"total_tokens": tokens},
+        "retrieved_docids": sorted({hit.id for search in run.searches for hit in search.hits}),
+        "result": items,
+    }
+
+
+def trajectory_of(run: dict[str, Any], name: str) -> Trajectory:
+    if run.get("iter_plugins_version", 0) > RUN_FILE_VERSION:
+        raise StorageError(f"The run {name} was written by a newer release. Upgrade iter-plugins.")
     question = well_formed(run.get("query") or run.get("question") or "")
     trajectory = Trajectory(as_id(run.get("query_id", name)), question, gold=run.get("answer"))
     thoughts: list[str] = []
+    number = None
     for item in run["result"]:
         output = item.get("output") or ""
         if item["type"] == "reasoning":
             thoughts.extend(output if isinstance(output, list) else [output])
             continue
-        turn = Turn(str(len(trajectory.turns) + 1), reasoning=well_formed("\n".join(thoughts)))
-        trajectory.turns.append(turn)
-        thoughts = []
+        if number is None or item.get("turn") != number:
+            turn = Turn(str(len(trajectory.turns) + 1), reasoning=well_formed("\n".join(thoughts)))
+            trajectory.turns.append(turn)
+        thoughts, number = [], item.get("turn")
         if item["type"] == "output_text":
             trajectory.answer = output
         elif item["type"] == "tool_call":
-            _add_call(turn, item["tool_name"] or "", item.get("arguments"), well_formed(output))
+            _add_call(turn, item, well_formed(output))
     return trajectory
 
 
-def _add_call(turn: Turn, tool: str, arguments: Any, output: str) -> None:
+def _add_call(turn: Turn, item: dict[str, Any], output: str) -> None:
+    tool, arguments = item["tool_name"] or "", item.get("arguments", "")
     with suppress(ValueError, TypeError):
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict) or output.startswith(ERROR_PREFIX):
@@ -77,12 +127,16 @@ def _add_call(turn: Turn, tool: str, arguments: Any, output: str) -> None:
     elif "search" in tool or "retrieval" in tool:
         queries = queries_in(arguments.get("query") or arguments.get("user_query"))
         if queries and isinstance(queries[0], str):  # of a list, only the first was run
-            turn.searches.append(Search(well_formed(queries[0]), _hits(output)))
+            ours = {name: item[name] for name in _SEARCH_FIELDS if name in item}
+            turn.searches.append(Search(well_formed(queries[0]), _hits(output), **ours))
 
 
 def _hits(output: str) -> list[Hit]:
     if output.startswith("[{"):
-        return [Hit(id=as_id(h["docid"]), text=h.get("snippet", "")) for h in json.loads(output)]
+        return [
+            Hit(id=as_id(h["docid"]), title=h.get("title") or "", text=h.get("snippet", ""))
+            for h in json.loads(output)
+        ]
     parts = _HIT.split(output)[1:]
     hits = []
     for at in range(0, len(parts), 5):

@@ -42,3 +42,11 @@ def mean_by_group(
         (sums, sizes), ratio, paired=True, n_resamples=2000, batch=100, method="percentile", rng=0
     ).confidence_interval
     return Estimate(float(ratio(sums, sizes)), float(low), float(high))
+
+
+def mcnemar(first: Sequence[bool], second: Sequence[bool]) -> float:
+    """The p value of McNemar's exact test: a binomial test on the pairs that disagree."""
+    from scipy.stats import binomtest
+
+    wins = [ours for theirs, ours in zip(first, second, strict=True) if ours != theirs]
+    return float(binomtest(sum(wins), len(wins)).pvalue) if wins else 1.0

@@ -9,7 +9,6 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,14 +16,15 @@ from typing import Any, Self
 from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice
 from iter_plugins.core.lines import located
-from iter_plugins.core.passages import Hit, Passage, as_id, as_passage
+from iter_plugins.core.passages import Passage, as_id, as_passage
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Encoder, Request, unit
+from iter_plugins.core.source import Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.server import EmbeddingServer
 from iter_plugins.index.files import Checked, Fields, read_records
 from iter_plugins.index.reader import DATABASE, Reader
 from iter_plugins.index.records import Record, VectorsOrFile, checked_vectors, entry_of
+from iter_plugins.index.sources import IndexSource
 from iter_plugins.index.splitting import Splitter, joined
 from iter_plugins.index.store import Entry, Store
 from iter_plugins.index.writer import Changes, Writer, writing
@@ -281,7 +281,7 @@ class Index:
     def _as_source(self, query_model: _Path | None = None) -> IndexSource:
         query_model = query_model or next(reversed(self._query_models()), self.model)
         if str(query_model) == self.model:
-            return IndexSource(self, self._encoder)
+            return IndexSource(self._reader, self.get, self._encoder)
         encoder = load_encoder(query_model, device=self._device, runtime=self._runtime)
         if self.revision not in (encoder.profile.passage_revision, encoder.revision):
             raise ModelError(
@@ -289,7 +289,7 @@ class Index:
                 f"({self.model} at {self.revision}). Train one with `iter-plugins train --index`, "
                 "or build a new index with this model."
             )
-        return IndexSource(self, encoder)
+        return IndexSource(self._reader, self.get, encoder)
 
     def _query_models(self) -> list[Path]:
         """Those that `learn` has adopted, oldest first."""
@@ -300,25 +300,6 @@ class Index:
         names = [folder.relative_to(self.path).as_posix() for folder in folders]
         with self._writing() as writer, writer.store.transaction(write=True):
             writer.store.save_settings(writer.store.settings() | {"query_models": names})
-
-
-@dataclass
-class IndexSource:
-    """An index, with the encoder for its queries."""
-
-    index: Index
-    encoder: Encoder
-    has_lookup = True
-
-    def __post_init__(self) -> None:
-        self.name: str = self.index._reader.settings["id"]
-        self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
-
-    def search(self, request: Request, limit: int) -> list[Hit]:
-        return self.index._reader.search(request.vector(self.encoder), request, limit)
-
-    def get(self, passage_id: str) -> Passage | None:
-        return self.index.get(passage_id)
 
 
 @contextmanager

@@ -60,6 +60,17 @@ class Reader:
                 self._refresh_dense(store)
                 return self._search(store, vector, request, limit)
 
+    def search_words(self, request: Request, limit: int) -> list[Hit]:
+        from iter_plugins.index.lexical import lexical_query
+
+        with self._lock:
+            self._refresh_lexical()
+            with self.snapshot() as store:
+                allowed = None if request.filter is None else store.rows_matching(request.filter)
+                scores = self._best_lexical(lexical_query(request), limit, allowed)
+                passages = store.passages(list(scores))
+        return [Hit(**vars(passages[row]), score=s) for row, s in scores.items() if row in passages]
+
     def _search(self, store: Store, vector: Vectors, request: Request, limit: int) -> list[Hit]:
         allowed = None if request.filter is None else self._rows_matching(request.filter)
         depth = limit + _DEPTH if request.lexical_weight else limit

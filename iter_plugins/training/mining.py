@@ -15,6 +15,7 @@ from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.core.trajectory import Search, Trajectory, Turn, search_behind
 from iter_plugins.evaluation.questions import Labels, normalised
+from iter_plugins.evaluation.scores import final_answer
 from iter_plugins.training.groups import Group, as_record, instance_weights
 from iter_plugins.training.judges import Case, Judge, every_visit
 
@@ -80,7 +81,7 @@ class Miner:
             return True
         question = self.labels.of(run)
         gold = normalised(str((question and question.answer) or run.gold or ""))
-        if gold and f" {gold} " in f" {normalised(run.answer or '')} ":
+        if gold and f" {gold} " in f" {normalised(final_answer(run.answer or ''))} ":
             return True
         self.dropped[
             "run with a wrong answer" if gold else "run whose right answer is unknown"

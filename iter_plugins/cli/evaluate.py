@@ -1,0 +1,125 @@
+"""`iter-plugins evaluate`."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from iter_plugins.cli import options
+from iter_plugins.cli.output import progress, say, say_json, say_table
+from iter_plugins.core.errors import InputError, check_choice, needs_extra
+from iter_plugins.core.profile import LEXICAL_WEIGHT
+from iter_plugins.core.ranking import Ranker
+from iter_plugins.evaluation import experiment
+from iter_plugins.evaluation.replay import without_history
+from iter_plugins.evaluation.scores import Scores
+from iter_plugins.index.index import Index
+from iter_plugins.index.sources import LexicalSource
+from iter_plugins.searcher import Searcher
+
+_BUILT_IN = ("bm25", "dense", "hybrid", "ours")
+_OPTIONS = [name for name in inspect.signature(Searcher).parameters if name != "filter"]
+_RETRIES = 8
+_FORMATS = {"success": ".3f", "p_value": ".3g", "recall_searched": ".3f", "recall_visited": ".3f"}
+_FORMATS |= {"searches": ".1f", "tokens": ",.0f", "repeats": ".0%", "failed": "", "unjudged": ""}
+
+
+def evaluate(
+    questions: Annotated[Path, Argument(help="TSV (id, question, answer), or replay runs.")],
+    index: Annotated[Path, Option(help="The index to search.")],
+    model: Annotated[str, Option(help="The chat model of the agent.")],
+    out: Annotated[Path, Option(help="Gets a folder of runs for each retriever.")],
+    base_url: options.BaseUrl = None,
+    retriever: Annotated[
+        list[str] | None,
+        Option(
+            help="Once for each to compare: bm25, dense, hybrid, ours, or NAME:option=value,... "
+            "Default: dense and ours."
+        ),
+    ] = None,
+    qrels: options.Qrels = None,
+    k: options.K = 10,
+    limit: Annotated[int | None, Option(help="Only the first so many questions.")] = None,
+    max_turns: Annotated[int, Option(help="Model replies in a run.")] = 50,
+    request: Annotated[str, Option(help='More request fields: {"temperature": 0.6}.')] = "{}",
+    concurrency: options.Concurrency = 8,
+    judge_model: options.JudgeModel = None,
+    judge_url: Annotated[str | None, Option(help="Default: --base-url.")] = None,
+    device: options.Device = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a research agent with each retriever, and compare. Run it again to resume."""
+    with needs_extra("openai"):
+        from iter_plugins.encoders.client import connect
+        from iter_plugins.evaluation.research_agent import ResearchAgent
+
+    fields = options.json_object("--request", request)
+    client, opened = connect(base_url, retries=_RETRIES), cache(Index.open)
+    agents, settings = {}, {}
+    for text in retriever or ["dense", "ours"]:
+        name, chosen = _parsed(text)
+        if name in agents:
+            raise InputError(f"Two retrievers are named {name!r}. Give each its own name.")
+        source, chosen = opened(chosen.pop("index", index), device=device), {"k": k} | chosen
+        ranker = _ranker(name, source, chosen)
+        agents[name] = ResearchAgent(ranker, client, model, max_turns, fields)
+        settings[name] = {"model": model, "max_turns": max_turns, "request": fields} | chosen
+        settings[name] |= {"index": ranker.source.name, "encoder": source.model}
+    with progress("Researching") as advance:
+        scores = experiment.evaluate(
+            questions,
+            agents,
+            out,
+            qrels=qrels,
+            limit=limit,
+            concurrency=concurrency,
+            judge_model=judge_model,
+            judge_url=judge_url or base_url,
+            settings=settings,
+            progress=advance,
+        )
+    say_json({"out": str(out), "settings": scores}) if as_json else _print(scores, out)
+
+
+def _parsed(text: str) -> tuple[str, dict[str, Any]]:
+    name, _, listed = text.partition(":")
+    if not listed:
+        check_choice("retriever", name, [*_BUILT_IN, "NAME:option=value,..."])
+    chosen: dict[str, Any] = {}
+    for part in filter(None, listed.split(",")):
+        key, _, value = part.partition("=")
+        key = key.strip().replace("-", "_")
+        check_choice("retriever option", key, ["index", "k"] if name == "bm25" else _OPTIONS)
+        chosen[key] = value.strip()
+        if key in ("k", "context_weight", "lexical_weight", "use_reasoning"):
+            with suppress(ValueError):
+                chosen[key] = json.loads(value.lower())
+    return name, chosen
+
+
+def _ranker(name: str, index: Index, chosen: dict[str, Any]) -> Ranker:
+    if name == "bm25":
+        source = LexicalSource(index._reader, index.get, index._encoder.tokens)
+        return Ranker(source, source.profile, Searcher(index, chosen["k"])._ranker.k)
+    plain = without_history(index)
+    base = {"dense": plain, "hybrid": plain | {"lexical_weight": LEXICAL_WEIGHT}}.get(name, {})
+    return Searcher(index, **base | chosen)._ranker
+
+
+def _print(scores: dict[str, Scores], out: Path) -> None:
+    first = next(iter(scores))
+    say(f"{scores[first].runs} questions. 95% intervals; McNemar's p is against {first}.\n")
+    rows = []
+    for figure, spec in _FORMATS.items():
+        values = [getattr(of_setting, figure) for of_setting in scores.values()]
+        rows.append(
+            [figure.replace("_", " "), *("-" if v is None else f"{v:{spec}}" for v in values)]
+        )
+    say_table(["", *scores], rows)
+    say(f"\nTo see the runs: iter-plugins report {out} --out report.html")

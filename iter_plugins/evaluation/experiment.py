@@ -1,0 +1,154 @@
+"""Running agents over a question file, one run file at a time, so that a stop loses little."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from iter_plugins.core.errors import InputError, ModelError, StorageError, check_count, needs_extra
+from iter_plugins.core.trajectory import Trajectory
+from iter_plugins.evaluation.attempts import attempt, background_loop, check_agent
+from iter_plugins.evaluation.questions import Question, read_questions
+from iter_plugins.evaluation.run_files import run_file_of, trajectory_of
+from iter_plugins.evaluation.scores import Ask, Outcome, Scores, score
+
+_MOST_FAILURES_IN_A_ROW = 20
+_Path = str | os.PathLike[str]
+_logger = logging.getLogger("iter_plugins")
+
+
+def evaluate(
+    questions: _Path,
+    agents: Mapping[str, Any],
+    out: _Path,
+    *,
+    qrels: _Path | None = None,
+    limit: int | None = None,
+    concurrency: int = 8,
+    judge_model: str | None = None,
+    judge_url: str | None = None,
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> dict[str, Scores]:
+    """Put each question to each agent, and score the runs.
+
+    Call it again to go on after a stop: finished runs are kept, and failed ones are tried again.
+
+    Args:
+        questions: A TSV file (id, question, optionally answer), or a replay set's runs.
+        agents: By name: a LangChain agent, a LlamaIndex agent, or a function from the question
+            to the answer. Their searches count where they go through a retriever of ours.
+        out: Gets a folder of run files for each name.
+        qrels: The evidence for each question, as TREC qrels.
+        limit: Take only the first so many questions.
+        judge_model: A chat model that judges the answers that are no exact match.
+        judge_url: Its OpenAI-compatible endpoint.
+        settings: By name, JSON values to store with each run. Runs stored with others are refused.
+        progress: Called with the number of runs done, and their total.
+    """
+    check_count("concurrency", concurrency)
+    if limit is not None:
+        check_count("limit", limit)
+    if not agents:
+        raise InputError('There is no agent to evaluate. Give them by name: {"ours": agent}.')
+    for name, agent in agents.items():
+        check_agent(name, agent)
+        if not re.fullmatch(r"\w[\w .+-]*", name):
+            raise InputError(f"{name!r} cannot name a folder. Use letters, digits and + - . _")
+    asked = read_questions([Path(questions)], Path(qrels) if qrels else None)[:limit]
+    if not asked:
+        raise InputError(f"{questions} holds no questions. Give it one on each line.")
+    if qrels and not any(question.evidence for question in asked):
+        raise InputError(f"{qrels} has no evidence for these questions. Check that the ids match.")
+    judge = _judge(judge_model, judge_url, Path(out), concurrency) if judge_model else None
+    folders = {name: _Runs(Path(out, name), (settings or {}).get(name, {})) for name in agents}
+    # Settings take turns, so that a stop or a slow hour of the server meets them all alike.
+    waiting = [(name, q) for q in asked for name, runs in folders.items() if not runs.has(q)]
+    _run_all(waiting, agents, folders, concurrency, progress)
+    outcomes = {name: list(map(runs.outcome, asked)) for name, runs in folders.items()}
+    return score(asked, outcomes, judge)
+
+
+class _Runs:
+    """One setting's folder of run files."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self._folder, self._settings = folder, json.loads(json.dumps(settings))
+
+    def has(self, question: Question) -> bool:
+        if not self._path(question).exists():
+            return False
+        run = self._read(question)
+        if (run.get("query"), run.get("metadata")) != (question.text, self._settings):
+            raise InputError(
+                f"{self._path(question)} was made with another question or other settings "
+                f"({run.get('metadata')}). Choose another name or another output folder."
+            )
+        return bool(run["status"] != "failed")
+
+    def save(self, question: Question, run: dict[str, Any]) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        unfinished = self._path(question).with_suffix(".new")
+        unfinished.write_text(json.dumps({"metadata": self._settings} | run, indent=1))
+        unfinished.replace(self._path(question))
+
+    def outcome(self, question: Question) -> Outcome:
+        run = self._read(question)
+        return Outcome.of(trajectory_of(run, question.id), run["usage"]["total_tokens"])
+
+    def _read(self, question: Question) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._path(question).read_bytes()))
+        except (ValueError, TypeError):
+            raise StorageError(
+                f"{self._path(question)} is damaged. Delete it to redo it."
+            ) from None
+
+    def _path(self, question: Question) -> Path:
+        return self._folder / f"run_{quote(question.id, safe='')}.json"
+
+
+def _run_all(
+    waiting: Sequence[tuple[str, Question]],
+    agents: Mapping[str, Any],
+    folders: Mapping[str, _Runs],
+    concurrency: int,
+    progress: Callable[[int, int], object] | None,
+) -> None:
+    def one(name: str, question: Question) -> str | None:
+        result = attempt(agents[name], question.text, loop)
+        run = Trajectory(question.id, question.text, result.turns, result.answer)
+        run.gold = question.answer or None
+        folders[name].save(question, run_file_of(run, result.tokens, result.error))
+        if result.error:
+            _logger.warning("Question %r failed with %s: %.300r", question.id, name, result.error)
+        return result.error
+
+    failures = 0
+    with background_loop() as loop, ThreadPoolExecutor(concurrency) as pool:
+        try:
+            futures = [pool.submit(one, *job) for job in waiting]
+            for done, future in enumerate(as_completed(futures), 1):
+                failures = failures + 1 if future.result() else 0
+                if failures >= _MOST_FAILURES_IN_A_ROW and done < len(futures):
+                    raise ModelError(
+                        f"Stopped after {failures} failed runs in a row. The last: "
+                        f"{future.result()} Fix the cause and run again; finished runs are kept."
+                    )
+                if progress:
+                    progress(done, len(futures))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _judge(model: str, url: str | None, out: Path, concurrency: int) -> Ask:
+    with needs_extra("openai"):
+        from iter_plugins.evaluation.verdicts import Verdicts
+    return Verdicts(model, out / "verdicts.sqlite", url, concurrency=concurrency).ask

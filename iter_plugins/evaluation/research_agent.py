@@ -1,0 +1,202 @@
+"""A small research agent with the papers' interface, on any OpenAI-compatible endpoint."""
+
+from __future__ import annotations
+
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import openai
+from pydantic import BaseModel, ValidationError
+
+from iter_plugins.core.agents import AgentRun, Follower
+from iter_plugins.core.errors import ModelError, check_count
+from iter_plugins.core.passages import well_formed
+from iter_plugins.core.ranking import Ranker
+from iter_plugins.core.run import Place
+from iter_plugins.core.tools import ERROR_PREFIX, DocumentArguments, SearchArguments, Tools, ids_in
+from iter_plugins.core.transcript import Call, Step, Transcript, split_thinking
+from iter_plugins.evaluation.attempts import Attempt
+
+_TOOLS = Tools()
+_SYSTEM = (
+    "You answer questions from a knowledge base. Search it as often as you need, and read the "
+    "passages that look useful with get_document. Before each tool call, say briefly what you "
+    "have learnt and what is missing. When you know the answer, give it in as few words as "
+    "possible between <answer> and </answer>."
+)
+_ANSWER_NOW = "You cannot search any more. Give your best answer between <answer> and </answer>."
+_GO_ON = "That was neither a valid tool call nor an answer. Call a tool, or give the answer."
+_SHORTENED = "Shortened to save space. These can still be read with get_document: "
+_OVERFLOW = re.compile(
+    r"context.(length|window|size)|maximum context|(prompt|input) is too long|too many tokens",
+    re.IGNORECASE,
+)
+_CALL_IN_TEXT = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_REASONING_KEYS = ("reasoning_content", "reasoning")
+_FATAL = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
+Message = dict[str, Any]
+
+
+def _offer(name: str, description: str, schema: type[BaseModel]) -> dict[str, Any]:
+    parameters = schema.model_json_schema()
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+_OFFERED = [
+    _offer(_TOOLS.search_name, _TOOLS.search_description, SearchArguments),
+    _offer(_TOOLS.document_name, _TOOLS.document_description, DocumentArguments),
+]
+
+
+@dataclass
+class ResearchAgent:
+    ranker: Ranker
+    client: openai.OpenAI
+    model: str
+    max_turns: int = 50
+    request: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields for each request, such as the temperature."""
+    _was_reached: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("max_turns", self.max_turns)
+        self._follower = Follower(self.ranker)
+        self._follower.offers(_TOOLS)
+
+    def research(self, question: str, attempt: Attempt) -> None:
+        run = AgentRun(self._follower, uuid.uuid4().hex, question)
+        messages = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": question}]
+        transcript = Transcript(steps := list[Step]())
+        for turn in range(1, self.max_turns + 1):
+            reply, is_last = self._reply(messages, attempt, is_last=turn == self.max_turns)
+            thinking, text = split_thinking(reply.get("content") or "")
+            calls = [] if is_last else _calls_in(reply, text)
+            text = _CALL_IN_TEXT.sub("", text).strip()
+            kept = {key: reply[key] for key in _REASONING_KEYS if isinstance(reply.get(key), str)}
+            reasoning = next(filter(None, [*kept.values(), thinking]), text if calls else "")
+            steps.append(Step(str(turn), well_formed(reasoning), calls))
+            if text and not calls:
+                attempt.answer = well_formed(text)
+                run.finish(attempt.answer, transcript)
+                return
+            if is_last:
+                return
+            messages.append(_assistant(text, calls) | (kept or _as_reasoning(thinking)))
+            for position, call in enumerate(calls):
+                call.output = _result_of(call, run.place(transcript, position))
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": call.output})
+            if not calls:
+                messages.append({"role": "user", "content": _GO_ON})
+
+    def _reply(
+        self, messages: list[Message], attempt: Attempt, *, is_last: bool
+    ) -> tuple[Message, bool]:
+        """The model's message, and whether it was told to answer now."""
+        while True:
+            try:
+                return self._complete(messages, attempt, is_last), is_last
+            except openai.APIStatusError as error:
+                if error.status_code != 413 and not _OVERFLOW.search(f"{error} {error.body}"):
+                    raise
+                if _shorten(messages):
+                    continue
+                if len(messages) == 2:
+                    raise
+                # Even the outline is too long: keep the newest turns, and ask for the answer.
+                turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+                del messages[2 : turns[len(turns) // 2] if len(turns) > 1 else None]
+                is_last = True
+
+    def _complete(self, messages: list[Message], attempt: Attempt, is_last: bool) -> Message:
+        sent: Any = [*messages, {"role": "user", "content": _ANSWER_NOW}] if is_last else messages
+        body = {**({} if is_last else {"tools": _OFFERED}), **self.request}
+        try:
+            completion = self.client.chat.completions.create(
+                model=self.model, messages=sent, extra_body=body
+            )
+        except (*_FATAL, openai.APIConnectionError) as error:
+            if self._was_reached and not isinstance(error, _FATAL):
+                raise
+            raise ModelError(
+                f"Cannot use {self.model} at {self.client.base_url}: {error} Check the address, "
+                "the model's name and OPENAI_API_KEY. Finished runs are kept."
+            ) from error
+        self._was_reached = True
+        if completion.usage:
+            attempt.count_tokens(completion.usage.total_tokens)
+        return (
+            completion.choices[0].message.model_dump(warnings=False) if completion.choices else {}
+        )
+
+
+def _calls_in(reply: Message, text: str) -> list[Call]:
+    """A server without a tool parser leaves the calls in the text."""
+    listed = reply.get("tool_calls") or [
+        {"function": _as_object(call)} for call in _CALL_IN_TEXT.findall(text)
+    ]
+    calls = []
+    for call in listed:
+        function = call.get("function") or {}
+        name, arguments = str(function.get("name") or "unknown"), function.get("arguments")
+        calls.append(Call(call.get("id") or uuid.uuid4().hex[:9], name, _as_object(arguments)))
+    return calls
+
+
+def _as_object(value: object) -> dict[str, Any]:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _assistant(text: str, calls: list[Call]) -> Message:
+    """Written anew, as servers refuse a conversation that holds malformed arguments."""
+    listed = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+        }
+        for call in calls
+    ]
+    return {"role": "assistant", "content": text} | ({"tool_calls": listed} if listed else {})
+
+
+def _as_reasoning(thinking: str) -> Message:
+    return {"reasoning_content": thinking} if thinking else {}
+
+
+def _result_of(call: Call, place: Place) -> str:
+    try:
+        if call.name == _TOOLS.search_name:
+            return _TOOLS.search(place, SearchArguments.model_validate(call.arguments).query)[0]
+        if call.name in (_TOOLS.document_name, "visit"):
+            wanted = DocumentArguments.model_validate(call.arguments)
+            return _TOOLS.read(place, wanted.docid, wanted.page)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        return f'{ERROR_PREFIX}"{problem["loc"][0]}": {problem["msg"]}. Give a JSON object.'
+    names = f"{_TOOLS.search_name} and {_TOOLS.document_name}"
+    return f"{ERROR_PREFIX}There is no tool {call.name!r}. The tools are {names}."
+
+
+def _shorten(messages: list[Message]) -> bool:
+    """Cut the older half of what can be cut. Ids stay, so withheld passages can be reopened."""
+    long = [
+        message
+        for message in messages
+        if (message["role"] == "tool" and ids_in(message["content"]))
+        or any(key in message for key in _REASONING_KEYS)
+    ]
+    for message in long[: (len(long) + 1) // 2]:
+        if message["role"] == "tool":
+            message["content"] = _SHORTENED + ", ".join(ids_in(message["content"]))
+        for key in _REASONING_KEYS:
+            message.pop(key, None)
+    return bool(long)

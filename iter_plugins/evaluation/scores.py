@@ -1,0 +1,119 @@
+"""From the runs of each setting to figures that can be compared."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from iter_plugins.core.trajectory import Trajectory
+from iter_plugins.core.transcript import split_thinking
+from iter_plugins.evaluation.questions import Question, normalised
+from iter_plugins.evaluation.replay import count_repeats, evidence_recall
+from iter_plugins.evaluation.statistics import Estimate, mcnemar, mean_by_group
+
+Ask = Callable[[Sequence[str]], Sequence[bool | None]]
+_MARKED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)|exact answer\W*:\**([^\n]*)", re.I | re.S)
+_PROMPT = """\
+<question>{question}</question>
+<correct_answer>{gold}</correct_answer>
+<response>{response}</response>
+
+Does the response's final answer mean the same as the correct answer? Do not solve the question \
+yourself. End with the line "Verdict: yes" or "Verdict: no".\
+"""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the scores need of a run."""
+
+    answer: str | None
+    searched: list[list[str]]
+    visited: list[str]
+    tokens: int | None
+
+    @classmethod
+    def of(cls, run: Trajectory, tokens: int | None) -> Outcome:
+        searched = [[hit.id for hit in search.hits] for search in run.searches]
+        return cls(run.answer, searched, [visit.id for visit in run.visits], tokens)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A figure is None where the labels or the agent give no means to measure it."""
+
+    runs: int
+    failed: int
+    """Runs without an answer. They count as wrong, and their searches count too."""
+    unjudged: int
+    """Answers on which the judge gave no verdict. They count as wrong."""
+    success: Estimate | None
+    p_value: float | None
+    """McNemar's exact test of success against the first setting."""
+    recall_searched: Estimate | None
+    recall_visited: Estimate | None
+    searches: Estimate
+    tokens: Estimate | None
+    repeats: Estimate
+
+
+def final_answer(response: str) -> str:
+    text = split_thinking(response)[1]
+    return next(("".join(parts) for parts in reversed(_MARKED.findall(text))), text).strip()
+
+
+def score(
+    questions: Sequence[Question], outcomes: Mapping[str, Sequence[Outcome]], judge: Ask | None
+) -> dict[str, Scores]:
+    scores, baseline = {}, None
+    for name, of_setting in outcomes.items():
+        pairs = list(zip(questions, of_setting, strict=True))
+        answered = [(question, outcome) for question, outcome in pairs if question.answer]
+        verdicts = _verdicts(answered, judge)
+        right = [bool(verdict) for verdict in verdicts]
+        # An agent that never reached our retriever has an unknown recall, not one of zero.
+        known = [(q, o) for q, o in pairs if q.evidence and any(o.searched for o in of_setting)]
+        groups = [question.group or question.id for question in questions]
+        repeats, results = zip(*(count_repeats(o.searched) for o in of_setting), strict=True)
+        scores[name] = Scores(
+            runs=len(pairs),
+            failed=sum(outcome.answer is None for outcome in of_setting),
+            unjudged=verdicts.count(None),
+            success=_mean([(q, r) for (q, _), r in zip(answered, right, strict=True)]),
+            p_value=mcnemar(baseline, right) if baseline else None,
+            recall_searched=_mean(
+                [(q, evidence_recall(q.evidence, _flat(o.searched))) for q, o in known]
+            ),
+            recall_visited=_mean([(q, evidence_recall(q.evidence, o.visited)) for q, o in known]),
+            searches=mean_by_group([len(outcome.searched) for outcome in of_setting], groups),
+            tokens=_mean([(q, o.tokens) for q, o in pairs if o.tokens is not None]),
+            repeats=mean_by_group(repeats, groups, results),
+        )
+        baseline = baseline or right
+    return scores
+
+
+def _verdicts(pairs: Sequence[tuple[Question, Outcome]], judge: Ask | None) -> list[bool | None]:
+    verdicts: list[bool | None] = [
+        o.answer is not None and normalised(final_answer(o.answer)) == normalised(q.answer)
+        for q, o in pairs
+    ]
+    if judge is not None:
+        prompts = {
+            n: _PROMPT.format(question=q.text, gold=q.answer, response=o.answer[-6_000:])
+            for n, (q, o) in enumerate(pairs)
+            if o.answer and not verdicts[n]
+        }
+        for n, verdict in zip(prompts, judge(list(prompts.values())), strict=True):
+            verdicts[n] = verdict
+    return verdicts
+
+
+def _flat(searched: Sequence[Sequence[str]]) -> list[str]:
+    return [passage_id for ids in searched for passage_id in ids]
+
+
+def _mean(values: Sequence[tuple[Question, float]]) -> Estimate | None:
+    groups = [question.group or question.id for question, _ in values]
+    return mean_by_group([value for _, value in values], groups) if values else None

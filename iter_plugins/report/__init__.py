@@ -1,0 +1,1 @@
+"""Logged runs as one HTML page."""

@@ -1,0 +1,90 @@
+"""The papers' diagnostics of how an agent and its retriever get along."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from iter_plugins.core.trajectory import Search, Trajectory, search_behind
+
+OVERLAP_BINS = 10
+
+
+@dataclass
+class Diagnostics:
+    """Counts that grow run by run, so that the runs need not stay in memory."""
+
+    totals: Counter[str] = field(default_factory=Counter)
+    results_by_search: Counter[int] = field(default_factory=Counter)
+    new_by_search: Counter[int] = field(default_factory=Counter)
+    comeback_ranks: Counter[int] = field(default_factory=Counter)
+    visited_ranks: Counter[int] = field(default_factory=Counter)
+    overlaps: Counter[int] = field(default_factory=Counter)
+    delays: Counter[int] = field(default_factory=Counter)
+    """First visits, by the turns with a search that came between the hit and the visit."""
+    visits_per_search: Counter[int] = field(default_factory=Counter)
+    overlap_sum: float = 0.0
+
+    def add(self, run: Trajectory) -> None:
+        self.totals.update(runs=1, searches=len(run.searches), visits=len(run.visits))
+        self.totals["simulated_runs"] += run.simulated
+        self._add_results(run)
+        self._add_visits(run)
+        for earlier, later in zip(run.searches, run.searches[1:], strict=False):
+            overlap = _overlap(earlier, later)
+            self.overlap_sum += overlap
+            self.overlaps[min(int(overlap * OVERLAP_BINS), OVERLAP_BINS - 1)] += 1
+
+    def figures(self) -> dict[str, Any]:
+        totals = self.totals
+        later = self.results_by_search.total() - self.results_by_search[1]
+        return {
+            **{name: totals[name] for name in ("runs", "simulated_runs", "searches", "visits")},
+            "repeat_rate": _share(totals["repeats"], later),
+            "visited_came_back": _share(totals["came_back"], totals["visited"]),
+            "query_overlap": _share(self.overlap_sum, self.overlaps.total()),
+            "delayed_visits": _share(self.delays.total() - self.delays[0], self.delays.total()),
+            "visits_per_search": _share(totals["visits"], totals["searches"]),
+        }
+
+    def _add_results(self, run: Trajectory) -> None:
+        given, visited, came_back, number = set[str](), set[str](), set[str](), 0
+        for turn in run.turns:
+            for number, search in enumerate(turn.searches, number + 1):  # noqa: B020
+                for rank, hit in enumerate(search.hits, 1):
+                    self.results_by_search[number] += 1
+                    self.new_by_search[number] += hit.id not in given
+                    self.totals["repeats"] += hit.id in given
+                    if hit.id in visited:
+                        self.comeback_ranks[rank] += 1
+                        came_back.add(hit.id)
+                given.update(hit.id for hit in search.hits)
+            visited.update(visit.id for visit in turn.visits)
+        self.totals.update(visited=len(visited), came_back=len(came_back))
+
+    def _add_visits(self, run: Trajectory) -> None:
+        opened, led_to = set[str](), Counter[int]()
+        for at, turn in enumerate(run.turns):
+            for visit in turn.visits:
+                searched = [past for past in run.turns[:at] if past.searches]
+                search = search_behind(searched, visit.id)
+                if search is None or visit.id in opened:
+                    continue
+                opened.add(visit.id)
+                led_to[id(search)] += 1
+                self.visited_ranks[[hit.id for hit in search.hits].index(visit.id) + 1] += 1
+                holds = [search_behind([past], visit.id) is search for past in reversed(searched)]
+                self.delays[holds.index(True)] += 1
+        self.visits_per_search.update(led_to[id(search)] for search in run.searches)
+
+
+def _overlap(earlier: Search, later: Search) -> float:
+    """Jaccard's index of the words, which needs no model."""
+    first, second = (set(re.findall(r"\w+", s.query.casefold())) for s in (earlier, later))
+    return len(first & second) / (len(first | second) or 1)
+
+
+def _share(part: float, whole: float) -> float | None:
+    return round(part / whole, 4) if whole else None
