@@ -12,6 +12,7 @@ from recorded_chat import RecordedChat, completion, tool_call
 from iter_plugins import IterError, Searcher, evaluate, langchain, llama_index
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
+from iter_plugins.evaluation.questions import read_questions
 from iter_plugins.evaluation.replay import read_runs, replay
 from iter_plugins.evaluation.run_files import read_trajectories
 from iter_plugins.evaluation.scores import final_answer
@@ -191,3 +192,9 @@ def test_mcnemar_by_hand():
 )
 def test_the_final_answer_is_found(response):
     assert final_answer(response) == "Oslo"
+
+
+def test_a_question_file_may_have_a_title_and_a_header(tmp_path):
+    path = tmp_path / "q.tsv"
+    path.write_bytes('\ufeffMy set\t\r\n\r\nID\tQuestion\r\n7\t"Who is ""X""?"\r\n'.encode())
+    assert [(q.id, q.text) for q in read_questions([path])] == [("7", 'Who is "X"?')]

@@ -138,3 +138,12 @@ def test_vectors_are_imported(empty_index, encoder, tmp_path):
     assert (ids(hits), hits[0].score) == (["2", "1"], pytest.approx(1, abs=1e-3))
     with pytest.raises(IterError, match=r"\(2, 384\)"):
         empty_index.add_files(tmp_path / "a.jsonl", vectors=np.ones((3, 384)))
+
+
+def test_numbers_as_spreadsheets_write_them(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("title;text;a;b;c;d\nA title alone;;1,5;1.5E+03;1,234;1e5\n")
+    with pytest.warns(UserWarning, match="decimals or for thousands"):
+        [(_, record)] = read_records([path])
+    assert record.passage.text == ""
+    assert record.passage.metadata == {"a": 1.5, "b": 1500, "c": "1,234", "d": "1e5"}

@@ -1,10 +1,12 @@
+from typing import get_args
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iter_plugins.core.formats import format_query
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.core.profile import QUERY_FORMATS, Profile
+from iter_plugins.core.profile import Profile, QueryFormat
 from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.core.trajectory import Search, Turn
 from iter_plugins.encoders.profiles import built_in_profile
@@ -116,7 +118,7 @@ def test_truncation_takes_old_history_then_reasoning_then_question():
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.sampled_from(QUERY_FORMATS), st.text(), st.text(), st.integers(30, 200))
+@given(st.sampled_from(get_args(QueryFormat)), st.text(), st.text(), st.integers(30, 200))
 def test_any_query_fits_and_keeps_its_subquery(name, question, reasoning, limit):
     profile = Profile(query_format=name, query_tokens=limit)
     text = format_query(profile, TOKENS, "needle", question * 9, reasoning * 9, TURNS * 5)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 
 import typer
 
@@ -35,6 +36,7 @@ for command in (
 def main(arguments: list[str] | None = None) -> None:
     # The libraries' own bars would draw over ours.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(arguments, prog_name="iter-plugins")
     except (IterError, OSError) as error:

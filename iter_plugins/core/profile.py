@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -21,7 +21,6 @@ QueryFormat = Literal[
     "history-first",
 ]
 Repeats = Literal["show", "hide-read", "hide"]
-QUERY_FORMATS = get_args(QueryFormat)
 
 # Chosen on the train splits; docs/results.md has the method.
 CONTEXT_WEIGHT = 0.35

@@ -13,6 +13,8 @@ from iter_plugins.core.lines import bounded_lines, open_text
 from iter_plugins.core.trajectory import Trajectory
 from iter_plugins.evaluation.replay import read_runs
 
+_HEADINGS = ("question", "query")
+
 
 @dataclass
 class Question:
@@ -64,15 +66,20 @@ def _from_runs(path: Path) -> Iterator[Question]:
 
 
 def _from_table(path: Path) -> Iterator[Question]:
-    for number, line in _lines(path):
-        cells = [_unquoted(cell.strip()) for cell in line.rstrip().split("\t")]
+    rows = [
+        (number, [_unquoted(cell.strip()) for cell in line.rstrip().split("\t")])
+        for number, line in _lines(path)
+    ]
+    headers = [n for n, (_, cells) in enumerate(rows) if "".join(cells[1:2]).lower() in _HEADINGS]
+    for n, (number, cells) in enumerate(rows):
+        if n in headers or (headers and n < headers[0] and len(cells) == 1):  # or a title
+            continue
         if len(cells) not in (2, 3) or not all(cells[:2]):
             raise InputError(
                 f"{path}, line {number}: expected an id, a question and optionally an answer, "
                 "separated by tabs."
             )
-        if cells[1].lower() not in ("question", "query"):  # a header
-            yield Question(cells[0], cells[1], "".join(cells[2:]))
+        yield Question(cells[0], cells[1], "".join(cells[2:]))
 
 
 def _unquoted(cell: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,8 @@ from iter_plugins.core.lines import bounded_lines, open_text
 Records = Iterator[tuple[str, Any]]
 """Each record with its place in the file."""
 _HEADER_WITHIN = 20
-_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][+-][0-9]{1,2})?)?")
+_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 def json_records(path: Path) -> Records:
@@ -49,6 +51,7 @@ def csv_records(path: Path, text_fields: Sequence[str], verbatim: Sequence[str])
             names = [name.lower() for name in header if name]
             if len(set(names)) < len(names):
                 raise InputError(f"{path}: two columns have the same name. Rename one.")
+            text_columns = [name for name in header if name.lower() in text_fields]
             for row in rows:
                 place = f"{path}, line {skipped + rows.line_num}"
                 cells = [(n, c.strip()) for n, c in enumerate(row) if c.strip()]
@@ -58,15 +61,14 @@ def csv_records(path: Path, text_fields: Sequence[str], verbatim: Sequence[str])
                         f"holds {delimiter!r}."
                     )
                 if cells and [cell.strip() for cell in row] != header:
-                    yield (
-                        place,
-                        {
-                            header[n] or f"column {n + 1}": _typed(
-                                cell, header[n].lower() in verbatim
-                            )
-                            for n, cell in cells
-                        },
-                    )
+                    record: dict[str, Any] = {}
+                    for n, cell in cells:
+                        name = header[n] or f"column {n + 1}"
+                        is_text = name.lower() in verbatim
+                        record[name] = cell if is_text else _typed(cell, delimiter, path)
+                    if record.keys().isdisjoint(text_columns):
+                        record[text_columns[0]] = ""
+                    yield place, record
         except csv.Error as error:
             raise InputError(
                 f"{path}, line {skipped + rows.line_num}: {error}. Check the quotes there."
@@ -100,5 +102,15 @@ def _header_of(path: Path, text_fields: Sequence[str]) -> tuple[int, str]:
     )
 
 
-def _typed(cell: str, verbatim: bool) -> Any:
-    return json.loads(cell) if not verbatim and _PLAIN_NUMBER.fullmatch(cell) else cell
+def _typed(cell: str, delimiter: str, path: Path) -> Any:
+    number = cell
+    if delimiter == ";":  # spreadsheets use it where the comma is the decimal mark
+        if _GROUPED_OR_DECIMAL.fullmatch(cell):
+            warnings.warn(
+                f"{path}: cells such as 1,234 or 1.234 stay text, as the mark may be for decimals "
+                "or for thousands. To filter on them as numbers, save the file comma-separated.",
+                stacklevel=1,
+            )
+            return cell
+        number = cell.replace(",", ".")
+    return json.loads(number) if _PLAIN_NUMBER.fullmatch(number) else cell

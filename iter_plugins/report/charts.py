@@ -33,7 +33,7 @@ def charts(settings: Sequence[Diagnostics]) -> Iterator[Chart]:
     ranks = [*map(str, range(1, 11)), "11+"]
     yield Chart(
         "New results by search number",
-        "The share of a search's results that the run had not been given before.",
+        f"The share of results that the run had not been given, up to search {_SEARCHES_SHOWN}.",
         _new_results(settings),
     )
     yield Chart(

@@ -3,6 +3,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const [find, order, previous, next, place, list] =
   ["find", "order", "previous", "next", "place", "runs"].map((id) => document.getElementById(id));
 const PAGE = 25;
+const LONG = 300;
 let start = 0;
 
 // Text only ever becomes text nodes, so nothing in a log can act as markup.
@@ -14,6 +15,7 @@ function element(tag, className, ...children) {
 
 const folded = (label, text) =>
   element("details", "", element("summary", "", label), element("pre", "", text));
+const clipped = (text, length) => (text.length > length ? `${text.slice(0, length)}…` : text);
 const mark = (name) => element("span", `mark ${name}`, name);
 
 async function unpack(number) {
@@ -34,11 +36,12 @@ function timeline(run, setting) {
   let searches = 0;
   for (const step of run.steps) {
     if (step.kind === "reasoning") {
-      side.append(folded(`Reasoning: ${step.text.slice(0, 70)}`, step.text));
+      side.append(folded(`Reasoning: ${clipped(step.text, 70)}`, step.text));
       continue;
     }
     const label = { search: `Search ${searches + 1}`, visit: "Opened", answer: "Answer" }[step.kind];
-    side.append(element("p", "", element("b", "", `${label}: `), step.text));
+    side.append(element("p", "", element("b", "", `${label}: `), clipped(step.text, LONG)));
+    if (step.text.length > LONG) side.append(folded("In full", step.text));
     if (step.kind !== "search") continue;
     searches += 1;
     side.append(element("ol", "", ...step.hits.map(hitItem)));
