@@ -90,8 +90,7 @@ class DenseIndex:
         widest = _WIDEST_ON_GPU if self._is_on_gpu() else _WIDEST
         while usable > (0 if allowed is None else _FEW_ROWS) and pool * widening <= widest:
             width = math.ceil(pool * widening)
-            options = structures.search_options(self._faiss, widening)
-            rows = self._faiss.search(self._padded(vector[None]), width, params=options)[1][0]
+            rows = structures.nearest(self._faiss, self._padded(vector[None]), width, widening)
             rows = rows[rows >= 0] if allowed is None else rows[among(rows, allowed)]
             rows, vectors = store.vectors(rows[: 4 * pool].tolist())
             if len(rows) >= min(usable, max(limit, pool // 2)):

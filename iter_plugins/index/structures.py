@@ -55,7 +55,17 @@ def trained(structure: str, count: int, dimension: int, sample: Vectors) -> Any:
     return faiss.IndexIDMap(index)
 
 
-def search_options(index: Any, widening: float) -> Any:
+def nearest(index: Any, query: Vectors, count: int, widening: float) -> Any:
+    """On one thread: OpenMP's others would go on spinning, and slow the next query's encoding."""
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        return index.search(query, count, params=_search_options(index, widening))[1][0]
+    finally:
+        faiss.omp_set_num_threads(threads)
+
+
+def _search_options(index: Any, widening: float) -> Any:
     """For IVF, enough lists to scan about as many codes as a small index would."""
     ivf = faiss.try_extract_index_ivf(index)
     if ivf is None:
