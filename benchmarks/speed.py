@@ -4,6 +4,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 from common import index_for, langchain_faiss, llama_index_store, parser, stored
 from sentence_transformers import SentenceTransformer
@@ -23,29 +24,40 @@ PAIRS = {
 }
 
 
-def measure(search, session, agents):
-    """The median milliseconds of a search, and searches a second."""
+def play(search, session, run):
+    seconds = []
+    with session(run.question):
+        for step in run.searches:
+            start = time.perf_counter()
+            search(step.query)
+            seconds.append(time.perf_counter() - start)
+    return seconds
 
-    def play(run):
-        seconds = []
-        with session(run.question):
-            for step in run.searches:
-                start = time.perf_counter()
-                search(step.query)
-                seconds.append(time.perf_counter() - start)
-        return seconds
 
-    play(runs[0])
-    start = time.perf_counter()
+def measure(pair, agents, block):
+    """For each retriever: the median milliseconds of a search, and searches a second.
+
+    They take turns, `block` runs at a time, so that a busy machine slows both alike.
+    """
+    seconds, elapsed = ([], []), [0.0, 0.0]
     with ThreadPoolExecutor(agents) as pool:
-        seconds = [one for of_run in pool.map(play, runs) for one in of_run]
-    return 1000 * statistics.median(seconds), len(seconds) / (time.perf_counter() - start)
+        for first in range(0, len(runs), block):
+            for side, retriever in enumerate(pair):
+                play(*retriever, runs[first - 1])  # the other's threads go to sleep meanwhile
+                start = time.perf_counter()
+                for of_run in pool.map(partial(play, *retriever), runs[first : first + block]):
+                    seconds[side].extend(of_run)
+                elapsed[side] += time.perf_counter() - start
+    return [
+        (1000 * statistics.median(times), len(times) / total)
+        for times, total in zip(seconds, elapsed, strict=True)
+    ]
 
 
 for name, pair in PAIRS.items():
-    (we, _), (they, _) = (measure(*one, agents=1) for one in pair)
+    (we, _), (they, _) = measure(pair, agents=1, block=20)
     print(f"{name}, one agent: {we:.1f} ms against {they:.1f} ms, {we / they:.2f} of its time")
-    (_, we), (_, they) = (measure(*one, agents=16) for one in pair)
+    (_, we), (_, they) = measure(pair, agents=16, block=100)
     print(f"{name}, 16 agents: {we:.0f}/s against {they:.0f}/s, {we / they:.2f} x", flush=True)
 
 passages, model = stored(index)[0][:600], SentenceTransformer(index.model)

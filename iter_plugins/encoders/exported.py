@@ -30,6 +30,7 @@ class ExportedModel:
     def __init__(self, folder: Path, limit: int, file: str = "model.onnx") -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        options.enable_mem_pattern = False  # it plans for each shape, and shapes seldom recur
         # Threads that spin between passes would take a core from the search itself.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(

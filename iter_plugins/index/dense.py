@@ -19,7 +19,7 @@ from iter_plugins.index import structures
 from iter_plugins.index.checksum import checksum
 from iter_plugins.index.store import Rows, Store, among
 
-_RESCORED = 100
+_RESCORED = 110
 _FEW_ROWS = 2_000
 _WIDEST, _WIDEST_ON_GPU = 20_000, 2_048
 
@@ -85,7 +85,7 @@ class DenseIndex:
         assert self._build is not None
         size = self._faiss.ntotal
         usable = store.count() if allowed is None else len(allowed)
-        pool = limit if self._build.structure == "exact" else limit + max(_RESCORED, limit)
+        pool = limit if self._build.structure == "exact" else max(_RESCORED, 2 * limit)
         widening = size / max(usable, 1)
         widest = _WIDEST_ON_GPU if self._is_on_gpu() else _WIDEST
         while usable > (0 if allowed is None else _FEW_ROWS) and pool * widening <= widest:

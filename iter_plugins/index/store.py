@@ -25,6 +25,7 @@ from iter_plugins.core.source import Vectors
 INDEX_VERSION = 1
 Rows = NDArray[np.int64]
 _BATCH = 8192
+_CACHE_KIB = 32_768
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _COMPARISONS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 _SCHEMA = f"""
@@ -83,6 +84,7 @@ class Store:
             self._db = sqlite3.connect(
                 path, timeout=60, isolation_level=None, check_same_thread=False
             )
+            self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
         if version > INDEX_VERSION:
             raise StorageError(

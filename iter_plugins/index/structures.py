@@ -9,7 +9,8 @@ import faiss
 
 from iter_plugins.core.source import Vectors
 
-_COMPRESSED_FROM = 30_000
+# Past this, a scan of float32 vectors also pushes the encoder out of the CPU's cache.
+_COMPRESSED_FROM = 10_000
 _IVF_FROM = 300_000
 _GPU_FLOATS = 2_000_000_000
 _FEWEST_TO_TRAIN_ON = 256
