@@ -76,7 +76,8 @@ def _search_options(index: Any, widening: float) -> Any:
 
 
 def _code_width(dimension: int) -> int:
-    return max(2, math.ceil(dimension / _MOST_CODES))
+    """Dimensions to a code. Long vectors keep their recall with coarser codes, and scan faster."""
+    return max(2 if dimension < 1024 else 4, math.ceil(dimension / _MOST_CODES))
 
 
 def _lists(count: int) -> int:
