@@ -13,6 +13,7 @@ from common import stored
 
 from iter_plugins import Index
 from iter_plugins.core.source import Request, unit
+from iter_plugins.index.checksum import checksum
 from iter_plugins.index.reader import DATABASE
 from iter_plugins.index.store import Store
 
@@ -64,6 +65,7 @@ def compare(name, folder, blocks, queries, structure="auto"):
     for block in blocks:
         flat.add(block)
     _, flat_ms = timed(lambda query: flat.search(query[None], 10), queries[:30])
+    checksum(folder / DATABASE)  # brings the file into the system's cache, as use would
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         found, ms, opening, memory = pool.apply(ours, (folder, queries))
     tenth = flat.search(queries, 10)[0][:, -1]
