@@ -1,6 +1,7 @@
 """Query-side training on the train splits of replay sets, measured on their test splits."""
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ ROWS = {
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("sets", type=Path, nargs="+")
 options.add_argument("--work", type=Path, required=True, help="Keeps indexes, logs and models.")
-options.add_argument("--rows", nargs="+", default=["untrained", *ROWS])
+options.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
 arguments = options.parse_args()
 work = arguments.work
 indexes = {
@@ -39,36 +40,36 @@ for data, index in indexes.items():
         simulate(searcher, run)
 
 DENSE = {"repeats": "show", "lexical_weight": 0, "context_weight": 0}
+# The best weights for the ITER row on a held-out quarter of the train splits.
+TUNED = {"context_weight": 0.15, "lexical_weight": 1.1}
+test_runs = {data: read_runs(data / "test.jsonl") for data in indexes}
+played = defaultdict(dict)
 
 
-def measure(name, dense, default):
-    for data, index in indexes.items():
-        runs = read_runs(data / "test.jsonl")
-        searchers = {
-            "untrained default k=1": Searcher(index, 1),
-            "default k=1": Searcher(index, 1, **default),
-            "dense only k=3": Searcher(index, 3, **dense | DENSE),
-        }
-        for label, searcher in searchers.items():
-            if (data, label) not in played or label != "untrained default k=1":
-                played[data, label] = [play(searcher, run) for run in runs]
-        _, at_one, at_three = score(runs, {label: played[data, label] for label in searchers})
+def measure(name, k, **options):
+    """Prints recall, and the paired gain over the first setting that was measured at this k."""
+    for data, runs in test_runs.items():
+        searcher = Searcher(indexes[data], k, **options)
+        played[data, k][name] = [play(searcher, run) for run in runs]
+        rows = score(runs, played[data, k])
         print(
-            f"RESULT {name}, {data.name}: dense only k=3 {at_three.recall:.3f}; default k=1 "
-            f"{at_one.recall:.3f}, gain over untrained {at_one.gain:+.3f}",
+            f"RESULT {name}, {data.name}, k={k}: {rows[-1].recall:.3f}; "
+            f"over {rows[0].setting} {rows[-1].gain:+.3f}",
             flush=True,
         )
 
 
-played = {}
+measure("untrained default", 1)
 for row in arguments.rows:
     model = work / row
-    if row == "untrained":
-        measure(row, {"query_format": "history"}, {})
-        continue
     recipe, query_format = ROWS[row]
     if not (model / "config.json").exists():
         groups = map(group_of, Miner(recipe=recipe, lookup=pooled.get).records(read_log(log)))
         settings = Settings(query_format=query_format)
         print("RESULT", row, train(groups, model, pooled, settings, resume=True), flush=True)
-    measure(row, {"query_model": model}, {"query_model": model})
+    measure(row, 3, query_model=model, **DENSE)
+    measure(row, 1, query_model=model)
+    if row == "iter":
+        measure("iter, tuned weights", 1, query_model=model, **TUNED)
+for query_format in ("subquery", "history"):
+    measure(f"untrained {query_format}", 3, query_format=query_format, **DENSE)
