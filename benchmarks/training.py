@@ -1,7 +1,6 @@
 """Query-side training on the train splits of replay sets, measured on their test splits."""
 
 import argparse
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -43,15 +42,15 @@ DENSE = {"repeats": "show", "lexical_weight": 0, "context_weight": 0}
 # The best weights for the ITER row on a held-out quarter of the train splits.
 TUNED = {"context_weight": 0.15, "lexical_weight": 1.1}
 test_runs = {data: read_runs(data / "test.jsonl") for data in indexes}
-played = defaultdict(dict)
+baselines = {}
 
 
 def measure(name, k, **options):
     """Prints recall, and the paired gain over the first setting that was measured at this k."""
     for data, runs in test_runs.items():
         searcher = Searcher(indexes[data], k, **options)
-        played[data, k][name] = [play(searcher, run) for run in runs]
-        rows = score(runs, played[data, k])
+        played = {name: [play(searcher, run) for run in runs]}
+        rows = score(runs, baselines.setdefault((data, k), played) | played)
         print(
             f"RESULT {name}, {data.name}, k={k}: {rows[-1].recall:.3f}; "
             f"over {rows[0].setting} {rows[-1].gain:+.3f}",
