@@ -12,8 +12,9 @@ from iter_plugins import Searcher, llama_index
 from iter_plugins.core.tools import ids_in
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
-from iter_plugins.evaluation.replay import play, read_runs
+from iter_plugins.evaluation.replay import play
 from iter_plugins.langchain import IterRetriever
+from iter_plugins.runs.recorded import read_runs
 
 arguments = parser(__doc__).parse_args()
 index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")

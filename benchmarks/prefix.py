@@ -6,11 +6,11 @@ import torch
 from tokenizers import Tokenizer
 from transformers import Qwen3Config, Qwen3Model
 
-from iter_plugins.core.formats import format_query
-from iter_plugins.core.trajectory import Search, Turn
 from iter_plugins.encoders.prefix_cache import PrefixCache
 from iter_plugins.encoders.profiles import ITER_MODEL, built_in_profile
 from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.history.trajectory import Search, Turn
+from iter_plugins.ranking.formats import format_query
 
 torch.manual_seed(0)
 shape = Qwen3Config(
@@ -45,12 +45,12 @@ def in_full(ids):
 in_full([1] * 50)
 for name, searches, measured in [("history+reasoning", 10, 10), ("history-first", 20, 1)]:
     profile = built_in_profile(ITER_MODEL).changed(query_format=name)
-    cache, memo, question, turns, rows = PrefixCache(model), {}, words(130), [], []
+    cache, run_cache, question, turns, rows = PrefixCache(model), {}, words(130), [], []
     for number in range(searches):
         query = words(18)
         text = format_query(profile, tokens, query, question, words(100), turns)
         ids = tokens.tokenizer.encode(text).ids
-        cached, fast = timed(cache.last_state, ids, memo)
+        cached, fast = timed(cache.last_state, ids, run_cache)
         if number >= searches - measured:
             whole, slow = timed(in_full, ids)
             rows.append((slow, fast, torch.cosine_similarity(cached, whole, 0).item()))

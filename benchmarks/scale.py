@@ -89,7 +89,7 @@ if __name__ == "__main__":
     options.add_argument("--queries", type=Path, help="Replay runs, to query the real vectors.")
     arguments = options.parse_args()
     if arguments.real:
-        from iter_plugins.evaluation.replay import read_runs
+        from iter_plugins.runs.recorded import read_runs
 
         indexes = [Index.open(path) for path in arguments.real]
         texts = [s.query for run in read_runs(arguments.queries) for s in run.searches]

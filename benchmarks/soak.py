@@ -14,7 +14,7 @@ from iter_plugins.demo.material import passages
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
 from iter_plugins.encoders.profiles import SMALL_MODEL
-from iter_plugins.evaluation.replay import RecordedRun
+from iter_plugins.runs.recorded import RecordedRun
 
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("framework", choices=["langchain", "llama_index"])

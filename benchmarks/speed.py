@@ -10,7 +10,7 @@ from common import index_for, langchain_faiss, llama_index_store, parser, stored
 from sentence_transformers import SentenceTransformer
 
 from iter_plugins import Index, langchain, llama_index
-from iter_plugins.evaluation.replay import read_runs
+from iter_plugins.runs.recorded import read_runs
 
 arguments = parser(__doc__).parse_args()
 index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")[:200]

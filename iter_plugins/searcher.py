@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.core.limits import MAX_K
-from iter_plugins.core.log import LogWriter
+from iter_plugins.core.passages import checked_query
 from iter_plugins.core.profile import QueryFormat, Repeats
-from iter_plugins.core.ranking import History, Ranker, SearchResult, checked_query
+from iter_plugins.core.ranking import History, Ranker, SearchResult
 from iter_plugins.core.session import Session
 from iter_plugins.index.index import Index
-from iter_plugins.index.wrapped import WrappedSource
+from iter_plugins.runs.log import LogWriter
+from iter_plugins.sources.wrapped import WrappedSource
 
 if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder

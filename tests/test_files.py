@@ -9,7 +9,7 @@ from conftest import CORPUS, ids
 from matplotlib.figure import Figure
 
 from iter_plugins import IterError, Passage, Searcher
-from iter_plugins.index.files import Fields, read_records
+from iter_plugins.ingest.files import Fields, read_records
 from iter_plugins.langchain import IterRetriever
 
 EXPECTED = [

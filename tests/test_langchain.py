@@ -109,6 +109,14 @@ def test_the_users_visit_tool_counts_when_named(index, log, argument):
     "step",
     [
         {"content": "Why."},
+        {"content": [{"type": "reasoning_text", "text": "Why."}]},
+        {
+            "content": [
+                {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Why."}]}
+            ]
+        },
+        {"content": [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "Why."}]}]},
+        {"content": [{"type": "thinking", "thinking": "Why.", "signature": "x"}, "Now."]},
         {"content": "<think>Why.</think>Searching now."},
         {"content": "Searching now.", "extra": {"reasoning_content": "Why."}},
         {"content": [{"type": "reasoning", "reasoning": "Why."}, {"type": "text", "text": "Now."}]},

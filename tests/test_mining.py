@@ -6,8 +6,8 @@ from loopback import serving
 
 from iter_plugins import IterError, read_log
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.core.trajectory import Search, Trajectory, Turn
 from iter_plugins.evaluation.verdicts import Verdicts, verdict_in
+from iter_plugins.history.trajectory import Search, Trajectory, Turn
 from iter_plugins.training.groups import group_of, instance_weights
 from iter_plugins.training.mining import Miner
 

@@ -7,9 +7,9 @@ from bs4 import BeautifulSoup
 
 from iter_plugins import Passage, Searcher
 from iter_plugins.core.passages import Hit
-from iter_plugins.core.trajectory import Search, Trajectory, Turn
-from iter_plugins.evaluation.run_files import run_file_of
+from iter_plugins.history.trajectory import Search, Trajectory, Turn
 from iter_plugins.report.diagnostics import Diagnostics
+from iter_plugins.runs.run_files import run_file_of
 
 MARKUP = "</script><img src=x onerror=alert(1)> {{ 7 * 7 }} $x^$"
 

@@ -68,10 +68,12 @@ def test_a_cached_prefix_gives_the_same_vector_and_goes_with_its_run(tiny_qwen, 
 
 def test_the_prefix_cache_keeps_to_its_bytes(tiny_qwen):
     cache = PrefixCache(load_encoder(tiny_qwen, device="cpu").model[0].model, max_bytes=30_000)
-    memos = [{} for _ in range(5)]
-    states = [cache.last_state(list(range(50)), memo) for memo in memos * 2]
+    run_caches = [{} for _ in range(5)]
+    states = [cache.last_state(list(range(50)), run_cache) for run_cache in run_caches * 2]
     assert 0 < cache.size <= 30_000
-    np.testing.assert_allclose(cache.last_state(list(range(50)), memos[-1]), states[0], atol=1e-4)
+    np.testing.assert_allclose(
+        cache.last_state(list(range(50)), run_caches[-1]), states[0], atol=1e-4
+    )
 
 
 def test_waiting_searches_share_a_pass_and_one_failure_is_its_own():

@@ -20,8 +20,8 @@ from iter_plugins.evaluation import experiment
 from iter_plugins.evaluation.replay import without_history
 from iter_plugins.evaluation.scores import Scores
 from iter_plugins.index.index import Index
-from iter_plugins.index.sources import LexicalSource
 from iter_plugins.searcher import Searcher
+from iter_plugins.sources.index import LexicalSource
 
 _BUILT_IN = ("bm25", "dense", "hybrid", "ours")
 _OPTIONS = [name for name in inspect.signature(Searcher).parameters if name != "filter"]

@@ -10,13 +10,13 @@ from typer import Argument, Option
 from iter_plugins.cli import options
 from iter_plugins.cli.output import progress, read_reporting, say, say_json
 from iter_plugins.core.errors import InputError, check_choice, needs_extra
-from iter_plugins.core.formats import format_query
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import EstimatedTokens
-from iter_plugins.evaluation.questions import Labels, read_questions
-from iter_plugins.evaluation.run_files import read_trajectories
-from iter_plugins.index.files import read_records
 from iter_plugins.index.index import Index
+from iter_plugins.ingest.files import read_records
+from iter_plugins.ranking.formats import format_query
+from iter_plugins.runs.questions import Labels, read_questions
+from iter_plugins.runs.run_files import read_trajectories
 from iter_plugins.training import judges
 from iter_plugins.training.groups import as_flagembedding, group_of, write_lines
 from iter_plugins.training.mining import RECIPES, Miner

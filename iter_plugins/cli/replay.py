@@ -12,6 +12,7 @@ from iter_plugins.cli.index import add_with_progress
 from iter_plugins.cli.output import progress, say, say_json, say_table
 from iter_plugins.evaluation import replay as replaying
 from iter_plugins.index.index import open_or_create
+from iter_plugins.runs.recorded import read_runs
 from iter_plugins.searcher import Searcher
 
 
@@ -33,7 +34,7 @@ def replay(
     as_json: options.AsJson = False,
 ) -> None:
     """Replay recorded searches, and show what each part of the retriever adds."""
-    runs = replaying.read_runs(folder / f"{split}.jsonl")
+    runs = read_runs(folder / f"{split}.jsonl")
     settings = options.given(
         repeats=repeats,
         context_weight=context_weight,

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from iter_plugins.cli import options
 from iter_plugins.cli.output import say, say_json
-from iter_plugins.core.ranking import checked_query
+from iter_plugins.core.passages import checked_query
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
 

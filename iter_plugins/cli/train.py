@@ -12,8 +12,8 @@ from typer import Argument, Option
 from iter_plugins.cli import mine, options
 from iter_plugins.cli.output import read_reporting, say, say_json
 from iter_plugins.core.errors import InputError, needs_extra
-from iter_plugins.evaluation.questions import Labels, read_questions
 from iter_plugins.index.index import Index
+from iter_plugins.runs.questions import Labels, read_questions
 from iter_plugins.training import flywheel
 from iter_plugins.training.groups import read_groups
 from iter_plugins.training.mining import Miner

@@ -12,8 +12,8 @@ from iter_plugins.core.ranking import Ranker
 from iter_plugins.core.run import Place, Run
 from iter_plugins.core.seen import Seen, shown_in
 from iter_plugins.core.tools import ERROR_PREFIX, Tools, ids_in, queries_answered_in, queries_in
-from iter_plugins.core.trajectory import Search, Turn
-from iter_plugins.core.transcript import Call, Transcript
+from iter_plugins.history.trajectory import Search, Turn
+from iter_plugins.history.transcript import Call, Transcript
 
 VisitTools = str | Sequence[str] | Mapping[str, str]
 _LOST = "?"

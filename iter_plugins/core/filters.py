@@ -25,14 +25,14 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class Group:
+class Combination:
     """`$and`, `$or` or `$nor` of other filters."""
 
     operator: str
     parts: tuple[Filter, ...]
 
 
-Filter = Condition | Group
+Filter = Condition | Combination
 FilterSpec = Mapping[str, Any] | Filter | None
 
 
@@ -40,14 +40,14 @@ def all_of(*specs: FilterSpec) -> Filter | None:
     """The filter that passes only what every given one passes."""
     parts = tuple(_parse(spec) for spec in specs if spec is not None and spec != {})
     if len(parts) > 1:
-        return Group("$and", parts)
+        return Combination("$and", parts)
     return parts[0] if parts else None
 
 
 def matches(rule: Filter | None, metadata: Mapping[str, Any]) -> bool:
     if rule is None:
         return True
-    if isinstance(rule, Group):
+    if isinstance(rule, Combination):
         verdicts = (matches(part, metadata) for part in rule.parts)
         if rule.operator == "$and":
             return all(verdicts)
@@ -85,12 +85,12 @@ def _parse(spec: object) -> Filter:
             check_choice("filter operator", key, ("$and", "$or", "$nor"))
             if not isinstance(value, list | tuple):
                 raise InputError(f"{key} takes a list of filters, not {value!r}.")
-            parts.append(Group(key, tuple(map(_parse, value))))
+            parts.append(Combination(key, tuple(map(_parse, value))))
         elif isinstance(value, Mapping) and value:
             parts.extend(_condition(key, name, operand) for name, operand in value.items())
         else:
             parts.append(_condition(key, "$eq", value))
-    return parts[0] if len(parts) == 1 else Group("$and", tuple(parts))
+    return parts[0] if len(parts) == 1 else Combination("$and", tuple(parts))
 
 
 def _condition(field: str, name: str, operand: object) -> Filter:
@@ -101,7 +101,7 @@ def _condition(field: str, name: str, operand: object) -> Filter:
         raise InputError(f"{name} on {field!r} takes a list, not {operand!r}.")
     values = tuple(_scalar(field, value) for value in operand)
     condition = Condition(field, name if name in RANGES else "$in", values)
-    return Group("$nor", (condition,)) if name in ("$ne", "$nin") else condition
+    return Combination("$nor", (condition,)) if name in ("$ne", "$nin") else condition
 
 
 def _scalar(field: str, value: object) -> Scalar:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.limits import MAX_ID_CHARS
+from iter_plugins.core.limits import MAX_ID_CHARS, MAX_QUERY_CHARS
 
 ID_FIELDS = ("id", "_id", "docid")
 TEXT_FIELDS = ("text", "contents", "content", "page_content")
@@ -56,6 +56,19 @@ def as_id(value: object) -> str:
     if len(text) > MAX_ID_CHARS:
         raise InputError(f"An id is longer than {MAX_ID_CHARS:,} characters. Use a shorter one.")
     return text
+
+
+def checked_query(query: object) -> str:
+    if not isinstance(query, str):
+        raise InputError(f"A query must be text, not {type(query).__name__}.")
+    if len(query) > MAX_QUERY_CHARS:
+        raise InputError(
+            f"The query has {len(query):,} characters, and the limit is {MAX_QUERY_CHARS:,}. "
+            "Shorten it."
+        )
+    if not query.strip():
+        raise InputError("The query is empty. Give some words to search for.")
+    return well_formed(query).strip()
 
 
 def as_passage(record: Passage | Mapping[str, Any]) -> Passage:

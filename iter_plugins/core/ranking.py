@@ -6,16 +6,16 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.errors import check_count
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
-from iter_plugins.core.formats import format_query
-from iter_plugins.core.limits import MAX_K, MAX_QUERY_CHARS
-from iter_plugins.core.log import LogWriter
-from iter_plugins.core.passages import Hit, well_formed
+from iter_plugins.core.limits import MAX_K
+from iter_plugins.core.passages import Hit
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.seen import Seen
-from iter_plugins.core.source import Memo, Request, Source
-from iter_plugins.core.trajectory import Turn
+from iter_plugins.core.source import Request, RunCache, Source
+from iter_plugins.history.trajectory import Turn
+from iter_plugins.ranking.formats import format_query
+from iter_plugins.runs.log import LogWriter
 
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
 _USUAL_QUERY_BYTES = 40
@@ -37,20 +37,7 @@ class History:
     reasoning: str = ""
     turns: Sequence[Turn] = ()
     seen: Seen = field(default_factory=Seen)
-    memo: Memo = field(default_factory=dict)
-
-
-def checked_query(query: object) -> str:
-    if not isinstance(query, str):
-        raise InputError(f"A query must be text, not {type(query).__name__}.")
-    if len(query) > MAX_QUERY_CHARS:
-        raise InputError(
-            f"The query has {len(query):,} characters, and the limit is {MAX_QUERY_CHARS:,}. "
-            "Shorten it."
-        )
-    if not query.strip():
-        raise InputError("The query is empty. Give some words to search for.")
-    return well_formed(query).strip()
+    run_cache: RunCache = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -123,5 +110,5 @@ class Ranker:
             context_weight=weight,
             lexical_weight=profile.lexical_weight,
             filter=all_of(self.filter, rule),
-            memo=history.memo,
+            run_cache=history.run_cache,
         )

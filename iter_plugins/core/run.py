@@ -12,11 +12,11 @@ from typing import Any
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import FilterSpec, all_of, matches
 from iter_plugins.core.limits import MAX_QUERIES_PER_CALL, MAX_QUESTION_CHARS
-from iter_plugins.core.passages import Hit, Passage, as_id, well_formed
-from iter_plugins.core.ranking import History, Ranker, SearchResult, checked_query
+from iter_plugins.core.passages import Hit, Passage, as_id, checked_query, well_formed
+from iter_plugins.core.ranking import History, Ranker, SearchResult
 from iter_plugins.core.seen import Seen
-from iter_plugins.core.source import Memo
-from iter_plugins.core.trajectory import Search, Turn, line_of_turns
+from iter_plugins.core.source import RunCache
+from iter_plugins.history.trajectory import Search, Turn, line_of_turns
 
 _REFIND_DEPTH = 100
 _watched: ContextVar[list[Run] | None] = ContextVar("iter_plugins_runs", default=None)
@@ -45,7 +45,7 @@ class Run:
         self.turns: dict[str, Turn] = {}
         self.logged: set[str] = set()
         self.last: str | None = None
-        self.memo: Memo = {}
+        self.run_cache: RunCache = {}
         self.lock = threading.RLock()
         if (watched := _watched.get()) is not None:
             watched.append(self)
@@ -125,7 +125,7 @@ class Place:
         for query in dict.fromkeys(map(checked_query, queries)):
             turns = [*earlier, done] if done.searches else earlier
             reasoning = well_formed(self.turn.reasoning)
-            history = History(run.question, reasoning, turns, self.seen, run.memo)
+            history = History(run.question, reasoning, turns, self.seen, run.run_cache)
             duplicates = {hit.id for search in done.searches for hit in search.hits}
             result = results[query] = run.ranker.rank(query, history, k, self.filter, duplicates)
             withheld = [hit.id for hit in result.already_seen]

@@ -14,7 +14,7 @@ from iter_plugins.core.passages import Passage, as_id
 from iter_plugins.core.ranking import Ranker, SearchResult
 from iter_plugins.core.run import Place, Run
 from iter_plugins.core.seen import Seen
-from iter_plugins.core.trajectory import Trajectory, Turn, line_of_turns
+from iter_plugins.history.trajectory import Trajectory, Turn, line_of_turns
 
 _open: ContextVar[tuple[Session, ...]] = ContextVar("iter_plugins_sessions", default=())
 
@@ -38,7 +38,7 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         _open.reset(self._tokens.pop())
-        self._run.memo.clear()
+        self._run.run_cache.clear()
 
     @property
     def trajectory(self) -> Trajectory:
@@ -73,7 +73,7 @@ class Session:
         with self._next_turn(reasoning) as place:
             self._run.finish(place.turn, answer)
         self._answer = answer
-        self._run.memo.clear()
+        self._run.run_cache.clear()
 
     @contextmanager
     def _next_turn(self, reasoning: str = "") -> Iterator[Place]:

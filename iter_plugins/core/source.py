@@ -16,7 +16,7 @@ from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import Tokens
 
 Vectors = NDArray[np.float32]
-Memo = dict[Any, Any]
+RunCache = dict[Any, Any]
 """Work that later searches of one run can reuse. It is dropped with the run."""
 
 
@@ -38,7 +38,7 @@ class Encoder(Protocol):
     @property
     def dimension(self) -> int: ...
 
-    def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
+    def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:
         """Unit vectors of texts from `format_query`, which has added the prefix."""
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:
@@ -56,18 +56,18 @@ class Request:
     context_weight: float = 0.0
     lexical_weight: float = 0.0
     filter: Filter | None = None
-    memo: Memo = field(default_factory=dict)
+    run_cache: RunCache = field(default_factory=dict)
 
     def vector(self, encoder: Encoder) -> Vectors:
         """The query's vector with the main question's blended in."""
         if not self.context_weight:
-            vector: Vectors = encoder.encode_queries([self.encoded_query], self.memo)[0]
+            vector: Vectors = encoder.encode_queries([self.encoded_query], self.run_cache)[0]
             return vector
-        if (question := self.memo.get(self.encoded_question)) is None:
+        if (question := self.run_cache.get(self.encoded_question)) is None:
             query, question = encoder.encode_queries([self.encoded_query, self.encoded_question])
-            self.memo[self.encoded_question] = question
+            self.run_cache[self.encoded_question] = question
         else:
-            [query] = encoder.encode_queries([self.encoded_query], self.memo)
+            [query] = encoder.encode_queries([self.encoded_query], self.run_cache)
         return np.asarray(query + self.context_weight * question, np.float32)
 
 

@@ -14,9 +14,9 @@ from langchain_core.vectorstores import InMemoryVectorStore
 
 from iter_plugins.demo.material import passages, script
 from iter_plugins.demo.scripted import ScriptedChatModel
-from iter_plugins.evaluation.replay import RecordedRun
 from iter_plugins.langchain import IterRetriever
 from iter_plugins.langchain.embeddings import IterEmbeddings
+from iter_plugins.runs.recorded import RecordedRun
 
 _K = 2
 
@@ -29,14 +29,14 @@ class Returned:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DemoResults:
     question: str
     queries: list[str]
     facts: int
     results: dict[str, list[list[Returned]]]
 
 
-def compare(model: str) -> Outcome:
+def compare(model: str) -> DemoResults:
     run, records = next(iter(script().values())), passages()
     ours = IterRetriever.from_documents(
         [Document(r["text"], id=r["id"], metadata={"title": r["title"]}) for r in records],
@@ -50,7 +50,7 @@ def compare(model: str) -> Outcome:
         ids=[r["id"] for r in records],
     )
     plain = store.as_retriever(search_kwargs={"k": _K})
-    return Outcome(
+    return DemoResults(
         run.question,
         [search.query for search in run.searches],
         len(run.evidence),

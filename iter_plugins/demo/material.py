@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from iter_plugins.core.lines import json_lines
-from iter_plugins.evaluation.replay import RecordedRun, read_runs
+from iter_plugins.runs.recorded import RecordedRun, read_runs
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")
 QUESTIONS = Path(__file__).with_name("test.jsonl")

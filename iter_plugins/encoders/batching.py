@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iter_plugins.core.source import Memo, Vectors
+from iter_plugins.core.source import RunCache, Vectors
 
 
 @dataclass
 class Job:
     texts: Sequence[str]
-    memo: Memo | None
+    run_cache: RunCache | None
     vectors: Vectors | None = None
 
 

@@ -13,7 +13,7 @@ import onnxruntime
 from tokenizers import Tokenizer
 
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Memo, Vectors, unit
+from iter_plugins.core.source import RunCache, Vectors, unit
 from iter_plugins.core.tokens import Tokens
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.tokens import ModelTokens
@@ -89,9 +89,9 @@ class ExportedEncoder:
     def dimension(self) -> int:
         return int(self.encode_queries(["dimension"]).shape[1])
 
-    def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
+    def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:
         return self._batcher.encode(
-            Job(texts, memo), lambda jobs: unit(self._queries.run(texts_of(jobs)))
+            Job(texts, run_cache), lambda jobs: unit(self._queries.run(texts_of(jobs)))
         )
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:

@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from transformers.models.auto import modeling_auto
 
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Memo, Vectors, unit
+from iter_plugins.core.source import RunCache, Vectors, unit
 from iter_plugins.core.tokens import Tokens
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.checkpoints import Checkpoint, loading
@@ -113,8 +113,8 @@ class LocalEncoder:
             self.tokens: Tokens = ModelTokens(tokenizer.to_str())
             self.dimension = self.encode_passages(["dimension"]).shape[1]
 
-    def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
-        return self._batcher.encode(Job(texts, memo), self._encode_jobs)
+    def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:
+        return self._batcher.encode(Job(texts, run_cache), self._encode_jobs)
 
     def _encode_jobs(self, jobs: Sequence[Job]) -> Vectors:
         # A GPU gains more from one shared pass than from the caches; a CPU pays for every token.
@@ -124,10 +124,10 @@ class LocalEncoder:
 
     def _encode_after_prefix(self, job: Job, prefixes: PrefixCache) -> Vectors:
         limit = self.profile.query_tokens
-        if job.memo is None or len(job.texts) > 1:
+        if job.run_cache is None or len(job.texts) > 1:
             return self._encode(list(job.texts), limit)
         ids = self.model.tokenizer(job.texts[0], truncation=True, max_length=limit)["input_ids"]
-        return unit(prefixes.last_state(ids, job.memo)[None].numpy())
+        return unit(prefixes.last_state(ids, job.run_cache)[None].numpy())
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:
         prefixed = [self.profile.passage_prefix + text for text in texts]

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from iter_plugins.core.source import Memo
+from iter_plugins.core.source import RunCache
 
 MAX_CACHE_BYTES = 2**30
 
 
 @dataclass(eq=False)
 class _Prefix:
-    """Only the run's memo holds it, so it is freed when the run ends."""
+    """Only the run's run_cache holds it, so it is freed when the run ends."""
 
     ids: list[int] = field(default_factory=list)
     cache: Any = None
@@ -40,8 +40,8 @@ class PrefixCache:
         return sum(prefix.size for prefix in self._by_last_use)
 
     @torch.inference_mode()
-    def last_state(self, ids: list[int], memo: Memo) -> Tensor:
-        prefix: _Prefix = memo.setdefault(self, _Prefix())
+    def last_state(self, ids: list[int], run_cache: RunCache) -> Tensor:
+        prefix: _Prefix = run_cache.setdefault(self, _Prefix())
         # By token ids: the same characters can be cut differently once more text follows.
         pairs = list(zip(prefix.ids, ids[:-1], strict=False))
         shared = next((n for n, (old, new) in enumerate(pairs) if old != new), len(pairs))

@@ -11,7 +11,7 @@ import tiktoken
 
 from iter_plugins.core.errors import ModelError, check_count
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Memo, Vectors, unit
+from iter_plugins.core.source import RunCache, Vectors, unit
 from iter_plugins.core.tokens import EstimatedTokens, Tokens
 from iter_plugins.encoders.checkpoints import loading
 from iter_plugins.encoders.client import connect, key_for_stored
@@ -64,7 +64,7 @@ class RemoteEncoder:
     def dimension(self) -> int:
         return int(self.encode_passages(["dimension"]).shape[1])
 
-    def encode_queries(self, texts: Sequence[str], memo: Memo | None = None) -> Vectors:
+    def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:
         return self._encode(texts, self.profile.query_tokens)
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:

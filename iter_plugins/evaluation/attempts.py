@@ -12,7 +12,7 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.run import runs_started
-from iter_plugins.core.trajectory import Turn
+from iter_plugins.history.trajectory import Turn
 
 
 @dataclass

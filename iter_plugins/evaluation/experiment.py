@@ -13,11 +13,11 @@ from typing import Any
 from urllib.parse import quote
 
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_count, needs_extra
-from iter_plugins.core.trajectory import Trajectory
 from iter_plugins.evaluation.attempts import attempt, background_loop, check_agent
-from iter_plugins.evaluation.questions import Question, read_questions
-from iter_plugins.evaluation.run_files import run_file_of, trajectory_of
-from iter_plugins.evaluation.scores import Ask, Outcome, Scores, score
+from iter_plugins.evaluation.scores import Ask, RunSummary, Scores, score
+from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.runs.questions import Question, read_questions
+from iter_plugins.runs.run_files import run_file_of, trajectory_of
 
 _MOST_FAILURES_IN_A_ROW = 20
 _Path = str | os.PathLike[str]
@@ -99,9 +99,9 @@ class _Runs:
         unfinished.write_text(json.dumps({"metadata": self._settings} | run, indent=1))
         unfinished.replace(self._path(question))
 
-    def outcome(self, question: Question) -> Outcome:
+    def outcome(self, question: Question) -> RunSummary:
         run = self._read(question)
-        return Outcome.of(trajectory_of(run, question.id), run["usage"]["total_tokens"])
+        return RunSummary.of(trajectory_of(run, question.id), run["usage"]["total_tokens"])
 
     def _read(self, question: Question) -> dict[str, Any]:
         try:

@@ -2,41 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
-from iter_plugins.core.errors import InputError
-from iter_plugins.core.lines import json_lines, located
 from iter_plugins.core.profile import CONTEXT_WEIGHT, LEXICAL_WEIGHT
-from iter_plugins.core.ranking import checked_query
 from iter_plugins.core.session import Session
-from iter_plugins.evaluation.statistics import Estimate, mean_by_group
 from iter_plugins.index.index import Index
+from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall
+from iter_plugins.runs.recorded import RecordedRun
+from iter_plugins.runs.statistics import Estimate, mean_by_group
 from iter_plugins.searcher import Searcher
-
-Results = Sequence[Sequence[str]]
-"""The ids that each search of one run returned."""
-
-
-class RecordedSearch(BaseModel):
-    query: str
-    reasoning: str | None = ""
-
-
-class RecordedRun(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    id: str
-    group: str = ""
-    question: str
-    answer: str = ""
-    searches: list[RecordedSearch] = Field(min_length=1)
-    evidence: list[list[str]] = Field(min_length=1)
-    """One list for each fact that the question needs; any of its ids supplies the fact."""
 
 
 @dataclass(frozen=True)
@@ -46,42 +22,6 @@ class Row:
     gain: Estimate
     """In recall, over the first row, on the same runs."""
     repeats: Estimate
-
-
-def read_runs(path: Path) -> list[RecordedRun]:
-    runs = []
-    for place, record in json_lines(path):
-        with located(place):
-            try:
-                run = RecordedRun.model_validate(record)
-            except ValidationError as error:
-                problem = error.errors()[0]
-                raise InputError(
-                    f"{'.'.join(map(str, problem['loc'])) or 'the line'}: {problem['msg']}. "
-                    "A run needs an id, a question, searches and evidence."
-                ) from None
-            for search in run.searches:
-                checked_query(search.query)
-        run.group = run.group or run.id
-        runs.append(run)
-    if not runs:
-        raise InputError(f"{path} holds no runs. Give a file with one recorded run a line.")
-    return runs
-
-
-def evidence_recall(evidence: Sequence[Collection[str]], returned: Iterable[str]) -> float:
-    found = set(returned)
-    return sum(not found.isdisjoint(fact) for fact in evidence) / len(evidence)
-
-
-def count_repeats(results: Results) -> tuple[int, int]:
-    """Of the results after a run's first search: how many it had been given, and how many."""
-    given: set[str] = set()
-    repeats = 0
-    for ids in results:
-        repeats += sum(passage_id in given for passage_id in ids)
-        given.update(ids)
-    return repeats, sum(map(len, results[1:]))
 
 
 def play(searcher: Searcher, run: RecordedRun) -> Results:

@@ -18,8 +18,9 @@ from iter_plugins.core.passages import well_formed
 from iter_plugins.core.ranking import Ranker
 from iter_plugins.core.run import Place
 from iter_plugins.core.tools import ERROR_PREFIX, DocumentArguments, SearchArguments, Tools, ids_in
-from iter_plugins.core.transcript import Call, Step, Transcript, split_thinking
 from iter_plugins.evaluation.attempts import Attempt
+from iter_plugins.history.reasoning import REASONING_FIELDS, reasoning_in, split_thinking, text_in
+from iter_plugins.history.transcript import Call, Step, Transcript
 
 _TOOLS = Tools()
 _SYSTEM = (
@@ -36,7 +37,6 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _CALL_IN_TEXT = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_REASONING_KEYS = ("reasoning_content", "reasoning")
 _FATAL = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
 Message = dict[str, Any]
 
@@ -74,12 +74,13 @@ class ResearchAgent:
         transcript = Transcript(steps := list[Step]())
         for turn in range(1, self.max_turns + 1):
             reply, is_last = self._reply(messages, attempt, is_last=turn == self.max_turns)
-            thinking, text = split_thinking(reply.get("content") or "")
+            thinking, text = split_thinking(text_in(reply.get("content")))
             calls = [] if is_last else _calls_in(reply, text)
             text = _CALL_IN_TEXT.sub("", text).strip()
-            kept = {key: reply[key] for key in _REASONING_KEYS if isinstance(reply.get(key), str)}
-            reasoning = next(filter(None, [*kept.values(), thinking]), text if calls else "")
-            steps.append(Step(str(turn), well_formed(reasoning), calls))
+            kept = {key: reply[key] for key in REASONING_FIELDS if isinstance(reply.get(key), str)}
+            reasoning = reasoning_in(reply.get("content"), reply, calls_tools=bool(calls))
+            reasoning = _CALL_IN_TEXT.sub("", reasoning).strip()
+            steps.append(Step(str(turn), reasoning, calls))
             if text and not calls:
                 attempt.answer = well_formed(text)
                 run.finish(attempt.answer, transcript)
@@ -192,11 +193,11 @@ def _shorten(messages: list[Message]) -> bool:
         message
         for message in messages
         if (message["role"] == "tool" and ids_in(message["content"]))
-        or any(key in message for key in _REASONING_KEYS)
+        or any(key in message for key in REASONING_FIELDS)
     ]
     for message in long[: (len(long) + 1) // 2]:
         if message["role"] == "tool":
             message["content"] = _SHORTENED + ", ".join(ids_in(message["content"]))
-        for key in _REASONING_KEYS:
+        for key in REASONING_FIELDS:
             message.pop(key, None)
     return bool(long)

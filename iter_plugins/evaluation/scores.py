@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from iter_plugins.core.trajectory import Trajectory
-from iter_plugins.core.transcript import split_thinking
-from iter_plugins.evaluation.questions import Question, normalised
-from iter_plugins.evaluation.replay import count_repeats, evidence_recall
-from iter_plugins.evaluation.statistics import Estimate, mcnemar, mean_by_group
+from iter_plugins.history.reasoning import split_thinking
+from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, results_of
+from iter_plugins.runs.questions import Question, normalised
+from iter_plugins.runs.statistics import Estimate, mcnemar, mean_by_group
 
 Ask = Callable[[Sequence[str]], Sequence[bool | None]]
 _MARKED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)|exact answer\W*:\**([^\n]*)", re.I | re.S)
@@ -25,18 +25,17 @@ yourself. End with the line "Verdict: yes" or "Verdict: no".\
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunSummary:
     """What the scores need of a run."""
 
     answer: str | None
-    searched: list[list[str]]
+    searched: Results
     visited: list[str]
     tokens: int | None
 
     @classmethod
-    def of(cls, run: Trajectory, tokens: int | None) -> Outcome:
-        searched = [[hit.id for hit in search.hits] for search in run.searches]
-        return cls(run.answer, searched, [visit.id for visit in run.visits], tokens)
+    def of(cls, run: Trajectory, tokens: int | None) -> RunSummary:
+        return cls(run.answer, results_of(run), [visit.id for visit in run.visits], tokens)
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def final_answer(response: str) -> str:
 
 
 def score(
-    questions: Sequence[Question], outcomes: Mapping[str, Sequence[Outcome]], judge: Ask | None
+    questions: Sequence[Question], outcomes: Mapping[str, Sequence[RunSummary]], judge: Ask | None
 ) -> dict[str, Scores]:
     scores, baseline = {}, None
     for name, of_setting in outcomes.items():
@@ -94,7 +93,7 @@ def score(
     return scores
 
 
-def _verdicts(pairs: Sequence[tuple[Question, Outcome]], judge: Ask | None) -> list[bool | None]:
+def _verdicts(pairs: Sequence[tuple[Question, RunSummary]], judge: Ask | None) -> list[bool | None]:
     verdicts: list[bool | None] = [
         o.answer is not None and normalised(final_answer(o.answer)) == normalised(q.answer)
         for q, o in pairs

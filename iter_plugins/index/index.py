@@ -21,13 +21,13 @@ from iter_plugins.core.profile import Profile
 from iter_plugins.core.source import Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.server import EmbeddingServer
-from iter_plugins.index.files import Checked, Fields, read_records
 from iter_plugins.index.reader import DATABASE, Reader
-from iter_plugins.index.records import Record, VectorsOrFile, checked_vectors, entry_of
-from iter_plugins.index.sources import IndexSource
-from iter_plugins.index.splitting import Splitter, joined
 from iter_plugins.index.store import Entry, Store
 from iter_plugins.index.writer import Changes, Writer, writing
+from iter_plugins.ingest.files import Fields, StagedRecords, read_records
+from iter_plugins.ingest.records import Record, VectorsOrFile, checked_vectors, entry_of
+from iter_plugins.ingest.splitting import Splitter, joined
+from iter_plugins.sources.index import IndexSource
 
 BATCH_SIZE = 512
 _Path = str | os.PathLike[str]
@@ -195,7 +195,7 @@ class Index:
         roots = [Path(path).expanduser() for path in paths]
         fields = Fields(id_field, text_field, title_field)
         found = read_records(roots, fields, split if vectors is None else False)
-        with closing(Checked(found)) as records:
+        with closing(StagedRecords(found)) as records:
             if not records.count and not prune:
                 raise InputError(
                     f"There is no text in {', '.join(map(str, roots))}. Check the path."

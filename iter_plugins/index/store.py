@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iter_plugins.core.errors import StorageError
-from iter_plugins.core.filters import Filter, Group, field_values
+from iter_plugins.core.filters import Combination, Filter, field_values
 from iter_plugins.core.passages import Passage
 from iter_plugins.core.source import Vectors
 
@@ -187,9 +187,9 @@ class Store:
 
     def rows_matching(self, rule: Filter | None) -> Rows:
         """In ascending order. Agrees with `filters.matches`."""
-        if rule is None or rule == Group("$and", ()):
+        if rule is None or rule == Combination("$and", ()):
             return self._rows("SELECT row FROM passages INDEXED BY by_digest", [])
-        if isinstance(rule, Group):
+        if isinstance(rule, Combination):
             parts = [self.rows_matching(part) for part in rule.parts]
             rows, counts = np.unique(
                 np.concatenate([np.empty(0, np.int64), *parts]), return_counts=True

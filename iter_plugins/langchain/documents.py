@@ -5,7 +5,7 @@ from __future__ import annotations
 from langchain_core.documents import Document
 
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.index.wrapped import StoreHit
+from iter_plugins.sources.wrapped import StoreHit
 
 
 def passage_of(document: Document) -> Passage:

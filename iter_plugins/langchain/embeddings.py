@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from langchain_core.embeddings import Embeddings
 
-from iter_plugins.core.formats import format_query
 from iter_plugins.encoders.loading import Model, load_encoder
+from iter_plugins.ranking.formats import format_query
 
 
 class IterEmbeddings(Embeddings):

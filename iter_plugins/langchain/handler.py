@@ -16,7 +16,7 @@ from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
-from iter_plugins.core.transcript import Call
+from iter_plugins.history.transcript import Call
 from iter_plugins.langchain import messages as reading
 from iter_plugins.langchain.locate import Locator
 from iter_plugins.langchain.tree import Kind, Node, tree

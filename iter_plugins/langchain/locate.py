@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from iter_plugins.core.agents import AgentRun, Follower
 from iter_plugins.core.passages import digest
 from iter_plugins.core.run import Place
-from iter_plugins.core.transcript import QUESTION_KEY, Call, belongs_elsewhere
+from iter_plugins.history.transcript import QUESTION_KEY, Call, belongs_elsewhere
 from iter_plugins.langchain import messages as reading
 from iter_plugins.langchain.graph_state import message_lists
 from iter_plugins.langchain.tree import Exchange, Node, tree

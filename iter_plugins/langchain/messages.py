@@ -15,7 +15,8 @@ from langchain_core.messages import (
 )
 
 from iter_plugins.core.passages import digest
-from iter_plugins.core.transcript import QUESTION_FIELDS, Call, Step, Transcript, split_thinking
+from iter_plugins.history.reasoning import reasoning_in, split_thinking
+from iter_plugins.history.transcript import QUESTION_FIELDS, Call, Step, Transcript
 
 ARTIFACT_KEY = "iter_plugins"
 _ANSWER_KEYS = ("answer", "final_answer", "generation", "output", "structured_response")
@@ -104,9 +105,4 @@ def _first(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:
 
 
 def _reasoning(reply: AIMessage) -> str:
-    """The model's thinking or, failing that, the plain text beside its tool call."""
-    blocks = [b.get("reasoning", "") for b in reply.content_blocks if b["type"] == "reasoning"]
-    extras = [reply.additional_kwargs.get(key) for key in ("reasoning_content", "reasoning")]
-    thinking, text = split_thinking(reply.text)
-    options = ["\n".join(blocks), *extras, thinking, text if reply.tool_calls else ""]
-    return next((option for option in options if isinstance(option, str) and option.strip()), "")
+    return reasoning_in(reply.content, reply.additional_kwargs, calls_tools=bool(reply.tool_calls))

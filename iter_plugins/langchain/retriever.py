@@ -25,14 +25,13 @@ from pydantic import PrivateAttr
 from iter_plugins.core.agents import AgentRun, Follower, VisitTools
 from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.core.limits import MAX_K
-from iter_plugins.core.ranking import checked_query
+from iter_plugins.core.passages import checked_query
 from iter_plugins.core.run import Place
 from iter_plugins.core.session import Session, session_place
 from iter_plugins.core.tools import Tools
-from iter_plugins.core.transcript import FILTER_KEY
 from iter_plugins.encoders.loading import Model
+from iter_plugins.history.transcript import FILTER_KEY
 from iter_plugins.index.index import Index, open_or_create
-from iter_plugins.index.wrapped import WrappedSource
 from iter_plugins.langchain.documents import document_of, passage_of
 from iter_plugins.langchain.handler import register, was_passed
 from iter_plugins.langchain.locate import Locator, QuestionOf
@@ -40,6 +39,7 @@ from iter_plugins.langchain.stores import wrapped_source
 from iter_plugins.langchain.tools import make_tools
 from iter_plugins.langchain.tree import tree
 from iter_plugins.searcher import Searcher
+from iter_plugins.sources.wrapped import WrappedSource
 
 _NO_RUN = (
     "A tool searched, but no agent run could be found for it, so the search used no history. "

@@ -12,8 +12,8 @@ from langchain_core.runnables import Runnable
 from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.index.wrapped import StoreHit, WrappedSource, store_hit
 from iter_plugins.langchain.embeddings import IterEmbeddings
+from iter_plugins.sources.wrapped import StoreHit, WrappedSource, store_hit
 
 _SIZE_FIELDS = ("k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results")
 

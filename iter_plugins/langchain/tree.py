@@ -14,7 +14,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from iter_plugins.core.agents import AgentRun, Follower
 from iter_plugins.core.limits import MAX_OPEN_RUNS
 from iter_plugins.core.run import Place
-from iter_plugins.core.transcript import Call
+from iter_plugins.history.transcript import Call
 from iter_plugins.langchain.messages import latest_question, step_id
 
 _EXCHANGES_KEPT = 64

@@ -8,9 +8,9 @@ from typing import Any
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from pydantic import PrivateAttr
 
-from iter_plugins.core.formats import format_query
 from iter_plugins.core.source import Encoder
 from iter_plugins.encoders.loading import Model, load_encoder
+from iter_plugins.ranking.formats import format_query
 
 
 class IterEmbedding(BaseEmbedding):

@@ -30,7 +30,7 @@ from iter_plugins.core.agents import Follower
 from iter_plugins.core.limits import MAX_OPEN_RUNS
 from iter_plugins.core.run import Place
 from iter_plugins.core.seen import Seen
-from iter_plugins.core.transcript import QUESTION_FIELDS, QUESTION_KEY, Call, belongs_elsewhere
+from iter_plugins.history.transcript import QUESTION_FIELDS, QUESTION_KEY, Call, belongs_elsewhere
 from iter_plugins.llama_index.scopes import QuestionOf, Scope
 
 

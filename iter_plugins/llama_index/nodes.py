@@ -17,7 +17,7 @@ from iter_plugins.core.errors import check_choice
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tools import DOCUMENT_KEY
-from iter_plugins.index.wrapped import StoreHit
+from iter_plugins.sources.wrapped import StoreHit
 
 _NODE_KEY = "_llama_index"
 """The metadata field that keeps what a node has beyond its text and metadata."""

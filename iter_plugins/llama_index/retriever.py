@@ -20,19 +20,19 @@ from pydantic import BaseModel, ValidationError
 from iter_plugins.core.agents import Follower, VisitTools
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K
-from iter_plugins.core.ranking import checked_query
+from iter_plugins.core.passages import checked_query
 from iter_plugins.core.run import Place
 from iter_plugins.core.session import Session, session_place
 from iter_plugins.core.tools import ERROR_PREFIX, DocumentArguments, SearchArguments, Tools
-from iter_plugins.core.transcript import FILTER_KEY
 from iter_plugins.encoders.loading import Model
+from iter_plugins.history.transcript import FILTER_KEY
 from iter_plugins.index.index import Index, open_or_create
-from iter_plugins.index.wrapped import WrappedSource
 from iter_plugins.llama_index.handler import Locator, attach
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
 from iter_plugins.llama_index.scopes import QuestionOf
 from iter_plugins.llama_index.stores import wrapped_source
 from iter_plugins.searcher import Searcher
+from iter_plugins.sources.wrapped import WrappedSource
 
 # RetrieverTool turns the query "foo" into "\ninput is foo\n".
 _TOOL_WRAPPING = re.compile(r"\A\n\w+ is (.*)\n\Z", re.DOTALL)

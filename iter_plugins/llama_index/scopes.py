@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from llama_index.core.agent.workflow import AgentInput, AgentOutput, ToolCallResult
-from llama_index.core.base.llms.types import ChatMessage, ThinkingBlock
+from llama_index.core.base.llms.types import ChatMessage
 
 from iter_plugins.core.agents import AgentRun, Follower
 from iter_plugins.core.run import Place
-from iter_plugins.core.transcript import Call, Step, Transcript, split_thinking
+from iter_plugins.history.reasoning import reasoning_in, split_thinking
+from iter_plugins.history.transcript import Call, Step, Transcript
 
 QuestionOf = Callable[[Sequence[ChatMessage]], str]
 
@@ -88,13 +89,6 @@ class Scope:
 
 
 def _reasoning(event: AgentOutput) -> str:
-    """The model's thinking or, failing that, the text beside its call: ReAct's Thought."""
     message = event.response
-    blocks = [block.content or "" for block in message.blocks if isinstance(block, ThinkingBlock)]
-    thinking, text = split_thinking(message.content or "")
-    if text.startswith("Thought:"):
-        text = text.removeprefix("Thought:").split("\nAction:")[0].split("\nAnswer:")[0]
-    elif not event.tool_calls:
-        text = ""
-    extra = message.additional_kwargs.get("reasoning_content")
-    return ("\n".join(blocks) or str(extra or "") or thinking or text).strip()
+    blocks = [{**vars(block), "type": block.block_type} for block in message.blocks]
+    return reasoning_in(blocks, message.additional_kwargs, calls_tools=bool(event.tool_calls))

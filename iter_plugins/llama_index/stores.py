@@ -12,9 +12,9 @@ from llama_index.core.retrievers import BaseRetriever, VectorIndexRetriever
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.index.wrapped import StoreHit, WrappedSource, store_hit
 from iter_plugins.llama_index.embedding import IterEmbedding
 from iter_plugins.llama_index.nodes import has_own_id
+from iter_plugins.sources.wrapped import StoreHit, WrappedSource, store_hit
 
 _SIZE_FIELDS = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k")
 

@@ -7,7 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from iter_plugins.core.trajectory import Search, Trajectory, search_behind
+from iter_plugins.history.trajectory import Search, Trajectory, search_behind
+from iter_plugins.runs.metrics import mark_repeats, results_of
 
 OVERLAP_BINS = 10
 
@@ -50,17 +51,18 @@ class Diagnostics:
         }
 
     def _add_results(self, run: Trajectory) -> None:
-        given, visited, came_back, number = set[str](), set[str](), set[str](), 0
+        visited, came_back = set[str](), set[str]()
+        marks = enumerate(mark_repeats(results_of(run)), 1)
         for turn in run.turns:
-            for number, search in enumerate(turn.searches, number + 1):  # noqa: B020
+            for search in turn.searches:
+                number, repeated = next(marks)
+                self.results_by_search.update([number] * len(repeated))
+                self.new_by_search.update([number] * repeated.count(False))
+                self.totals["repeats"] += sum(repeated)
                 for rank, hit in enumerate(search.hits, 1):
-                    self.results_by_search[number] += 1
-                    self.new_by_search[number] += hit.id not in given
-                    self.totals["repeats"] += hit.id in given
                     if hit.id in visited:
                         self.comeback_ranks[rank] += 1
                         came_back.add(hit.id)
-                given.update(hit.id for hit in search.hits)
             visited.update(visit.id for visit in turn.visits)
         self.totals.update(visited=len(visited), came_back=len(came_back))
 

@@ -9,11 +9,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.trajectory import Trajectory
-from iter_plugins.evaluation.run_files import RUN_SUFFIXES
+from iter_plugins.history.trajectory import Trajectory
 from iter_plugins.report.charts import COLOURS, charts
 from iter_plugins.report.diagnostics import Diagnostics
 from iter_plugins.report.timelines import Timelines
+from iter_plugins.runs.run_files import RUN_SUFFIXES
 
 
 def write_report(

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from iter_plugins.core.trajectory import Trajectory
-from iter_plugins.evaluation.replay import count_repeats
+from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.runs.metrics import count_repeats, mark_repeats, results_of
 
 RUNS_PER_PACK = 50
 _LABEL_CHARS, _QUESTION_CHARS = 80, 200
@@ -31,7 +31,7 @@ class Timelines:
             (question, self._times_asked[question, setting]),
             {"question": question[:_QUESTION_CHARS], "runs": {}},
         )
-        repeats, _ = count_repeats([[hit.id for hit in s.hits] for s in run.searches])
+        repeats, _ = count_repeats(results_of(run))
         number = len(self._packs) * RUNS_PER_PACK + len(self._unpacked)
         row["runs"][setting] = [number, len(run.searches), repeats, len(run.visits)]
         self._unpacked.append({"question": question, "steps": list(_steps(run))})
@@ -49,16 +49,15 @@ class Timelines:
 
 
 def _steps(run: Trajectory) -> Iterator[dict[str, Any]]:
-    given, opened = set[str](), {visit.id for visit in run.visits}
+    marks, opened = iter(mark_repeats(results_of(run))), {visit.id for visit in run.visits}
     for turn in run.turns:
         if turn.reasoning:
             yield {"kind": "reasoning", "text": turn.reasoning}
         for search in turn.searches:
             hits = [
-                [hit.id, (hit.title or hit.text)[:_LABEL_CHARS], hit.id in given, hit.id in opened]
-                for hit in search.hits
+                [hit.id, (hit.title or hit.text)[:_LABEL_CHARS], repeated, hit.id in opened]
+                for hit, repeated in zip(search.hits, next(marks), strict=True)
             ]
-            given.update(hit.id for hit in search.hits)
             yield {
                 "kind": "search",
                 "text": search.query,

@@ -13,14 +13,14 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import digest
 from iter_plugins.core.ranking import History
 from iter_plugins.core.seen import Seen
-from iter_plugins.core.trajectory import Trajectory
-from iter_plugins.evaluation.questions import normalised
-from iter_plugins.evaluation.replay import evidence_recall
-from iter_plugins.evaluation.statistics import Estimate, mean_by_group
+from iter_plugins.history.trajectory import Trajectory
 from iter_plugins.index.index import Index
+from iter_plugins.runs.metrics import evidence_recall
+from iter_plugins.runs.questions import normalised
+from iter_plugins.runs.statistics import Estimate, mean_by_group
 from iter_plugins.searcher import Searcher
 from iter_plugins.training.groups import group_of
-from iter_plugins.training.mining import Miner, Reading
+from iter_plugins.training.mining import JudgedVisit, Miner
 from iter_plugins.training.settings import Settings
 
 MIN_QUESTIONS = 30
@@ -68,7 +68,7 @@ def learn(
     ]
     if not measures:
         name = "reciprocal rank"
-        useful = [(run, [r for r in readings if r.useful]) for run, readings in held_out]
+        useful = [(run, [r for r in visits if r.useful]) for run, visits in held_out]
         measures = [(group(run), _reciprocal_rank(run, found)) for run, found in useful if found]
     groups = [key for key, _ in measures]
     if len(set(groups)) < min_questions:
@@ -113,7 +113,7 @@ def _recall(run: Trajectory, evidence: list[list[str]], k: int) -> Measure:
     return measure
 
 
-def _reciprocal_rank(run: Trajectory, useful: Sequence[Reading]) -> Measure:
+def _reciprocal_rank(run: Trajectory, useful: Sequence[JudgedVisit]) -> Measure:
     """For each search, of the best useful passage that was still unread."""
 
     def measure(searcher: Searcher) -> float:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.trajectory import Trajectory
-from iter_plugins.evaluation.questions import Labels
+from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.runs.questions import Labels
 
 _PROMPT = """\
 A research agent is working on a question. It {how} the passage below, and then wrote the notes \

@@ -13,9 +13,9 @@ from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, check_choice
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import EstimatedTokens
-from iter_plugins.core.trajectory import Search, Trajectory, Turn, search_behind
-from iter_plugins.evaluation.questions import Labels, normalised
 from iter_plugins.evaluation.scores import final_answer
+from iter_plugins.history.trajectory import Search, Trajectory, Turn, search_behind
+from iter_plugins.runs.questions import Labels, normalised
 from iter_plugins.training.groups import Group, as_record, instance_weights
 from iter_plugins.training.judges import Case, Judge, every_visit
 
@@ -25,7 +25,7 @@ _HISTORY_CHARS = 2_000
 
 
 @dataclass(frozen=True)
-class Reading:
+class JudgedVisit:
     """A passage's first visit."""
 
     turn: int
@@ -53,8 +53,8 @@ class Miner:
         """Weighted groups. They wait on disk, as the weights need the median of them all."""
         lengths = []
         with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
-            for run, readings in self.judged(runs):
-                for group in self._groups(run, readings):
+            for run, judged in self.judged(runs):
+                for group in self._groups(run, judged):
                     lengths.append(group.reasoning_tokens)
                     waiting.write(json.dumps(as_record(group)) + "\n")
             if not lengths:
@@ -65,14 +65,14 @@ class Miner:
             for line, weight in zip(waiting, instance_weights(lengths), strict=True):
                 yield json.loads(line) | {"weight": weight}
 
-    def judged(self, runs: Iterable[Trajectory]) -> Iterator[tuple[Trajectory, list[Reading]]]:
+    def judged(self, runs: Iterable[Trajectory]) -> Iterator[tuple[Trajectory, list[JudgedVisit]]]:
         for batch in batches(filter(self._is_wanted, runs), _RUNS_JUDGED_TOGETHER):
             cases = [list(self._cases(run)) for run in batch]
             verdicts = iter(self.judge([case for of_run in cases for _, case in of_run]))
             for run, of_run in zip(batch, cases, strict=True):
-                readings = [Reading(turn, case, next(verdicts)) for turn, case in of_run]
+                judged = [JudgedVisit(turn, case, next(verdicts)) for turn, case in of_run]
                 # A passage that was only shown, and not used, counts as never visited.
-                yield run, [r for r in readings if r.case.opened or r.useful is not False]
+                yield run, [r for r in judged if r.case.opened or r.useful is not False]
 
     def _is_wanted(self, run: Trajectory) -> bool:
         self.found.update(runs=1, searches=len(run.searches), visits=len(run.visits))
@@ -102,13 +102,13 @@ class Miner:
                 elif opened:
                     self.dropped["repeated visit"] += 1
 
-    def _groups(self, run: Trajectory, readings: Sequence[Reading]) -> Iterator[Group]:
-        for reading in readings:
-            positive = reading.case.passage
-            before = run.turns[: reading.turn]
+    def _groups(self, run: Trajectory, judged: Sequence[JudgedVisit]) -> Iterator[Group]:
+        for visit in judged:
+            positive = visit.case.passage
+            before = run.turns[: visit.turn]
             source = search_behind(before, positive.id)
-            if not reading.useful:
-                unclear = reading.useful is None
+            if not visit.useful:
+                unclear = visit.useful is None
                 self.dropped["failed or unclear verdict" if unclear else "useless visit"] += 1
             elif source is None:
                 self.dropped["visit to a passage that no search returned"] += 1
@@ -120,15 +120,15 @@ class Miner:
                     latest = next(turn for turn in reversed(before) if turn.searches)
                     search = search_behind([latest], positive.id) or latest.searches[-1]
                     self.found["delayed"] += positive.id not in [hit.id for hit in search.hits]
-                yield self._group(run, search, reading, readings)
+                yield self._group(run, search, visit, judged)
 
     def _group(
-        self, run: Trajectory, search: Search, reading: Reading, readings: Sequence[Reading]
+        self, run: Trajectory, search: Search, visit: JudgedVisit, judged: Sequence[JudgedVisit]
     ) -> Group:
         at = next(n for n, t in enumerate(run.turns) if any(s is search for s in t.searches))
-        read = {other.case.passage.id for other in readings}
+        read = {other.case.passage.id for other in judged}
         unvisited = [self._whole(hit) for hit in search.hits if hit.id not in read]
-        earlier = [r for r in readings if r.turn < at + (not r.case.opened)]
+        earlier = [r for r in judged if r.turn < at + (not r.case.opened)]
         negatives = {
             "redundancy": [r.case.passage for r in earlier if r.useful],
             "hard": [r.case.passage for r in earlier if r.useful is False],
@@ -141,13 +141,13 @@ class Miner:
         negatives = {tier: [p for p in found if p.titled_text] for tier, found in negatives.items()}
         self.found["positives"] += 1
         self.found.update({f"{tier}_negatives": len(found) for tier, found in negatives.items()})
-        afterwards = run.turns[reading.turn + reading.case.opened :][:1]
+        afterwards = run.turns[visit.turn + visit.case.opened :][:1]
         return Group(
             run.question,
             _as_history(run.turns[:at], _queries_before(run.turns[at], search)),
             run.turns[at].reasoning,
             search.query,
-            reading.case.passage,
+            visit.case.passage,
             negatives,
             sum(EstimatedTokens().count(turn.reasoning) for turn in afterwards),
         )

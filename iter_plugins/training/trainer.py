@@ -20,7 +20,6 @@ from sentence_transformers import (
 from transformers.trainer_utils import get_last_checkpoint
 
 from iter_plugins.core.errors import InputError, StorageError
-from iter_plugins.core.formats import format_query
 from iter_plugins.core.passages import Passage
 from iter_plugins.core.profile import Profile
 from iter_plugins.encoders.checkpoints import find_checkpoint
@@ -28,6 +27,7 @@ from iter_plugins.encoders.local import best_device, load_sentence_transformer
 from iter_plugins.encoders.profiles import PROFILE_FILE, profile_of
 from iter_plugins.encoders.tokens import ModelTokens
 from iter_plugins.index.index import Index
+from iter_plugins.ranking.formats import format_query
 from iter_plugins.training.groups import TIER_WEIGHTS, Group
 from iter_plugins.training.loss import FrozenPassageLoss, TrajectoryLoss
 from iter_plugins.training.settings import Settings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,6 @@ QUESTION_KEY = "iter_question"
 FILTER_KEY = "iter_filter"
 QUESTION_FIELDS = ("question", "main_question", "input", "query", "task", "topic")
 """Where a graph's or workflow's input usually holds the question."""
-_THINKING = re.compile(r"(?:<think>)?(.*?)</think>", re.DOTALL)
 
 
 @dataclass
@@ -66,11 +64,3 @@ def belongs_elsewhere(query: str, own: Iterable[Call], running: Iterable[Call]) 
         return call.argument_holding(query) is not None
 
     return not any(map(holds, own)) and any(map(holds, running))
-
-
-def split_thinking(text: str) -> tuple[str, str]:
-    """A reply's `<think>` part and the rest. Some chat templates omit the opening tag."""
-    match = _THINKING.match(text.lstrip())
-    if match is None:
-        return "", text.replace("<think>", "").strip()
-    return match[1].strip(), text.lstrip()[match.end() :].strip()

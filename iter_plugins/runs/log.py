@@ -15,7 +15,7 @@ from typing import Any
 from iter_plugins.core.errors import StorageError
 from iter_plugins.core.lines import OnProblem, json_lines, refuse
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.core.trajectory import Search, Trajectory, Turn, line_of_turns
+from iter_plugins.history.trajectory import Search, Trajectory, Turn, line_of_turns
 
 LOG_VERSION = 1
 _logger = logging.getLogger("iter_plugins")

@@ -12,10 +12,10 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.lines import OnProblem, open_text, refuse
-from iter_plugins.core.log import read_log
 from iter_plugins.core.passages import Hit, Passage, as_id, well_formed
 from iter_plugins.core.tools import ERROR_PREFIX, queries_in
-from iter_plugins.core.trajectory import Search, Trajectory, Turn
+from iter_plugins.history.trajectory import Search, Trajectory, Turn
+from iter_plugins.runs.log import read_log
 
 RUN_FILE_VERSION = 1
 RUN_SUFFIXES = (".json", ".jsonl", ".jsonl.gz")

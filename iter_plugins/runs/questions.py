@@ -10,8 +10,8 @@ from pathlib import Path
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.lines import bounded_lines, open_text
-from iter_plugins.core.trajectory import Trajectory
-from iter_plugins.evaluation.replay import read_runs
+from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.runs.recorded import read_runs
 
 _HEADINGS = ("question", "query")
 

@@ -79,10 +79,12 @@ class WrappedSource:
         _add_by_rank(scores, hits, 1.0)
         if by_question:
             key = ("hits", request.question, request.filter)
-            if key not in request.memo:
-                request.memo[key] = self._ranked(request.question, None, _EXTRA_CANDIDATES, request)
-            _add_by_rank(scores, request.memo[key], request.context_weight)
-            hits = request.memo[key] | hits
+            if key not in request.run_cache:
+                request.run_cache[key] = self._ranked(
+                    request.question, None, _EXTRA_CANDIDATES, request
+                )
+            _add_by_rank(scores, request.run_cache[key], request.context_weight)
+            hits = request.run_cache[key] | hits
         if request.lexical_weight and hits:
             for hit_id, share in zip(hits, _bm25(request, list(hits.values())), strict=True):
                 scores[hit_id] += request.lexical_weight * share
@@ -112,9 +114,9 @@ class WrappedSource:
             blend = np.array(self._embed(request.encoded_query), np.float32)
             length = float(np.linalg.norm(blend))
             if request.context_weight:
-                if request.question not in request.memo:
-                    request.memo[request.question] = np.array(self._embed(request.question))
-                blend = blend + request.context_weight * request.memo[request.question]
+                if request.question not in request.run_cache:
+                    request.run_cache[request.question] = np.array(self._embed(request.question))
+                blend = blend + request.context_weight * request.run_cache[request.question]
         else:
             return None
         # A store that ranks by distance needs the length that its model gives.

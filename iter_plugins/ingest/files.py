@@ -13,9 +13,9 @@ from typing import Any
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.lines import json_lines, located
 from iter_plugins.core.passages import ID_FIELDS, TEXT_FIELDS, Passage, as_passage
-from iter_plugins.index import documents, tables
 from iter_plugins.index.reader import DATABASE
-from iter_plugins.index.records import Record, metadata_json
+from iter_plugins.ingest import documents, tables
+from iter_plugins.ingest.records import Record, metadata_json
 
 _logger = logging.getLogger("iter_plugins")
 _DOCUMENTS: dict[str, Callable[[Path], tuple[str, str]]] = {
@@ -76,7 +76,7 @@ def read_records(
             yield str(path), record
 
 
-class Checked:
+class StagedRecords:
     """Records that have all been read without fault. They wait in a temporary database."""
 
     def __init__(self, records: Iterator[tuple[str, Record]]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import Tokens
-from iter_plugins.core.trajectory import Turn, search_behind
+from iter_plugins.history.trajectory import Turn, search_behind
 
 _EMPTY = "<empty>"
 _DOCUMENT_TOKENS = 64

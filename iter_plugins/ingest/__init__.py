@@ -1,0 +1,1 @@
+"""Reading files and records, and splitting them into passages."""

@@ -1,0 +1,1 @@
+"""One search: plan, fetch, score and select."""

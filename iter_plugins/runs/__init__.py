@@ -1,0 +1,1 @@
+"""Logs, run files, questions and their metrics, for training, evaluation and reports."""

@@ -1,0 +1,1 @@
+"""Where candidates come from: our index, a wrapped store, or the user's own class."""
