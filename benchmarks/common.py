@@ -34,7 +34,7 @@ def mean_recall(runs, results):
 
 def stored(index):
     """An index's passages and vectors, so that a peer need not encode the corpus again."""
-    with index._reader.snapshot() as store:
+    with index.reader.snapshot() as store:
         passages = [passage for _, passage in store.passages_after(0)]
         return passages, np.concatenate([vectors for _, vectors in store.vectors_after(0)])
 

@@ -12,9 +12,9 @@ import psutil
 from common import stored
 
 from iter_plugins import Index
-from iter_plugins.core.source import Request, unit
+from iter_plugins.core.names import DATABASE
+from iter_plugins.core.vectors import unit
 from iter_plugins.index.checksum import checksum
-from iter_plugins.index.reader import DATABASE
 from iter_plugins.index.store import Store
 
 QUERIES = 200
@@ -51,10 +51,10 @@ def timed(search, queries):
 def ours(folder, queries):
     """Run in a new process, so that its memory is the index's alone."""
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    reader, request = Index.open(folder)._reader, Request(subquery="", encoded_query="")
-    reader.search(queries[0], request, 10)
+    reader = Index.open(folder).reader
+    reader.search(queries[0], {}, 10)
     opening = time.perf_counter() - start
-    found, ms = timed(lambda q: [int(hit.id) for hit in reader.search(q, request, 10)], queries)
+    found, ms = timed(lambda q: [int(match[0].id) for match in reader.search(q, {}, 10)], queries)
     return found, ms, opening, psutil.Process().memory_info().rss - before
 
 
@@ -93,7 +93,7 @@ if __name__ == "__main__":
 
         indexes = [Index.open(path) for path in arguments.real]
         texts = [s.query for run in read_runs(arguments.queries) for s in run.searches]
-        real = indexes[0]._encoder.encode_queries(texts), [stored(index)[1] for index in indexes]
+        real = indexes[0].encoder.encode_queries(texts), [stored(index)[1] for index in indexes]
         for structure in ("compressed", "ivf"):
             compare(f"real, {structure}", arguments.work / structure, *real[::-1], structure)
     for count, dimension in [(100_000, 1024), (100_000, 384), (1_000_000, 384)]:

@@ -1,47 +1,62 @@
-"""Runs with random delays, errors and cancellations, 200 at once: no mixing and flat memory."""
+"""Runs with random delays, errors and cancellations, 200 at once, each with its tenant's filter."""
 
 import argparse
 import asyncio
 import gc
 import random
+from collections import Counter
 
 import psutil
 from langchain.agents import create_agent
 from llama_index.core.agent.workflow import FunctionAgent
+from llama_index_instrumentation.dispatcher import instrument_tags
 
 from iter_plugins import Index, langchain, llama_index
 from iter_plugins.demo.material import passages
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
 from iter_plugins.encoders.profiles import SMALL_MODEL
+from iter_plugins.ranking.pipeline import Pipeline
 from iter_plugins.runs.recorded import RecordedRun
 
+TENANTS = 3
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("framework", choices=["langchain", "llama_index"])
 options.add_argument("--runs", type=int, default=10_000)
 arguments = options.parse_args()
 is_langchain = arguments.framework == "langchain"
-chance, counts, script = random.Random(0), {"searches": 0, "wrong": 0}, {}
+chance, counts, script = random.Random(0), Counter({"foreign history": 0}), {}
 
 index = Index.create(None, SMALL_MODEL)
-index.add(passages())
-retriever = (langchain if is_langchain else llama_index).IterRetriever(index, 2, lexical_weight=0)
-ranker = retriever._searcher._ranker
-rank = ranker.rank
+index.add([{**p, "tenant": n % TENANTS} for n, p in enumerate(passages())])
+module = langchain if is_langchain else llama_index
+retriever = module.IterRetriever(index, 2, lexical_weight=0, require_filter="tenant")
+rank = Pipeline.rank
 
 
-def checked_rank(query, history, *rest):
+def tenant_of(question):
+    return int(question.removeprefix("question")) % TENANTS
+
+
+async def checked_rank(pipeline, query, history, *rest, **named):
     """A query is its run's question and its own number, so the right history is known."""
     question, number = query.split()
     earlier = [search.query for turn in history.turns for search in turn.searches]
+    result = await rank(pipeline, query, history, *rest, **named)
     counts["searches"] += 1
-    counts["wrong"] += history.question != question or any(
-        past.split()[0] != question or past.split()[1] >= number for past in earlier
+    counts["foreign passages"] += sum(
+        hit.metadata["tenant"] != tenant_of(question) for hit in result.hits + result.already_seen
     )
-    return rank(query, history, *rest)
+    if not history.question:  # a cancelled run's last search
+        counts["without history"] += 1
+    elif history.question != question or any(
+        past.split()[0] != question or past.split()[1] >= number for past in earlier
+    ):
+        counts["foreign history"] += 1
+    return result
 
 
-ranker.rank = checked_rank
+Pipeline.rank = checked_rank
 
 
 async def search(query: str) -> str:
@@ -65,10 +80,12 @@ else:
 async def one_run(question):
     searches = [{"query": f"{question} {n}"} for n in range(2)]
     script[question] = RecordedRun(id="", question=question, searches=searches, evidence=[[]])
+    tags = {"iter_filter": {"tenant": tenant_of(question)}}
     if is_langchain:
-        run = asyncio.create_task(agent.ainvoke({"messages": [question]}))
+        run = asyncio.create_task(agent.ainvoke({"messages": [question]}, {"configurable": tags}))
     else:
-        run = agent.run(question)
+        with instrument_tags(tags):
+            run = agent.run(question)
     if chance.random() < 0.1:
         await asyncio.sleep(chance.random())
         run.cancel() if is_langchain else await run.cancel_run()
@@ -82,7 +99,9 @@ async def main():
         if done in (1_000, arguments.runs):
             gc.collect()
             megabytes = psutil.Process().memory_info().rss / 1e6
-            print(f"{done} runs: {counts}, {megabytes:.0f} MB, {len(gc.get_objects())} objects")
+            print(
+                f"{done} runs: {dict(counts)}, {megabytes:.0f} MB, {len(gc.get_objects())} objects"
+            )
 
 
 asyncio.run(main())

@@ -1,23 +1,40 @@
-"""The plain Python entry point."""
+"""The plain Python entry point, on which both retrievers are built."""
 
 from __future__ import annotations
 
+import copy
 import os
-from typing import TYPE_CHECKING
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
+from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import InputError, check_count
-from iter_plugins.core.filters import FilterSpec, all_of
-from iter_plugins.core.limits import MAX_K
-from iter_plugins.core.passages import checked_query
+from iter_plugins.core.filters import FilterSpec
+from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS
+from iter_plugins.core.passages import well_formed
 from iter_plugins.core.profile import QueryFormat, Repeats
-from iter_plugins.core.ranking import History, Ranker, SearchResult
-from iter_plugins.core.session import Session
+from iter_plugins.history.context import CallContext
+from iter_plugins.history.reader import Tracker, VisitTools
+from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
+from iter_plugins.ranking.access import Access
+from iter_plugins.ranking.lookup import passages_under
+from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.ranking.select import SearchResult
 from iter_plugins.runs.log import LogWriter
-from iter_plugins.sources.wrapped import WrappedSource
+from iter_plugins.session import Session, read_dump
+from iter_plugins.sources.base import Source
+from iter_plugins.sources.index import IndexSource
 
 if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder
+
+_collected: ContextVar[list[Run] | None] = ContextVar("iter_plugins_runs", default=None)
 
 
 class Searcher:
@@ -26,6 +43,7 @@ class Searcher:
     Options left at None come from the model's profile.
 
     Args:
+        index: An `Index`, or a `Source` of your own.
         k: Hits per search.
         repeats: "hide" withholds passages that the run was given, "hide-read" only those that it
             opened, "show" none.
@@ -33,17 +51,19 @@ class Searcher:
         lexical_weight: How much BM25 counts beside the dense score. 0 is off.
         query_format: How history is written for the encoder; see docs/models.md.
         instruction: Replaces the instruction of a model that takes one.
-        use_reasoning: False leaves the reasoning out of formats that hold it.
+        use_reasoning: False leaves the agent's reasoning out.
         query_model: A query encoder trained against this index. By default, the one that
             `iter-plugins learn` adopted; `index.model` is the index's own.
         reranker: A cross-encoder, or its hub id or folder, to reorder the best unseen hits.
         filter: A metadata filter for every search and visit.
+        require_filter: Fields such as "tenant". A search or visit without a condition on each
+            raises `FilterError`.
         log: A file to which runs are appended.
     """
 
     def __init__(
         self,
-        index: Index | WrappedSource,
+        index: Index | Source,
         k: int = 10,
         *,
         repeats: Repeats | None = None,
@@ -55,18 +75,12 @@ class Searcher:
         query_model: str | os.PathLike[str] | None = None,
         reranker: str | os.PathLike[str] | CrossEncoder | None = None,
         filter: FilterSpec = None,
+        require_filter: str | Sequence[str] | None = None,
         log: str | os.PathLike[str] | None = None,
     ) -> None:
         check_count("k", k, MAX_K)
-        if not isinstance(index, Index | WrappedSource):
-            raise InputError(
-                f"Expected an Index, not {type(index).__name__}. Open one with Index.open(path), "
-                "or give your own store to IterRetriever.wrap."
-            )
-        if query_model is not None and not isinstance(index, Index):
-            raise InputError("query_model needs an Index. A wrapped store embeds its own queries.")
-        self.index = index if isinstance(index, Index) else None
-        source = index._as_source(query_model) if isinstance(index, Index) else index
+        self.k, self.index = k, index if isinstance(index, Index) else None
+        source = _source_of(index, query_model)
         profile = source.profile.changed(
             repeats=repeats,
             context_weight=context_weight,
@@ -75,18 +89,104 @@ class Searcher:
             instruction=instruction,
             use_reasoning=use_reasoning,
         )
-        self._ranker = Ranker(source, profile, k, all_of(filter), LogWriter(log) if log else None)
+        self.pipeline = Pipeline(source, profile, Access.of(filter, require_filter))
+        self._log = LogWriter(log) if log else None
         if reranker is not None:
             from iter_plugins.encoders.reranker import Reranker
 
-            self._ranker.reranker = Reranker(reranker)
+            self.pipeline = replace(self.pipeline, reranker=Reranker(reranker))
+
+    def with_filter(self, filter: FilterSpec) -> Self:
+        """A cheap copy that holds a further filter itself, in any thread, task or framework."""
+        bound = copy.copy(self)
+        bound.pipeline = replace(self.pipeline, access=self.pipeline.access.with_filter(filter))
+        return bound
 
     def session(self, question: str, *, filter: FilterSpec = None) -> Session:
         """Start the run for one main question. Use it in a `with` block."""
-        return Session(self._ranker, question, filter)
+        return self.start_session(question, CallContext().within(filter), lambda: self.k)
+
+    def resume(self, state: str) -> Session:
+        """Go on with a session from its `dump()`. Its filter applies together with this one's."""
+        run, rule = read_dump(state)
+        scope = CallContext().within(rule)
+        return Session(self.pipeline, self._attached(run), scope, lambda: self.k)
 
     def search(
         self, query: str, *, k: int | None = None, filter: FilterSpec = None
     ) -> SearchResult:
         """One search without history. It is not logged."""
-        return self._ranker.rank(checked_query(query), History(), k, filter)
+        return run_blocking(self._search(query, k, filter, blocking=True))
+
+    async def asearch(
+        self, query: str, *, k: int | None = None, filter: FilterSpec = None
+    ) -> SearchResult:
+        """As `search`."""
+        return await self._search(query, k, filter, blocking=False)
+
+    # What follows is for adapters, and no part of the public API.
+
+    def start_run(self, run_id: str, question: str) -> Run:
+        if not isinstance(question, str):
+            raise InputError(f"The main question must be text, not {type(question).__name__}.")
+        return self._attached(Run(run_id, well_formed(question.strip()[:MAX_QUESTION_CHARS])))
+
+    def start_session(
+        self, question: str, scope: CallContext, default_k: Callable[[], int]
+    ) -> Session:
+        run = self.start_run(uuid.uuid4().hex[:16], question)
+        return Session(self.pipeline, run, scope, default_k)
+
+    def tracker(
+        self,
+        visit_tools: VisitTools = (),
+        choose_question: Callable[[Sequence[Any]], str] | None = None,
+    ) -> Tracker:
+        names = [visit_tools] if isinstance(visit_tools, str) else visit_tools
+        return Tracker(
+            self.pipeline.source.name,
+            self.start_run,
+            partial(passages_under, self.pipeline),
+            is_logged=self._log is not None,
+            choose_question=choose_question,
+            users_visit_tools=dict(names if isinstance(names, Mapping) else dict.fromkeys(names)),
+        )
+
+    def _attached(self, run: Run) -> Run:
+        run.records_text = not self.pipeline.source.has_lookup
+        if self._log:
+            run.on_event = partial(self._log.write, run.id)
+        if (collected := _collected.get()) is not None:
+            collected.append(run)
+        return run
+
+    async def _search(
+        self, query: str, k: int | None, rule: FilterSpec, *, blocking: bool
+    ) -> SearchResult:
+        context = CallContext().within(rule, *Session.enclosing(self.pipeline)[1])
+        k = self.k if k is None else k
+        [(result, _)] = await self.pipeline.search(context, [query], k, blocking=blocking)
+        return result
+
+
+@contextmanager
+def runs_started() -> Iterator[list[Run]]:
+    """Collects the runs that start within the block, whichever framework starts them."""
+    token = _collected.set(runs := list[Run]())
+    try:
+        yield runs
+    finally:
+        _collected.reset(token)
+
+
+def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Source:
+    if isinstance(index, Index):
+        return IndexSource(index, query_model)
+    if not isinstance(index, Source):
+        raise InputError(
+            f"Expected an Index or a Source, not {type(index).__name__}. Open an index with "
+            "Index.open(path), or give your own store to IterRetriever.wrap."
+        )
+    if query_model is not None:
+        raise InputError("query_model needs an Index. Any other source embeds its own queries.")
+    return index

@@ -1,6 +1,5 @@
 """Ways to play one script of tool calls: by hand, and in each framework's real agent loop."""
 
-import asyncio
 import uuid
 
 from conftest import CORPUS
@@ -16,9 +15,8 @@ from llama_index_instrumentation.dispatcher import instrument_tags
 from scripted import Scripted, ask, outputs
 
 from iter_plugins import Searcher, langchain, llama_index
-from iter_plugins.core.session import session_place
-from iter_plugins.core.tools import Tools
 from iter_plugins.encoders.profiles import SMALL_MODEL
+from iter_plugins.tools.toolset import Toolset
 
 METADATA = [{"title": p["title"], "tenant": "ab"[n % 2], "n": n} for n, p in enumerate(CORPUS)]
 DOCUMENTS = [
@@ -70,19 +68,16 @@ class Plain:
         self.retriever = Searcher(index, **options)
 
     async def play(self, question, steps, rule=None):
-        return await asyncio.to_thread(self._play, question, steps, rule)
-
-    def _play(self, question, steps, rule):
-        texts = []
+        texts, pipeline, tools = [], self.retriever.pipeline, Toolset()
         with self.retriever.session(question, filter=rule) as session:
             for step in steps:
                 [(name, arguments)] = step["calls"]
-                with session_place(self.retriever._ranker) as place:
-                    place.turn.reasoning = step["content"]
-                    if name == "search":
-                        texts.append(Tools().search(place, **arguments)[0])
-                    else:
-                        texts.append(Tools().read(place, **arguments))
+                given = (pipeline, session.next_call(step["content"]), arguments)
+                if name == "search":
+                    result = await tools.search(*given, self.retriever.k, blocking=False)
+                else:
+                    result = await tools.read(*given, blocking=False)
+                texts.append(result.text)
             session.finish("done")
         return texts
 

@@ -7,7 +7,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from iter_plugins.core.tools import ids_in
+from iter_plugins.history.guessing import ids_in
 
 
 def call(name, thought="", /, **arguments):

@@ -8,7 +8,7 @@ from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.profile import Profile, QueryFormat
 from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.encoders.profiles import built_in_profile
-from iter_plugins.history.trajectory import Search, Turn
+from iter_plugins.history.records import Search, Turn
 from iter_plugins.ranking.formats import format_query
 
 TOKENS = EstimatedTokens()

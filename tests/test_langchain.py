@@ -16,8 +16,8 @@ from langchain_tests.unit_tests import ToolsUnitTests
 from scripted import Scripted, ask, call, outputs, search, shown, together
 
 from iter_plugins import Searcher, read_log
-from iter_plugins.core.agents import AgentRun
 from iter_plugins.encoders.profiles import SMALL_MODEL
+from iter_plugins.history.reader import TranscriptReader
 from iter_plugins.langchain import IterCallbackHandler, IterRetriever
 from iter_plugins.langchain.tree import tree
 
@@ -156,8 +156,9 @@ def test_parallel_searches_share_the_history_before_them(index):
 def test_two_retrievers_keep_their_own_histories(index):
     one, other = IterRetriever(index, k=2), IterRetriever(index, k=2)
     tools = [*one.get_tools(), *other.get_tools(search_name="find", document_name="read")]
-    first, second = shown(run({QUESTION: [search("bridge"), call("find", query="bridge")]}, tools))
-    assert first == second
+    steps = [search("bridge"), call("find", query="bridge")] * 2
+    first, second = in_a_session(index, ["bridge"] * 2)
+    assert shown(run({QUESTION: steps}, tools)) == [first, first, second, second]
 
 
 def test_the_question_can_be_chosen(index, log):
@@ -179,7 +180,8 @@ def test_without_auto_attach_the_handler_must_be_passed(index):
     assert shown(state) == in_a_session(index, ["bridge"] * 2)
 
 
-def test_a_users_handler_gets_one_start_and_one_end(index):
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_users_handler_gets_one_start_and_one_end(index, ours):
     events = []
 
     class Theirs(BaseCallbackHandler):
@@ -189,7 +191,8 @@ def test_a_users_handler_gets_one_start_and_one_end(index):
         def on_retriever_end(self, documents, **kwargs):
             events.append(ids(documents))
 
-    tools = [create_retriever_tool(IterRetriever(index, k=2), "search", "Search.")]
+    retriever = IterRetriever(index, k=2)
+    tools = retriever.get_tools() if ours else [create_retriever_tool(retriever, "search", "Go.")]
     run(TWICE, tools, {"callbacks": [Theirs()]})
     first, second = in_a_session(index, ["bridge"] * 2)
     assert events == ["bridge", first, "bridge", second]
@@ -246,20 +249,20 @@ def test_concurrent_runs_never_mix_and_leave_nothing_behind(index, log):
         assert len({i for s in r.searches for i in ids(s.hits)}) == 6
     gc.collect()
     assert len(tree) == 0
-    assert not any(type(kept) is AgentRun for kept in gc.get_objects())
+    assert not any(type(kept) is TranscriptReader for kept in gc.get_objects())
 
 
 async def test_a_slow_search_does_not_block_the_loop(index, monkeypatch):
     retriever = IterRetriever(index, k=2)
-    source, ticks = retriever._searcher._ranker.source, []
+    source, ticks = retriever._searcher.pipeline.source, []
     real = source.search
 
-    def once_the_loop_has_turned(request, limit):
+    def once_the_loop_has_turned(request):
         deadline = time.monotonic() + 10
         while not ticks and time.monotonic() < deadline:
             time.sleep(0.01)
         assert ticks
-        return real(request, limit)
+        return real(request)
 
     monkeypatch.setattr(source, "search", once_the_loop_has_turned)
     asyncio.get_running_loop().call_later(0.1, ticks.append, 1)

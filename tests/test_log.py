@@ -46,8 +46,8 @@ def test_processes_share_a_log(log):
     program = (
         "import sys; from iter_plugins.runs.log import LogWriter; log = LogWriter(sys.argv[1])\n"
         "for n in range(200):\n"
-        "  log.write(f'{sys.argv[2]}{n}', 'turn', turn='1', after=None, question='q', "
-        "reasoning='r' * 30_000)"
+        "  log.write(f'{sys.argv[2]}{n}', dict(event='turn', turn='1', after=None, question='q', "
+        "reasoning='r' * 30_000))"
     )
     writers = [subprocess.Popen([sys.executable, "-c", program, log, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]

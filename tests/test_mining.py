@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from conftest import DEMO, ids
@@ -7,7 +8,8 @@ from loopback import serving
 from iter_plugins import IterError, read_log
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.evaluation.verdicts import Verdicts, verdict_in
-from iter_plugins.history.trajectory import Search, Trajectory, Turn
+from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.run import Run
 from iter_plugins.training.groups import group_of, instance_weights
 from iter_plugins.training.mining import Miner
 
@@ -20,7 +22,7 @@ def opened(passage, reasoning=""):
     return Turn(passage, None, reasoning, visits=[Passage(id=passage, text=passage)])
 
 
-RUN = Trajectory(
+RUN = Run(
     "r",
     "Q",
     [
@@ -75,13 +77,13 @@ def test_an_unclear_verdict_gives_no_label():
 
 
 def test_without_a_visit_tool_the_judge_says_what_was_used():
-    run = Trajectory("r", "Q", [searched("one", "abc"), searched("two", "ade")])
+    run = Run("r", "Q", [searched("one", "abc"), searched("two", "ade")])
     summary, _, _ = mined(run, useless="be", unclear="c")
     assert summary == [("one", "a", "", "", "b"), ("two", "d", "a", "", "e")]
 
 
 def test_only_correct_runs():
-    right, wrong = (Trajectory(**vars(RUN) | {"gold": gold}) for gold in ("nyrsund", "Port Avel"))
+    right, wrong = (replace(RUN, gold=gold) for gold in ("nyrsund", "Port Avel"))
     assert len(mined(right, only_correct=True)[0]) == 3
     with pytest.raises(IterError, match="wrong answer"):
         mined(wrong, only_correct=True)

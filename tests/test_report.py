@@ -7,7 +7,8 @@ from bs4 import BeautifulSoup
 
 from iter_plugins import Passage, Searcher
 from iter_plugins.core.passages import Hit
-from iter_plugins.history.trajectory import Search, Trajectory, Turn
+from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.run import Run
 from iter_plugins.report.diagnostics import Diagnostics
 from iter_plugins.runs.run_files import run_file_of
 
@@ -22,7 +23,7 @@ def opened(one):
     return Turn("", visits=[Passage(id=one, text=one)])
 
 
-RUN = Trajectory(
+RUN = Run(
     "1",
     "question",
     [searched("a b", "pqr"), opened("q"), searched("b c", "sqp"), opened("r"), opened("q")],
@@ -82,7 +83,7 @@ def test_each_folder_of_an_evaluation_is_a_setting_and_a_broken_run_is_named(cli
     for name, count in [("dense", 60), ("ours", 1)]:
         (tmp_path / "out" / name).mkdir(parents=True)
         for n in range(count):
-            run = Trajectory(str(n), f"question {n}", RUN.turns, f"answer {n}")
+            run = Run(str(n), f"question {n}", RUN.turns, f"answer {n}")
             (tmp_path / "out" / name / f"{n}.json").write_text(
                 json.dumps(run_file_of(run, 1, None))
             )

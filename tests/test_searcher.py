@@ -4,7 +4,7 @@ from conftest import CORPUS, QUESTION, ids
 
 from iter_plugins import IterError, Searcher
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.seen import shown_in
+from iter_plugins.history.guessing import passages_shown
 
 DENSE = {"lexical_weight": 0, "context_weight": 0}
 
@@ -108,6 +108,7 @@ def test_missing_reasoning_is_mentioned_once(index):
 def test_shown_passages_are_recognised_through_escapes_and_shared_headers():
     header = "Confidential. For internal use only, not to be passed on.\n"
     passages = [Passage(id=str(n), text=f'{header}Café "{n}" <b> opens.') for n in range(3)]
-    assert shown_in(ascii([passages[2].text]).replace("\\xe9", "\\u00e9"), passages) == {"2"}
-    assert shown_in(header * 2, passages) == {"0", "1"}
-    assert shown_in("Nothing of the kind.", passages) == set()
+    escaped = ascii([passages[2].text]).replace("\\xe9", "\\u00e9")
+    assert ids(passages_shown(escaped, passages)) == ["2"]
+    assert ids(passages_shown(header * 2, passages)) == ["0", "1"]
+    assert passages_shown("Nothing of the kind.", passages) == []

@@ -25,7 +25,7 @@ TEXTS = [p["text"] for p in CORPUS] + ["x", " padded \n", "long " * 900]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
-def test_the_export_matches_torch_and_int8_comes_close(tmp_path):
+def test_the_export_matches_torch_and_int8_comes_close():
     fast, plain, small = (
         load_encoder(SMALL_MODEL, device="cpu", runtime=name) for name in ("auto", "torch", "int8")
     )
@@ -34,7 +34,14 @@ def test_the_export_matches_torch_and_int8_comes_close(tmp_path):
     assert (fast.encode_queries(TEXTS) * expected).sum(1).min() > 0.9999
     assert 0.95 < (small.encode_queries(TEXTS) * expected).sum(1).mean() < 0.9999
     assert (small.encode_passages(TEXTS) * expected).sum(1).min() > 0.9999
-    assert not export(plain.model, "sentence_embedding", tmp_path / "export", 256, lambda _: False)
+
+
+def test_an_export_is_kept_only_if_it_matches(tmp_path, caplog):
+    model = load_encoder(SMALL_MODEL, device="cpu", runtime="torch").model
+    assert not export(model, "sentence_embedding", tmp_path / "export", 256, lambda _: False)
+    assert "its results differ" in caplog.text
+    assert not list(tmp_path.iterdir())
+    assert export(model, "sentence_embedding", tmp_path / "export", 256, lambda _: True)
 
 
 def test_a_warm_search_imports_no_torch(index):
@@ -51,7 +58,7 @@ def test_a_warm_search_imports_no_torch(index):
 def test_a_cached_prefix_gives_the_same_vector_and_goes_with_its_run(tiny_qwen, query_format):
     index = Index.create(None, tiny_qwen, device="cpu")
     index.add(CORPUS[:1])
-    encoder, lengths = index._encoder, []
+    encoder, lengths = index.encoder, []
     [passage] = encoder.encode_passages([index.get("bridge").titled_text])
     with Searcher(index, query_format=query_format).session(QUESTION) as session:
         for query in ["one", "one", "two words", "three"]:

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from iter_plugins import Index, IterError
 from iter_plugins.core.filters import all_of, matches
-from iter_plugins.core.source import Request, unit
+from iter_plugins.core.vectors import unit
+from iter_plugins.core.words import weighted_terms
 
 VECTORS = unit(np.random.default_rng(0).standard_normal((6000, 384)))
 
@@ -28,10 +29,10 @@ def add(index, numbers, **extra):
 
 
 def find(index, n, limit=1, rule=None, words=""):
-    request = Request(
-        subquery=words, encoded_query="", lexical_weight=9 * bool(words), filter=all_of(rule)
-    )
-    return index._reader.search(VECTORS[n], request, limit)
+    """By the words if there are any, and then by the vector."""
+    found = index.reader.search(VECTORS[n], weighted_terms(words, "", 0), limit, all_of(rule))
+    found.sort(key=lambda match: (-match[1].get("bm25", 0), -match[1]["dense"]))
+    return [passage for passage, _ in found[:limit]]
 
 
 @pytest.mark.parametrize("structure", ["exact", "compressed", "ivf"])

@@ -128,7 +128,7 @@ def untrained(tiny_qwen, tmp_path, log):
 
 def test_learn_refuses_then_adopts_then_goes_back(cli, untrained, log, index):
     def in_use():
-        return Searcher(Index.open(untrained.path))._ranker.source.encoder.name
+        return Searcher(Index.open(untrained.path)).pipeline.source.encoder.name
 
     learn = ("learn", log, "--index", untrained.path, "--most-uses", 0, "--json")
     assert "log more runs" in cli(*learn, "--min-questions", 99, fails=True)

@@ -15,7 +15,6 @@ from iter_plugins.cli import options
 from iter_plugins.cli.output import progress, say, say_json, say_table
 from iter_plugins.core.errors import InputError, check_choice, needs_extra
 from iter_plugins.core.profile import LEXICAL_WEIGHT
-from iter_plugins.core.ranking import Ranker
 from iter_plugins.evaluation import experiment
 from iter_plugins.evaluation.replay import without_history
 from iter_plugins.evaluation.scores import Scores
@@ -24,7 +23,7 @@ from iter_plugins.searcher import Searcher
 from iter_plugins.sources.index import LexicalSource
 
 _BUILT_IN = ("bm25", "dense", "hybrid", "ours")
-_OPTIONS = [name for name in inspect.signature(Searcher).parameters if name != "filter"]
+_OPTIONS = [name for name in inspect.signature(Searcher).parameters if "filter" not in name]
 _RETRIES = 8
 _FORMATS = {"success": ".3f", "p_value": ".3g", "recall_searched": ".3f", "recall_visited": ".3f"}
 _FORMATS |= {"searches": ".1f", "tokens": ",.0f", "repeats": ".0%", "failed": "", "unjudged": ""}
@@ -67,10 +66,10 @@ def evaluate(
         if name in agents:
             raise InputError(f"Two retrievers are named {name!r}. Give each its own name.")
         source, chosen = opened(chosen.pop("index", index), device=device), {"k": k} | chosen
-        ranker = _ranker(name, source, chosen)
-        agents[name] = ResearchAgent(ranker, client, model, max_turns, fields)
+        searcher = _searcher(name, source, chosen)
+        agents[name] = ResearchAgent(searcher, client, model, max_turns, fields)
         settings[name] = {"model": model, "max_turns": max_turns, "request": fields} | chosen
-        settings[name] |= {"index": ranker.source.name, "encoder": source.model}
+        settings[name] |= {"index": searcher.pipeline.source.name, "encoder": source.model}
     with progress("Researching") as advance:
         scores = experiment.evaluate(
             questions,
@@ -103,13 +102,12 @@ def _parsed(text: str) -> tuple[str, dict[str, Any]]:
     return name, chosen
 
 
-def _ranker(name: str, index: Index, chosen: dict[str, Any]) -> Ranker:
+def _searcher(name: str, index: Index, chosen: dict[str, Any]) -> Searcher:
     if name == "bm25":
-        source = LexicalSource(index._reader, index.get, index._encoder.tokens)
-        return Ranker(source, source.profile, Searcher(index, chosen["k"])._ranker.k)
+        return Searcher(LexicalSource(index), **chosen)
     plain = without_history(index)
     base = {"dense": plain, "hybrid": plain | {"lexical_weight": LEXICAL_WEIGHT}}.get(name, {})
-    return Searcher(index, **base | chosen)._ranker
+    return Searcher(index, **base | chosen)
 
 
 def _print(scores: dict[str, Scores], out: Path) -> None:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 from iter_plugins.runs.run_files import read_trajectories
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -55,7 +55,7 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[..., Non
 
 def read_reporting(
     paths: Sequence[Path], problems: list[str], advance: Callable[[], object] = lambda: None
-) -> Iterator[Trajectory]:
+) -> Iterator[Run]:
     """The runs that can be read. The others are named, once each."""
 
     def report(problem: str) -> None:

@@ -14,6 +14,10 @@ class InputError(IterError, ValueError):
     """An argument, a query or a record is not usable."""
 
 
+class FilterError(IterError):
+    """A search was refused, as the filter that should apply to it is missing or in doubt."""
+
+
 class ModelError(IterError):
     """A model cannot be loaded or reached, or does not fit the index."""
 

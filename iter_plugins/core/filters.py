@@ -38,10 +38,34 @@ FilterSpec = Mapping[str, Any] | Filter | None
 
 def all_of(*specs: FilterSpec) -> Filter | None:
     """The filter that passes only what every given one passes."""
-    parts = tuple(_parse(spec) for spec in specs if spec is not None and spec != {})
+    parts = tuple(dict.fromkeys(_parse(spec) for spec in specs if spec is not None and spec != {}))
     if len(parts) > 1:
         return Combination("$and", parts)
     return parts[0] if parts else None
+
+
+def spec_of(rule: Filter | None) -> dict[str, Any]:
+    """The filter as JSON, which `all_of` reads back."""
+    if rule is None:
+        return {}
+    if isinstance(rule, Combination):
+        return {rule.operator: [spec_of(part) for part in rule.parts]}
+    operand = list(rule.values) if rule.operator == "$in" else rule.values[0]
+    return {rule.field: {rule.operator: operand}}
+
+
+def fields_named(rule: Filter | None) -> set[str]:
+    if isinstance(rule, Combination):
+        return {field for part in rule.parts for field in fields_named(part)}
+    return set() if rule is None else {rule.field}
+
+
+def restricts(rule: Filter | None, field: str) -> bool:
+    """Whether a passage needs a matching value of the field to pass, whatever else it holds."""
+    if isinstance(rule, Combination):
+        verdicts = [restricts(part, field) for part in rule.parts]
+        return {"$and": any(verdicts), "$or": all(verdicts), "$nor": False}[rule.operator]
+    return rule is not None and rule.field == field
 
 
 def matches(rule: Filter | None, metadata: Mapping[str, Any]) -> bool:

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from iter_plugins.core.errors import InputError
@@ -13,6 +14,10 @@ from iter_plugins.core.limits import MAX_ID_CHARS, MAX_QUERY_CHARS
 
 ID_FIELDS = ("id", "_id", "docid")
 TEXT_FIELDS = ("text", "contents", "content", "page_content")
+DOCUMENT_KEY = "document_id"
+"""The metadata field by which a piece of a split document names the whole."""
+START_KEY = "start_index"
+PassageKey = tuple[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +28,12 @@ class Passage:
     title: str = ""
     text: str
     metadata: dict[str, Any] = field(default_factory=dict)
+    text_digest: str = field(default="", compare=False, repr=False)
+    """Tells this text from a later one under the same id. Empty where it is not known."""
+
+    @property
+    def key(self) -> PassageKey:
+        return self.id, self.text_digest
 
     @property
     def titled_text(self) -> str:
@@ -34,6 +45,8 @@ class Hit(Passage):
     """A passage with its score. Scores compare only within one search."""
 
     score: float = 0.0
+    original: Any = field(default=None, compare=False, repr=False)
+    """The object that a wrapped store returned."""
 
 
 def digest(*parts: object) -> str:
@@ -106,6 +119,19 @@ def as_passage(record: Passage | Mapping[str, Any]) -> Passage:
 def content_id(passage: Passage) -> str:
     """The id of a passage that has none. Metadata counts, so tenants do not share a passage."""
     return digest(passage.title, passage.text, passage.metadata)
+
+
+def json_safe(value: Any) -> Any:
+    """A copy of a store's metadata that JSON and checkpoints can hold."""
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [json_safe(inner) for inner in value]
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return json_safe(value.tolist())
+    if isinstance(value, date):
+        return value.isoformat()
+    return value if value is None or type(value) in (str, int, float, bool) else str(value)
 
 
 def _take(record: dict[str, Any], names: tuple[str, ...]) -> Any:

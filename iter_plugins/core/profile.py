@@ -48,6 +48,10 @@ class Profile(BaseModel):
     passage_revision: str | None = None
     """Set on a query-only model: the revision of the passage encoder it was trained against."""
 
+    @property
+    def reads_reasoning(self) -> bool:
+        return "reasoning" in self.query_format and self.use_reasoning
+
     def changed(self, **changes: Any) -> Profile:
         """A checked copy. A change of None keeps the present value."""
         changes = {name: value for name, value in changes.items() if value is not None}

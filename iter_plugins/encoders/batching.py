@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iter_plugins.core.source import RunCache, Vectors
+from iter_plugins.core.vectors import Vectors
+from iter_plugins.history.run import RunCache
 
 
 @dataclass

@@ -13,10 +13,11 @@ import onnxruntime
 from tokenizers import Tokenizer
 
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import RunCache, Vectors, unit
 from iter_plugins.core.tokens import Tokens
+from iter_plugins.core.vectors import Vectors, unit
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.history.run import RunCache
 
 # On a CPU, a larger batch only falls out of the cache.
 _TOKENS_PER_PASS = 512

@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 from iter_plugins.core.errors import ModelError, check_choice, needs_extra
 from iter_plugins.core.passages import digest
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Encoder, unit
+from iter_plugins.core.vectors import unit
+from iter_plugins.encoders.base import Encoder
 from iter_plugins.encoders.checkpoints import find_checkpoint, loading
 from iter_plugins.encoders.profiles import profile_of
 from iter_plugins.encoders.server import EmbeddingServer

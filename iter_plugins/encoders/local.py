@@ -14,13 +14,14 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from transformers.models.auto import modeling_auto
 
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import RunCache, Vectors, unit
 from iter_plugins.core.tokens import Tokens
+from iter_plugins.core.vectors import Vectors, unit
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.checkpoints import Checkpoint, loading
 from iter_plugins.encoders.prefix_cache import PrefixCache
 from iter_plugins.encoders.profiles import read_config
 from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.history.run import RunCache
 
 # Left to itself, sentence-transformers wraps text in the tokenizer's chat template.
 _TEXT_ONLY: Any = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from iter_plugins.core.source import RunCache
+from iter_plugins.history.run import RunCache
 
 MAX_CACHE_BYTES = 2**30
 

@@ -11,13 +11,14 @@ import tiktoken
 
 from iter_plugins.core.errors import ModelError, check_count
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import RunCache, Vectors, unit
 from iter_plugins.core.tokens import EstimatedTokens, Tokens
+from iter_plugins.core.vectors import Vectors, unit
 from iter_plugins.encoders.checkpoints import loading
 from iter_plugins.encoders.client import connect, key_for_stored
 from iter_plugins.encoders.profiles import built_in_profile, profile_of
 from iter_plugins.encoders.server import EmbeddingServer
 from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.history.run import RunCache
 
 _OPENAI_MODELS = ("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002")
 _OPENAI_TOKENS, _OPENAI_BATCH, _REQUEST_TOKENS = 8191, 2048, 300_000

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from iter_plugins.core.errors import InputError, IterError
-from iter_plugins.core.run import runs_started
-from iter_plugins.history.trajectory import Turn
+from iter_plugins.history.records import Turn
+from iter_plugins.searcher import runs_started
 
 
 @dataclass
@@ -47,7 +47,7 @@ def attempt(agent: Any, question: str, loop: asyncio.AbstractEventLoop) -> Attem
             result.error = str(error)
         except Exception as error:
             result.error = f"{type(error).__name__}: {error}"
-    result.turns = [turn for run in runs for turn in run.turns.values()]
+    result.turns = [turn for run in runs for turn in run.turns]
     return result
 
 

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_count, needs_extra
 from iter_plugins.evaluation.attempts import attempt, background_loop, check_agent
 from iter_plugins.evaluation.scores import Ask, RunSummary, Scores, score
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 from iter_plugins.runs.questions import Question, read_questions
 from iter_plugins.runs.run_files import run_file_of, trajectory_of
 
@@ -124,7 +124,7 @@ def _run_all(
 ) -> None:
     def one(name: str, question: Question) -> str | None:
         result = attempt(agents[name], question.text, loop)
-        run = Trajectory(question.id, question.text, result.turns, result.answer)
+        run = Run(question.id, question.text, result.turns, result.answer)
         run.gold = question.answer or None
         folders[name].save(question, run_file_of(run, result.tokens, result.error))
         if result.error:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from iter_plugins.core.profile import CONTEXT_WEIGHT, LEXICAL_WEIGHT
-from iter_plugins.core.session import Session
 from iter_plugins.index.index import Index
 from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall
 from iter_plugins.runs.recorded import RecordedRun
@@ -35,7 +34,8 @@ def play(searcher: Searcher, run: RecordedRun) -> Results:
 def simulate(searcher: Searcher, run: RecordedRun) -> None:
     """Log a run in which a reader opens, after each search, the best evidence not yet read."""
     unread, shown = list(run.evidence), list[str]()
-    with Session(searcher._ranker, run.question, simulated=True) as session:
+    with searcher.session(run.question) as session:
+        session.next_call().run.simulated = True
         for step in run.searches:
             result = session.search(step.query, reasoning=step.reasoning or "")
             ranked = sorted([*result.hits, *result.already_seen], key=lambda hit: -hit.score)
@@ -85,7 +85,7 @@ def replay(
     """Plain dense search, each part alone, and the default with `options` applied."""
     options = dict(options or {})
     default = Searcher(index, k, **options)
-    profile = default._ranker.profile
+    profile = default.pipeline.profile
     plain = without_history(index)
     hidden = {"repeats": "hide"}
     question = {"context_weight": profile.context_weight or CONTEXT_WEIGHT}

@@ -10,19 +10,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import openai
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from iter_plugins.core.agents import AgentRun, Follower
+from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import ModelError, check_count
 from iter_plugins.core.passages import well_formed
-from iter_plugins.core.ranking import Ranker
-from iter_plugins.core.run import Place
-from iter_plugins.core.tools import ERROR_PREFIX, DocumentArguments, SearchArguments, Tools, ids_in
 from iter_plugins.evaluation.attempts import Attempt
+from iter_plugins.history.context import CallContext
+from iter_plugins.history.guessing import ERROR_PREFIX, ids_in
+from iter_plugins.history.reader import TranscriptReader
 from iter_plugins.history.reasoning import REASONING_FIELDS, reasoning_in, split_thinking, text_in
-from iter_plugins.history.transcript import Call, Step, Transcript
+from iter_plugins.history.transcript import Call, Reply, Transcript
+from iter_plugins.searcher import Searcher
+from iter_plugins.tools.arguments import DocumentArguments, SearchArguments
+from iter_plugins.tools.toolset import Toolset
 
-_TOOLS = Tools()
+_TOOLS = Toolset()
 _SYSTEM = (
     "You answer questions from a knowledge base. Search it as often as you need, and read the "
     "passages that look useful with get_document. Before each tool call, say briefly what you "
@@ -55,7 +58,7 @@ _OFFERED = [
 
 @dataclass
 class ResearchAgent:
-    ranker: Ranker
+    searcher: Searcher
     client: openai.OpenAI
     model: str
     max_turns: int = 50
@@ -65,13 +68,16 @@ class ResearchAgent:
 
     def __post_init__(self) -> None:
         check_count("max_turns", self.max_turns)
-        self._follower = Follower(self.ranker)
-        self._follower.offers(_TOOLS)
+        self._tracker = self.searcher.tracker()
+        self._tracker.add_tools(_TOOLS.search_name, _TOOLS.document_name)
 
     def research(self, question: str, attempt: Attempt) -> None:
-        run = AgentRun(self._follower, uuid.uuid4().hex, question)
-        messages = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": question}]
-        transcript = Transcript(steps := list[Step]())
+        reader = TranscriptReader(self._tracker, uuid.uuid4().hex, question)
+        messages: list[Message] = [
+            {"role": "system", "content": _SYSTEM},
+            {"role": "user", "content": question},
+        ]
+        transcript = Transcript(replies := list[Reply]())
         for turn in range(1, self.max_turns + 1):
             reply, is_last = self._reply(messages, attempt, is_last=turn == self.max_turns)
             thinking, text = split_thinking(text_in(reply.get("content")))
@@ -79,17 +85,17 @@ class ResearchAgent:
             text = _CALL_IN_TEXT.sub("", text).strip()
             kept = {key: reply[key] for key in REASONING_FIELDS if isinstance(reply.get(key), str)}
             reasoning = reasoning_in(reply.get("content"), reply, calls_tools=bool(calls))
-            reasoning = _CALL_IN_TEXT.sub("", reasoning).strip()
-            steps.append(Step(str(turn), reasoning, calls))
+            reasoning = _CALL_IN_TEXT.sub("", reasoning)
+            replies.append(Reply(str(turn), reasoning.strip, calls))
             if text and not calls:
                 attempt.answer = well_formed(text)
-                run.finish(attempt.answer, transcript)
+                reader.finish(attempt.answer, transcript)
                 return
             if is_last:
                 return
             messages.append(_assistant(text, calls) | (kept or _as_reasoning(thinking)))
             for position, call in enumerate(calls):
-                call.output = _result_of(call, run.place(transcript, position))
+                _answer(call, self.searcher, reader.context(transcript, position))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": call.output})
             if not calls:
                 messages.append({"role": "user", "content": _GO_ON})
@@ -173,18 +179,20 @@ def _as_reasoning(thinking: str) -> Message:
     return {"reasoning_content": thinking} if thinking else {}
 
 
-def _result_of(call: Call, place: Place) -> str:
-    try:
-        if call.name == _TOOLS.search_name:
-            return _TOOLS.search(place, SearchArguments.model_validate(call.arguments).query)[0]
-        if call.name in (_TOOLS.document_name, "visit"):
-            wanted = DocumentArguments.model_validate(call.arguments)
-            return _TOOLS.read(place, wanted.docid, wanted.page)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        return f'{ERROR_PREFIX}"{problem["loc"][0]}": {problem["msg"]}. Give a JSON object.'
-    names = f"{_TOOLS.search_name} and {_TOOLS.document_name}"
-    return f"{ERROR_PREFIX}There is no tool {call.name!r}. The tools are {names}."
+def _answer(call: Call, searcher: Searcher, context: CallContext) -> None:
+    """Run the call, and give it its output."""
+    pipeline, arguments = searcher.pipeline, call.arguments
+    if call.name == _TOOLS.search_name:
+        result = run_blocking(
+            _TOOLS.search(pipeline, context, arguments, searcher.k, blocking=True)
+        )
+    elif call.name in (_TOOLS.document_name, "visit"):
+        result = run_blocking(_TOOLS.read(pipeline, context, arguments, blocking=True))
+    else:
+        names = f"{_TOOLS.search_name} and {_TOOLS.document_name}"
+        call.output = f"{ERROR_PREFIX}There is no tool {call.name!r}. The tools are {names}."
+        return
+    call.output, call.record = result.text, result.record
 
 
 def _shorten(messages: list[Message]) -> bool:

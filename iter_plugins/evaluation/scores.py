@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from iter_plugins.history.reasoning import split_thinking
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, results_of
 from iter_plugins.runs.questions import Question, normalised
 from iter_plugins.runs.statistics import Estimate, mcnemar, mean_by_group
@@ -34,7 +34,7 @@ class RunSummary:
     tokens: int | None
 
     @classmethod
-    def of(cls, run: Trajectory, tokens: int | None) -> RunSummary:
+    def of(cls, run: Run, tokens: int | None) -> RunSummary:
         return cls(run.answer, results_of(run), [visit.id for visit in run.visits], tokens)
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
+
+from iter_plugins.core.filters import FilterSpec
 
 QUESTION_KEY = "iter_question"
 FILTER_KEY = "iter_filter"
@@ -12,13 +16,21 @@ QUESTION_FIELDS = ("question", "main_question", "input", "query", "task", "topic
 """Where a graph's or workflow's input usually holds the question."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
+    """A tool call."""
+
     id: str
     name: str
     arguments: Mapping[str, Any]
     output: str | None = None
     """What the model sees as its result. None while it runs, and if it failed."""
+    record: Mapping[str, Any] | None = None
+    """What a tool of ours put beside its output."""
+    filters: Sequence[FilterSpec] = ()
+    """While it runs: those of its run."""
+    searched: set[object] = field(default_factory=set)
+    """While it runs: the searches that were made for it."""
 
     def argument(self, name: str | None) -> Any:
         """The named argument, or else the first that can be a query or an id."""
@@ -37,11 +49,12 @@ class Call:
 
 
 @dataclass
-class Step:
-    """One reply of the model."""
+class Reply:
+    """One reply of the model. It becomes a turn of the run."""
 
     id: str
-    reasoning: str
+    reasoning: Callable[[], str]
+    """Called once for each reply, not once for each search."""
     calls: Sequence[Call] = ()
     watched: bool = True
     """False if it was made before this process or invocation took the run over."""
@@ -49,18 +62,37 @@ class Step:
 
 @dataclass
 class Transcript:
-    steps: Sequence[Step]
+    replies: Sequence[Reply]
     """What the model sees since the question, ending with the reply that it has just made."""
     shows_question: bool = True
     """False once trimming or a summary has removed the question."""
-    earlier_outputs: Sequence[str] = ()
-    """What tools returned for earlier questions of the same conversation."""
+    earlier_calls: Sequence[Call] = ()
+    """Those made for earlier questions of the same conversation."""
 
 
-def belongs_elsewhere(query: str, own: Iterable[Call], running: Iterable[Call]) -> bool:
-    """A long-lived worker keeps the context of the run that started it, whoever it serves."""
+def queries_in(argument: object) -> Sequence[str]:
+    """The queries of a search call. Some models send their list as a JSON string."""
+    if isinstance(argument, str) and argument.startswith('["'):
+        with suppress(ValueError):
+            argument = json.loads(argument)
+    return argument if isinstance(argument, list) else [argument]  # type: ignore[list-item]
 
-    def holds(call: Call) -> bool:
-        return call.argument_holding(query) is not None
 
-    return not any(map(holds, own)) and any(map(holds, running))
+def rival_calls(
+    query: str, retriever: object, own: Sequence[Call], running: Sequence[Call]
+) -> list[Call]:
+    """The calls of other runs that a search may really be for. Ask once for each search.
+
+    A long-lived worker keeps the context of the run that started it, whoever it serves. It gives
+    itself away by searching for another call's argument, or for its own call's a second time.
+    """
+    others = [call for call in running if call not in own and call.argument_holding(query)]
+    asking = [call for call in own if call.argument_holding(query)]
+    if not asking:
+        return others
+    search = (retriever, query)
+    if search not in asking[0].searched:
+        asking[0].searched.add(search)
+        return []
+    waiting = [call for call in others if search not in call.searched]
+    return [call for call in waiting if list(call.filters) != list(asking[0].filters)]

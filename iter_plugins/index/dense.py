@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import faiss
 import numpy as np
 
-from iter_plugins.core.source import Vectors
+from iter_plugins.core.vectors import Vectors
 from iter_plugins.index import structures
 from iter_plugins.index.checksum import checksum
-from iter_plugins.index.store import Rows, Store, among
+from iter_plugins.index.store import Rows, Store, among, best_rows
 
 _RESCORED = 110
 _FEW_ROWS = 2_000
@@ -80,25 +80,32 @@ class DenseIndex:
         for old in set(self._folder.glob("*.faiss")) - {path}:
             old.unlink()
 
-    def search(self, store: Store, vector: Vectors, limit: int, allowed: Rows | None) -> Rows:
-        """The rows of the best passages, best first."""
+    def search(
+        self, store: Store, vector: Vectors, limit: int, allowed: Rows | None, skipped: Rows
+    ) -> Rows:
+        """The rows of the best passages, best first, as `best_rows` picks them."""
         assert self._build is not None
         size = self._faiss.ntotal
         usable = store.count() if allowed is None else len(allowed)
         pool = limit if self._build.structure == "exact" else max(_RESCORED, 2 * limit)
         widening = size / max(usable, 1)
         widest = _WIDEST_ON_GPU if self._is_on_gpu() else _WIDEST
-        while usable > (0 if allowed is None else _FEW_ROWS) and pool * widening <= widest:
-            width = math.ceil(pool * widening)
+        depth = pool + len(skipped)
+        while usable > (0 if allowed is None else _FEW_ROWS) and depth * widening <= widest:
+            width = math.ceil(depth * widening)
             rows = structures.nearest(self._faiss, self._padded(vector[None]), width, widening)
             rows = rows[rows >= 0] if allowed is None else rows[among(rows, allowed)]
-            rows, vectors = store.vectors(rows[: 4 * pool].tolist())
-            if len(rows) >= min(usable, max(limit, pool // 2)):
-                return rows[np.argsort(-(vectors @ vector), kind="stable")[:limit]]
+            # Some of the rows may have been removed since the build.
+            spare = 1 if size == store.count() else 4
+            rows, vectors = store.vectors(best_rows(rows, spare * pool, skipped).tolist())
+            enough = min(usable - len(skipped), max(limit, pool // 2))
+            if np.count_nonzero(~among(rows, skipped)) >= enough:
+                return best_rows(
+                    rows[np.argsort(-(vectors @ vector), kind="stable")], limit, skipped
+                )
             widening *= 4
-        return _scan(
-            store, vector, limit, store.rows_matching(None) if allowed is None else allowed
-        )
+        rows = store.rows_matching(None) if allowed is None else allowed
+        return best_rows(_scan(store, vector, limit + len(skipped), rows), limit, skipped)
 
     def _suits(self, build: Build | None, store: Store) -> bool:
         """False once the corpus has outgrown the build, or a quarter of it has been removed."""

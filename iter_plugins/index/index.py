@@ -16,18 +16,19 @@ from typing import Any, Self
 from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice
 from iter_plugins.core.lines import located
+from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import Passage, as_id, as_passage
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Encoder, unit
+from iter_plugins.core.vectors import unit
+from iter_plugins.encoders.base import Encoder
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.server import EmbeddingServer
-from iter_plugins.index.reader import DATABASE, Reader
+from iter_plugins.index.reader import Reader
 from iter_plugins.index.store import Entry, Store
-from iter_plugins.index.writer import Changes, Writer, writing
+from iter_plugins.index.writer import Changes, Writer, entry_of, writing
 from iter_plugins.ingest.files import Fields, StagedRecords, read_records
-from iter_plugins.ingest.records import Record, VectorsOrFile, checked_vectors, entry_of
+from iter_plugins.ingest.records import Record, VectorsOrFile, checked_vectors
 from iter_plugins.ingest.splitting import Splitter, joined
-from iter_plugins.sources.index import IndexSource
 
 BATCH_SIZE = 512
 _Path = str | os.PathLike[str]
@@ -57,8 +58,8 @@ class Index:
             )
         self._device, self._runtime = device, runtime
         self._wait = wait
-        self._reader = Reader(self.path)
-        stored = self._reader.settings.get("server")
+        self.reader = Reader(self.path)
+        stored = self.reader.settings.get("server")
         self._server = server or (EmbeddingServer(**stored) if stored else None)
         if server is not None and server.model != self.model:
             raise InputError(f"The index needs a server of {self.model}, not of {server.model}.")
@@ -113,7 +114,7 @@ class Index:
             settings["server"] = model.without_key()
         Store.create(folder / DATABASE, settings, dimension)
         index = cls(folder, device=device, runtime=runtime)
-        index._encoder = encoder
+        index.encoder = encoder
         if path is None:
             weakref.finalize(index, shutil.rmtree, folder, ignore_errors=True)
         return index
@@ -138,11 +139,11 @@ class Index:
 
     @property
     def model(self) -> str:
-        return str(self._reader.settings["model"])
+        return str(self.reader.settings["model"])
 
     @property
     def revision(self) -> str:
-        return str(self._reader.settings["revision"])
+        return str(self.reader.settings["revision"])
 
     def add(
         self,
@@ -211,7 +212,7 @@ class Index:
 
     def get(self, id: str) -> Passage | None:
         """The passage, or the whole of a document that was split."""
-        with self._reader.snapshot() as store:
+        with self.reader.snapshot() as store:
             passage = store.passage(as_id(id))
             pieces = [] if passage else store.pieces(as_id(id))
         return joined(pieces) if pieces else passage
@@ -226,7 +227,7 @@ class Index:
 
     def close(self) -> None:
         """Release the files and the memory now, without waiting for garbage collection."""
-        self._reader.close()
+        self.reader.close()
 
     def __enter__(self) -> Self:
         return self
@@ -235,25 +236,25 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
-        with self._reader.snapshot() as store:
+        with self.reader.snapshot() as store:
             return store.count()
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, model={self.model!r})"
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        profile = Profile.from_stored(self._reader.settings["profile"])
+    def encoder(self) -> Encoder:
+        profile = Profile.from_stored(self.reader.settings["profile"])
         return load_encoder(
             self._server or self.model, self.revision, profile, self._device, self._runtime
         )
 
     @cached_property
     def _splitter(self) -> Splitter:
-        return Splitter(self._encoder)
+        return Splitter(self.encoder)
 
     def _checked(self, vectors: VectorsOrFile | None, count: int) -> Any:
-        dimension = self._reader.settings["dimension"]
+        dimension = self.reader.settings["dimension"]
         return None if vectors is None else checked_vectors(vectors, count, dimension)
 
     def _store(
@@ -276,12 +277,13 @@ class Index:
         return [entry_of(piece, document, record.origin) for piece in pieces]
 
     def _writing(self) -> AbstractContextManager[Writer]:
-        return writing(self.path, lambda texts: self._encoder.encode_passages(texts), self._wait)
+        return writing(self.path, lambda texts: self.encoder.encode_passages(texts), self._wait)
 
-    def _as_source(self, query_model: _Path | None = None) -> IndexSource:
-        query_model = query_model or next(reversed(self._query_models()), self.model)
+    def query_encoder(self, query_model: _Path | None = None) -> Encoder:
+        """That of `query_model`, else the one that `learn` adopted, else the index's own."""
+        query_model = query_model or next(reversed(self.query_models()), self.model)
         if str(query_model) == self.model:
-            return IndexSource(self._reader, self.get, self._encoder)
+            return self.encoder
         encoder = load_encoder(query_model, device=self._device, runtime=self._runtime)
         if self.revision not in (encoder.profile.passage_revision, encoder.revision):
             raise ModelError(
@@ -289,14 +291,14 @@ class Index:
                 f"({self.model} at {self.revision}). Train one with `iter-plugins train --index`, "
                 "or build a new index with this model."
             )
-        return IndexSource(self._reader, self.get, encoder)
+        return encoder
 
-    def _query_models(self) -> list[Path]:
+    def query_models(self) -> list[Path]:
         """Those that `learn` has adopted, oldest first."""
-        with self._reader.snapshot() as store:
+        with self.reader.snapshot() as store:
             return [self.path / name for name in store.settings().get("query_models", [])]
 
-    def _set_query_models(self, folders: Sequence[Path]) -> None:
+    def set_query_models(self, folders: Sequence[Path]) -> None:
         names = [folder.relative_to(self.path).as_posix() for folder in folders]
         with self._writing() as writer, writer.store.transaction(write=True):
             writer.store.save_settings(writer.store.settings() | {"query_models": names})

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tantivy
 from tantivy import Occur, Query
 
-from iter_plugins.core.source import Request
+from iter_plugins.core.words import ANALYZER
 from iter_plugins.index.checksum import checksum
 from iter_plugins.index.store import Store, Version
-from iter_plugins.index.terms import ANALYZER, weighted_terms
 
 _TITLE_BOOST = 0.25
 _SCHEMA = (
@@ -25,12 +24,12 @@ _SCHEMA = (
 )
 
 
-def lexical_query(request: Request) -> Query:
+def lexical_query(terms: Mapping[str, float]) -> Query:
     """Built from terms, never parsed, so the user's text cannot act as search syntax."""
     return Query.boolean_query(
         [
             (Occur.Should, Query.boost_query(Query.term_query(_SCHEMA, name, term, "freq"), w * by))
-            for term, w in weighted_terms(request).items()
+            for term, w in terms.items()
             for name, by in (("text", 1.0), ("title", _TITLE_BOOST))
         ]
     )

@@ -1,9 +1,9 @@
-"""Searching an index folder: dense and lexical candidates, fused, from one state of the store."""
+"""Searching an index folder: dense and lexical candidates from one state of the store."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,9 +13,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from iter_plugins.core.errors import StorageError
-from iter_plugins.core.passages import Hit
-from iter_plugins.core.source import Request, Vectors
-from iter_plugins.index.store import Rows, Store, Version, among
+from iter_plugins.core.filters import Filter
+from iter_plugins.core.names import DATABASE
+from iter_plugins.core.passages import START_KEY, Passage, PassageKey
+from iter_plugins.core.vectors import Vectors
+from iter_plugins.history.run import RunCache
+from iter_plugins.index.store import Rows, Store, Version, among, best_rows
 
 if TYPE_CHECKING:
     from tantivy import Query
@@ -23,10 +26,10 @@ if TYPE_CHECKING:
     from iter_plugins.index.dense import DenseIndex
     from iter_plugins.index.lexical import LexicalIndex
 
-DATABASE = "passages.sqlite"
 WRITE_LOCK = "write.lock"
-_DEPTH = 40
 _FEW_ROWS = 2_000
+Match = tuple[Passage, dict[str, float]]
+"""A passage with its named scores."""
 
 
 class Reader:
@@ -52,50 +55,68 @@ class Reader:
             vars(self).pop("_dense", None)
             vars(self).pop("_lexical", None)
 
-    def search(self, vector: Vectors, request: Request, limit: int) -> list[Hit]:
+    def pieces(self, document: str) -> list[Passage]:
+        with self.snapshot() as store:
+            return sorted(store.pieces(document), key=lambda piece: piece.metadata[START_KEY])
+
+    def search(
+        self,
+        vector: Vectors | None,
+        terms: Mapping[str, float],
+        limit: int,
+        rule: Filter | None = None,
+        withheld: Set[PassageKey] = frozenset(),
+        cache: RunCache | None = None,
+    ) -> list[Match]:
+        """The best passages by vector and the best by terms, each with both scores.
+
+        Either kind has `limit` that are not withheld. Withheld ones are read only if they are
+        among the best `limit` of all, so the work does not grow with a run.
+        """
         with self._lock:
-            if request.lexical_weight:
+            if terms:
                 self._refresh_lexical()
             with self.snapshot() as store:
                 self._refresh_dense(store)
-                return self._search(store, vector, request, limit)
+                allowed = None if rule is None else self._rows_matching(rule)
+                skipped = _rows_of(store, withheld, {} if cache is None else cache)
+                scores: dict[int, dict[str, float]] = {}
+                if vector is not None:
+                    rows = self._dense.search(store, vector, limit, allowed, skipped)
+                    scores = {row: {} for row in rows.tolist()}
+                if terms:
+                    self._add_lexical(scores, terms, limit, allowed, skipped)
+                if vector is not None and scores:
+                    rows, vectors = store.vectors(list(scores))
+                    mean = float(self._mean @ vector)
+                    for row, dense in zip(rows.tolist(), (vectors @ vector).tolist(), strict=True):
+                        scores[row] |= {"dense": dense, "dense_mean": mean}
+                passages = store.passages(list(scores))
+        return [(passages[row], named) for row, named in scores.items() if row in passages]
 
-    def search_words(self, request: Request, limit: int) -> list[Hit]:
+    def _add_lexical(
+        self,
+        scores: dict[int, dict[str, float]],
+        terms: Mapping[str, float],
+        limit: int,
+        allowed: Rows | None,
+        skipped: Rows,
+    ) -> None:
         from iter_plugins.index.lexical import lexical_query
 
-        with self._lock:
-            self._refresh_lexical()
-            with self.snapshot() as store:
-                allowed = None if request.filter is None else store.rows_matching(request.filter)
-                scores = self._best_lexical(lexical_query(request), limit, allowed)
-                passages = store.passages(list(scores))
-        return [Hit(**vars(passages[row]), score=s) for row, s in scores.items() if row in passages]
-
-    def _search(self, store: Store, vector: Vectors, request: Request, limit: int) -> list[Hit]:
-        allowed = None if request.filter is None else self._rows_matching(request.filter)
-        depth = limit + _DEPTH if request.lexical_weight else limit
-        candidates = self._dense.search(store, vector, depth, allowed).tolist()
-        bm25: dict[int, float] = {}
-        if request.lexical_weight and candidates:
-            from iter_plugins.index.lexical import lexical_query
-
-            query = lexical_query(request)
-            bm25 = self._best_lexical(query, depth, allowed)
-            # Both scores are exact for every candidate: filling in zeros costs recall.
-            missing = [row for row in candidates if row not in bm25]
-            bm25 |= self._lexical.search(query, len(missing), missing)
-        rows, vectors = store.vectors([*candidates, *bm25])
-        if not len(rows):
-            return []
-        scores = vectors @ vector
-        if any(bm25.values()):
-            # Models differ in how far apart their cosines lie, so BM25 is scaled to that spread.
-            spread = max(float(scores.max() - self._mean @ vector), 0.01)
-            lexical = np.array([bm25.get(row, 0.0) for row in rows.tolist()])
-            scores = scores + request.lexical_weight * spread * lexical / max(bm25.values())
-        best = np.argsort(-scores, kind="stable")[:limit]
-        passages = store.passages(rows[best].tolist())
-        return [Hit(**vars(passages[int(rows[i])]), score=float(scores[i])) for i in best]
+        query = lexical_query(terms)
+        # Most of what a run has seen is far from this query, so a narrow search comes first.
+        for depth in dict.fromkeys([limit + min(len(skipped), 2 * limit), limit + len(skipped)]):
+            found = self._best_lexical(query, depth, allowed)
+            rows = best_rows(np.fromiter(found, np.int64, len(found)), limit, skipped)
+            if len(found) < depth or np.count_nonzero(~among(rows, skipped)) >= limit:
+                break
+        bm25 = {row: found[row] for row in rows.tolist()}
+        # Both scores are exact for every candidate: filling in zeros costs recall.
+        missing = [row for row in scores if row not in bm25]
+        bm25 |= dict.fromkeys(missing, 0.0) | self._lexical.search(query, len(missing), missing)
+        for row, score in bm25.items():
+            scores.setdefault(row, {})["bm25"] = score
 
     def _best_lexical(self, query: Query, depth: int, allowed: Rows | None) -> dict[int, float]:
         if allowed is None:
@@ -149,6 +170,17 @@ class Reader:
         from iter_plugins.index.lexical import LexicalIndex
 
         return LexicalIndex(self._folder / "lexical", self.settings["id"])
+
+
+def _rows_of(store: Store, keys: Set[PassageKey], cache: RunCache) -> Rows:
+    """In ascending order. Each is looked up once for each run and state of the store."""
+    version, known = cache.get(store.path, (None, {}))
+    if version != store.version():
+        cache[store.path] = (store.version(), known := {})
+    if missing := keys - known.keys():
+        known |= store.rows_of(missing)
+    rows = np.sort(np.fromiter(map(known.__getitem__, keys), np.int64, len(keys)))
+    return rows[rows > 0]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from iter_plugins.core.errors import StorageError
 from iter_plugins.core.filters import Combination, Filter, field_values
-from iter_plugins.core.passages import Passage
-from iter_plugins.core.source import Vectors
+from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.core.vectors import Vectors
 
 INDEX_VERSION = 1
 Rows = NDArray[np.int64]
@@ -149,6 +149,13 @@ class Store:
     def pieces(self, document: str) -> list[Passage]:
         return [passage for _, passage in self._passages("document = ?", document)]
 
+    def rows_of(self, keys: Collection[PassageKey]) -> dict[PassageKey, int]:
+        """0 for a passage that is gone or has changed."""
+        query = f"SELECT row, id, digest FROM passages WHERE id {_AMONG}"
+        found = self._db.execute(query, [json.dumps([passage_id for passage_id, _ in keys])])
+        rows = {(key, known): row for row, key, digest in found for known in (digest, "")}
+        return {key: rows.get(key, 0) for key in keys}
+
     def entries_of(self, ids: Sequence[str]) -> dict[int, Entry]:
         """The stored passages that have one of these ids, or were split from one."""
         found = self._db.execute(
@@ -235,9 +242,10 @@ class Store:
             self._set_info("count", self.count() + sign * len(vectors))
 
     def _passages(self, condition: str, value: object) -> Iterator[tuple[int, Passage]]:
-        query = f"SELECT row, id, title, text, metadata FROM passages WHERE {condition}"
-        for row, passage_id, title, text, metadata in self._db.execute(query, [value]):
-            yield row, Passage(id=passage_id, title=title, text=text, metadata=json.loads(metadata))
+        query = f"SELECT row, id, title, text, metadata, digest FROM passages WHERE {condition}"
+        for row, key, title, text, metadata, digest in self._db.execute(query, [value]):
+            fields = json.loads(metadata) if metadata != "{}" else {}
+            yield row, Passage(id=key, title=title, text=text, metadata=fields, text_digest=digest)
 
     def _rows(self, query: str, values: Sequence[object]) -> Rows:
         # One string instead of a tuple for each row: several times faster on large results.
@@ -252,9 +260,18 @@ class Store:
 
 
 def among(rows: Rows, ascending: Rows) -> NDArray[np.bool_]:
-    """Which rows are in a sorted, non-empty array. Unlike np.isin, it does not read all of it."""
+    """Which rows are in a sorted array. Unlike np.isin, it does not read all of it."""
+    if not len(ascending):
+        return np.zeros(len(rows), bool)
     found: NDArray[np.bool_] = ascending[np.searchsorted(ascending, rows) % len(ascending)] == rows
     return found
+
+
+def best_rows(ranked: Rows, limit: int, skipped: Rows) -> Rows:
+    """The first `limit` rows, and as many more as it takes to have `limit` that are not skipped."""
+    is_new = ~among(ranked, skipped)
+    best: Rows = ranked[(is_new & (is_new.cumsum() <= limit)) | (np.arange(len(ranked)) < limit)]
+    return best
 
 
 def _fields(entry: Entry, row: int | None) -> Iterable[tuple[object, ...]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import faiss
 
-from iter_plugins.core.source import Vectors
+from iter_plugins.core.vectors import Vectors
 
 # Past this, a scan of float32 vectors also pushes the encoder out of the CPU's cache.
 _COMPRESSED_FROM = 10_000

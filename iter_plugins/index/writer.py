@@ -13,10 +13,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from iter_plugins.core.errors import StorageError
-from iter_plugins.core.passages import Passage
-from iter_plugins.core.source import Vectors
-from iter_plugins.index.reader import DATABASE, WRITE_LOCK, updating
+from iter_plugins.core.names import DATABASE
+from iter_plugins.core.passages import Passage, digest
+from iter_plugins.core.vectors import Vectors
+from iter_plugins.index.reader import WRITE_LOCK, updating
 from iter_plugins.index.store import Entry, Store
+from iter_plugins.ingest.records import metadata_json
 
 _REFRESH_SECONDS = 30
 
@@ -110,6 +112,11 @@ class Writer:
         with self.store.transaction(), updating(self.store.path.parent):
             self._lexical.update(self.store)
         self._refreshed = time.monotonic()
+
+
+def entry_of(passage: Passage, document: str | None = None, origin: str | None = None) -> Entry:
+    encoded, metadata = digest(passage.titled_text), metadata_json(passage)
+    return Entry(passage.id, document, origin, encoded, metadata, passage.title, passage.text)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.lines import json_lines, located
+from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import ID_FIELDS, TEXT_FIELDS, Passage, as_passage
-from iter_plugins.index.reader import DATABASE
 from iter_plugins.ingest import documents, tables
 from iter_plugins.ingest.records import Record, metadata_json
 

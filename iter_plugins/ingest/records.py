@@ -16,8 +16,7 @@ from numpy.typing import ArrayLike
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_DOCUMENT_CHARS, MAX_PASSAGE_CHARS
-from iter_plugins.core.passages import Passage, content_id, digest, well_formed
-from iter_plugins.index.store import Entry
+from iter_plugins.core.passages import Passage, content_id, well_formed
 
 VectorsOrFile = ArrayLike | os.PathLike[str]
 
@@ -40,11 +39,6 @@ class Record:
         passage = replace(passage, metadata=json.loads(metadata_json(passage)))
         origin = origin and well_formed(origin)
         return cls(replace(passage, id=passage.id or content_id(passage)), split, origin)
-
-
-def entry_of(passage: Passage, document: str | None = None, origin: str | None = None) -> Entry:
-    encoded, metadata = digest(passage.titled_text), metadata_json(passage)
-    return Entry(passage.id, document, origin, encoded, metadata, passage.title, passage.text)
 
 
 def metadata_json(passage: Passage) -> str:

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from iter_plugins.core.passages import Passage
-from iter_plugins.core.source import Encoder
-from iter_plugins.core.tools import DOCUMENT_KEY
-
-START_KEY = "start_index"
+from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY, Passage
+from iter_plugins.encoders.base import Encoder
 
 
 class Splitter:

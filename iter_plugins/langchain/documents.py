@@ -5,7 +5,6 @@ from __future__ import annotations
 from langchain_core.documents import Document
 
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.sources.wrapped import StoreHit
 
 
 def passage_of(document: Document) -> Passage:
@@ -19,7 +18,7 @@ def passage_of(document: Document) -> Passage:
 
 
 def document_of(hit: Hit) -> Document:
-    if isinstance(hit, StoreHit):
+    if isinstance(hit.original, Document):
         return Document(hit.text, id=hit.id, metadata=hit.metadata)
     ours = {"score": hit.score} | ({"title": hit.title} if hit.title else {})
     return Document(hit.text, id=hit.id, metadata=ours | hit.metadata)

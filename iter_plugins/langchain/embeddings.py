@@ -18,11 +18,11 @@ class IterEmbeddings(Embeddings):
         revision: str | None = None,
         device: str | None = None,
     ) -> None:
-        self._encoder = load_encoder(model, revision, device=device)
+        self.encoder = load_encoder(model, revision, device=device)
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        return list(self._encoder.encode_passages(texts).tolist()) if texts else []
+        return list(self.encoder.encode_passages(texts).tolist()) if texts else []
 
     def embed_query(self, text: str) -> list[float]:
-        query = format_query(self._encoder.profile, self._encoder.tokens, text)
-        return list(self._encoder.encode_queries([query])[0].tolist())
+        query = format_query(self.encoder.profile, self.encoder.tokens, text)
+        return list(self.encoder.encode_queries([query])[0].tolist())

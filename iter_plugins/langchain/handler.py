@@ -16,12 +16,15 @@ from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
+from iter_plugins.core.filters import all_of
+from iter_plugins.history.reader import Tracker
 from iter_plugins.history.transcript import Call
 from iter_plugins.langchain import messages as reading
-from iter_plugins.langchain.locate import Locator
-from iter_plugins.langchain.tree import Kind, Node, tree
+from iter_plugins.langchain.locate import locate, model_answered
+from iter_plugins.langchain.run_filters import inherit_filters, remember_for_resume
+from iter_plugins.langchain.tree import Kind, TraceNode, tree
 
-_locators: weakref.WeakSet[Locator] = weakref.WeakSet()
+_trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
@@ -32,12 +35,14 @@ class IterCallbackHandler(BaseCallbackHandler):
     """
 
     run_inline = True
-    _automatic = False
+    is_automatic = False
 
     def _start(self, run_id: UUID, kind: Kind, event: dict[str, Any], **details: Any) -> None:
-        if _locators:
-            metadata = event.get("metadata") or {}
-            tree.start(run_id, event.get("parent_run_id"), kind, metadata=metadata, **details)
+        if _trackers:
+            parent_id, metadata = event.get("parent_run_id"), event.get("metadata") or {}
+            node = TraceNode(run_id, tree.get(parent_id), kind, metadata=metadata, **details)
+            inherit_filters(node, parent_id)
+            tree.start(node)
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **event: Any) -> None:
         is_node = any(tag.startswith("graph:step:") for tag in event.get("tags") or ())
@@ -73,9 +78,12 @@ class IterCallbackHandler(BaseCallbackHandler):
         if reply.tool_calls:
             for scope in model.ancestors():
                 scope.remember(messages, reply)
+            if model.filters and reply.id and "thread_id" in model.metadata:
+                remember_for_resume(reading.reply_id(reply), model.filters)
         else:
-            for locator in _logging_locators():
-                locator.model_answered(model, messages, reading.answer_of(reply))
+            for tracker in _living_trackers():
+                if tracker.is_logged:
+                    model_answered(tracker, model, messages, reading.answer_of(reply))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **event: Any) -> None:
         try:
@@ -87,17 +95,17 @@ class IterCallbackHandler(BaseCallbackHandler):
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **event: Any) -> None:
         node = tree.end(run_id)
-        if node is None or not node.runs or "__interrupt__" in reading.state_values(outputs):
+        if node is None or not node.readers or "__interrupt__" in reading.state_values(outputs):
             return
         answer = reading.answer_in(outputs)
         for reply in reading.messages_in(outputs)[-1:]:
             if isinstance(reply, AIMessage) and not reply.tool_calls:
                 answer = answer or reading.answer_of(reply)
         # With several runs here, the output does not say whose answer it is.
-        if answer and len({key for _, key in node.runs}) == 1:
-            for run in node.runs.values():
-                if not run.answered:
-                    run.finish(answer)
+        if answer and len({key for _, key in node.readers}) == 1:
+            for reader in node.readers.values():
+                if reader.run.answer is None:
+                    reader.finish(answer)
 
     def _end(self, outcome: Any, *, run_id: UUID, **event: Any) -> None:
         tree.end(run_id)
@@ -106,13 +114,13 @@ class IterCallbackHandler(BaseCallbackHandler):
     on_retriever_end = on_retriever_error = _end  # type: ignore[assignment]
 
 
-def register(locator: Locator) -> None:
+def register(tracker: Tracker) -> None:
     """Follow runs for as long as this retriever lives."""
     with _lock:
-        _locators.add(locator)
-        if locator.auto_attach:
+        _trackers.add(tracker)
+        if tracker.auto_attach:
             _attach_to_process()
-    weakref.finalize(locator, _forget_runs_if_unused)
+    weakref.finalize(tracker, _forget_runs_if_unused)
 
 
 @cache
@@ -121,35 +129,34 @@ def _attach_to_process() -> None:
     handler = IterCallbackHandler()
     everywhere = ContextVar[Any]("iter_plugins_handler", default=handler)
     register_configure_hook(everywhere, inheritable=True, handle_class=IterCallbackHandler)
-    handler._automatic = True
+    handler.is_automatic = True
 
 
 def was_passed(handlers: list[BaseCallbackHandler]) -> bool:
     """Whether the user put a handler of ours on this run."""
-    return any(isinstance(h, IterCallbackHandler) and not h._automatic for h in handlers)
+    return any(isinstance(h, IterCallbackHandler) and not h.is_automatic for h in handlers)
 
 
-def _tool_succeeded(node: Node, output: Any) -> None:
+def _tool_succeeded(node: TraceNode, output: Any) -> None:
     assert node.call is not None
     text = (output.text or str(output.content)) if isinstance(output, ToolMessage) else str(output)
     if node.parent is not None and node.parent.actions:
         node.parent.observations.append(text)
-    for locator in _living_locators():
-        if node.call.name in locator.follower.users_visit_tools:
-            locator.locate(node, ensure_config().get("configurable", {}))
-    for run, place in node.places.values():
-        run.call_ended(place, node.call, text)
+    node.call.output = text
+    if isinstance(artifact := getattr(output, "artifact", None), dict):
+        node.call.record = artifact.get(reading.ARTIFACT_KEY)
+    for tracker in _living_trackers():
+        if node.call.name in tracker.users_visit_tools:
+            locate(tracker, node, ensure_config().get("configurable", {}))
+    for reader, context in node.contexts.values():
+        reader.call_ended(context.within(all_of(*node.filters)), node.call)
 
 
-def _living_locators() -> list[Locator]:
+def _living_trackers() -> list[Tracker]:
     with _lock:
-        return list(_locators)
-
-
-def _logging_locators() -> list[Locator]:
-    return [locator for locator in _living_locators() if locator.follower.ranker.log]
+        return list(_trackers)
 
 
 def _forget_runs_if_unused() -> None:
-    if not any(True for _ in _locators):
+    if not any(True for _ in _trackers):
         tree.clear()

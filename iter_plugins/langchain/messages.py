@@ -4,34 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
-    HumanMessage,
     ToolMessage,
     convert_to_messages,
 )
 
 from iter_plugins.core.passages import digest
 from iter_plugins.history.reasoning import reasoning_in, split_thinking
-from iter_plugins.history.transcript import QUESTION_FIELDS, Call, Step, Transcript
+from iter_plugins.history.transcript import QUESTION_FIELDS, Call, Reply, Transcript
 
 ARTIFACT_KEY = "iter_plugins"
+# By name, as isinstance is slow on pydantic's classes and every search reads every message.
+_FROM_USER, _FROM_MODEL = ("human", "HumanMessageChunk"), ("ai", "AIMessageChunk")
+_digest_of = lru_cache(maxsize=4096)(digest)
 _ANSWER_KEYS = ("answer", "final_answer", "generation", "output", "structured_response")
 
 
-def latest_question(messages: Sequence[BaseMessage]) -> BaseMessage | None:
-    """Summaries and other messages that middleware injects are not the user's."""
+def latest_question(
+    messages: Sequence[BaseMessage], watched: Collection[str] = ()
+) -> BaseMessage | None:
+    """The user's latest message.
+
+    Not theirs are a summary, and a message that the graph added after a tool call of the same
+    invocation (one of `watched`), such as a rewritten question.
+    """
+    question = None
     for message in reversed(messages):
-        if isinstance(message, HumanMessage) and "lc_source" not in message.additional_kwargs:
-            return message
-    return None
+        if message.type in _FROM_USER and "lc_source" not in message.additional_kwargs:
+            question = question or message
+        elif question is not None and isinstance(message, AIMessage):
+            if not (message.tool_calls and reply_id(message) in watched):
+                break
+            question = None
+    return question
 
 
-def step_id(reply: AIMessage) -> str:
-    return digest(reply.id or [reply.text, reply.tool_calls])
+def reply_id(reply: AIMessage) -> str:
+    return _digest_of(reply.id) if reply.id else digest([reply.text, reply.tool_calls])
 
 
 def calls_of(reply: AIMessage) -> list[Call]:
@@ -43,33 +57,31 @@ def answer_of(reply: AIMessage) -> str:
 
 
 def transcript_of(messages: Sequence[BaseMessage], watched: Collection[str]) -> Transcript:
-    question = latest_question(messages)
-    steps: list[Step] = []
-    earlier: list[str] = []
+    question = latest_question(messages, watched)
+    replies: list[Reply] = []
+    earlier: list[Call] = []
     for message in messages:
         if message is question:
-            earlier, steps = [call.output or "" for step in steps for call in step.calls], []
-        elif isinstance(message, AIMessage):
-            key = step_id(message)
-            steps.append(Step(key, _reasoning(message), calls_of(message), key in watched))
-        elif isinstance(message, ToolMessage) and steps and message.status != "error":
-            for call in steps[-1].calls:
-                if call.id == message.tool_call_id:
-                    call.output = message.text or str(message.content)
-    return Transcript(steps, question is not None, earlier)
+            earlier, replies = [call for reply in replies for call in reply.calls], []
+        elif message.type in _FROM_MODEL and isinstance(message, AIMessage):
+            key = reply_id(message)
+            replies.append(
+                Reply(key, partial(_reasoning, message), calls_of(message), key in watched)
+            )
+        elif isinstance(message, ToolMessage) and replies and message.status != "error":
+            waiting = [c for c in replies[-1].calls if c.id == message.tool_call_id]
+            for call in [c for c in waiting if c.output is None][:1] or waiting[:1]:
+                content = message.content
+                call.output = content if isinstance(content, str) else message.text or str(content)
+                if isinstance(message.artifact, dict):
+                    call.record = message.artifact.get(ARTIFACT_KEY)
+    return Transcript(replies, question is not None, earlier)
 
 
-def our_artifacts(messages: Sequence[BaseMessage]) -> list[Mapping[str, Any]]:
-    """What our search tool left in the transcript since the question, newest first."""
-    question = latest_question(messages)
-    found = []
-    for message in reversed(messages):
-        if message is question:
-            break
-        artifact = getattr(message, "artifact", None)
-        if isinstance(artifact, Mapping) and ARTIFACT_KEY in artifact:
-            found.append(artifact[ARTIFACT_KEY])
-    return found
+def our_records(transcript: Transcript) -> list[Mapping[str, Any]]:
+    """What our tools have left in the transcript since the question, newest first."""
+    records = [call.record for reply in transcript.replies for call in reply.calls]
+    return [record for record in reversed(records) if record and "run" in record]
 
 
 def state_values(state: Any) -> Mapping[str, Any]:

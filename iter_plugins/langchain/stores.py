@@ -13,14 +13,15 @@ from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.langchain.embeddings import IterEmbeddings
-from iter_plugins.sources.wrapped import StoreHit, WrappedSource, store_hit
+from iter_plugins.sources.base import Candidate
+from iter_plugins.sources.store import StoreSource, store_candidate
 
 _SIZE_FIELDS = ("k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results")
 
 
 def wrapped_source(
     store: object, search_kwargs: dict[str, Any], max_fetch: int
-) -> tuple[WrappedSource, int | None]:
+) -> tuple[StoreSource, int | None]:
     """The source, and the number of results that the user had set on it, if any."""
     if isinstance(store, VectorStore):
         return _over_store(store.as_retriever(), search_kwargs, max_fetch), None
@@ -33,7 +34,7 @@ def wrapped_source(
         )
     size_field = next((f for f in _SIZE_FIELDS if f in _fields_of(store)), None)
 
-    def fetch(text: str, vector: object, size: int) -> list[StoreHit]:
+    def fetch(text: str, vector: object, size: int) -> list[Candidate]:
         retriever, settings = store, search_kwargs
         if isinstance(store, BaseRetriever):
             if size_field:  # a copy, as other threads use the user's own
@@ -43,15 +44,15 @@ def wrapped_source(
         return _hits(retriever.invoke(text, **settings))
 
     k = getattr(store, size_field) if size_field else None
-    return WrappedSource(type(store).__name__, fetch, max_fetch), k
+    return StoreSource(type(store).__name__, fetch, max_fetch), k
 
 
 def _over_store(
     retriever: VectorStoreRetriever, settings: dict[str, Any], max_fetch: int
-) -> WrappedSource:
+) -> StoreSource:
     store = retriever.vectorstore
 
-    def fetch(text: str, vector: list[float] | None, size: int) -> list[StoreHit]:
+    def fetch(text: str, vector: list[float] | None, size: int) -> list[Candidate]:
         wider: dict[str, Any] = settings | {"k": size}
         if "fetch_k" in settings or retriever.search_type == "mmr":
             wider["fetch_k"] = max(settings.get("fetch_k", 20), 2 * size)
@@ -68,15 +69,15 @@ def _over_store(
         or type(store).similarity_search_by_vector is VectorStore.similarity_search_by_vector
         or store.embeddings is None
     ):
-        return WrappedSource(name, fetch, max_fetch)
+        return StoreSource(name, fetch, max_fetch)
     if isinstance(store.embeddings, IterEmbeddings):
-        return WrappedSource(name, fetch, max_fetch, encoder=store.embeddings._encoder)
-    return WrappedSource(name, fetch, max_fetch, embed=store.embeddings.embed_query)
+        return StoreSource(name, fetch, max_fetch, encoder=store.embeddings.encoder)
+    return StoreSource(name, fetch, max_fetch, embed=store.embeddings.embed_query)
 
 
 def _fields_of(store: object) -> Sequence[str]:
     return list(type(store).model_fields) if isinstance(store, BaseRetriever) else []
 
 
-def _hits(documents: Sequence[Document]) -> list[StoreHit]:
-    return [store_hit(d.id, d.page_content, d.metadata, d) for d in documents]
+def _hits(documents: Sequence[Document]) -> list[Candidate]:
+    return [store_candidate(d.id, d.page_content, d.metadata, d) for d in documents]

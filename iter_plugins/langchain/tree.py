@@ -1,8 +1,9 @@
-"""The LangChain runs that are open in this process, and what each has seen of its model."""
+"""The chains, tools and model calls that LangChain has open in this process."""
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,109 +12,138 @@ from uuid import UUID
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from iter_plugins.core.agents import AgentRun, Follower
 from iter_plugins.core.limits import MAX_OPEN_RUNS
-from iter_plugins.core.run import Place
+from iter_plugins.history.context import CallContext
+from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.transcript import Call
-from iter_plugins.langchain.messages import latest_question, step_id
+from iter_plugins.langchain.messages import latest_question, reply_id
 
-_EXCHANGES_KEPT = 64
+_MODEL_CALLS_KEPT = 64
 Kind = Literal["chain", "graph node", "model", "tool", "retriever"]
+Specs = tuple[Any, ...]
+"""Filters as the user wrote them."""
 
 
 @dataclass
-class Exchange:
-    """A model call: its input, ending with its reply."""
-
+class ModelCall:
     messages: Sequence[BaseMessage]
+    """Its input, and then its reply."""
     reply: AIMessage
     question: BaseMessage | None
 
 
 @dataclass(eq=False)
-class Node:
+class TraceNode:
+    """What LangChain calls a run: one execution of a chain, a model, a tool or a retriever."""
+
     id: UUID
-    parent: Node | None
+    parent: TraceNode | None
     kind: Kind
     inputs: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     call: Call | None = None
+    filters: Specs = ()
+    """Its own `iter_filter`, and those of everything around it."""
+    stale_filters: Specs = ()
+    """Those of them that come from a node that has ended."""
     is_open: bool = True
     is_graph: bool = False
     children: set[UUID] = field(default_factory=set)
-    exchanges: deque[Exchange] = field(default_factory=lambda: deque(maxlen=_EXCHANGES_KEPT))
+    model_calls: deque[ModelCall] = field(default_factory=lambda: deque(maxlen=_MODEL_CALLS_KEPT))
     watched: set[str] = field(default_factory=set)
+    """The ids of the replies that were made under it."""
     actions: list[str] = field(default_factory=list)
     """The reasoning behind each action of an AgentExecutor."""
     observations: list[str] = field(default_factory=list)
-    runs: dict[tuple[Follower, str], AgentRun] = field(default_factory=dict)
-    """The agent runs that live here. They go when this run ends."""
-    places: dict[Follower, tuple[AgentRun, Place]] = field(default_factory=dict)
+    readers: dict[tuple[Tracker, str], TranscriptReader] = field(default_factory=dict)
+    """The agent runs that live here, by retriever and question. They go when the node ends."""
+    contexts: dict[Tracker, tuple[TranscriptReader, CallContext]] = field(default_factory=dict)
     """For a tool: where each retriever placed its call."""
 
-    def ancestors(self) -> Iterator[Node]:
+    def ancestors(self) -> Iterator[TraceNode]:
         """Upwards, as far as the tool that started this agent, if one did."""
         node = self.parent
         while node is not None and node.kind != "tool":
             yield node
             node = node.parent
 
+    def lineage(self) -> Iterator[TraceNode]:
+        """Itself, and everything above it."""
+        node: TraceNode | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
     def remember(self, messages: Sequence[BaseMessage], reply: AIMessage) -> None:
-        self.exchanges.append(Exchange(messages, reply, self.question_of(messages)))
-        self.watched.add(step_id(reply))
+        self.model_calls.append(ModelCall(messages, reply, self.question_of(messages)))
+        self.watched.add(reply_id(reply))
 
     def question_of(self, messages: Sequence[BaseMessage]) -> BaseMessage | None:
         """The question in the messages, or the one that was there before they were trimmed."""
-        return latest_question(messages) or (
-            self.exchanges[-1].question if self.exchanges else None
+        return latest_question(messages, self.watched) or (
+            self.model_calls[-1].question if self.model_calls else None
         )
 
 
-class RunTree:
+class TraceTree:
     def __init__(self) -> None:
-        self._nodes: OrderedDict[UUID, Node] = OrderedDict()
+        self._nodes: OrderedDict[UUID, TraceNode] = OrderedDict()
         self._calls: dict[UUID, Call] = {}
+        # An entry lasts for as long as some task's config still holds the id.
+        self._ended = weakref.WeakKeyDictionary[UUID, tuple[Specs, Specs]]()
         self.lock = threading.RLock()
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def get(self, run_id: UUID | None) -> Node | None:
-        return None if run_id is None else self._nodes.get(run_id)
+    def get(self, node_id: UUID | None) -> TraceNode | None:
+        return None if node_id is None else self._nodes.get(node_id)
+
+    def get_even_if_ended(self, node_id: UUID | None) -> TraceNode | None:
+        """Of an ended node, only the filters are left."""
+        with self.lock:
+            if node_id is None or node_id in self._nodes or node_id not in self._ended:
+                return self.get(node_id)
+            filters, stale = self._ended[node_id]
+        return TraceNode(
+            node_id, None, "chain", filters=filters, stale_filters=stale, is_open=False
+        )
 
     def running_calls(self) -> list[Call]:
         with self.lock:
             return list(self._calls.values())
 
-    def start(self, run_id: UUID, parent_id: UUID | None, kind: Kind, **details: Any) -> None:
+    def start(self, node: TraceNode) -> None:
         with self.lock:
-            if run_id in self._nodes:  # two handlers report the same run
+            if node.id in self._nodes:  # two handlers report the same one
                 return
-            parent = self.get(parent_id)
-            node = self._nodes[run_id] = Node(run_id, parent, kind, **details)
+            self._nodes[node.id] = node
             if node.call is not None:
-                self._calls[run_id] = node.call
-            if parent is not None:
-                parent.children.add(run_id)
-                parent.is_graph |= kind == "graph node"
-            while parent is not None and parent.is_open:
-                self._nodes.move_to_end(parent.id)
-                parent = parent.parent
+                node.call.filters = node.filters
+                self._calls[node.id] = node.call
+            if node.parent is not None:
+                node.parent.children.add(node.id)
+                node.parent.is_graph |= node.kind == "graph node"
+            for above in node.lineage():
+                if above.is_open:
+                    self._nodes.move_to_end(above.id)
             if len(self._nodes) > MAX_OPEN_RUNS:
                 self.end(next(iter(self._nodes)))
 
-    def end(self, run_id: UUID) -> Node | None:
+    def end(self, node_id: UUID, stale: Specs | None = None) -> TraceNode | None:
         with self.lock:
-            self._calls.pop(run_id, None)
-            node = self._nodes.pop(run_id, None)
+            self._calls.pop(node_id, None)
+            node = self._nodes.pop(node_id, None)
             if node is None:
                 return None
             node.is_open = False
+            node.stale_filters += node.filters if stale is None else stale
+            self._ended[node.id] = (node.filters, node.stale_filters)
             if node.parent is not None:
-                node.parent.children.discard(run_id)
+                node.parent.children.discard(node_id)
             # Cancelled tools and model calls do not always report their end.
             for child in list(node.children):
-                self.end(child)
+                self.end(child, node.stale_filters)
             return node
 
     def clear(self) -> None:
@@ -122,4 +152,4 @@ class RunTree:
             self._calls.clear()
 
 
-tree = RunTree()
+tree = TraceTree()

@@ -8,7 +8,7 @@ from typing import Any
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from pydantic import PrivateAttr
 
-from iter_plugins.core.source import Encoder
+from iter_plugins.encoders.base import Encoder
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.ranking.formats import format_query
 
@@ -30,6 +30,10 @@ class IterEmbedding(BaseEmbedding):
         options.setdefault("embed_batch_size", 256)
         super().__init__(model_name=encoder.name, **options)
         self._encoder = encoder
+
+    @property
+    def encoder(self) -> Encoder:
+        return self._encoder
 
     def _get_query_embedding(self, query: str) -> list[float]:
         text = format_query(self._encoder.profile, self._encoder.tokens, query)

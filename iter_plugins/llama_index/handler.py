@@ -6,6 +6,7 @@ import inspect
 import threading
 import weakref
 from collections import OrderedDict
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,69 +21,40 @@ from llama_index.core.agent.workflow import (
 from llama_index.core.base.base_query_engine import BaseQueryEngine
 from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.chat_engine.types import BaseChatEngine
-from llama_index.core.instrumentation.span import BaseSpan, active_span_id
+from llama_index.core.instrumentation.span import BaseSpan
 from llama_index.core.instrumentation.span_handlers import BaseSpanHandler
 from llama_index.core.workflow import Workflow
 from llama_index_instrumentation import get_dispatcher
 from llama_index_instrumentation.dispatcher import active_instrument_tags
 
-from iter_plugins.core.agents import Follower
 from iter_plugins.core.limits import MAX_OPEN_RUNS
-from iter_plugins.core.run import Place
-from iter_plugins.core.seen import Seen
-from iter_plugins.history.transcript import QUESTION_FIELDS, QUESTION_KEY, Call, belongs_elsewhere
-from iter_plugins.llama_index.scopes import QuestionOf, Scope
+from iter_plugins.history.reader import Tracker
+from iter_plugins.history.transcript import FILTER_KEY, QUESTION_FIELDS, Call
+from iter_plugins.llama_index.nodes import filter_of
+from iter_plugins.llama_index.scopes import Scope
 
 
 @dataclass(frozen=True)
-class Where:
+class OpenSpan:
     """What a span is part of. It inherits this from its parent."""
 
-    scope: Scope
+    scope: Scope | None = None
     call: Call | None = None
     own_model_call: bool = False
     """Under an engine, hits go to a model that has seen no earlier ones."""
     owner: str = ""
     """The span whose end is the scope's end."""
+    filters: tuple[Any, ...] = ()
+    """Every `iter_filter` from here upwards, as inner tags replace outer ones."""
 
 
-@dataclass(eq=False)
-class Locator:
-    """One retriever's way from the active span to its place in a run's history."""
-
-    follower: Follower
-    question_of: QuestionOf | None = None
-
-    def __post_init__(self) -> None:
-        with _lock:
-            _locators.add(self)
-
-    def locate(self, query: str | None = None) -> Place | None:
-        where = spans.get(active_span_id.get() or "")
-        if where is None or (where.scope.is_agent and where.call is None):
-            return None
-        if where.call is not None and where.scope.call(where.call.id) is not where.call:
-            return None  # a task that has outlived its tool call
-        if query and where.call and not where.own_model_call:
-            with _lock:
-                running = [other.call for other in spans.values() if other.call]
-            if belongs_elsewhere(query, [where.call], running):
-                return None
-        place = self.place(where, query)
-        return replace(place, seen=Seen()) if where.own_model_call else place
-
-    def place(self, where: Where, query: str | None = None) -> Place:
-        def question() -> str:
-            if chosen := active_instrument_tags.get().get(QUESTION_KEY):
-                return str(chosen)
-            scope = where.scope
-            return self.question_of(scope.messages()) if self.question_of else scope.question
-
-        return where.scope.place(self.follower, question, where.call, query)
-
-
-spans: OrderedDict[str, Where] = OrderedDict()
-_locators: weakref.WeakSet[Locator] = weakref.WeakSet()
+spans: OrderedDict[str, OpenSpan] = OrderedDict()
+enclosing_step: ContextVar[tuple[str, tuple[Any, ...]] | None] = ContextVar(
+    "iter_plugins_step", default=None
+)
+"""The span and the filters of the workflow step in which this task was started."""
+_calls: dict[str, Call] = {}
+_trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
@@ -101,32 +73,42 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
         tags: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if not _locators or id_ in spans:  # a second handler reports the same span
+        if not _trackers or id_ in spans:  # a second handler reports the same span
             return
-        parent = spans.get(parent_span_id or "")
-        where = _where(id_, instance, bound_args.arguments, parent)
-        if where is not None:
-            with _lock:
-                spans[id_] = where
-                if where.owner in spans:
-                    spans.move_to_end(where.owner)
-                if len(spans) > MAX_OPEN_RUNS:
-                    spans.popitem(last=False)
+        parent = spans.get(parent_span_id or "", OpenSpan())
+        tagged = (tags or active_instrument_tags.get()).get(FILTER_KEY)
+        if tagged is not None and tagged not in parent.filters:
+            parent = replace(parent, filters=(*parent.filters, tagged))
+        span = _span_of(id_, instance, bound_args.arguments, parent)
+        is_step = "ev" in bound_args.arguments and ".run-" in (parent_span_id or "")
+        if span.scope is None and not span.filters and not is_step:
+            return
+        if is_step:  # each runs in a task of its own, so this does not leak out of it
+            enclosing_step.set((id_, span.filters))
+        with _lock:
+            spans[id_] = span
+            if span.call is not None and span.call is not parent.call:
+                span.call.filters = [filter_of(spec) for spec in span.filters]
+                _calls[id_] = span.call
+            if span.owner in spans:
+                spans.move_to_end(span.owner)
+            if len(spans) > MAX_OPEN_RUNS:
+                _forget(next(iter(spans)))
 
     def prepare_to_exit_span(
         self, id_: str, bound_args: Any, instance: Any = None, result: Any = None, **kwargs: Any
     ) -> None:
         with _lock:
-            where = spans.pop(id_, None)
-            if where is None or where.owner != id_:
+            span = _forget(id_)
+            if span is None or span.scope is None or span.owner != id_:
                 return
-            for left in [span for span, other in spans.items() if other.scope is where.scope]:
-                del spans[left]
+            for left in [key for key, other in spans.items() if other.scope is span.scope]:
+                _forget(left)
         answer = getattr(result, "result", result)
         answer = getattr(answer, "response", answer)
         answer = getattr(answer, "content", answer)
         if answer and isinstance(answer, str):  # a cancelled or streaming run has none
-            where.scope.finish(answer)
+            span.scope.finish(answer)
 
     def prepare_to_drop_span(
         self, id_: str, bound_args: Any, instance: Any = None, err: Any = None, **kwargs: Any
@@ -134,44 +116,57 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
         self.prepare_to_exit_span(id_, bound_args)
 
 
-def attach() -> None:
-    """Reach every run of the process. LlamaIndex cannot detach the handler again."""
+def register(tracker: Tracker) -> None:
+    """Follow runs for as long as this retriever lives. LlamaIndex cannot detach a handler again."""
     with _lock:
+        _trackers.add(tracker)
         dispatcher = get_dispatcher()
-        if not any(isinstance(handler, IterSpanHandler) for handler in dispatcher.span_handlers):
+        is_attached = any(isinstance(one, IterSpanHandler) for one in dispatcher.span_handlers)
+        if tracker.auto_attach and not is_attached:
             dispatcher.add_span_handler(IterSpanHandler())
 
 
-def _where(span: str, instance: Any, arguments: Any, parent: Where | None) -> Where | None:
-    is_run = isinstance(instance, Workflow) and ".run-" in span
+def running_calls() -> list[Call]:
+    with _lock:
+        return list(_calls.values())
+
+
+def _forget(span_id: str) -> OpenSpan | None:
+    _calls.pop(span_id, None)
+    return spans.pop(span_id, None)
+
+
+def _span_of(span_id: str, instance: Any, arguments: Any, parent: OpenSpan) -> OpenSpan:
+    is_run = isinstance(instance, Workflow) and ".run-" in span_id
     if is_run and isinstance(instance, BaseWorkflowAgent | AgentWorkflow):
-        return Where(Scope(is_agent=True), owner=span)
+        return OpenSpan(Scope(is_agent=True), owner=span_id, filters=parent.filters)
     if is_run or isinstance(instance, BaseQueryEngine | BaseChatEngine):
-        if parent is not None:
+        if parent.scope is not None:
             return replace(parent, own_model_call=True)
         scope = _scope_of(instance, arguments)
-        return Where(scope, own_model_call=True, owner=span) if scope.question else None
-    if parent is not None and parent.scope.is_agent and parent.call is None:
-        return _agent_step(arguments.get("ev"), parent)
+        if scope.question:
+            return OpenSpan(scope, own_model_call=True, owner=span_id, filters=parent.filters)
+    elif parent.scope is not None and parent.scope.is_agent and parent.call is None:
+        return replace(parent, call=_agent_step(arguments.get("ev"), parent.scope))
     return parent
 
 
-def _agent_step(event: object, where: Where) -> Where:
-    scope = where.scope
+def _agent_step(event: object, scope: Scope) -> Call | None:
+    """Tell the scope what happens. Returns the tool call that the step runs, if it runs one."""
     if isinstance(event, AgentInput):
         scope.model_is_asked(event)
     elif isinstance(event, AgentOutput):
         scope.model_replied(event)
     elif isinstance(event, ToolCall):
-        return replace(where, call=scope.call(event.tool_id))
-    elif isinstance(event, ToolCallResult) and (call := scope.call(event.tool_id)):
+        return scope.tool_started(event)
+    elif isinstance(event, ToolCallResult) and (call := scope.call_answered_by(event)):
         with _lock:
-            locators = list(_locators)
-        for locator in locators:
-            if call.name in locator.follower.users_visit_tools:
-                locator.place(replace(where, call=call))
-        scope.tool_ended(event)
-    return where
+            trackers = list(_trackers)
+        for tracker in trackers:
+            if call.name in tracker.users_visit_tools:
+                scope.context(tracker, call, None)
+        scope.tool_ended(call, event)
+    return None
 
 
 def _scope_of(instance: Any, arguments: Any) -> Scope:

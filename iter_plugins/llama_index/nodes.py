@@ -15,9 +15,7 @@ from llama_index.core.vector_stores.types import MetadataFilters
 
 from iter_plugins.core.errors import check_choice
 from iter_plugins.core.filters import FilterSpec
-from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.core.tools import DOCUMENT_KEY
-from iter_plugins.sources.wrapped import StoreHit
+from iter_plugins.core.passages import DOCUMENT_KEY, Hit, Passage
 
 _NODE_KEY = "_llama_index"
 """The metadata field that keeps what a node has beyond its text and metadata."""
@@ -44,7 +42,7 @@ def passage_of(node: BaseNode) -> Passage:
 
 
 def node_of(hit: Hit) -> NodeWithScore:
-    if isinstance(hit, StoreHit):
+    if isinstance(hit.original, BaseNode):
         return NodeWithScore(node=hit.original.model_copy(update={"id_": hit.id}), score=hit.score)
     metadata: dict[str, Any] = ({"title": hit.title} if hit.title else {}) | hit.metadata
     extras = metadata.pop(_NODE_KEY, {})

@@ -2,78 +2,79 @@
 
 from __future__ import annotations
 
-import asyncio
+import copy
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
 
 from llama_index.core import Document, QueryBundle
+from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.callbacks import CallbackManager
 from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import BaseNode, NodeWithScore
-from llama_index.core.tools import FunctionTool, ToolMetadata
+from llama_index.core.tools import FunctionTool
 from llama_index.core.vector_stores.types import MetadataFilters
-from llama_index_instrumentation.dispatcher import active_instrument_tags
-from pydantic import BaseModel, ValidationError
 
-from iter_plugins.core.agents import Follower, VisitTools
+from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import checked_query
-from iter_plugins.core.run import Place
-from iter_plugins.core.session import Session, session_place
-from iter_plugins.core.tools import ERROR_PREFIX, DocumentArguments, SearchArguments, Tools
 from iter_plugins.encoders.loading import Model
-from iter_plugins.history.transcript import FILTER_KEY
+from iter_plugins.history.context import CallContext
+from iter_plugins.history.reader import VisitTools
 from iter_plugins.index.index import Index, open_or_create
-from iter_plugins.llama_index.handler import Locator, attach
+from iter_plugins.llama_index.context import call_context, inherited_filters
+from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
-from iter_plugins.llama_index.scopes import QuestionOf
 from iter_plugins.llama_index.stores import wrapped_source
+from iter_plugins.llama_index.tools import make_tools
+from iter_plugins.options import SearchOptions
 from iter_plugins.searcher import Searcher
-from iter_plugins.sources.wrapped import WrappedSource
+from iter_plugins.session import Session
+from iter_plugins.sources.base import Source
+from iter_plugins.tools.toolset import ToolOptions, Toolset
 
 # RetrieverTool turns the query "foo" into "\ninput is foo\n".
 _TOOL_WRAPPING = re.compile(r"\A\n\w+ is (.*)\n\Z", re.DOTALL)
-_NO_RUN = (
-    "A workflow searched, but no agent run could be found for it, so the search used no history. "
-    "Start threads with asyncio.to_thread, add IterSpanHandler() if auto_attach is off, or use "
-    "`with retriever.session(question):`."
-)
+
+
+class RetrieverOptions(SearchOptions, total=False):
+    """The options of `IterRetriever`, `wrap`, `from_nodes` and `from_documents`."""
+
+    filter: MetadataFilters | FilterSpec
+    """A metadata filter for every search and visit."""
+    question: Callable[[Sequence[ChatMessage]], str] | None
+    """Picks the main question from the messages. By default it is the user's latest."""
+    visit_tools: VisitTools
+    """Your own tools that open a passage: their names, or each name with its id's argument."""
+    auto_attach: bool
+    """False attaches nothing; add `IterSpanHandler()` to the dispatcher instead."""
+    callback_manager: CallbackManager | None
+    """LlamaIndex's callbacks for each search."""
 
 
 class IterRetriever(BaseRetriever):
     """A retriever that learns the history of the agent run it is called in.
 
     Args:
-        index: The index to search.
+        index: The index to search, or a `Source` of your own.
         k: Nodes per search.
-        filter: A mapping or `MetadataFilters`, for every search and visit.
-        question: Picks the main question from the messages. By default it is the user's latest.
-        visit_tools: The names of your own tools that open a passage, or a mapping from each name
-            to the argument that holds the passage's id.
-        auto_attach: False attaches nothing; add `IterSpanHandler()` to the dispatcher instead.
-        **options: Those of `Searcher`, and LlamaIndex's `callback_manager`.
+        **options: See `RetrieverOptions`.
     """
 
     def __init__(
-        self,
-        index: Index | WrappedSource,
-        k: int = 10,
-        *,
-        filter: MetadataFilters | FilterSpec = None,
-        question: QuestionOf | None = None,
-        visit_tools: VisitTools = (),
-        auto_attach: bool = True,
-        **options: Any,
+        self, index: Index | Source, k: int = 10, **options: Unpack[RetrieverOptions]
     ) -> None:
-        super().__init__(callback_manager=options.pop("callback_manager", None))
-        self._searcher = Searcher(index, k, filter=filter_of(filter), **options)
+        rest: dict[str, Any] = {**options, "filter": filter_of(options.get("filter"))}
+        super().__init__(callback_manager=rest.pop("callback_manager", None))
+        tracking = [rest.pop("visit_tools", ()), rest.pop("question", None)]
+        auto_attach = rest.pop("auto_attach", True)
+        self._searcher = Searcher(index, k, **rest)
         self.k, self.index = k, self._searcher.index
-        self._locator = Locator(Follower.of(self._searcher._ranker, visit_tools), question)
-        if auto_attach:
-            attach()
+        self._tracker = self._searcher.tracker(*tracking)
+        self._tracker.auto_attach = auto_attach
+        register(self._tracker)
 
     @classmethod
     def from_nodes(
@@ -83,18 +84,34 @@ class IterRetriever(BaseRetriever):
         path: str | os.PathLike[str] | None = None,
         model: Model = "auto",
         split: bool | None = None,
-        **options: Any,
+        k: int = 10,
+        **options: Unpack[RetrieverOptions],
     ) -> Self:
-        """Index nodes: in a temporary folder, or in `path`, which may hold an index already."""
+        """Index nodes, and return a retriever of them.
+
+        Args:
+            path: The index's folder, which may hold an index already. By default, a temporary one.
+            model: The encoder of a new index: a hub id, a folder or an `EmbeddingServer`.
+            split: Whether to split long nodes. By default, only those without an id are.
+        """
         with open_or_create(path, model) as index:
-            retriever = cls(index, **options)
+            retriever = cls(index, k, **options)
             index.add([passage_of(n) for n in nodes if n.get_content().strip()], split=split)
         return retriever
 
     @classmethod
-    def from_documents(cls, documents: Iterable[Document], **options: Any) -> Self:
-        """Like `from_nodes`, and long documents are split to fit the encoder."""
-        return cls.from_nodes(documents, split=options.pop("split", True), **options)
+    def from_documents(
+        cls,
+        documents: Iterable[Document],
+        *,
+        path: str | os.PathLike[str] | None = None,
+        model: Model = "auto",
+        split: bool | None = True,
+        k: int = 10,
+        **options: Unpack[RetrieverOptions],
+    ) -> Self:
+        """Like `from_nodes`, and long documents are split."""
+        return cls.from_nodes(documents, path=path, model=model, split=split, k=k, **options)
 
     @classmethod
     def wrap(
@@ -103,74 +120,45 @@ class IterRetriever(BaseRetriever):
         *,
         search_kwargs: Mapping[str, Any] | None = None,
         max_fetch: int = MAX_K,
-        **options: Any,
+        k: int | None = None,
+        **options: Unpack[RetrieverOptions],
     ) -> Self:
         """Add history to an index, a vector store or any retriever. Nothing is indexed again.
 
         Args:
             search_kwargs: For `as_retriever`, such as `filters` or `embed_model`.
             max_fetch: The most results that the store is ever asked for.
-            **options: As for the constructor. `k` defaults to the wrapped retriever's.
+            k: By default, the wrapped retriever's.
         """
-        source, k = wrapped_source(store, search_kwargs or {}, max_fetch)
-        return cls(source, options.pop("k", k or 10), **options)
+        source, own_k = wrapped_source(store, search_kwargs or {}, max_fetch)
+        return cls(source, (own_k or 10) if k is None else k, **options)
+
+    def with_filter(self, filter: MetadataFilters | FilterSpec) -> Self:
+        """A cheap copy that holds a further filter itself, in any engine, thread or task."""
+        bound: Self = copy.copy(self)
+        bound._searcher = self._searcher.with_filter(filter_of(filter))
+        return bound
 
     def session(self, question: str, *, filter: MetadataFilters | FilterSpec = None) -> Session:
         """For code that no hook can see: every search in the `with` block is part of one run."""
-        return self._searcher.session(question, filter=filter_of(filter))
+        scope = CallContext().within(filter_of(filter), *inherited_filters())
+        return self._searcher.start_session(question, scope, lambda: self.k)
 
-    def to_tool_list(self, **settings: Any) -> list[FunctionTool]:
-        """The tools `search` and `get_document`.
-
-        Args:
-            **settings: `search_name`, `search_description`, `document_name`,
-                `document_description`, `snippet_tokens` (64) and `page_tokens` (512).
-        """
-        tools = Tools(**settings)
-        self._locator.follower.offers(tools)
-
-        def search(place: Place, given: SearchArguments) -> str:
-            return tools.search(place, given.query, self.k)[0]
-
-        def read(place: Place, given: DocumentArguments) -> str:
-            return tools.read(place, given.docid, given.page)
-
-        return [
-            self._tool(tools.search_name, tools.search_description, SearchArguments, search),
-            self._tool(tools.document_name, tools.document_description, DocumentArguments, read),
-        ]
+    def to_tool_list(self, **options: Unpack[ToolOptions]) -> list[FunctionTool]:
+        """The tools `search` and `get_document`. `ToolOptions` describes the options."""
+        toolset = Toolset(**options)
+        self._tracker.add_tools(toolset.search_name, toolset.document_name)
+        return make_tools(self, self._searcher.pipeline, self._tracker, toolset)
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        query = checked_query(_TOOL_WRAPPING.sub(r"\1", query_bundle.query_str))
-        with self._place(query) as place:
-            return [node_of(hit) for hit in place.retrieve(query, self.k)]
+        return run_blocking(self._search(query_bundle, blocking=True))
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        return await asyncio.to_thread(self._retrieve, query_bundle)
+        return await self._search(query_bundle, blocking=False)
 
-    def _tool(
-        self, name: str, description: str, schema: type[BaseModel], act: Callable[[Place, Any], str]
-    ) -> FunctionTool:
-        def call(*values: Any, **named: Any) -> str:
-            try:
-                given = schema(**dict(zip(schema.model_fields, values, strict=False)), **named)
-            except ValidationError as error:
-                problem = error.errors()[0]
-                return f'{ERROR_PREFIX}"{problem["loc"][0]}": {problem["msg"]}.'
-            with self._place() as place:
-                return act(place, given)
-
-        async def call_in_thread(*values: Any, **named: Any) -> str:
-            return await asyncio.to_thread(call, *values, **named)
-
-        metadata = ToolMetadata(description, name, schema)
-        return FunctionTool(fn=call, async_fn=call_in_thread, metadata=metadata)
-
-    @contextmanager
-    def _place(self, query: str | None = None) -> Iterator[Place]:
-        follower, tags = self._locator.follower, active_instrument_tags.get()
-        with session_place(follower.ranker) as in_session:
-            place = in_session or self._locator.locate(query)
-            if place is None and "llamaindex.run_id" in tags:
-                follower.ranker.warn_once(_NO_RUN)
-            yield (place or follower.lone_place()).within(filter_of(tags.get(FILTER_KEY)))
+    async def _search(self, bundle: QueryBundle, *, blocking: bool) -> list[NodeWithScore]:
+        pipeline = self._searcher.pipeline
+        query = checked_query(_TOOL_WRAPPING.sub(r"\1", bundle.query_str))
+        context = call_context(pipeline, self._tracker, query)
+        [(result, _)] = await pipeline.search(context, [query], self.k, blocking=blocking)
+        return [node_of(hit) for hit in result.hits_or_repeats]

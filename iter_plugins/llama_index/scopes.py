@@ -6,16 +6,17 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from llama_index.core.agent.workflow import AgentInput, AgentOutput, ToolCallResult
+from llama_index.core.agent.workflow import AgentInput, AgentOutput, ToolCall, ToolCallResult
 from llama_index.core.base.llms.types import ChatMessage
+from llama_index_instrumentation.dispatcher import active_instrument_tags
 
-from iter_plugins.core.agents import AgentRun, Follower
-from iter_plugins.core.run import Place
+from iter_plugins.core.filters import all_of
+from iter_plugins.history.context import CallContext
+from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.reasoning import reasoning_in, split_thinking
-from iter_plugins.history.transcript import Call, Step, Transcript
-
-QuestionOf = Callable[[Sequence[ChatMessage]], str]
+from iter_plugins.history.transcript import QUESTION_KEY, Call, Reply, Transcript
 
 
 @dataclass(eq=False)
@@ -24,29 +25,32 @@ class Scope:
     messages: Callable[[], Sequence[ChatMessage]] = tuple
     """The conversation up to the question, for a `question=` function."""
     is_agent: bool = False
-    steps: list[Step] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
-    _runs: dict[Follower, AgentRun] = field(default_factory=dict)
-    _places: dict[tuple[Follower, int], Place] = field(default_factory=dict)
+    _readers: dict[Tracker, TranscriptReader] = field(default_factory=dict)
+    _contexts: dict[tuple[Tracker, Call], CallContext] = field(default_factory=dict)
+    _started: list[Call] = field(default_factory=list)
     _agent_name: str | None = None
     _handed_over: list[tuple[Call, str]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def place(
-        self, follower: Follower, question: Callable[[], str], call: Call | None, query: str | None
-    ) -> Place:
+    def context(self, tracker: Tracker, call: Call | None, query: str | None) -> CallContext:
+        """Of a search or visit that is made for this tool call, or by an engine without one."""
         with self._lock:
-            if follower not in self._runs:
-                self._runs[follower] = AgentRun(follower, self.key, question())
-            run = self._runs[follower]
+            if tracker not in self._readers:
+                question, others = self._question_for(tracker), list(self._readers.values())
+                self._readers[tracker] = TranscriptReader(tracker, self.key, question, others)
+            reader = self._readers[tracker]
         if call is None:
-            return run.place_without_transcript("1")
-        position = [one is call for one in self.steps[-1].calls].index(True)
-        place = self._places[follower, id(call)] = run.place(self._transcript(), position, query)
-        return place
+            return reader.context_without_transcript("1")
+        position = self.replies[-1].calls.index(call)
+        context = self._contexts[tracker, call] = reader.context(
+            self._transcript(), position, query
+        )
+        return context
 
-    def call(self, tool_id: str) -> Call | None:
-        return next((c for step in self.steps[-1:] for c in step.calls if c.id == tool_id), None)
+    def is_current(self, call: Call) -> bool:
+        return call in self.replies[-1].calls
 
     def model_is_asked(self, event: AgentInput) -> None:
         if self._agent_name is None:
@@ -55,7 +59,7 @@ class Scope:
             self.question = (asked[-1].content or "") if asked else ""
             self.messages = lambda: messages
         elif event.current_agent_name != self._agent_name:
-            calls = [call for step in self.steps for call in step.calls]
+            calls = [call for reply in self.replies for call in reply.calls]
             self._handed_over = [(call, call.output) for call in calls if call.output]
         self._agent_name = event.current_agent_name
         if self._handed_over:
@@ -66,26 +70,49 @@ class Scope:
 
     def model_replied(self, event: AgentOutput) -> None:
         calls = [Call(call.tool_id, call.tool_name, call.tool_kwargs) for call in event.tool_calls]
-        self.steps.append(Step(str(len(self.steps) + 1), _reasoning(event), calls))
+        self.replies.append(Reply(str(len(self.replies) + 1), partial(_reasoning, event), calls))
+        self._started = []
 
-    def tool_ended(self, event: ToolCallResult) -> None:
-        call = self.call(event.tool_id)
-        if call is None or event.tool_output.is_error:
+    def tool_started(self, event: ToolCall) -> Call | None:
+        fitting = self._calls_like(event)
+        call = next((one for one in fitting if one not in self._started), None)
+        self._started += [call] if call else []
+        return call or next(iter(fitting), None)
+
+    def call_answered_by(self, event: ToolCallResult) -> Call | None:
+        return next((call for call in self._calls_like(event) if call.output is None), None)
+
+    def tool_ended(self, call: Call, event: ToolCallResult) -> None:
+        if event.tool_output.is_error:
             return
         call.output = str(event.tool_output.content)
-        for follower, run in list(self._runs.items()):
-            if (place := self._places.pop((follower, id(call)), None)) is not None:
-                run.call_ended(place, call, call.output)
+        call.record = getattr(event.tool_output.raw_output, "iter_record", None)
+        for tracker, reader in list(self._readers.items()):
+            if (context := self._contexts.pop((tracker, call), None)) is not None:
+                reader.call_ended(context.within(all_of(*call.filters)), call)
 
     def finish(self, answer: str) -> None:
-        answered = self.steps and not self.steps[-1].calls
-        for run in self._runs.values():
-            run.finish(split_thinking(answer)[1], self._transcript() if answered else None)
+        answered = self.replies and not self.replies[-1].calls
+        for reader in self._readers.values():
+            reader.finish(split_thinking(answer)[1], self._transcript() if answered else None)
+
+    def _calls_like(self, event: ToolCall | ToolCallResult) -> list[Call]:
+        """Ollama gives every call of a tool the same id, so the arguments count too."""
+        calls = [c for reply in self.replies[-1:] for c in reply.calls if c.id == event.tool_id]
+        same = [c for c in calls if (c.name, c.arguments) == (event.tool_name, event.tool_kwargs)]
+        return same or calls
+
+    def _question_for(self, tracker: Tracker) -> str:
+        if chosen := active_instrument_tags.get().get(QUESTION_KEY):
+            return str(chosen)
+        choose = tracker.choose_question
+        return choose(self.messages()) if choose else self.question
 
     def _transcript(self) -> Transcript:
         earlier = self.messages() if self.is_agent else ()
-        outputs = [message.content or "" for message in earlier if message.role != "user"]
-        return Transcript(list(self.steps), earlier_outputs=outputs)
+        # LlamaIndex's memory keeps only the text of a tool's result.
+        calls = [Call("", "", {}, m.content or "") for m in earlier if m.role != "user"]
+        return Transcript(list(self.replies), earlier_calls=calls)
 
 
 def _reasoning(event: AgentOutput) -> str:

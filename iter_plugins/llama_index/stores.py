@@ -14,14 +14,15 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 from iter_plugins.core.errors import InputError
 from iter_plugins.llama_index.embedding import IterEmbedding
 from iter_plugins.llama_index.nodes import has_own_id
-from iter_plugins.sources.wrapped import StoreHit, WrappedSource, store_hit
+from iter_plugins.sources.base import Candidate
+from iter_plugins.sources.store import StoreSource, store_candidate
 
 _SIZE_FIELDS = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k")
 
 
 def wrapped_source(
     store: object, search_kwargs: Mapping[str, Any], max_fetch: int
-) -> tuple[WrappedSource, int | None]:
+) -> tuple[StoreSource, int | None]:
     """The source, and the number of results that the user had set on it, if any."""
     if isinstance(store, BasePydanticVectorStore):
         store = VectorStoreIndex.from_vector_store(store, search_kwargs.get("embed_model"))
@@ -36,13 +37,13 @@ def wrapped_source(
         )
     size_field = next((name for name in _SIZE_FIELDS if name in vars(retriever)), None)
 
-    def fetch(text: str, vector: list[float] | None, size: int) -> list[StoreHit]:
+    def fetch(text: str, vector: list[float] | None, size: int) -> list[Candidate]:
         wider = copy.copy(retriever)  # other threads use the user's own
         if size_field:
             setattr(wider, size_field, size)
         nodes = [found.node for found in wider.retrieve(QueryBundle(text, embedding=vector))]
         return [
-            store_hit(n.node_id if has_own_id(n) else None, n.get_content(), n.metadata, n)
+            store_candidate(n.node_id if has_own_id(n) else None, n.get_content(), n.metadata, n)
             for n in nodes
         ]
 
@@ -53,8 +54,8 @@ def wrapped_source(
         or retriever._vector_store_query_mode != "default"
         or not retriever._vector_store.is_embedding_query
     ):
-        return WrappedSource(name, fetch, max_fetch), k
+        return StoreSource(name, fetch, max_fetch), k
     model = retriever._embed_model
     if isinstance(model, IterEmbedding):
-        return WrappedSource(name, fetch, max_fetch, encoder=model._encoder), k
-    return WrappedSource(name, fetch, max_fetch, embed=model.get_query_embedding), k
+        return StoreSource(name, fetch, max_fetch, encoder=model.encoder), k
+    return StoreSource(name, fetch, max_fetch, embed=model.get_query_embedding), k

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import Tokens
-from iter_plugins.history.trajectory import Turn, search_behind
+from iter_plugins.history.records import Turn, search_behind
 
 _EMPTY = "<empty>"
 _DOCUMENT_TOKENS = 64
@@ -68,7 +68,7 @@ def format_query(
         return prefix + subquery
     history = _history(name, tokens, earlier, reasoning) if name.startswith("history") else []
     question = question or subquery
-    if "reasoning" not in name or not profile.use_reasoning:
+    if not profile.reads_reasoning:
         reasoning = ""
     reasoning = reasoning.strip() if name == "reasoning" else _collapse(reasoning)
 

@@ -7,7 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from iter_plugins.history.trajectory import Search, Trajectory, search_behind
+from iter_plugins.history.records import Search, search_behind
+from iter_plugins.history.run import Run
 from iter_plugins.runs.metrics import mark_repeats, results_of
 
 OVERLAP_BINS = 10
@@ -28,7 +29,7 @@ class Diagnostics:
     visits_per_search: Counter[int] = field(default_factory=Counter)
     overlap_sum: float = 0.0
 
-    def add(self, run: Trajectory) -> None:
+    def add(self, run: Run) -> None:
         self.totals.update(runs=1, searches=len(run.searches), visits=len(run.visits))
         self.totals["simulated_runs"] += run.simulated
         self._add_results(run)
@@ -50,7 +51,7 @@ class Diagnostics:
             "visits_per_search": _share(totals["visits"], totals["searches"]),
         }
 
-    def _add_results(self, run: Trajectory) -> None:
+    def _add_results(self, run: Run) -> None:
         visited, came_back = set[str](), set[str]()
         marks = enumerate(mark_repeats(results_of(run)), 1)
         for turn in run.turns:
@@ -66,7 +67,7 @@ class Diagnostics:
             visited.update(visit.id for visit in turn.visits)
         self.totals.update(visited=len(visited), came_back=len(came_back))
 
-    def _add_visits(self, run: Trajectory) -> None:
+    def _add_visits(self, run: Run) -> None:
         opened, led_to = set[str](), Counter[int]()
         for at, turn in enumerate(run.turns):
             for visit in turn.visits:

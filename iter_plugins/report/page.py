@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 from iter_plugins.report.charts import COLOURS, charts
 from iter_plugins.report.diagnostics import Diagnostics
 from iter_plugins.report.timelines import Timelines
@@ -17,7 +17,7 @@ from iter_plugins.runs.run_files import RUN_SUFFIXES
 
 
 def write_report(
-    paths: Sequence[Path], out: Path, read: Callable[[Sequence[Path]], Iterable[Trajectory]]
+    paths: Sequence[Path], out: Path, read: Callable[[Sequence[Path]], Iterable[Run]]
 ) -> dict[str, Any]:
     """Write the page, and return its figures: of all runs together, and of each setting."""
     if out.suffix.lower() not in (".html", ".htm"):

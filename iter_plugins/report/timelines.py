@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 from iter_plugins.runs.metrics import count_repeats, mark_repeats, results_of
 
 RUNS_PER_PACK = 50
@@ -23,7 +23,7 @@ class Timelines:
         self._rows: dict[tuple[str, int], dict[str, Any]] = {}
         self._times_asked = Counter[tuple[str, int]]()
 
-    def add(self, setting: int, run: Trajectory) -> None:
+    def add(self, setting: int, run: Run) -> None:
         """Runs of one question share a row, so that settings can be read side by side."""
         question = run.question or f"Run {run.id}"
         self._times_asked[question, setting] += 1
@@ -48,7 +48,7 @@ class Timelines:
         self._unpacked = []
 
 
-def _steps(run: Trajectory) -> Iterator[dict[str, Any]]:
+def _steps(run: Run) -> Iterator[dict[str, Any]]:
     marks, opened = iter(mark_repeats(results_of(run))), {visit.id for visit in run.visits}
     for turn in run.turns:
         if turn.reasoning:

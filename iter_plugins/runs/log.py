@@ -8,14 +8,13 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import StorageError
 from iter_plugins.core.lines import OnProblem, json_lines, refuse
-from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.history.trajectory import Search, Trajectory, Turn, line_of_turns
+from iter_plugins.history.records import Record
+from iter_plugins.history.run import Run
 
 LOG_VERSION = 1
 _logger = logging.getLogger("iter_plugins")
@@ -34,10 +33,10 @@ class LogWriter:
                 f"Cannot write the log {self.path}: {error.strerror}. Give log= the path of a file."
             ) from None
 
-    def write(self, run: str, event: str, **fields: Any) -> None:
-        record = {"version": LOG_VERSION, "run": run, "event": event, "time": round(time.time(), 3)}
+    def write(self, run: str, event: Record) -> None:
+        record = {"version": LOG_VERSION, "run": run, "time": round(time.time(), 3)}
         # ASCII only, so that a line torn by a kill cannot end inside a character.
-        line = json.dumps(record | fields).encode() + b"\n"
+        line = json.dumps(record | event).encode() + b"\n"
         try:
             # One unbuffered append is not interleaved with another process's.
             with self._lock, self.path.open("a+b", buffering=0) as file:
@@ -54,27 +53,29 @@ class LogWriter:
             self._failing = True
 
 
-def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> Iterator[Trajectory]:
+def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> Iterator[Run]:
     """The runs of a log. Only runs that overlap in the file are in memory together."""
     path = Path(path)
     last_place = {event["run"]: place for place, event in _events(path, on_problem)}
-    open_runs: dict[str, _Reading] = {}
+    open_runs: dict[str, Run] = {}
+    broken: set[str] = set()
     for place, event in _events(path, lambda _: None):
-        run = event["run"]
-        if run not in last_place:  # appended since the first pass
+        run_id = event["run"]
+        if run_id not in last_place:  # appended since the first pass
             continue
-        reading = open_runs.setdefault(run, _Reading(Trajectory(run, "")))
+        if run_id not in open_runs:
+            open_runs[run_id] = Run(run_id, "")
         try:
-            reading.apply(event)
+            open_runs[run_id].apply(event)
         except (KeyError, TypeError, ValueError) as error:
-            if not reading.broken:
-                on_problem(f"{place}: run {run} has a broken or missing event ({error!r}).")
-            reading.broken = True
-        if place == last_place[run]:
-            del open_runs[run], last_place[run]
-            reading.trajectory.turns = line_of_turns(reading.turns, reading.last)
-            if not reading.broken:
-                yield reading.trajectory
+            if run_id not in broken:
+                on_problem(f"{place}: run {run_id} has a broken or missing event ({error!r}).")
+            broken.add(run_id)
+        if place == last_place[run_id]:
+            del last_place[run_id]
+            run = open_runs.pop(run_id)
+            if run_id not in broken:
+                yield run
 
 
 def _events(path: Path, on_problem: OnProblem) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -91,40 +92,3 @@ def _events(path: Path, on_problem: OnProblem) -> Iterator[tuple[str, dict[str, 
                 yield place, event
             case _:
                 on_problem(f"{place}: not an event of a trajectory log.")
-
-
-@dataclass
-class _Reading:
-    trajectory: Trajectory
-    turns: dict[str, Turn] = field(default_factory=dict)
-    last: str | None = None
-    broken: bool = False
-
-    def apply(self, event: dict[str, Any]) -> None:
-        if event["event"] == "turn":
-            after = event["after"]
-            if after is not None and after not in self.turns:
-                after = self.last  # the writer had lost the earlier turns to a summary
-            self.last = event["turn"]
-            self.turns.setdefault(event["turn"], Turn(event["turn"], after, event["reasoning"]))
-            self.trajectory.question = event["question"]
-            self.trajectory.simulated = event.get("simulated", False)
-            self.trajectory.answer = None
-        elif event["event"] == "search":
-            hits = [Hit(**{"text": ""} | hit) for hit in event["hits"]]
-            self.turns[event["turn"]].add_search(
-                Search(
-                    event["query"],
-                    hits,
-                    event["already_seen"],
-                    event["encoded_query"],
-                    event["call"],
-                )
-            )
-        elif event["event"] == "shown":
-            self.turns[event["turn"]].narrow(event["call"], event["ids"])
-        elif event["event"] == "visit":
-            visit = Passage(id=event["id"], title=event["title"], text=event["text"])
-            self.turns[event["turn"]].add_visit(visit)
-        elif event["event"] == "answer":
-            self.trajectory.answer = event["text"]

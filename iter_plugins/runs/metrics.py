@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 
 Results = Sequence[Sequence[str]]
 """The ids that each search of one run returned."""
 
 
-def results_of(run: Trajectory) -> Results:
+def results_of(run: Run) -> Results:
     return [[hit.id for hit in search.hits] for search in run.searches]
 
 

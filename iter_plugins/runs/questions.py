@@ -10,7 +10,7 @@ from pathlib import Path
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.lines import bounded_lines, open_text
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 from iter_plugins.runs.recorded import read_runs
 
 _HEADINGS = ("question", "query")
@@ -33,7 +33,7 @@ class Labels:
         self._by_id = {question.id: question for question in questions}
         self._by_text = {question.text.strip(): question for question in questions if question.text}
 
-    def of(self, run: Trajectory) -> Question | None:
+    def of(self, run: Run) -> Question | None:
         return self._by_id.get(run.id) or self._by_text.get(run.question.strip())
 
 

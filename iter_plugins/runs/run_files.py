@@ -13,8 +13,10 @@ from typing import Any
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.lines import OnProblem, open_text, refuse
 from iter_plugins.core.passages import Hit, Passage, as_id, well_formed
-from iter_plugins.core.tools import ERROR_PREFIX, queries_in
-from iter_plugins.history.trajectory import Search, Trajectory, Turn
+from iter_plugins.history.guessing import ERROR_PREFIX
+from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.run import Run
+from iter_plugins.history.transcript import queries_in
 from iter_plugins.runs.log import read_log
 
 RUN_FILE_VERSION = 1
@@ -25,9 +27,7 @@ _SEARCH_FIELDS = ("call", "encoded_query", "already_seen")
 _HIT = re.compile(r"^(?:DocID:\s*(\S+)\n(?:\[(.*)\]\n)?|\[docid: (.+?)\] ?(.*)\n)", re.MULTILINE)
 
 
-def read_trajectories(
-    paths: Sequence[Path], on_problem: OnProblem = refuse
-) -> Iterator[Trajectory]:
+def read_trajectories(paths: Sequence[Path], on_problem: OnProblem = refuse) -> Iterator[Run]:
     """A folder gives every .jsonl log and .json run file in it."""
     for path in paths:
         if not path.exists():
@@ -46,7 +46,7 @@ def read_trajectories(
                 yield trajectory
 
 
-def run_file_of(run: Trajectory, tokens: int | None, error: str | None) -> dict[str, Any]:
+def run_file_of(run: Run, tokens: int | None, error: str | None) -> dict[str, Any]:
     """BrowseComp-Plus's format. Further fields keep what it has no place for, such as turns."""
 
     def item(kind: str, output: Any, tool: str | None = None, **arguments: Any) -> dict[str, Any]:
@@ -89,11 +89,11 @@ def run_file_of(run: Trajectory, tokens: int | None, error: str | None) -> dict[
     }
 
 
-def trajectory_of(run: dict[str, Any], name: str) -> Trajectory:
+def trajectory_of(run: dict[str, Any], name: str) -> Run:
     if run.get("iter_plugins_version", 0) > RUN_FILE_VERSION:
         raise StorageError(f"The run {name} was written by a newer release. Upgrade iter-plugins.")
     question = well_formed(run.get("query") or run.get("question") or "")
-    trajectory = Trajectory(as_id(run.get("query_id", name)), question, gold=run.get("answer"))
+    trajectory = Run(as_id(run.get("query_id", name)), question, gold=run.get("answer"))
     thoughts: list[str] = []
     number = None
     for item in run["result"]:

@@ -1,41 +1,60 @@
-"""An index as a source of candidates."""
+"""Our own index as a source."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Sequence
 
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import Passage
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.source import Encoder, Request
-from iter_plugins.core.tokens import Tokens
-from iter_plugins.index.reader import Reader
+from iter_plugins.core.words import weighted_terms
+from iter_plugins.index.index import Index
+from iter_plugins.index.reader import Match
+from iter_plugins.sources.base import Candidate, Request, Source
+from iter_plugins.sources.vectors import query_vector
 
-Lookup = Callable[[str], Passage | None]
 
+class IndexSource(Source):
+    """Dense and lexical candidates, each with both scores."""
 
-class LexicalSource:
-    """BM25 alone and without history: the baseline of an evaluation."""
+    def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
+        self.index, self.encoder = index, index.query_encoder(query_model)
+        self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
 
-    has_lookup = True
-    profile = Profile(repeats="show", context_weight=0)
+    @property
+    def name(self) -> str:
+        return str(self.index.reader.settings["id"])
 
-    def __init__(self, reader: Reader, lookup: Lookup, tokens: Tokens) -> None:
-        self.name: str = reader.settings["id"]
-        self.tokens, self._reader, self._lookup = tokens, reader, lookup
-
-    def search(self, request: Request, limit: int) -> list[Hit]:
-        return self._reader.search_words(request, limit)
+    def search(self, request: Request) -> Sequence[Candidate]:
+        return [Candidate(*match) for match in self._matches(request)]
 
     def get(self, passage_id: str) -> Passage | None:
-        return self._lookup(passage_id)
+        return self.index.get(passage_id)
+
+    def pieces(self, document_id: str) -> Sequence[Passage]:
+        return self.index.reader.pieces(document_id)
+
+    def _matches(self, request: Request) -> list[Match]:
+        return self.index.reader.search(
+            query_vector(request, self.encoder),
+            _terms(request) if request.lexical_weight else {},
+            request.limit,
+            request.filter,
+            request.withheld,
+            request.cache,
+        )
 
 
-class IndexSource(LexicalSource):
-    """Dense and lexical search, with the encoder for the queries."""
+class LexicalSource(IndexSource):
+    """BM25 alone and without history: the baseline of an evaluation."""
 
-    def __init__(self, reader: Reader, lookup: Lookup, encoder: Encoder) -> None:
-        super().__init__(reader, lookup, encoder.tokens)
-        self.encoder, self.profile = encoder, encoder.profile
+    def __init__(self, index: Index) -> None:
+        super().__init__(index, index.model)
+        self.profile = Profile(repeats="show", context_weight=0, lexical_weight=0)
 
-    def search(self, request: Request, limit: int) -> list[Hit]:
-        return self._reader.search(request.vector(self.encoder), request, limit)
+    def _matches(self, request: Request) -> list[Match]:
+        return self.index.reader.search(None, _terms(request), request.limit, request.filter)
+
+
+def _terms(request: Request) -> dict[str, float]:
+    return weighted_terms(request.query, request.question, request.context_weight)

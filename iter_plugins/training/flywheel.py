@@ -9,11 +9,11 @@ from datetime import date
 from pathlib import Path
 from statistics import fmean
 
+from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import digest
-from iter_plugins.core.ranking import History
-from iter_plugins.core.seen import Seen
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.context import History, Seen
+from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
 from iter_plugins.runs.metrics import evidence_recall
 from iter_plugins.runs.questions import normalised
@@ -42,7 +42,7 @@ class Comparison:
 
 def learn(
     index: Index,
-    runs: Callable[[], Iterable[Trajectory]],
+    runs: Callable[[], Iterable[Run]],
     miner: Miner,
     settings: Settings,
     k: int = 3,
@@ -51,11 +51,11 @@ def learn(
     """`runs` is called twice, so that the logs need not fit in memory."""
     from iter_plugins.training.trainer import train
 
-    def group(run: Trajectory) -> str:
+    def group(run: Run) -> str:
         question = miner.labels.of(run)
         return (question and question.group) or normalised(run.question)
 
-    def is_held_out(run: Trajectory) -> bool:
+    def is_held_out(run: Run) -> bool:
         # By a hash, so that no later round trains on a question that an earlier one held out.
         return int(digest(group(run)), 16) % _HELD_OUT_ONE_IN == 0
 
@@ -85,7 +85,7 @@ def learn(
     )
     gain = mean_by_group([new - old for new, old in zip(trained, current, strict=True)], groups)
     if adopted := gain.low is not None and gain.low > 0:
-        index._set_query_models([*index._query_models(), folder])
+        index.set_query_models([*index.query_models(), folder])
     return Comparison(
         name, len(measures), fmean(current), fmean(trained), gain, str(folder), adopted
     )
@@ -93,14 +93,14 @@ def learn(
 
 def roll_back(index: Index) -> Path | None:
     """Return to the query model before the present one. None is the index's own encoder."""
-    adopted = index._query_models()
+    adopted = index.query_models()
     if not adopted:
         raise InputError("This index uses its own encoder: there is nothing to roll back.")
-    index._set_query_models(adopted[:-1])
+    index.set_query_models(adopted[:-1])
     return adopted[-2] if len(adopted) > 1 else None
 
 
-def _recall(run: Trajectory, evidence: list[list[str]], k: int) -> Measure:
+def _recall(run: Run, evidence: list[list[str]], k: int) -> Measure:
     def measure(searcher: Searcher) -> float:
         with searcher.session(run.question) as session:
             results = [
@@ -113,7 +113,7 @@ def _recall(run: Trajectory, evidence: list[list[str]], k: int) -> Measure:
     return measure
 
 
-def _reciprocal_rank(run: Trajectory, useful: Sequence[JudgedVisit]) -> Measure:
+def _reciprocal_rank(run: Run, useful: Sequence[JudgedVisit]) -> Measure:
     """For each search, of the best useful passage that was still unread."""
 
     def measure(searcher: Searcher) -> float:
@@ -121,9 +121,14 @@ def _reciprocal_rank(run: Trajectory, useful: Sequence[JudgedVisit]) -> Measure:
         for at, turn in enumerate(run.turns):
             unread = {r.case.passage.id for r in useful if r.turn > at}
             read = {r.case.passage.id for r in useful} - unread
-            history = History(run.question, turn.reasoning, run.turns[:at], Seen(read=read))
+            history = History(
+                run.question, turn.reasoning, run.turns[:at], Seen(read={(i, "") for i in read})
+            )
             for search in turn.searches if unread else []:
-                hits = searcher._ranker.rank(search.query, history, _RANKS_COUNTED).hits
+                rank = searcher.pipeline.rank(
+                    search.query, history, None, _RANKS_COUNTED, blocking=True
+                )
+                hits = run_blocking(rank).hits
                 ranks.append(next((1 / n for n, h in enumerate(hits, 1) if h.id in unread), 0.0))
         return fmean(ranks or [0.0])
 

@@ -13,10 +13,11 @@ from typing import Any
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.lines import json_lines
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.history.trajectory import Search, Turn
+from iter_plugins.history.records import Search, Turn
 
 GROUPS_VERSION = 1
 TIER_WEIGHTS = {"redundancy": 3.0, "hard": 1.0, "weak": 0.3, "unvisited": 1.0}
+_NOT_STORED = ("text_digest", "original")
 _FLAG_NAMES = {
     "redundancy": "neg_diversity",
     "hard": "neg_hard",
@@ -51,7 +52,10 @@ def instance_weights(lengths: Sequence[int]) -> list[float]:
 
 
 def as_record(group: Group) -> dict[str, Any]:
-    return {"version": GROUPS_VERSION, **asdict(group)}
+    def stored(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in fields if name not in _NOT_STORED}
+
+    return {"version": GROUPS_VERSION, **asdict(group, dict_factory=stored)}
 
 
 def as_flagembedding(record: dict[str, Any], query: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from iter_plugins.core.passages import Passage
-from iter_plugins.history.trajectory import Trajectory
+from iter_plugins.history.run import Run
 from iter_plugins.runs.questions import Labels
 
 _PROMPT = """\
@@ -29,7 +29,7 @@ _SHOWN_CHARS = 3_000
 
 @dataclass(frozen=True)
 class Case:
-    run: Trajectory
+    run: Run
     passage: Passage
     afterwards: str
     """What the agent wrote next."""

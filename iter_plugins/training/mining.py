@@ -14,7 +14,8 @@ from iter_plugins.core.errors import InputError, check_choice
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.evaluation.scores import final_answer
-from iter_plugins.history.trajectory import Search, Trajectory, Turn, search_behind
+from iter_plugins.history.records import Search, Turn, search_behind
+from iter_plugins.history.run import Run
 from iter_plugins.runs.questions import Labels, normalised
 from iter_plugins.training.groups import Group, as_record, instance_weights
 from iter_plugins.training.judges import Case, Judge, every_visit
@@ -49,7 +50,7 @@ class Miner:
         if self.recipe == "lrat-no-judge":
             self.judge = every_visit
 
-    def records(self, runs: Iterable[Trajectory]) -> Iterator[dict[str, Any]]:
+    def records(self, runs: Iterable[Run]) -> Iterator[dict[str, Any]]:
         """Weighted groups. They wait on disk, as the weights need the median of them all."""
         lengths = []
         with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
@@ -65,7 +66,7 @@ class Miner:
             for line, weight in zip(waiting, instance_weights(lengths), strict=True):
                 yield json.loads(line) | {"weight": weight}
 
-    def judged(self, runs: Iterable[Trajectory]) -> Iterator[tuple[Trajectory, list[JudgedVisit]]]:
+    def judged(self, runs: Iterable[Run]) -> Iterator[tuple[Run, list[JudgedVisit]]]:
         for batch in batches(filter(self._is_wanted, runs), _RUNS_JUDGED_TOGETHER):
             cases = [list(self._cases(run)) for run in batch]
             verdicts = iter(self.judge([case for of_run in cases for _, case in of_run]))
@@ -74,7 +75,7 @@ class Miner:
                 # A passage that was only shown, and not used, counts as never visited.
                 yield run, [r for r in judged if r.case.opened or r.useful is not False]
 
-    def _is_wanted(self, run: Trajectory) -> bool:
+    def _is_wanted(self, run: Run) -> bool:
         self.found.update(runs=1, searches=len(run.searches), visits=len(run.visits))
         self.found["simulated_runs"] += run.simulated
         if not self.only_correct:
@@ -88,7 +89,7 @@ class Miner:
         ] += 1
         return False
 
-    def _cases(self, run: Trajectory) -> Iterator[tuple[int, Case]]:
+    def _cases(self, run: Run) -> Iterator[tuple[int, Case]]:
         opened, met = bool(run.visits), set()
         for number, turn in enumerate(run.turns):
             later = [turn.reasoning for turn in run.turns[number + 1 :]]
@@ -102,7 +103,7 @@ class Miner:
                 elif opened:
                     self.dropped["repeated visit"] += 1
 
-    def _groups(self, run: Trajectory, judged: Sequence[JudgedVisit]) -> Iterator[Group]:
+    def _groups(self, run: Run, judged: Sequence[JudgedVisit]) -> Iterator[Group]:
         for visit in judged:
             positive = visit.case.passage
             before = run.turns[: visit.turn]
@@ -123,7 +124,7 @@ class Miner:
                 yield self._group(run, search, visit, judged)
 
     def _group(
-        self, run: Trajectory, search: Search, visit: JudgedVisit, judged: Sequence[JudgedVisit]
+        self, run: Run, search: Search, visit: JudgedVisit, judged: Sequence[JudgedVisit]
     ) -> Group:
         at = next(n for n, t in enumerate(run.turns) if any(s is search for s in t.searches))
         read = {other.case.passage.id for other in judged}

@@ -191,7 +191,7 @@ def _frozen_vectors(
     index: Index, ids: set[str], chance: random.Random
 ) -> tuple[np.ndarray, dict[str, int]]:
     """The groups' passages and a sample of the rest, with each passage's place among them."""
-    with index._reader.snapshot() as store:
+    with index.reader.snapshot() as store:
         own = {row: entry.id for row, entry in store.entries_of(sorted(ids)).items()}
         others: Sequence[int] = store.rows_matching(None).tolist()
         sample = chance.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
@@ -202,7 +202,7 @@ def _frozen_vectors(
 def _has_bf16(device: str) -> bool:
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+    return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())  # noqa: SLF001
 
 
 def _check_unused(out: Path, resume: bool) -> None:

@@ -81,4 +81,4 @@ def test_a_checkpoint_stopped_mid_run(thread):
     first, second = run.searches
     assert run.question == QUESTION
     assert "closure" in second.already_seen
-    assert "closure" in set(ids(first.hits)) - set(ids(second.hits))
+    assert not set(ids(first.hits)) & set(ids(second.hits))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import tantivy
 
-from iter_plugins.core.source import Request
-
 _QUESTION_SHARE = 0.75
 # A longer question is scaled down to weigh as much as one of this many terms.
 _QUESTION_TERMS = 12
@@ -24,10 +22,10 @@ ANALYZER = (
 )
 
 
-def weighted_terms(request: Request) -> dict[str, float]:
-    weights = dict.fromkeys(_terms(request.subquery), 1.0)
-    if request.context_weight and (terms := _terms(request.question)):
-        weight = request.context_weight * _QUESTION_SHARE * min(1, _QUESTION_TERMS / len(terms))
+def weighted_terms(query: str, question: str, context_weight: float) -> dict[str, float]:
+    weights = dict.fromkeys(_terms(query), 1.0)
+    if context_weight and (terms := _terms(question)):
+        weight = context_weight * _QUESTION_SHARE * min(1, _QUESTION_TERMS / len(terms))
         weights |= {term: weights.get(term, 0) + weight for term in terms}
     return weights
 

@@ -1,0 +1,28 @@
+"""One code path for sync and async callers.
+
+A search is written once, as a coroutine with a `blocking` argument. Where that is true it calls
+the sync form of everything and never waits, so `run_blocking` can finish it without an event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: _Result = finished.value
+        return result
+    coroutine.close()
+    raise RuntimeError("A blocking call waited for an event loop.")
+
+
+async def off_loop(blocking: bool, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Do slow sync work: right here for a blocking caller, in a thread for an async one."""
+    return work(*arguments) if blocking else await asyncio.to_thread(work, *arguments)

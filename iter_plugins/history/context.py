@@ -1,0 +1,102 @@
+"""What one search or visit knows: its run, its history and its filters."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from iter_plugins.core.filters import Filter, FilterSpec, all_of
+from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.run import Run, RunCache, run_lock
+
+
+@dataclass
+class Seen:
+    """The passages that the model can still see. One with an unknown digest has an empty one."""
+
+    given: set[PassageKey] = field(default_factory=set)
+    read: set[PassageKey] = field(default_factory=set)
+    unrecorded: list[str] = field(default_factory=list)
+    """Outputs of the user's search tool from before a restart. Their hits are only text."""
+
+    @classmethod
+    def everything_in(cls, turns: Sequence[Turn]) -> Self:
+        given = {hit.key for turn in turns for search in turn.searches for hit in search.hits}
+        return cls(given, {visit.key for turn in turns for visit in turn.visits})
+
+
+@dataclass(frozen=True)
+class History:
+    """The run as one search sees it."""
+
+    question: str = ""
+    reasoning: str = ""
+    """What the model thought just before this search."""
+    turns: Sequence[Turn] = ()
+    seen: Seen = field(default_factory=Seen)
+    cache: RunCache = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class InheritedFilter:
+    """A filter that reached a call through its thread or task, which may serve another run now."""
+
+    rule: Filter | None
+    is_doubtful: Callable[[], bool] = lambda: False
+
+
+@dataclass(frozen=True)
+class CallContext:
+    """One call's place in a run. Without arguments, that of a lone search."""
+
+    run: Run = field(default_factory=lambda: Run("", ""))
+    turn: Turn = field(default_factory=lambda: Turn(uuid.uuid4().hex[:12]))
+    position: int = 0
+    """Of the call within its turn."""
+    seen: Seen | None = None
+    """From an agent's transcript. None in a session: there, each call is the next turn."""
+    filter: Filter | None = None
+    inherited: tuple[InheritedFilter, ...] = ()
+    queries_behind: Callable[[str], Sequence[str]] = lambda _: ()
+    """The conversation's queries whose results showed an id."""
+
+    def within(self, rule: FilterSpec, *inherited: InheritedFilter) -> Self:
+        """The same place with further filters."""
+        return replace(self, filter=all_of(self.filter, rule), inherited=self.inherited + inherited)
+
+    def history(self) -> History:
+        run = self.run
+        with run_lock:
+            turns = run.turns if self.seen is None else run.before(self.turn)
+            seen = self.seen or Seen.everything_in(turns)
+        return History(run.question, self.turn.reasoning, turns, seen, run.cache)
+
+    def record_searches(self, searches: Sequence[Search], history: History) -> bool:
+        """False, and nothing recorded, if a parallel call of the session gave the same hits."""
+        with run_lock:
+            if self.seen is None:
+                taken = Seen.everything_in(self.run.turns[len(history.turns) :]).given
+                if any(hit.key in taken for search in searches for hit in search.hits):
+                    return False
+            turn = self._placed_turn()
+            for search in searches:
+                self.run.add_search(turn, search)
+        return True
+
+    def record_visits(self, passages: Sequence[Passage]) -> None:
+        with run_lock:
+            turn = self._placed_turn()
+            for passage in passages:
+                self.run.add_visit(turn, passage)
+
+    def record_answer(self, answer: str) -> None:
+        with run_lock:
+            self.run.finish(self._placed_turn(), answer)
+
+    def _placed_turn(self) -> Turn:
+        if self.seen is None and self.run.turn(self.turn.id) is None:
+            self.turn.after = self.run.last_turn_id
+        return self.turn

@@ -1,0 +1,244 @@
+"""Rebuilding a run from an agent's transcript, which decides what counts as seen."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from iter_plugins.core.filters import Filter
+from iter_plugins.core.passages import Hit, Passage, digest
+from iter_plugins.history import guessing
+from iter_plugins.history.context import CallContext, Seen
+from iter_plugins.history.records import Record, Search, Turn, visit_from, visit_record
+from iter_plugins.history.run import Run, run_lock
+from iter_plugins.history.transcript import Call, Transcript, queries_in
+
+VisitTools = str | Sequence[str] | Mapping[str, str]
+RECORD_VERSION = 1
+_LOST = "?"
+"""Stands for a previous turn that is neither in the transcript nor in memory."""
+
+
+@dataclass(eq=False)
+class Tracker:
+    """What it takes to follow agents for one retriever. Its filtered copies share it."""
+
+    source_name: str
+    start_run: Callable[[str, str], Run]
+    """From a run's id and its question."""
+    lookup: Callable[[str, Filter | None], Sequence[Passage]]
+    """The passages under an id, within a filter."""
+    is_logged: bool = False
+    auto_attach: bool = True
+    choose_question: Callable[[Sequence[Any]], str] | None = None
+    users_visit_tools: dict[str, str | None] = field(default_factory=dict)
+    """Each tool's name, with that of the argument that matters where it is known."""
+    search_tools: dict[str, str | None] = field(default_factory=dict)
+    our_visit_tools: set[str] = field(default_factory=set)
+
+    def add_tools(self, search_name: str, document_name: str) -> None:
+        self.search_tools[search_name] = "query"
+        self.our_visit_tools.add(document_name)
+
+    def is_ours(self, call: Call) -> bool:
+        return call.name in self.search_tools or call.name in self.our_visit_tools
+
+    def record_of(self, call: Call) -> Mapping[str, Any] | None:
+        """The call's record, if this retriever wrote it in a form that this release reads."""
+        record = call.record or {}
+        return record if self.is_ours(call) and record.get("version") == RECORD_VERSION else None
+
+
+def tool_record(
+    text: str, searches: Sequence[Search] = (), visits: Sequence[Passage] = ()
+) -> Record:
+    """What our tools put beside their text. History is read from this."""
+    return {
+        "version": RECORD_VERSION,
+        "checksum": _checksum(text),
+        "searches": [search.record() | {"encoded_query": ""} for search in searches],
+        "visits": [visit_record(visit) for visit in visits],
+    }
+
+
+class TranscriptReader:
+    """Keeps one retriever's run in step with one agent's transcript.
+
+    `key` names the agent's work on the question, and `others` are the agent's other readers.
+    Retrievers whose sources have one name are told apart by `number`, so that each has its own run.
+    """
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        key: str,
+        question: str,
+        others: Sequence[TranscriptReader] = (),
+        number: int | None = None,
+    ) -> None:
+        name = tracker.source_name
+        if number is None:
+            number = sum((o.key, o.source_name) == (key, name) for o in others)
+        self.key: str = key
+        self.source_name: str = name
+        self.number = number
+        run_id = digest(key, name, number) if number else digest(key, name)
+        self.run = tracker.start_run(run_id, question)
+        self._tracker = tracker
+        self._recovered: set[str] = set()
+        self._unrecorded: set[tuple[str, int]] = set()
+        self._seen_by_call: dict[tuple[str, int], tuple[str, Seen]] = {}
+
+    def context(
+        self, transcript: Transcript, position: int, query: str | None = None
+    ) -> CallContext:
+        """Of one call of the transcript's last reply. `query` marks the user's tool as a search."""
+        if query is not None:
+            call = transcript.replies[-1].calls[position]
+            self._tracker.search_tools.setdefault(call.name, call.argument_holding(query))
+        with run_lock:
+            turn = self._follow(transcript)
+        return CallContext(
+            self.run,
+            turn,
+            position,
+            self._seen(transcript),
+            queries_behind=lambda wanted: list(self._queries_behind(transcript, wanted)),
+        )
+
+    def context_without_transcript(
+        self, turn_id: str, position: int = 0, reasoning: str = "", visible: str = ""
+    ) -> CallContext:
+        """For callers that make no tool calls. Earlier hits count if `visible` shows them."""
+        run = self.run
+        with run_lock:
+            turn = run.know(Turn(turn_id, run.last_turn_id, reasoning))
+            earlier = run.before(turn)
+        hits = {hit.key: hit for t in earlier for search in t.searches for hit in search.hits}
+        shown = guessing.passages_shown(visible, list(hits.values())) if visible else []
+        seen = Seen({hit.key for hit in shown}, Seen.everything_in(earlier).read)
+        return CallContext(run, turn, position, seen)
+
+    def call_ended(self, context: CallContext, call: Call) -> None:
+        """Learn from a finished call of the user's own tool: what it opened, and what it showed."""
+        turn, position = context.turn, context.position
+        if call.name in self._tracker.users_visit_tools:
+            context.record_visits(self._opened_by(call, turn, context.filter))
+        returned = turn.hits_of(position)
+        given = self._seen_in(turn, position, call).given
+        # If none is there, the tool has reworded or stored them, and which ones it used is unknown.
+        if 0 < len(given) < len({hit.key for hit in returned}):
+            self.run.narrow(turn, position, [hit.id for hit in returned if hit.key in given])
+
+    def finish(self, answer: str, transcript: Transcript | None = None) -> None:
+        """Record the answer, which is the transcript's last reply if there is one."""
+        run = self.run
+        with run_lock:
+            turn = self._follow(transcript) if transcript else Turn("answer", run.last_turn_id)
+            if run.turns:
+                run.finish(turn, answer)
+
+    def _follow(self, transcript: Transcript) -> Turn:
+        """Give each reply its turn, and return the last."""
+        run = self.run
+        after = None if transcript.shows_question else run.last_turn_id or _LOST
+        for reply in transcript.replies:
+            turn = run.turn(reply.id) or run.know(Turn(reply.id, after, reply.reasoning()))
+            if not reply.watched and reply.id not in self._recovered:
+                recovered = [self._recover(turn, *call) for call in enumerate(reply.calls)]
+                if any(recovered):
+                    run.restore(turn)
+                    if all(call.output is not None for call in reply.calls):
+                        self._recovered.add(reply.id)
+            after = reply.id
+        return turn
+
+    def _recover(self, turn: Turn, position: int, call: Call) -> bool:
+        """Rebuild what an earlier process or invocation did in a call, if the call was ours."""
+        tracker = self._tracker
+        if call.output is None or turn.hits_of(position):
+            return False
+        if record := tracker.record_of(call):
+            searches = [Search.from_record(search) for search in record["searches"]]
+            visits = [visit_from(visit) for visit in record["visits"]]
+        elif call.name in tracker.search_tools:
+            hits = [Hit(id=shown, text="") for shown in guessing.ids_in(call.output)]
+            if not hits:
+                self._unrecorded.add((turn.id, position))
+            asked = queries_in(call.argument(tracker.search_tools[call.name]))
+            queries = [q.strip() for q in asked if isinstance(q, str) and q.strip()]
+            searches, visits = [Search(query, hits, call=position) for query in queries], []
+        elif call.name in tracker.our_visit_tools:
+            text, opened = call.output.partition("\n")[2], guessing.ids_in(call.output)[:1]
+            searches, visits = [], [Passage(id=one, text=text) for one in opened]
+        elif call.name in tracker.users_visit_tools:
+            searches, visits = [], self._opened_by(call, turn, None)
+        else:
+            return False
+        for search in searches:
+            turn.add_search(search)
+        for visit in visits:
+            turn.add_visit(visit)
+        return bool(searches or visits)
+
+    def _seen(self, transcript: Transcript) -> Seen:
+        seen = Seen()
+        for reply in transcript.replies[:-1]:
+            turn = self.run.turn(reply.id)
+            for position, call in enumerate(reply.calls):
+                if turn is not None and call.output is not None:
+                    in_call = self._seen_in(turn, position, call)
+                    seen.given |= in_call.given
+                    seen.read |= in_call.read
+                    if (turn.id, position) in self._unrecorded:
+                        seen.unrecorded.append(call.output)
+        return seen
+
+    def _seen_in(self, turn: Turn, position: int, call: Call) -> Seen:
+        """What a call's output shows. It is worked out again only if the output changes."""
+        output, tracker = call.output or "", self._tracker
+        known = self._seen_by_call.get((turn.id, position))
+        if known is not None and known[0] == output:
+            return known[1]
+        given: Sequence[Passage] = turn.hits_of(position)
+        read: Sequence[Passage] = []
+        record = tracker.record_of(call)
+        if record and record["checksum"] == _checksum(output):
+            read = [visit_from(visit) for visit in record["visits"]]
+        else:
+            given = guessing.passages_shown(output, given) if given else []
+            if call.name in tracker.our_visit_tools or call.name in tracker.users_visit_tools:
+                read = guessing.passages_shown(output, turn.visits)
+        seen = Seen({hit.key for hit in given}, {visit.key for visit in read})
+        if turn.searches or turn.visits:
+            self._seen_by_call[turn.id, position] = (output, seen)
+        return seen
+
+    def _opened_by(self, call: Call, turn: Turn, rule: Filter | None) -> list[Passage]:
+        """The user's tool may name a passage by its id, or by its title, URL or other metadata."""
+        wanted = call.argument(self._tracker.users_visit_tools[call.name])
+        hits = [h for t in self.run.before(turn) for s in t.searches for h in s.hits]
+        opened: list[Passage] = []
+        for name in wanted if isinstance(wanted, list) else [wanted]:
+            opened += (
+                self._tracker.lookup(name, rule)
+                or [hit for hit in hits if hit.id == str(name)]
+                or [hit for hit in hits if name in (hit.title, *hit.metadata.values())]
+            )
+        return list({passage.id: passage for passage in opened}.values())
+
+    def _queries_behind(self, transcript: Transcript, wanted: str) -> Iterator[str]:
+        calls = [call for reply in transcript.replies for call in reply.calls]
+        for call in [*transcript.earlier_calls, *calls]:
+            if record := self._tracker.record_of(call):
+                for search in map(Search.from_record, record["searches"]):
+                    if any(hit.id == wanted for hit in search.hits):
+                        yield search.query
+            elif wanted in guessing.ids_in(call.output or ""):
+                yield from guessing.queries_answered_in(call.output or "")
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))

@@ -1,0 +1,157 @@
+"""A run: one agent's work on one question. Sessions, agents, logs and training all use this."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from iter_plugins.core.passages import Passage
+from iter_plugins.history.records import Record, Search, Turn, visit_from, visit_record
+
+RunCache = dict[Any, Any]
+"""Work that later searches of one run can reuse. It is dropped with the run, and never stored."""
+run_lock = threading.RLock()
+"""Held while a run changes. One for all runs, so that a run stays plain data."""
+
+
+@dataclass
+class Run:
+    """The question, the turns in order, and the answer.
+
+    Every change is also an event of plain JSON, which goes to `on_event`. Applying the same events
+    to an empty run gives the run back: that is how logs and dumps are read.
+    """
+
+    id: str
+    question: str
+    turns: list[Turn] = field(default_factory=list)
+    """Without the branches that time travel has abandoned."""
+    answer: str | None = None
+    simulated: bool = False
+    gold: str | None = None
+    """The right answer, where a run file gives it."""
+
+    def __post_init__(self) -> None:
+        self.cache: RunCache = {}
+        self.on_event: Callable[[Record], None] | None = None
+        self.records_text = False
+        """Whether events hold the hits' text, as they must where no lookup gives it back."""
+        self._known = {turn.id: turn for turn in self.turns}
+        self._announced = set(self._known)
+
+    @property
+    def searches(self) -> list[Search]:
+        return [search for turn in self.turns for search in turn.searches]
+
+    @property
+    def visits(self) -> list[Passage]:
+        return [visit for turn in self.turns for visit in turn.visits]
+
+    @property
+    def last_turn_id(self) -> str | None:
+        return self.turns[-1].id if self.turns else None
+
+    def snapshot(self) -> Run:
+        """A copy that later calls leave alone."""
+        with run_lock:
+            return replace(self, turns=[replace(turn) for turn in self.turns])
+
+    def turn(self, turn_id: str) -> Turn | None:
+        return self._known.get(turn_id)
+
+    def know(self, turn: Turn) -> Turn:
+        """Note a turn, or give the one of that id. It joins `turns` once something happens."""
+        return self._known.setdefault(turn.id, turn)
+
+    def before(self, turn: Turn) -> list[Turn]:
+        """The turns that lead up to this one, oldest first."""
+        line: dict[str, Turn] = {}
+        earlier = turn.after
+        while earlier in self._known and earlier not in line and earlier != turn.id:
+            line[earlier] = self._known[earlier]
+            earlier = line[earlier].after
+        return list(reversed(line.values()))
+
+    def restore(self, turn: Turn) -> None:
+        """Take in a turn that an earlier process has logged already."""
+        self.turns = [*self.before(turn), turn]
+        self._announced.update(past.id for past in self.turns)
+
+    def add_search(self, turn: Turn, search: Search) -> None:
+        with run_lock:
+            self._enter(turn).add_search(search)
+            if self.on_event:
+                self.on_event(_event("search", turn, search.record(self.records_text)))
+
+    def add_visit(self, turn: Turn, visit: Passage) -> None:
+        with run_lock:
+            self._enter(turn).add_visit(visit)
+            self._emit(_event("visit", turn, visit_record(visit)))
+
+    def narrow(self, turn: Turn, call: int, ids: Sequence[str]) -> None:
+        with run_lock:
+            turn.narrow(call, ids)
+            self._emit(_event("shown", turn, {"call": call, "ids": list(ids)}))
+
+    def finish(self, turn: Turn, answer: str) -> None:
+        with run_lock:
+            self._enter(turn)
+            self.answer = answer
+            self._emit({"event": "answer", "text": answer})
+
+    def events(self) -> Iterator[Record]:
+        """The whole run as events."""
+        whole = self.records_text
+        for turn in self.turns:
+            yield self._turn_event(turn)
+            for search in turn.searches:
+                yield _event("search", turn, search.record(with_text=whole, with_metadata=whole))
+            for visit in turn.visits:
+                yield _event("visit", turn, visit_record(visit))
+        if self.answer is not None:
+            yield {"event": "answer", "text": self.answer}
+
+    def apply(self, event: Mapping[str, Any]) -> None:
+        """A broken event raises KeyError, TypeError or ValueError."""
+        match event["event"]:
+            case "turn":
+                after = event["after"]
+                if after is not None and after not in self._known:
+                    after = self.last_turn_id  # the writer had lost earlier turns to a summary
+                self.question, self.simulated = event["question"], event.get("simulated", False)
+                self.answer = None
+                self._enter(Turn(event["turn"], after, event["reasoning"]))
+            case "search":
+                self._known[event["turn"]].add_search(Search.from_record(event))
+            case "shown":
+                self._known[event["turn"]].narrow(event["call"], event["ids"])
+            case "visit":
+                self._known[event["turn"]].add_visit(visit_from(event))
+            case "answer":
+                self.answer = event["text"]
+
+    def _enter(self, turn: Turn) -> Turn:
+        """Make the turn the run's latest, and announce it with any new ones that led to it."""
+        turn = self.know(turn)
+        if turn.id != self.last_turn_id:
+            follows = turn.after == self.last_turn_id
+            self.turns = [*(self.turns if follows else self.before(turn)), turn]
+            for step in self.turns:
+                if step.id not in self._announced:
+                    self._announced.add(step.id)
+                    self._emit(self._turn_event(step))
+        return turn
+
+    def _turn_event(self, turn: Turn) -> Record:
+        fields = {"question": self.question, "after": turn.after, "reasoning": turn.reasoning}
+        return _event("turn", turn, fields | ({"simulated": True} if self.simulated else {}))
+
+    def _emit(self, event: Record) -> None:
+        if self.on_event:
+            self.on_event(event)
+
+
+def _event(name: str, turn: Turn, fields: Mapping[str, Any]) -> Record:
+    return {"event": name, "turn": turn.id, **fields}

@@ -1,0 +1,62 @@
+"""Which filter a call is held to. Filters are access control, so doubt is an error."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from iter_plugins.core.errors import FilterError, InputError
+from iter_plugins.core.filters import Filter, FilterSpec, all_of, fields_named, restricts
+from iter_plugins.history.context import CallContext
+
+_REMEDY = "Call with_filter({...}) on the retriever or searcher, and search through that copy."
+
+
+@dataclass(frozen=True)
+class Access:
+    """A retriever's own filters and requirements."""
+
+    filter: Filter | None = None
+    """From the constructor: the same for every run."""
+    required: tuple[str, ...] = ()
+    bound: Filter | None = None
+    """From `with_filter`."""
+
+    @classmethod
+    def of(cls, rule: FilterSpec, required: str | Sequence[str] | None) -> Self:
+        names = () if required is None else [required] if isinstance(required, str) else required
+        if isinstance(names, Mapping) or not (
+            isinstance(names, Collection) and all(name and isinstance(name, str) for name in names)
+        ):
+            raise InputError(
+                f'require_filter takes the name of a field, such as "tenant", not {required!r}.'
+            )
+        return cls(all_of(rule), tuple(names))
+
+    def with_filter(self, rule: FilterSpec) -> Self:
+        return replace(self, bound=all_of(self.bound, rule))
+
+    def of_run(self, context: CallContext) -> Filter | None:
+        """A doubtful filter is dropped only where a trusted one speaks of the same fields."""
+        trusted, doubtful = [self.bound, context.filter], list[Filter | None]()
+        for inherited in context.inherited:
+            (doubtful if inherited.is_doubtful() else trusted).append(inherited.rule)
+        rule = all_of(*trusted)
+        if unsettled := fields_named(all_of(*doubtful)) - fields_named(rule):
+            raise FilterError(
+                f"The filter on {', '.join(sorted(unsettled))} is in doubt: this task or thread "
+                "has outlived the call that started it, or is serving another run's. " + _REMEDY
+            )
+        return rule
+
+    def filter_for(self, context: CallContext) -> Filter | None:
+        rule = all_of(self.filter, self.of_run(context))
+        for name in self.required:
+            if not restricts(rule, name):
+                raise FilterError(
+                    f"require_filter needs a condition on {name!r}, and this call has none that "
+                    "every passage must meet. If you set one for the run, it was lost on the way "
+                    "here. " + _REMEDY
+                )
+        return rule

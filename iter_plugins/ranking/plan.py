@@ -1,0 +1,46 @@
+"""Plan: from a query and its history to what the source is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from iter_plugins.core.filters import Filter
+from iter_plugins.core.passages import PassageKey
+from iter_plugins.core.profile import Profile
+from iter_plugins.core.tokens import Tokens
+from iter_plugins.history.context import History
+from iter_plugins.ranking.formats import format_query
+from iter_plugins.sources.base import Request
+
+# A sub-query of this many bytes gets the context weight as set; a terser one gets more.
+_USUAL_QUERY_BYTES = 40
+# Where words count too, a passage further down the source's order can still win.
+_EXTRA_CANDIDATES = 40
+
+
+def plan(
+    query: str,
+    history: History,
+    profile: Profile,
+    tokens: Tokens,
+    wanted: int,
+    rule: Filter | None,
+    withheld: Set[PassageKey],
+) -> Request:
+    question, weight = history.question, 0.0
+    if question and question != query:
+        terseness = _USUAL_QUERY_BYTES / len(query.encode())
+        weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
+    encoded = format_query(profile, tokens, query, question, history.reasoning, history.turns)
+    return Request(
+        query=query,
+        limit=wanted + (_EXTRA_CANDIDATES if profile.lexical_weight else 0),
+        encoded_query=encoded,
+        question=question,
+        encoded_question=format_query(profile, tokens, question) if weight else "",
+        context_weight=weight,
+        lexical_weight=profile.lexical_weight,
+        filter=rule,
+        withheld=withheld,
+        cache=history.cache,
+    )

@@ -1,0 +1,162 @@
+"""A run that the caller drives by hand."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar, Token
+from typing import Self
+
+from iter_plugins.core.blocking import off_loop, run_blocking
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.filters import Filter, FilterSpec, all_of, spec_of
+from iter_plugins.core.passages import Passage, as_id, well_formed
+from iter_plugins.history.context import CallContext, InheritedFilter
+from iter_plugins.history.run import Run
+from iter_plugins.ranking.lookup import find
+from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.ranking.select import SearchResult
+
+DUMP_VERSION = 1
+_entered: ContextVar[tuple[Session, ...]] = ContextVar("iter_plugins_sessions", default=())
+
+
+class Session:
+    """The searches made for one question. Get one from `Searcher.session` or `Searcher.resume`.
+
+    Threads and tasks may share it. Inside its `with` block, the retriever's own searches are part
+    of it, and its filter also holds for sessions that start there.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, run: Run, scope: CallContext, default_k: Callable[[], int]
+    ) -> None:
+        self._pipeline, self._run, self._default_k = pipeline, run, default_k
+        self._filter = self._settled(scope)
+        self._tokens: list[Token[tuple[Session, ...]]] = []
+
+    def __enter__(self) -> Self:
+        self._filter = self._settled(CallContext(filter=self._filter))
+        self._tokens.append(_entered.set((*_entered.get(), self)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _entered.reset(self._tokens.pop())
+        self._run.cache.clear()
+
+    @property
+    def trajectory(self) -> Run:
+        """The run so far."""
+        return self._run.snapshot()
+
+    def search(
+        self, query: str, *, reasoning: str = "", k: int | None = None, filter: FilterSpec = None
+    ) -> SearchResult:
+        """Search for what this session has not been given yet.
+
+        Args:
+            reasoning: What your model thought before this search.
+            k: Hits for this search, if not the searcher's number.
+            filter: For this search, together with the session's.
+        """
+        return run_blocking(self._search(query, reasoning, k, filter, blocking=True))
+
+    async def asearch(
+        self, query: str, *, reasoning: str = "", k: int | None = None, filter: FilterSpec = None
+    ) -> SearchResult:
+        """As `search`. If it is cancelled, its hits do not count as given."""
+        return await self._search(query, reasoning, k, filter, blocking=False)
+
+    def narrow(self, ids: Iterable[str]) -> None:
+        """Say which hits of the latest search were passed on. The others may be returned again."""
+        searched = [turn for turn in self._run.turns if turn.searches]
+        if not searched:
+            raise InputError("There is no search to narrow. Call search first.")
+        self._run.narrow(searched[-1], 0, [as_id(passage_id) for passage_id in ids])
+
+    def visit(self, id: str, *, reasoning: str = "") -> Passage:
+        """Return a passage or a whole split document, and record that it was read."""
+        return run_blocking(self._visit(id, reasoning, blocking=True))
+
+    async def avisit(self, id: str, *, reasoning: str = "") -> Passage:
+        """As `visit`."""
+        return await self._visit(id, reasoning, blocking=False)
+
+    def finish(self, answer: str, *, reasoning: str = "") -> None:
+        """Record the answer."""
+        self.next_call(reasoning).record_answer(answer)
+        self._run.cache.clear()
+
+    def dump(self) -> str:
+        """The run and its filter as JSON text, which `Searcher.resume` takes in any process.
+
+        The text is not signed. Keep it where the user whom the filter restricts cannot change it.
+        """
+        run = self._run
+        rule = all_of(self._pipeline.access.filter, self._filter)
+        state = {"version": DUMP_VERSION, "run": run.id, "question": run.question}
+        return json.dumps(state | {"filter": spec_of(rule), "events": list(run.events())})
+
+    def next_call(self, reasoning: str = "") -> CallContext:
+        """For adapters: the context of a call that becomes the session's next turn."""
+        context = CallContext(self._run, filter=self._filter)
+        context.turn.reasoning = well_formed(reasoning or "")
+        return context
+
+    @classmethod
+    def enclosing(cls, pipeline: Pipeline) -> tuple[Session | None, list[InheritedFilter]]:
+        """The retriever's session whose block the caller is in, and the filters of all such."""
+        ours = [s for s in _entered.get() if s.belongs_to(pipeline)]
+        return next((s for s in reversed(ours) if s.is_entered), None), [
+            s.lent_filter for s in ours
+        ]
+
+    def belongs_to(self, pipeline: Pipeline) -> bool:
+        return self._pipeline.family is pipeline.family
+
+    @property
+    def is_entered(self) -> bool:
+        return bool(self._tokens)
+
+    @property
+    def lent_filter(self) -> InheritedFilter:
+        """A task that outlives the block keeps its context, and may be serving anyone by then."""
+        return InheritedFilter(self._filter, lambda: not self.is_entered)
+
+    def _settled(self, scope: CallContext) -> Filter | None:
+        """Fixed now, so that the session holds to it in any thread."""
+        return self._pipeline.access.of_run(scope.within(None, *self.enclosing(self._pipeline)[1]))
+
+    async def _search(
+        self, query: str, reasoning: str, k: int | None, rule: FilterSpec, *, blocking: bool
+    ) -> SearchResult:
+        context, k = self.next_call(reasoning).within(rule), self._default_k() if k is None else k
+        [(result, _)] = await self._pipeline.search(context, [query], k, blocking=blocking)
+        return result
+
+    async def _visit(self, passage_id: str, reasoning: str, *, blocking: bool) -> Passage:
+        context, source = self.next_call(reasoning), self._pipeline.source
+        passage = await find(self._pipeline, context, passage_id, blocking=blocking)
+        pieces = await off_loop(blocking, source.pieces, passage.id) if source.has_lookup else ()
+        context.record_visits(pieces or [passage])
+        return passage
+
+
+def read_dump(state: str | bytes) -> tuple[Run, FilterSpec]:
+    try:
+        stored = json.loads(state)
+        version = stored["version"]
+        if version <= DUMP_VERSION:
+            run = Run(stored["run"], stored["question"])
+            for event in stored["events"]:
+                run.apply(event)
+            return run, {**stored["filter"]}
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"This is not the text of a session ({error!r}). Give resume what session.dump() "
+            "returned, unchanged."
+        ) from None
+    raise InputError(
+        f"The session has format version {version}, and this release reads up to {DUMP_VERSION}. "
+        "Upgrade iter-plugins."
+    )
