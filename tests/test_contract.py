@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import METADATA, LangChain, LlamaIndex, Plain
+from filter_shapes import SHAPES, A
 from scripted import call, search
 
-from iter_plugins import read_log
-from iter_plugins.core.tools import ids_in
+from iter_plugins import FilterError, read_log
+from iter_plugins.history.guessing import ids_in
 
 DRIVERS = {
     "plain": Plain,
@@ -88,3 +89,36 @@ async def test_frameworks_return_the_same_text(index):
     steps = [search("bridge"), call("get_document", docid="tolls"), search(["owner", "cables"])]
     texts = [await make(index).play(QUESTION, steps) for make in (Plain, LangChain, LlamaIndex)]
     assert texts[0] == texts[1] == texts[2]
+
+
+async def tenants_shown(shape, retriever):
+    """None if the search was refused. LlamaIndex's agents turn the error into the tool's text."""
+    try:
+        text = await shape(retriever)
+    except FilterError:
+        return None
+    found = {m["tenant"] for p, m in zip(CORPUS, METADATA, strict=True) if p["text"][:50] in text}
+    assert found or "with_filter" in text
+    return found or None
+
+
+@pytest.mark.parametrize("name", SHAPES)
+async def test_a_required_filter_holds_or_the_search_raises(index, name):
+    framework, shape, _ = SHAPES[name]
+    retriever = DRIVERS[framework](index, require_filter="tenant").retriever
+    assert await tenants_shown(shape, retriever) in ({"a"}, None)
+
+
+@pytest.mark.parametrize("name", [name for name in SHAPES if SHAPES[name][2]])
+async def test_a_filter_that_reaches_us_holds_without_being_required(index, name):
+    framework, shape, _ = SHAPES[name]
+    is_in_doubt = shape.__name__.startswith(("worker", "task"))
+    shown = await tenants_shown(shape, DRIVERS[framework](index).retriever)
+    assert shown == (None if is_in_doubt else {"a"})
+
+
+@pytest.mark.parametrize("name", [name for name in SHAPES if "worker" not in name])
+async def test_with_filter_holds_in_every_shape(index, name):
+    framework, shape, _ = SHAPES[name]
+    retriever = DRIVERS[framework](index, require_filter="tenant").retriever
+    assert await tenants_shown(shape, retriever.with_filter(A)) == {"a"}
