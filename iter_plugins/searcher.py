@@ -109,8 +109,8 @@ class Searcher:
     def resume(self, state: str) -> Session:
         """Go on with a session from its `dump()`. Its filter applies together with this one's."""
         run, rule = read_dump(state)
-        scope = CallContext().within(rule)
-        return Session(self.pipeline, self._attached(run), scope, lambda: self.k)
+        outer = CallContext().within(rule)
+        return Session(self.pipeline, self._attached(run), outer, lambda: self.k)
 
     def search(
         self, query: str, *, k: int | None = None, filter: FilterSpec = None
@@ -132,10 +132,10 @@ class Searcher:
         return self._attached(Run(run_id, well_formed(question.strip()[:MAX_QUESTION_CHARS])))
 
     def start_session(
-        self, question: str, scope: CallContext, default_k: Callable[[], int]
+        self, question: str, outer: CallContext, default_k: Callable[[], int]
     ) -> Session:
         run = self.start_run(uuid.uuid4().hex[:16], question)
-        return Session(self.pipeline, run, scope, default_k)
+        return Session(self.pipeline, run, outer, default_k)
 
     def tracker(
         self,

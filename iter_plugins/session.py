@@ -29,10 +29,10 @@ class Session:
     """
 
     def __init__(
-        self, pipeline: Pipeline, run: Run, scope: CallContext, default_k: Callable[[], int]
+        self, pipeline: Pipeline, run: Run, outer: CallContext, default_k: Callable[[], int]
     ) -> None:
         self._pipeline, self._run, self._default_k = pipeline, run, default_k
-        self._filter = self._settled(scope)
+        self._filter = self._settled(outer)
         self._tokens: list[Token[tuple[Session, ...]]] = []
 
     def __enter__(self) -> Self:
@@ -84,7 +84,7 @@ class Session:
 
     def finish(self, answer: str, *, reasoning: str = "") -> None:
         """Record the answer."""
-        self.next_call(reasoning).record_answer(answer)
+        self.next_call(reasoning).add_answer(answer)
         self._run.cache.clear()
 
     def dump(self) -> str:
@@ -123,9 +123,9 @@ class Session:
         """A task that outlives the block keeps its context, and may be serving anyone by then."""
         return InheritedFilter(self._filter, lambda: not self.is_entered)
 
-    def _settled(self, scope: CallContext) -> Filter | None:
+    def _settled(self, outer: CallContext) -> Filter | None:
         """Fixed now, so that the session holds to it in any thread."""
-        return self._pipeline.access.of_run(scope.within(None, *self.enclosing(self._pipeline)[1]))
+        return self._pipeline.access.of_run(outer.within(None, *self.enclosing(self._pipeline)[1]))
 
     async def _search(
         self, query: str, reasoning: str, k: int | None, rule: FilterSpec, *, blocking: bool
@@ -138,7 +138,7 @@ class Session:
         context, source = self.next_call(reasoning), self._pipeline.source
         passage = await find(self._pipeline, context, passage_id, blocking=blocking)
         pieces = await off_loop(blocking, source.pieces, passage.id) if source.has_lookup else ()
-        context.record_visits(pieces or [passage])
+        context.add_visits(pieces or [passage])
         return passage
 
 

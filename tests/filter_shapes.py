@@ -26,7 +26,7 @@ from scripted import Scripted, ask, outputs, search
 
 A, B = {"tenant": "a"}, {"tenant": "b"}
 CONFIG = {"configurable": {"iter_filter": A}}
-SCRIPT = {"Q": [search("bridge")]}
+SCRIPT = {"Q": [search("bridge")], "Other": [search("tram")]}
 SHAPES = {}
 
 
@@ -161,23 +161,23 @@ async def resumed_with_only_a_thread_id(retriever):
     return "\n".join(outputs(agent.invoke(None, {"configurable": {"thread_id": "t"}})))
 
 
-async def llama_run(work, rule=A):
+async def llama_run(work, rule=A, question="Q"):
     async def search(query: str) -> str:
         return await work(query)
 
     agent = FunctionAgent(tools=[FunctionTool.from_defaults(search)], llm=llama_model(SCRIPT))
     with instrument_tags({"iter_filter": rule}):
-        return (await llama_outputs(agent, "Q"))[0]
+        return (await llama_outputs(agent, question))[0]
 
 
-async def langchain_run(work, rule=A):
+async def langchain_run(work, rule=A, question="Q"):
     @tool
     async def search(query: str) -> str:
         """Search."""
         return await work(query)
 
     agent = create_agent(Scripted(script=SCRIPT), [search])
-    return outputs(await agent.ainvoke(ask("Q"), {"configurable": {"iter_filter": rule}}))[0]
+    return outputs(await agent.ainvoke(ask(question), {"configurable": {"iter_filter": rule}}))[0]
 
 
 def run_of(retriever):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import METADATA, LangChain, LlamaIndex, Plain
-from filter_shapes import SHAPES, A
+from filter_shapes import SHAPES, A, run_of
 from scripted import call, search
 
 from iter_plugins import FilterError, read_log
@@ -122,3 +122,37 @@ async def test_with_filter_holds_in_every_shape(index, name):
     framework, shape, _ = SHAPES[name]
     retriever = DRIVERS[framework](index, require_filter="tenant").retriever
     assert await tenants_shown(shape, retriever.with_filter(A)) == {"a"}
+
+
+@pytest.mark.parametrize("framework", ["langchain", "llama_index"])
+async def test_a_worker_that_calls_our_tool_for_another_running_tenant_is_refused(index, framework):
+    retriever = DRIVERS[framework](index).retriever
+    jobs, started, finished = asyncio.Queue(), asyncio.Event(), asyncio.Future()
+
+    async def first(_):
+        started.set()
+        query = await jobs.get()
+        try:
+            if framework == "langchain":
+                finished.set_result(await retriever.get_tools()[0].ainvoke(query))
+            else:
+                finished.set_result(await retriever.to_tool_list()[0].acall(query))
+        except FilterError:
+            finished.set_result("refused")
+        return ""
+
+    async def second(query):
+        jobs.put_nowait(query)
+        return str(await finished)
+
+    run = run_of(retriever)
+    host = asyncio.create_task(run(first, {"tenant": "b"}, "Other"))
+    await started.wait()
+    assert await run(second) == "refused"
+    await host
+
+
+async def test_a_wider_bound_filter_does_not_settle_a_doubtful_one(index):
+    retriever = LangChain(index).retriever.with_filter({"tenant": {"$in": ["a", "b"]}})
+    _, shape, _ = SHAPES["langchain: task_that_outlives_the_block"]
+    assert await tenants_shown(shape, retriever) is None

@@ -60,12 +60,16 @@ def fields_named(rule: Filter | None) -> set[str]:
     return set() if rule is None else {rule.field}
 
 
-def restricts(rule: Filter | None, field: str) -> bool:
+def restricts(rule: Filter | None, field: str, *, to_one_value: bool = False) -> bool:
     """Whether a passage needs a matching value of the field to pass, whatever else it holds."""
     if isinstance(rule, Combination):
-        verdicts = [restricts(part, field) for part in rule.parts]
+        verdicts = [restricts(part, field, to_one_value=to_one_value) for part in rule.parts]
+        if to_one_value and rule.operator == "$or" and len(verdicts) > 1:
+            return False
         return {"$and": any(verdicts), "$or": all(verdicts), "$nor": False}[rule.operator]
-    return rule is not None and rule.field == field
+    if rule is None or rule.field != field:
+        return False
+    return not to_one_value or (rule.operator == "$in" and len(rule.values) == 1)
 
 
 def matches(rule: Filter | None, metadata: Mapping[str, Any]) -> bool:

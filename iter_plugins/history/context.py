@@ -74,7 +74,7 @@ class CallContext:
             seen = self.seen or Seen.everything_in(turns)
         return History(run.question, self.turn.reasoning, turns, seen, run.cache)
 
-    def record_searches(self, searches: Sequence[Search], history: History) -> bool:
+    def add_searches(self, searches: Sequence[Search], history: History) -> bool:
         """False, and nothing recorded, if a parallel call of the session gave the same hits."""
         with run_lock:
             if self.seen is None:
@@ -86,13 +86,13 @@ class CallContext:
                 self.run.add_search(turn, search)
         return True
 
-    def record_visits(self, passages: Sequence[Passage]) -> None:
+    def add_visits(self, passages: Sequence[Passage]) -> None:
         with run_lock:
             turn = self._placed_turn()
             for passage in passages:
                 self.run.add_visit(turn, passage)
 
-    def record_answer(self, answer: str) -> None:
+    def add_answer(self, answer: str) -> None:
         with run_lock:
             self.run.finish(self._placed_turn(), answer)
 

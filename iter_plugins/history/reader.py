@@ -125,7 +125,7 @@ class TranscriptReader:
         """Learn from a finished call of the user's own tool: what it opened, and what it showed."""
         turn, position = context.turn, context.position
         if call.name in self._tracker.users_visit_tools:
-            context.record_visits(self._opened_by(call, turn, context.filter))
+            context.add_visits(self._opened_by(call, turn, context.filter))
         returned = turn.hits_of(position)
         given = self._seen_in(turn, position, call).given
         # If none is there, the tool has reworded or stored them, and which ones it used is unknown.

@@ -35,21 +35,26 @@ def call_context(
     manager: BaseRunManager | BaseCallbackManager,
     passed: Mapping[str, Any],
     query: str | None = None,
+    *,
+    in_our_tool: bool = False,
 ) -> Iterator[tuple[CallContext, TranscriptReader | None]]:
     """The context, with its reader if it is an agent's.
 
-    `passed` is the config that the call was given. `query` is set unless a tool of ours calls.
+    `passed` is the config that the call was given. `query` is set for a search.
     """
     caller = tree.get(manager.parent_run_id)
     own_calls = [node.call for node in callers_of(caller) if node.call] if caller else []
     rivals = []
-    if query is not None and (own_calls or (manager.parent_run_id and not caller)):
-        rivals = rival_calls(query, tracker, own_calls, tree.running_calls())
+    # Our tool always holds its own query. The calls around it tell whom it serves.
+    ours, outer_calls = own_calls[:in_our_tool], own_calls[in_our_tool:]
+    if query is not None and (outer_calls or (manager.parent_run_id and not caller)):
+        running = [call for call in tree.running_calls() if call not in ours]
+        rivals = rival_calls(query, tracker, outer_calls, running)
     node = tree.get_even_if_ended(getattr(manager, "run_id", manager.parent_run_id))
     own_filter = all_of(*node.filters) if node and rivals else None
-    contesting = [rule for call in rivals if (rule := all_of(*call.filters)) != own_filter]
-    by_hand, inherited = filters_at(node, passed, is_contested=bool(contesting))
-    inherited += [InheritedFilter(rule, lambda: True) for rule in contesting]
+    of_rivals = [rule for call in rivals if (rule := all_of(*call.filters)) != own_filter]
+    by_hand, inherited = filters_at(node, passed, has_rivals=bool(of_rivals))
+    inherited += [InheritedFilter(rule, lambda: True) for rule in of_rivals]
 
     configurable = {**ensure_config()["configurable"], **ensure_config(passed)["configurable"]}  # type: ignore[arg-type]
     session, of_sessions = Session.enclosing(pipeline)
@@ -60,7 +65,10 @@ def call_context(
         and not rivals
         and (tracker.auto_attach or was_passed(manager.handlers))
     ):
-        reader, context = locate(tracker, caller, configurable, query) or (None, None)
+        reader, context = locate(tracker, caller, configurable, None if in_our_tool else query) or (
+            None,
+            None,
+        )
     if context is None:
         context = CallContext()
         if "lc_tool_call_id" in manager.metadata or any(call.id for call in own_calls[:1]):
@@ -73,7 +81,7 @@ def call_context(
         var_child_runnable_config.reset(outer)
 
 
-def ambient_scope() -> CallContext:
+def ambient_context() -> CallContext:
     """The filters of the chain or tool that the caller is in."""
     callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
     node = TraceNode(uuid4(), None, "chain")

@@ -79,7 +79,9 @@ class IterCallbackHandler(BaseCallbackHandler):
             for scope in model.ancestors():
                 scope.remember(messages, reply)
             if model.filters and reply.id and "thread_id" in model.metadata:
-                remember_for_resume(reading.reply_id(reply), model.filters)
+                remember_for_resume(
+                    model.metadata["thread_id"], reading.reply_id(reply), model.filters
+                )
         else:
             for tracker in _living_trackers():
                 if tracker.is_logged:

@@ -18,6 +18,7 @@ from iter_plugins.langchain.run_filters import remembered
 from iter_plugins.langchain.tree import ModelCall, TraceNode, tree
 
 Located = tuple[TranscriptReader, CallContext]
+_UNIQUE_ID_CHARS = 16
 
 
 def callers_of(start: TraceNode) -> list[TraceNode]:
@@ -68,15 +69,24 @@ def _by_tool_call(
     tracker: Tracker, caller: TraceNode, configurable: Mapping[str, Any], query: str | None
 ) -> Located | None:
     """An agent's tool: its history is the transcript of the model call that asked for it."""
-    for scope, asked in _model_calls(caller, configurable):
-        position = _position(reading.calls_of(asked.reply), caller.call, query)
-        if position is not None:
-            question = asked.question or _question_given_to(scope)
-            transcript = reading.transcript_of(asked.messages, scope.watched)
-            reader = _reader(tracker, scope, question, asked.messages, transcript, configurable)
-            context = reader.context(transcript, position, query)
-            return reader, context.within(all_of(*_filters_before_resume(tracker, transcript)))
-    return None
+    found = None
+    for scope, model_call in _model_calls(caller, configurable):
+        calls = reading.calls_of(model_call.reply)
+        if (position := _position(calls, caller.call, query)) is not None:
+            # Ids may repeat between conversations, and a person may have edited the arguments.
+            is_exact = caller.call is None or calls[position].arguments == caller.call.arguments
+            if is_exact or found is None:
+                found = (scope, model_call, position)
+            if is_exact or len(caller.call.id if caller.call else "") >= _UNIQUE_ID_CHARS:
+                break
+    if found is None:
+        return None
+    scope, model_call, position = found
+    question, messages = model_call.question or _question_given_to(scope), model_call.messages
+    transcript = reading.transcript_of(messages, scope.watched)
+    reader = _reader(tracker, scope, question, messages, transcript, configurable)
+    filters = _filters_before_resume(tracker, transcript, scope.metadata.get("thread_id"))
+    return reader, reader.context(transcript, position, query).within(all_of(*filters))
 
 
 def _by_executor(
@@ -158,12 +168,12 @@ def _own_records(tracker: Tracker, transcript: Transcript) -> list[Mapping[str, 
     return [c.record for c in calls if c.record and "run" in c.record and tracker.is_ours(c)]
 
 
-def _filters_before_resume(tracker: Tracker, transcript: Transcript) -> list[Any]:
+def _filters_before_resume(tracker: Tracker, transcript: Transcript, thread: object) -> list[Any]:
     """A resume may come with only a `thread_id`."""
     earlier = [reply for reply in transcript.replies if not reply.watched]
     calls = [call for reply in earlier for call in reply.calls if tracker.is_ours(call)]
     stored = [call.record.get("filter") for call in calls if call.record]
-    return [*stored[-1:], *remembered(reply.id for reply in earlier[-1:])]
+    return [*stored[-1:], *remembered(thread, [reply.id for reply in earlier[-1:]])]
 
 
 def _question_in(tracker: Tracker, state: Any) -> str | None:

@@ -24,7 +24,7 @@ from iter_plugins.encoders.loading import Model
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.index.index import Index, open_or_create
 from iter_plugins.langchain.configurable import ConfigurableCopies
-from iter_plugins.langchain.context import ambient_scope, call_context
+from iter_plugins.langchain.context import ambient_context, call_context
 from iter_plugins.langchain.documents import document_of, passage_of
 from iter_plugins.langchain.handler import register
 from iter_plugins.langchain.stores import wrapped_source
@@ -139,7 +139,7 @@ class IterRetriever(BaseRetriever):
     def session(self, question: str, *, filter: FilterSpec = None) -> Session:
         """For code that no hook can see: every search in the `with` block is part of one run."""
         return self._searcher.start_session(
-            question, ambient_scope().within(filter), lambda: self.k
+            question, ambient_context().within(filter), lambda: self.k
         )
 
     def get_tools(self, **options: Unpack[ToolOptions]) -> list[BaseTool]:

@@ -15,7 +15,7 @@ from iter_plugins.history.context import InheritedFilter
 from iter_plugins.history.transcript import FILTER_KEY
 from iter_plugins.langchain.tree import Specs, TraceNode, tree
 
-_by_reply: OrderedDict[str, Specs] = OrderedDict()
+_by_reply: OrderedDict[tuple[str, str], Specs] = OrderedDict()
 
 
 def filters_in(config: Mapping[str, Any]) -> Specs:
@@ -29,7 +29,7 @@ def inherit_filters(node: TraceNode, parent_id: UUID | None) -> None:
     in_force = filters_in(ambient)
     host = tree.get_even_if_ended(getattr(ambient.get("callbacks"), "parent_run_id", None))
     parent = tree.get_even_if_ended(parent_id)
-    filters, stale = (parent.filters, parent.stale_filters) if parent else ((), ())
+    filters, stale = (parent.filters, parent.doubtful_filters) if parent else ((), ())
     if host is None:
         filters += in_force
     elif parent is None or _are_related(parent, host):  # else a worker was handed a run's config
@@ -37,18 +37,18 @@ def inherit_filters(node: TraceNode, parent_id: UUID | None) -> None:
             host.filters = _joined(host.filters, in_force)
         filters += host.filters + in_force
         # A node that its parent's end has closed is still at work, for its own filter.
-        has_finished = not host.is_open and host.stale_filters == host.filters
-        stale += host.stale_filters + (in_force if has_finished else ())
+        has_finished = not host.is_open and host.doubtful_filters == host.filters
+        stale += host.doubtful_filters + (in_force if has_finished else ())
     node.filters = _joined(filters, filters_in(node.metadata))
-    node.stale_filters = _joined(stale)
+    node.doubtful_filters = _joined(stale)
 
 
 def filters_at(
-    node: TraceNode | None, passed: Mapping[str, Any], *, is_contested: bool = False
+    node: TraceNode | None, passed: Mapping[str, Any], *, has_rivals: bool = False
 ) -> tuple[FilterSpec, list[InheritedFilter]]:
     """The filter that a call was given by hand, and those that it inherits.
 
-    `is_contested` says that the call may be for another run than the one its config names.
+    `has_rivals` says that the call may be for another run than the one its config names.
     """
     # LangChain hands a config down together with its callbacks; one without was written by hand.
     by_hand = not hasattr(passed.get("callbacks"), "parent_run_id")
@@ -56,7 +56,7 @@ def filters_at(
 
     def inheriting(spec: Any) -> InheritedFilter:
         def is_doubtful() -> bool:
-            return is_contested or bool(node and any(spec is s for s in node.stale_filters))
+            return has_rivals or bool(node and any(spec is s for s in node.doubtful_filters))
 
         return InheritedFilter(all_of(spec), is_doubtful)
 
@@ -64,16 +64,17 @@ def filters_at(
     return all_of(*filters_in(passed)) if by_hand else None, list(map(inheriting, specs))
 
 
-def remember_for_resume(reply_id: str, filters: Specs) -> None:
+def remember_for_resume(thread: object, reply_id: str, filters: Specs) -> None:
     """A checkpoint keeps no config. Before its first search, only this process knows the filter."""
     with tree.lock:
-        _by_reply[reply_id] = filters
+        # By thread too, as a model cache gives two conversations the same reply.
+        _by_reply[str(thread), reply_id] = filters
         if len(_by_reply) > MAX_OPEN_RUNS:
             _by_reply.popitem(last=False)
 
 
-def remembered(reply_ids: Iterable[str]) -> list[Any]:
-    return [spec for one in reply_ids for spec in _by_reply.get(one, ())]
+def remembered(thread: object, reply_ids: Iterable[str]) -> list[Any]:
+    return [spec for one in reply_ids for spec in _by_reply.get((str(thread), one), ())]
 
 
 def _are_related(one: TraceNode, other: TraceNode) -> bool:

@@ -48,7 +48,10 @@ def make_tools(
         query, name = str(arguments["query"]), retriever.get_name()
         trace = await _result(manager.on_retriever_start(None, query, name=name))
         try:
-            with call_context(pipeline, tracker, trace, config or {}) as (context, reader):
+            with call_context(pipeline, tracker, trace, config or {}, query, in_our_tool=True) as (
+                context,
+                reader,
+            ):
                 result = await toolset.search(
                     pipeline, context, arguments, retriever.k, blocking=blocking
                 )

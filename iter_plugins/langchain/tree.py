@@ -44,7 +44,7 @@ class TraceNode:
     call: Call | None = None
     filters: Specs = ()
     """Its own `iter_filter`, and those of everything around it."""
-    stale_filters: Specs = ()
+    doubtful_filters: Specs = ()
     """Those of them that come from a node that has ended."""
     is_open: bool = True
     is_graph: bool = False
@@ -106,7 +106,7 @@ class TraceTree:
                 return self.get(node_id)
             filters, stale = self._ended[node_id]
         return TraceNode(
-            node_id, None, "chain", filters=filters, stale_filters=stale, is_open=False
+            node_id, None, "chain", filters=filters, doubtful_filters=stale, is_open=False
         )
 
     def running_calls(self) -> list[Call]:
@@ -137,13 +137,13 @@ class TraceTree:
             if node is None:
                 return None
             node.is_open = False
-            node.stale_filters += node.filters if stale is None else stale
-            self._ended[node.id] = (node.filters, node.stale_filters)
+            node.doubtful_filters += node.filters if stale is None else stale
+            self._ended[node.id] = (node.filters, node.doubtful_filters)
             if node.parent is not None:
                 node.parent.children.discard(node_id)
             # Cancelled tools and model calls do not always report their end.
             for child in list(node.children):
-                self.end(child, node.stale_filters)
+                self.end(child, node.doubtful_filters)
             return node
 
     def clear(self) -> None:

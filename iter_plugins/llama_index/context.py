@@ -26,7 +26,7 @@ _NO_RUN = (
 
 
 def call_context(pipeline: Pipeline, tracker: Tracker, query: str | None = None) -> CallContext:
-    """`query` is set unless a tool of ours calls."""
+    """`query` is set for a search."""
     span, rivals = spans.get(active_span_id.get() or "", OpenSpan()), []
     if query is not None and not span.own_model_call and (span.call or _step_has_ended()):
         rivals = rival_calls(query, tracker, [span.call] if span.call else [], running_calls())
@@ -45,17 +45,17 @@ def inherited_filters(rivals: Sequence[Call] = ()) -> list[InheritedFilter]:
     step_id, of_step = enclosing_step.get() or (None, ())
     specs = [*of_step, *span.filters, active_instrument_tags.get().get(FILTER_KEY)]
     own = all_of(*map(filter_of, specs))
-    contesting = [rule for call in rivals if (rule := all_of(*call.filters)) != own]
+    of_rivals = [rule for call in rivals if (rule := all_of(*call.filters)) != own]
 
     def inheriting(spec: Any) -> InheritedFilter:
         def is_doubtful() -> bool:
             # Tags that differ from the step's were set for this job, whoever's it is.
             is_from_step = spec in of_step or not of_step
-            return is_from_step and bool(contesting or (step_id and step_id not in spans))
+            return is_from_step and bool(of_rivals or (step_id and step_id not in spans))
 
         return InheritedFilter(all_of(filter_of(spec)), is_doubtful)
 
-    return [*map(inheriting, specs), *(InheritedFilter(rule, lambda: True) for rule in contesting)]
+    return [*map(inheriting, specs), *(InheritedFilter(rule, lambda: True) for rule in of_rivals)]
 
 
 def _step_has_ended() -> bool:

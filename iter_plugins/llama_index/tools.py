@@ -38,7 +38,10 @@ def make_tools(
 ) -> list[FunctionTool]:
     async def search(arguments: dict[str, Any], blocking: bool) -> ToolResult:
         # Tracers see a retrieval's start and end, as they would under RetrieverTool.
-        query, context = str(arguments.get("query")), call_context(pipeline, tracker)
+        query = str(arguments.get("query"))
+        context = call_context(
+            pipeline, tracker, query if query == arguments.get("query") else None
+        )
         _dispatcher.event(RetrievalStartEvent(str_or_query_bundle=query))
         payload: dict[str, Any] = {EventPayload.QUERY_STR: query}
         with retriever.callback_manager.event(CBEventType.RETRIEVE, payload) as event:

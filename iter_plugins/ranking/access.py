@@ -38,12 +38,13 @@ class Access:
         return replace(self, bound=all_of(self.bound, rule))
 
     def of_run(self, context: CallContext) -> Filter | None:
-        """A doubtful filter is dropped only where a trusted one speaks of the same fields."""
+        """A doubtful filter is dropped only where a trusted one fixes each of its fields."""
         trusted, doubtful = [self.bound, context.filter], list[Filter | None]()
         for inherited in context.inherited:
             (doubtful if inherited.is_doubtful() else trusted).append(inherited.rule)
         rule = all_of(*trusted)
-        if unsettled := fields_named(all_of(*doubtful)) - fields_named(rule):
+        fields = fields_named(all_of(*(one for one in doubtful if one not in trusted)))
+        if unsettled := {name for name in fields if not restricts(rule, name, to_one_value=True)}:
             raise FilterError(
                 f"The filter on {', '.join(sorted(unsettled))} is in doubt: this task or thread "
                 "has outlived the call that started it, or is serving another run's. " + _REMEDY

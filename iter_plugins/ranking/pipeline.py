@@ -44,7 +44,7 @@ class Pipeline:
     async def search(
         self, context: CallContext, queries: Sequence[str], k: int, *, blocking: bool
     ) -> list[tuple[SearchResult, Search]]:
-        """Run one call's queries in order, and add them to its run: each result with its record.
+        """Run one call's queries in order, and add them to its run: each result with its `Search`.
 
         If a query fails or the caller is cancelled, nothing is added.
         """
@@ -63,11 +63,9 @@ class Pipeline:
                     query, replace(history, turns=turns), rule, k, taken, blocking=blocking
                 )
                 results.append(result)
-                searches.append(result.record(query, context.position))
+                searches.append(result.as_search(query, context.position))
             # Meanwhile the filter may have come into doubt, or a parallel call given these hits.
-            if self.access.filter_for(context) == rule and context.record_searches(
-                searches, history
-            ):
+            if self.access.filter_for(context) == rule and context.add_searches(searches, history):
                 return list(zip(results, searches, strict=True))
 
     async def rank(

@@ -33,7 +33,7 @@ class SearchResult:
         """For a caller that cannot be told "nothing new": repeats beat an empty list."""
         return self.hits or self.already_seen
 
-    def record(self, query: str, call: int) -> Search:
+    def as_search(self, query: str, call: int) -> Search:
         withheld = [hit.id for hit in self.already_seen]
         return Search(query, list(self.hits), withheld, self.encoded_query, call)
 

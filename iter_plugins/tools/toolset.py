@@ -112,7 +112,7 @@ class Toolset:
             <= piece.metadata[START_KEY] - start
             < len(shown) - len(piece.text) / 2
         ] or [replace(passage, text=shown.strip())]
-        context.record_visits(visits)
+        context.add_visits(visits)
         lines = [heading(passage), defused(shown.strip())]
         if len(texts) > 1:
             more = f" Ask for page {page + 1} to go on." if page < len(texts) else ""
