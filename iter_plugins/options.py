@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypedDict
 
 from iter_plugins.core.profile import QueryFormat, Repeats
+from iter_plugins.core.words import Language
 
 if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder
@@ -27,6 +28,8 @@ class SearchOptions(TypedDict, total=False):
     """Replaces the instruction of a model that takes one."""
     use_reasoning: bool | None
     """False leaves the agent's reasoning out."""
+    language: Language | None
+    """Whose stemmer and stop words BM25 uses. An index keeps the one that it was made with."""
     query_model: str | os.PathLike[str] | None
     """A query encoder trained against this index. By default, the one that `learn` adopted."""
     reranker: str | os.PathLike[str] | CrossEncoder | None

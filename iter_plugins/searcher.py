@@ -18,6 +18,7 @@ from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS
 from iter_plugins.core.passages import well_formed
 from iter_plugins.core.profile import QueryFormat, Repeats
+from iter_plugins.core.words import Language, analyzer_for
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.history.run import Run
@@ -52,6 +53,7 @@ class Searcher:
         query_format: How history is written for the encoder; see docs/models.md.
         instruction: Replaces the instruction of a model that takes one.
         use_reasoning: False leaves the agent's reasoning out.
+        language: Whose stemmer BM25 uses on a source of your own. An index has its own.
         query_model: A query encoder trained against this index. By default, the one that
             `iter-plugins learn` adopted; `index.model` is the index's own.
         reranker: A cross-encoder, or its hub id or folder, to reorder the best unseen hits.
@@ -72,6 +74,7 @@ class Searcher:
         query_format: QueryFormat | None = None,
         instruction: str | None = None,
         use_reasoning: bool | None = None,
+        language: Language | None = None,
         query_model: str | os.PathLike[str] | None = None,
         reranker: str | os.PathLike[str] | CrossEncoder | None = None,
         filter: FilterSpec = None,
@@ -89,7 +92,11 @@ class Searcher:
             instruction=instruction,
             use_reasoning=use_reasoning,
         )
-        self.pipeline = Pipeline(source, profile, Access.of(filter, require_filter))
+        analyzer = analyzer_for(language or "english")
+        if isinstance(source, IndexSource):
+            source.index.check_language(language)
+            analyzer = source.index.reader.analyzer
+        self.pipeline = Pipeline(source, profile, Access.of(filter, require_filter), analyzer)
         self._log = LogWriter(log) if log else None
         if reranker is not None:
             from iter_plugins.encoders.reranker import Reranker

@@ -34,7 +34,7 @@ LONG = "\n\n".join(p["text"] for p in CORPUS)
 
 
 def passages_in(path, **fields):
-    return [record.passage for _, record in read_records([path], Fields(**fields))]
+    return [record.passage for record in read_records([path], Fields(**fields))]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -54,7 +54,9 @@ def test_documents(tmp_path):
     folder = tmp_path / "docs"
     folder.mkdir()
     (folder / "a.md").write_text("# Falcons\n\nThey hover.")
-    (folder / "b.html").write_text("<title>T</title><script>x</script><p>O<b>ne</b>\n&amp;<p>two")
+    (folder / "b.html").write_text(
+        "<title>T</title><script>x</script><p>O<span>ne</span>\n&amp;<p>two"
+    )
     figure = Figure()
     figure.text(0, 0.5, "Printed words")
     figure.savefig(folder / "c.pdf")
@@ -78,7 +80,8 @@ def test_documents(tmp_path):
         ("a.jsonl", b"x" * 16_000_001, "line 1: longer than the limit"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Cannot read"),
         ("a.pdf", b"%PDF-", "not a readable PDF"),
-        ("a.docx", b"", "known kinds"),
+        ("a.docx", b"", "not a readable Word"),
+        ("a.png", b"", "known kinds"),
         ("a.jsonl", b"", "no text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -144,6 +147,80 @@ def test_numbers_as_spreadsheets_write_them(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("title;text;a;b;c;d\nA title alone;;1,5;1.5E+03;1,234;1e5\n")
     with pytest.warns(UserWarning, match="decimals or for thousands"):
-        [(_, record)] = read_records([path])
+        [record] = read_records([path])
     assert record.passage.text == ""
     assert record.passage.metadata == {"a": 1.5, "b": 1500, "c": "1,234", "d": "1e5"}
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def test_folders_of_one_name_are_both_kept_and_a_moved_one_replaces_itself(empty_index, tmp_path):
+    for team in ("sales", "ops"):
+        empty_index.add_files(write(tmp_path / team / "docs/readme.md", f"Of {team}.").parent)
+    (tmp_path / "sales").rename(tmp_path / "moved")
+    empty_index.add_files(tmp_path / "moved/docs", tmp_path / "ops/docs")
+    assert len(empty_index) == 2
+    assert empty_index.get("docs/readme.md").text == "Of sales."
+    assert empty_index.get("ops/docs/readme.md").text == "Of ops."
+
+
+def test_a_record_cannot_take_the_id_of_a_piece(empty_index):
+    empty_index.add([{"id": "faq", "text": LONG}], split=True)
+    with pytest.raises(IterError, match="another id"):
+        empty_index.add([{"id": "faq#2", "text": "Mine."}])
+    assert empty_index.get("faq").text == LONG
+
+
+def test_a_failed_start_leaves_the_users_empty_folder(tmp_path, index):
+    with pytest.raises(TypeError, match="contxt_weight"):
+        IterRetriever.from_documents([], path=tmp_path, model=index.model, contxt_weight=0)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bad_files_are_skipped_named_and_never_pruned(cli, empty_index, tmp_path):
+    folder = write(tmp_path / "docs/good.md", "Fine.").parent
+    write(folder / "a.json", '[{"id": "old", "text": "Was fine."}]')
+    empty_index.add_files(folder)
+    write(folder / "a.json", '{"settings": 1}')
+    write(folder / "b\x1b[2J.pdf", "%PDF-")
+    write(folder / "c.csv", "id,text\n1,\n2,Kept.")
+    command = ("index", folder, "--index", empty_index.path, "--on-error", "skip", "--prune")
+    skipped = cli(*command, "--metadata", '{"tenant": "a"}', "--json")["skipped"]
+    assert [one["path"].rpartition(".")[2] for one in skipped] == ["json", "pdf", "csv"]
+    assert "line 2" in skipped[2]["cause"]
+    assert empty_index.get("old")
+    assert empty_index.get("2").metadata == {"tenant": "a"}
+    assert "\x1b" not in cli(*command)
+
+
+def test_long_records_that_stay_whole_are_mentioned(empty_index):
+    with pytest.warns(UserWarning, match="2 of 3 records") as caught:
+        empty_index.add([{"id": n, "text": LONG * (n > 0) * 2 + str(n)} for n in range(3)])
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ({"code": {"$ne": "42"}}, ["b"]),
+        ({"secret": {"$ne": True}}, ["b"]),
+        ({"version": "1.10"}, ["a"]),
+        ({"version": {"$ne": "1.1"}}, ["a"]),
+        ({"price": {"$gt": 1000}}, ["a"]),
+        ({"day": {"$gt": "2024-01-15"}}, "'day'"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*stay text")
+def test_filters_on_cells(empty_index, tmp_path, rule, expected):
+    rows = 'a,x,42,true,1.10,"1,200.5",31/01/2024\nb,y,7,false,1.1,9,01/01/2024'
+    path = write(tmp_path / "a.csv", f"id,text,code,secret,version,price,day\n{rows}")
+    empty_index.add_files(path)
+    if isinstance(expected, str):
+        with pytest.raises(IterError, match=expected):
+            Searcher(empty_index, filter=rule).search("x")
+    else:
+        assert ids(Searcher(empty_index, filter=rule).search("x").hits) == expected

@@ -66,7 +66,7 @@ def test_folders_are_checked(tmp_path):
 
 
 def test_a_newer_index_is_refused(empty_index):
-    sqlite3.connect(empty_index.path / "passages.sqlite").execute("PRAGMA user_version = 2")
+    sqlite3.connect(empty_index.path / "passages.sqlite").execute("PRAGMA user_version = 99")
     with pytest.raises(IterError, match="Upgrade"):
         Index.open(empty_index.path)
 

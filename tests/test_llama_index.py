@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -9,8 +10,11 @@ from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActA
 from llama_index.core.chat_engine import CondensePlusContextChatEngine, ContextChatEngine
 from llama_index.core.llms import MockLLM
 from llama_index.core.memory import ChatMemoryBuffer
+from llama_index.core.postprocessor import PrevNextNodePostprocessor
 from llama_index.core.query_engine import RetrieverQueryEngine, SubQuestionQueryEngine
 from llama_index.core.question_gen import LLMQuestionGenerator
+from llama_index.core.schema import NodeRelationship, TextNode
+from llama_index.core.storage.docstore import SimpleDocumentStore
 from llama_index.core.tools import FunctionTool, QueryEngineTool, RetrieverTool
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 from scripted import call, search, together
@@ -163,3 +167,20 @@ def test_an_index_built_here_twice_opens_in_langchain(tmp_path):
     assert ids(theirs) == [node.node_id for node in nodes]
     assert (len(nodes), nodes[0].metadata) == (3, {"name": "bird"})
     assert nodes[0].node.ref_doc_id
+
+
+def test_nodes_keep_their_neighbours_and_are_found_by_their_metadata(index):
+    nodes = [
+        TextNode(text="The office opens at nine.", metadata={"town": town, "code": f"X{n}"})
+        for n, town in enumerate(["Lyon", "Porto", "Graz"])
+    ]
+    for node, following in itertools.pairwise(nodes):
+        node.relationships[NodeRelationship.NEXT] = following.as_related_node_info()
+        following.relationships[NodeRelationship.PREVIOUS] = node.as_related_node_info()
+    nodes[1].excluded_embed_metadata_keys = nodes[1].excluded_llm_metadata_keys = ["code"]
+    store = SimpleDocumentStore()
+    store.add_documents(nodes)
+    found = IterRetriever.from_nodes(nodes, model=index.model, k=1).retrieve("Porto")
+    assert found[0].node.excluded_embed_metadata_keys == ["code"]
+    widened = PrevNextNodePostprocessor(docstore=store, mode="next").postprocess_nodes(found)
+    assert [node.metadata["town"] for node in widened] == ["Porto", "Graz"]

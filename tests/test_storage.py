@@ -18,7 +18,6 @@ from hypothesis import strategies as st
 from iter_plugins import Index, IterError
 from iter_plugins.core.filters import all_of, matches
 from iter_plugins.core.vectors import unit
-from iter_plugins.core.words import weighted_terms
 
 VECTORS = unit(np.random.default_rng(0).standard_normal((6000, 384)))
 
@@ -30,9 +29,10 @@ def add(index, numbers, **extra):
 
 def find(index, n, limit=1, rule=None, words=""):
     """By the words if there are any, and then by the vector."""
-    found = index.reader.search(VECTORS[n], weighted_terms(words, "", 0), limit, all_of(rule))
-    found.sort(key=lambda match: (-match[1].get("bm25", 0), -match[1]["dense"]))
-    return [passage for passage, _ in found[:limit]]
+    terms = dict.fromkeys(index.reader.analyzer.terms(words), 1.0)
+    found = index.reader.search(VECTORS[n], terms, limit, all_of(rule))
+    found.sort(key=lambda match: (match.passage.text not in words.split(), -match.scores["dense"]))
+    return [match.passage for match in found[:limit]]
 
 
 @pytest.mark.parametrize("structure", ["exact", "compressed", "ivf"])
@@ -51,8 +51,8 @@ def test_filtering_and_deleting_stay_right_in_each_structure(tmp_path, index, st
     assert set(ids(found)) <= {str(n) for n in order[500:700]}
 
 
-VALUES = [0, 1, 2.5, True, "1", "a", "b'", None, ["a", 1], {"x": 1}]
-SCALARS = st.sampled_from(VALUES[:7])
+VALUES = [0, 1, 2.5, True, "1", "2.50", "true", "a", "b'", None, ["a", 1], {"x": 1}]
+SCALARS = st.sampled_from(VALUES[:9])
 FIELDS = st.sampled_from(["f", "g", "f.x", "missing"])
 COMPARISONS = st.sampled_from(["$eq", "$ne", "$gt", "$gte", "$lt", "$lte"])
 FILTERS = st.recursive(
@@ -74,7 +74,7 @@ def test_the_database_and_plain_python_agree_on_every_filter(empty_index):
     rows = [{"f": f, "g": g} for f in VALUES for g in VALUES[:4]]
     passages = [{"id": n, "text": "x", "metadata": row} for n, row in enumerate(rows)]
     empty_index.add(passages, vectors=VECTORS[: len(rows)])
-    assert len(find(empty_index, 0, 99, {"f": {"$gte": 1, "$lt": 3}, "g": 0})) == 4
+    assert len(find(empty_index, 0, 99, {"f": {"$gte": 1, "$lt": 3}, "g": 0})) == 6
 
     @settings(derandomize=True, deadline=None, max_examples=300)
     @given(FILTERS)

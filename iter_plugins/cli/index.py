@@ -32,12 +32,18 @@ def index(
     structure: Annotated[
         str, Option(help="auto, exact, compressed or ivf, for a new index.")
     ] = "auto",
+    metadata: Annotated[str, Option(help='JSON to add to every passage: {"team": "a"}.')] = "{}",
+    on_error: Annotated[str, Option(help="raise, or skip bad files and records.")] = "raise",
+    section_words: Annotated[int | None, Option(help="The most words in a section.")] = None,
+    language: Annotated[str | None, Option(help="BM25's stemmer, for a new index.")] = None,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Add files to an index. Only new and changed text is encoded."""
     encoder = EmbeddingServer(model, base_url) if base_url else model
-    with open_or_create(out, encoder, device=device, structure=structure) as opened:
+    with open_or_create(
+        out, encoder, device=device, structure=structure, language=language
+    ) as opened:
         changes = asdict(
             add_with_progress(
                 opened,
@@ -48,13 +54,20 @@ def index(
                 split=split,
                 prune=prune,
                 vectors=vectors,
+                metadata=options.json_object("--metadata", metadata),
+                on_error=on_error,
+                section_words=section_words,
             )
         )
     if as_json:
         say_json({"index": str(out), "model": opened.model, "passages": len(opened), **changes})
     else:
+        skipped = changes.pop("skipped")
         counts = ", ".join(f"{count:,} {name}" for name, count in changes.items())
         say(f"{out} holds {len(opened):,} passages: {counts}.")
+        for one in skipped:
+            path, cause = one["path"], one["cause"]
+            say(f"Skipped {cause}" if cause.startswith(path) else f"Skipped {path}: {cause}")
 
 
 def add_with_progress(index: Index, sources: Sequence[Path], **options: Any) -> Changes:

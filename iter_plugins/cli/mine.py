@@ -65,7 +65,7 @@ def mine(
             for run in read_trajectories(runs, lambda _: None)
             for passage in [*run.visits, *(hit for s in run.searches for hit in s.hits)]
         }
-        passages = (record.passage for _, record in read_records([corpus]))
+        passages = (record.passage for record in read_records([corpus]))
         miner.lookup = {passage.id: passage for passage in passages if passage.id in named}.get
 
     def written(record: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -46,7 +46,8 @@ def search(
     with searcher.session(question) as session:
         results = [(query, session.search(query)) for query in queries]
     if as_json:
-        say_json({"searches": [{"query": query, **asdict(result)} for query, result in results]})
+        searches = [{"query": q, **asdict(result, dict_factory=_public)} for q, result in results]
+        say_json({"searches": searches})
         return
     for query, result in results:
         say(query, "bold")
@@ -57,3 +58,9 @@ def search(
             say("     Nothing new." if result.already_seen else "     No results.")
         if result.already_seen:
             say(f"     Already seen: {', '.join(hit.id for hit in result.already_seen)}", "dim")
+
+
+def _public(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {
+        name: value for name, value in fields if name not in ("original", "part", "text_digest")
+    }

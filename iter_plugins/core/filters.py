@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import date
+from functools import cached_property
 from typing import Any
 
 from iter_plugins.core.errors import InputError, check_choice
+from iter_plugins.core.limits import MAX_FILTER_DEPTH, MAX_FILTER_VALUES
+from iter_plugins.core.values import RANGES, Scalar, as_scalar, spellings, within
 
-Scalar = str | int | float
-RANGES = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _OPERATORS = ("$eq", "$ne", "$in", "$nin", *RANGES)
 
 
@@ -22,6 +21,20 @@ class Condition:
     field: str
     operator: str
     values: tuple[Scalar, ...]
+
+    def holds_for(self, value: Scalar, excluding: bool) -> bool:
+        if self.operator == "$in":
+            return value in self.equals[excluding]
+        verdict = within(self.field, value, self.operator, self.values[0])
+        return excluding if verdict is None else verdict
+
+    @cached_property
+    def equals(self) -> dict[bool, frozenset[Scalar]]:
+        """The values that `$in` accepts, by whether the filter excludes them."""
+        return {
+            excluding: frozenset(s for value in self.values for s in spellings(value, excluding))
+            for excluding in (False, True)
+        }
 
 
 @dataclass(frozen=True)
@@ -72,37 +85,37 @@ def restricts(rule: Filter | None, field: str, *, to_one_value: bool = False) ->
     return not to_one_value or (rule.operator == "$in" and len(rule.values) == 1)
 
 
-def matches(rule: Filter | None, metadata: Mapping[str, Any]) -> bool:
+def matches(rule: Filter | None, metadata: Mapping[str, Any], excluding: bool = False) -> bool:
+    """`excluding` is true under a negation, where a value that cannot be compared is left out."""
     if rule is None:
         return True
     if isinstance(rule, Combination):
-        verdicts = (matches(part, metadata) for part in rule.parts)
+        excluding ^= rule.operator == "$nor"
+        verdicts = (matches(part, metadata, excluding) for part in rule.parts)
         if rule.operator == "$and":
             return all(verdicts)
         return any(verdicts) == (rule.operator == "$or")
-    values = [value for field, value in field_values(metadata) if field == rule.field]
-    if rule.operator == "$in":
-        return any(value in rule.values for value in values)
-    [bound] = rule.values
-    return any(
-        isinstance(value, str) == isinstance(bound, str) and RANGES[rule.operator](value, bound)
-        for value in values
-    )
+    named = {key: value for key, value in metadata.items() if rule.field.startswith(str(key))}
+    values = (value for field, value in field_values(named) if field == rule.field)
+    return any(rule.holds_for(value, excluding) for value in values)
 
 
 def field_values(value: Any, field: str = "") -> Iterator[tuple[str, Scalar]]:
     """Every value that a filter can see: nested keys are dotted, lists give each member."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from field_values(inner, f"{field}.{key}" if field else str(key))
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | set | frozenset):
         for inner in value:
             yield from field_values(inner, field)
-    elif isinstance(value, Scalar | date):
-        yield field, _scalar(field, value)
+    elif (scalar := as_scalar(value)) is not None:
+        yield field, scalar
 
 
-def _parse(spec: object) -> Filter:
+def _parse(spec: object, depth: int = 0) -> Filter:
+    if depth > MAX_FILTER_DEPTH:
+        raise InputError(f"The filter is nested deeper than {MAX_FILTER_DEPTH} levels. Flatten it.")
     if isinstance(spec, Filter):
         return spec
     if not isinstance(spec, Mapping):
@@ -113,7 +126,7 @@ def _parse(spec: object) -> Filter:
             check_choice("filter operator", key, ("$and", "$or", "$nor"))
             if not isinstance(value, list | tuple):
                 raise InputError(f"{key} takes a list of filters, not {value!r}.")
-            parts.append(Combination(key, tuple(map(_parse, value))))
+            parts.append(Combination(key, tuple(_parse(one, depth + 1) for one in value)))
         elif isinstance(value, Mapping) and value:
             parts.extend(_condition(key, name, operand) for name, operand in value.items())
         else:
@@ -127,18 +140,21 @@ def _condition(field: str, name: str, operand: object) -> Filter:
         operand = [operand]
     if not isinstance(operand, list | tuple | set):
         raise InputError(f"{name} on {field!r} takes a list, not {operand!r}.")
+    if len(operand) > MAX_FILTER_VALUES:
+        raise InputError(
+            f"{name} on {field!r} has {len(operand):,} values, and the limit is "
+            f"{MAX_FILTER_VALUES:,}. Give the passages a group, and filter on that."
+        )
     values = tuple(_scalar(field, value) for value in operand)
     condition = Condition(field, name if name in RANGES else "$in", values)
     return Combination("$nor", (condition,)) if name in ("$ne", "$nin") else condition
 
 
-def _scalar(field: str, value: object) -> Scalar:
-    if isinstance(value, date):
-        return value.isoformat()
-    if not isinstance(value, Scalar):
+def _scalar(field: str, value: Any) -> Scalar:
+    scalar = as_scalar(value.tolist() if hasattr(value, "tolist") else value)
+    if scalar is None:
         raise InputError(
             f"The filter on {field!r} needs text, a number, a boolean or a date, not {value!r}. "
             'For several values, write {"$in": [...]}.'
         )
-    # SQLite's integers end at 64 bits.
-    return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value
+    return scalar

@@ -11,3 +11,6 @@ MAX_OPEN_RUNS = 20_000
 """Framework runs that a handler tracks. A half-read stream never ends its own."""
 MAX_DOCUMENT_CHARS = 16_000_000
 MAX_JSON_BYTES = 256_000_000
+MAX_UNPACKED_BYTES = 512_000_000
+MAX_FILTER_DEPTH = 64
+MAX_FILTER_VALUES = 500_000

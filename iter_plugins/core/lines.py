@@ -32,6 +32,18 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
         raise InputError(f"Cannot read {path}: {error}. Check the path and the file.") from None
 
 
+def read_bytes(path: Path, limit: int) -> bytes:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            data = file.read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {error}. Check the path and the file.") from None
+    if len(data) > limit:
+        raise InputError(f"{path} is over the limit of {limit:,} bytes. Split it.")
+    return data
+
+
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
         if len(line) > MAX_LINE_CHARS:

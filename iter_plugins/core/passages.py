@@ -4,20 +4,43 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_ID_CHARS, MAX_QUERY_CHARS
+from iter_plugins.core.markup import plain
 
 ID_FIELDS = ("id", "_id", "docid")
 TEXT_FIELDS = ("text", "contents", "content", "page_content")
 DOCUMENT_KEY = "document_id"
 """The metadata field by which a piece of a split document names the whole."""
 START_KEY = "start_index"
+_OPENING_HEADINGS = re.compile(r"\A(?:#{1,6} .*\n+)+")
+EXTRAS_KEY = "_iter_plugins"
+"""The metadata field for what an adapter keeps. Its "context" is indexed with the text."""
 PassageKey = tuple[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """Where a piece stands in its document. Kept apart from the metadata, which is the user's."""
+
+    document: str
+    start: int = 0
+    headings: Sequence[str] = ()
+    """From the outermost to its own."""
+    links: Sequence[str] = ()
+    repeated: int = 0
+    """How many of its first characters are not its own, such as a table's header."""
+    before: str = ""
+    after: str = ""
+    """What lies between it and its neighbours, mostly blank lines."""
+    added: Sequence[str] = ()
+    """The metadata fields that we added to the piece."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +53,12 @@ class Passage:
     metadata: dict[str, Any] = field(default_factory=dict)
     text_digest: str = field(default="", compare=False, repr=False)
     """Tells this text from a later one under the same id. Empty where it is not known."""
+    part: Part | None = field(default=None, compare=False, repr=False)
+    """Set on a piece of a document that we split."""
+
+    @property
+    def document_id(self) -> str:
+        return self.part.document if self.part else self.id
 
     @property
     def key(self) -> PassageKey:
@@ -38,6 +67,23 @@ class Passage:
     @property
     def titled_text(self) -> str:
         return f"{self.title}\n{self.text}" if self.title else self.text
+
+    @property
+    def indexed_parts(self) -> tuple[str, str, str, str]:
+        """The title, its own heading, what else stands over it, and the text."""
+        extras = self.metadata.get(EXTRAS_KEY)
+        context = [str(extras.get("context", ""))] if isinstance(extras, dict) else []
+        if self.part is None:
+            return self.title, "", "".join(context), self.text
+        *outer, own = self.part.headings or [""]
+        body = plain(_OPENING_HEADINGS.sub("", self.text) if own else self.text)
+        return self.title, own, " > ".join(filter(None, context + outer)), body
+
+    @property
+    def indexed_text(self) -> str:
+        """What the encoder reads."""
+        title, own, outer, body = self.indexed_parts
+        return "\n".join([*filter(None, [title, " > ".join(filter(None, [outer, own]))]), body])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +164,8 @@ def as_passage(record: Passage | Mapping[str, Any]) -> Passage:
 
 def content_id(passage: Passage) -> str:
     """The id of a passage that has none. Metadata counts, so tenants do not share a passage."""
-    return digest(passage.title, passage.text, passage.metadata)
+    metadata = {key: value for key, value in passage.metadata.items() if key != EXTRAS_KEY}
+    return digest(passage.title, passage.text, metadata)
 
 
 def json_safe(value: Any) -> Any:

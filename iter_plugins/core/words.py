@@ -1,34 +1,135 @@
-"""The words that BM25 matches, and their weights in a query."""
+"""The terms that BM25 matches. A term is the CRC-32 of its normalised spelling."""
 
 from __future__ import annotations
 
+import unicodedata
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from itertools import chain
+from typing import Literal, get_args
+from zlib import crc32
+
+import regex
 import tantivy
 
-_QUESTION_SHARE = 0.75
-# A longer question is scaled down to weigh as much as one of this many terms.
-_QUESTION_TERMS = 12
-_MOST_TERMS = 128
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
-ANALYZER = (
-    tantivy.TextAnalyzerBuilder(
-        tantivy.Tokenizer.regex(rf"[{_UNSPACED}]|[\p{{L}}\p{{N}}\p{{M}}--{_UNSPACED}]+")
-    )
-    .filter(tantivy.Filter.remove_long(80))
-    .filter(tantivy.Filter.lowercase())
-    .filter(tantivy.Filter.ascii_fold())
-    .filter(tantivy.Filter.stopword("english"))
-    .filter(tantivy.Filter.stemmer("english"))
-    .build()
+from iter_plugins.core.errors import check_choice
+
+Term = int
+Language = Literal[
+    "arabic", "danish", "dutch", "english", "finnish", "french", "german", "greek", "hungarian",
+    "italian", "norwegian", "portuguese", "romanian", "russian", "spanish", "swedish", "tamil",
+    "turkish",
+]  # fmt: skip
+_LONGEST_WORD = 80
+# Korean has spaces, but attaches its particles.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+"
+_RUN = regex.compile(
+    rf"([[{_UNSPACED}]&&[\p{{L}}\p{{M}}\p{{N}}]]+)|({_WORD}(?:(?:_+|::|[-./:]){_WORD})*(?:\+\+|#(?!\w))?)",
+    regex.V1,
+)
+# What a longer name holds: pg_class in pg_catalog.pg_class, 1.2.3 in lib-1.2.3.
+_INNER_NAMES = [
+    regex.compile(pattern) for pattern in (r"[^/:]+", r"[^./:]+", r"[^-./:]+", r"\d+(?:\.\d+)+")
+]
+_JOINER = regex.compile(r"[-_./:+#]+")
+_HUMP = regex.compile(r"(?<=\p{Ll}{2})(?=\p{Lu})")
+_CODE = regex.compile(
+    r"_|::|\p{L}-?\d|\d\p{L}+\d|\d[-.]\d+[-.]\d|\d{5}|\w{2}\.\w{2}|^\p{Ll}{2,}\p{Lu}"
+)
+_HAN = regex.compile(r"\p{Han}")
+_ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}еЕ])\p{Mn}+")
+_INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}\u0640]")
+_DIGIT = regex.compile(r"[\d--[0-9]]", regex.V1)
+_DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\u2212", "-") | {"\u200b": " ", "ı": "i"})
+_PARTICLES = regex.compile(
+    r"^(?:[وف]?(?:[بك]?ال|لل)|و|[ובלמשכה]|ו[בלמשכה]|[ומש]?[מש]ה)(?=\p{L}{3})", regex.POSIX
+)
+_OWN_STEMMERS = regex.compile(
+    r"(?P<russian>\p{Cyrillic})|(?P<greek>\p{Greek})|(?P<arabic>\p{Arabic})|(?P<tamil>\p{Tamil})"
 )
 
 
-def weighted_terms(query: str, question: str, context_weight: float) -> dict[str, float]:
-    weights = dict.fromkeys(_terms(query), 1.0)
-    if context_weight and (terms := _terms(question)):
-        weight = context_weight * _QUESTION_SHARE * min(1, _QUESTION_TERMS / len(terms))
-        weights |= {term: weights.get(term, 0) + weight for term in terms}
-    return weights
+class Analyzer:
+    """Get one from `analyzer_for`. Safe across threads."""
+
+    def __init__(self, language: str) -> None:
+        self.language = language
+        self._remembered = lru_cache(maxsize=2**16)(self._terms_of)
+
+    def terms(self, text: str) -> list[Term]:
+        """In the order of the text, without stop words. A name gives its parts, then itself."""
+        words = text.split()
+        if len(text) > _LONGEST_WORD and max(map(len, words), default=0) > _LONGEST_WORD:
+            found = [self._terms_of(w) if w[_LONGEST_WORD:] else self._remembered(w) for w in words]
+            return list(chain.from_iterable(found))
+        return list(chain.from_iterable(map(self._remembered, words)))
+
+    def codes(self, text: str) -> list[Term]:
+        """The terms for whole identifiers, codes and dotted numbers, such as `work_mem`."""
+        names = [name for _, name in _RUN.findall(_normalised(text)) if _CODE.search(name)]
+        return [term for name in names for term in self._remembered(name)[-1:]]
+
+    def _terms_of(self, word: str) -> tuple[Term, ...]:
+        spellings: list[str] = []
+        for unspaced, name in _RUN.findall(_normalised(word)):
+            spellings += _pairs(unspaced) if unspaced else self._spellings(name)
+        return tuple(crc32(spelling.encode()) for spelling in spellings)
+
+    def _spellings(self, name: str) -> Iterator[str]:
+        for part in _JOINER.split(name):
+            humps = _HUMP.split(part)
+            for word in [*humps, part] if len(humps) > 1 else humps:
+                yield from self._stems(word.casefold())
+        if _JOINER.search(name) and len(name) <= 4 * _LONGEST_WORD:
+            name = _folded(name.casefold())
+            inner = [found for pattern in _INNER_NAMES for found in pattern.findall(name)]
+            yield from (one for one in dict.fromkeys(inner) if one != name and _JOINER.search(one))
+            yield name
+
+    def _stems(self, word: str) -> Iterator[str]:
+        """A word in a script that has a stemmer of its own gets that one."""
+        script = None if word.isascii() else _OWN_STEMMERS.match(word)
+        stop_words, stemmer = _filters(str(script.lastgroup) if script else self.language)
+        if 0 < len(word) <= _LONGEST_WORD and stop_words.analyze(word):
+            word = _folded(word)
+            for form in dict.fromkeys([word, _PARTICLES.sub("", word)]):
+                yield from stemmer.analyze(form)
 
 
-def _terms(text: str) -> list[str]:
-    return list(dict.fromkeys(ANALYZER.analyze(text)))[:_MOST_TERMS]
+@cache
+def analyzer_for(language: str = "english") -> Analyzer:
+    check_choice("language", language, get_args(Language))
+    return Analyzer(language)
+
+
+@cache
+def _filters(language: str) -> tuple[tantivy.TextAnalyzer, tantivy.TextAnalyzer]:
+    def whole_words() -> tantivy.TextAnalyzerBuilder:
+        return tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.raw())
+
+    try:
+        stop_words = whole_words().filter(tantivy.Filter.stopword(language))
+    except ValueError:  # not every language has a list
+        stop_words = whole_words()
+    stemmer = whole_words().filter(tantivy.Filter.ascii_fold())
+    return stop_words.build(), stemmer.filter(tantivy.Filter.stemmer(language)).build()
+
+
+def _normalised(text: str) -> str:
+    if text.isascii():
+        return text
+    text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text).translate(_DASHES))
+    return str(_DIGIT.sub(lambda digit: str(unicodedata.digit(digit[0], 0)), text))
+
+
+def _folded(word: str) -> str:
+    if word.isascii():
+        return word
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", word)))
+
+
+def _pairs(run: str) -> list[str]:
+    """Without a dictionary, neighbouring characters stand in for words. Some are words alone."""
+    singles = _HAN.findall(run) or [run[0]] * (len(run) == 1 or "가" <= run[0] <= "힣")
+    return [*singles, *map(str.__add__, run, run[1:])]

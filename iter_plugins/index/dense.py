@@ -104,7 +104,7 @@ class DenseIndex:
                     rows[np.argsort(-(vectors @ vector), kind="stable")], limit, skipped
                 )
             widening *= 4
-        rows = store.rows_matching(None) if allowed is None else allowed
+        rows = store.all_rows() if allowed is None else allowed
         return best_rows(_scan(store, vector, limit + len(skipped), rows), limit, skipped)
 
     def _suits(self, build: Build | None, store: Store) -> bool:
@@ -141,7 +141,7 @@ class DenseIndex:
         structure = self._structure(count)
         sample = np.empty((0, self._dimension), np.float32)
         if size := min(count, structures.sample_size(structure, count)):
-            rows = np.random.default_rng(0).choice(store.rows_matching(None), size, replace=False)
+            rows = np.random.default_rng(0).choice(store.all_rows(), size, replace=False)
             sample = store.vectors(rows.tolist())[1]
         self._faiss = structures.trained(structure, count, self._dimension, self._padded(sample))
         self._build = Build(self._settings["id"], structure, count, 0, 0)

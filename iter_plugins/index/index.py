@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
+import logging
 import os
 import shutil
 import tempfile
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice
@@ -19,16 +22,20 @@ from iter_plugins.core.lines import located
 from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import Passage, as_id, as_passage
 from iter_plugins.core.profile import Profile
+from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.core.vectors import unit
+from iter_plugins.core.words import Language, analyzer_for
 from iter_plugins.encoders.base import Encoder
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.server import EmbeddingServer
 from iter_plugins.index.reader import Reader
-from iter_plugins.index.store import Entry, Store
-from iter_plugins.index.writer import Changes, Writer, entry_of, writing
-from iter_plugins.ingest.files import Fields, StagedRecords, read_records
-from iter_plugins.ingest.records import Record, VectorsOrFile, checked_vectors
-from iter_plugins.ingest.splitting import Splitter, joined
+from iter_plugins.index.schema import Entry
+from iter_plugins.index.store import Store
+from iter_plugins.index.writer import Changes, Writer, writing
+from iter_plugins.ingest.files import Fields, FileReader
+from iter_plugins.ingest.records import Record, VectorsOrFile, checked_vectors, metadata_json
+from iter_plugins.ingest.splitting import Splitter, UsersSplitter, joined
+from iter_plugins.ingest.staging import StagedRecords
 
 BATCH_SIZE = 512
 _Path = str | os.PathLike[str]
@@ -74,6 +81,7 @@ class Index:
         device: str | None = None,
         runtime: str = "auto",
         structure: str = "auto",
+        language: Language | None = None,
     ) -> Self:
         """Make an empty index.
 
@@ -86,7 +94,9 @@ class Index:
             runtime: "auto" runs a small model in ONNX Runtime on a CPU, "torch" never does, and
                 "int8" trades a little accuracy for faster queries.
             structure: "exact", "compressed" or "ivf". "auto" goes by size.
+            language: Whose stemmer and stop words BM25 uses. Default "english".
         """
+        analyzer = analyzer_for(language or "english")
         check_choice("structure", structure, ("auto", "exact", "compressed", "ivf"))
         if path is not None:
             _check_unused(Path(path).expanduser())
@@ -108,6 +118,7 @@ class Index:
             "revision": encoder.revision,
             "dimension": dimension,
             "structure": structure,
+            "language": analyzer.language,
             "profile": encoder.profile.model_dump(),
         }
         if isinstance(model, EmbeddingServer):
@@ -151,6 +162,8 @@ class Index:
         *,
         split: bool | None = None,
         vectors: VectorsOrFile | None = None,
+        section_words: int | None = None,
+        splitter: UsersSplitter | None = None,
     ) -> Changes:
         """Add passages. One with an existing id replaces it; known text is not encoded again.
 
@@ -158,18 +171,20 @@ class Index:
         and the batches before a bad passage are kept.
 
         Args:
-            split: Whether to split text that is too long for the encoder. By default, only
-                passages without an id are.
+            split: Whether to split text into sections. By default, only passages without an id are.
+            section_words: The most words in a section. Default 110.
+            splitter: Your own function from a text to its pieces, or an object with `split_text`.
             vectors: An array or a .npy file with this model's vector for each passage, in order.
         """
         if isinstance(passages, str | Mapping | Passage):
             raise InputError("add takes a list of passages. Put a single one in brackets.")
+        splitting = Splitter(lambda: self.encoder, section_words, splitter)
         records: Iterable[Record] = _records(passages, split if vectors is None else False)
         if isinstance(passages, Sequence) or vectors is not None:
             records = list(records)
             vectors = self._checked(vectors, len(records))
         with self._writing() as writer:
-            self._store(writer, records, vectors)
+            self._store(writer, records, splitting, vectors)
         return writer.changes
 
     def add_files(
@@ -182,32 +197,56 @@ class Index:
         prune: bool = False,
         vectors: VectorsOrFile | None = None,
         progress: Callable[[int, int], object] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        section_words: int | None = None,
+        splitter: UsersSplitter | None = None,
     ) -> Changes:
         """Add files and folders. All are checked before anything is written.
 
         After an interruption, call it again: what was stored is not encoded again.
 
         Args:
-            split: As for `add`. Text, Markdown, HTML and PDF files are split unless it is False.
+            split: As for `add`. Documents, unlike records, are split unless it is False.
             prune: Remove passages that came from these paths and are no longer there.
             vectors: As for `add`.
             progress: Called with the number of records done, and their total.
+            metadata: Added to every passage, in place of a field of the same name.
+            on_error: "skip" indexes the rest, and lists bad files and records in `skipped`.
+            section_words, splitter: As for `add`.
         """
+        check_choice("on_error", on_error, ("raise", "skip"))
+        if not isinstance(metadata := metadata or {}, Mapping):
+            raise InputError(
+                f'metadata must be a mapping such as {{"team": "a"}}, not {metadata!r}.'
+            )
+        tags = json.loads(metadata_json(Passage(text="", metadata=dict(metadata))))
         roots = [Path(path).expanduser() for path in paths]
-        fields = Fields(id_field, text_field, title_field)
-        found = read_records(roots, fields, split if vectors is None else False)
-        with closing(StagedRecords(found)) as records:
-            if not records.count and not prune:
-                raise InputError(
-                    f"There is no text in {', '.join(map(str, roots))}. Check the path."
-                )
-            vectors = self._checked(vectors, records.count)
-            with self._writing() as writer:
-                self._store(
-                    writer, records, vectors, lambda n: progress and progress(n, records.count)
-                )
-                if prune:
-                    writer.prune(roots, records)
+        splitting = Splitter(lambda: self.encoder, section_words, splitter)
+        with closing(StagedRecords()) as records, self._writing() as writer:
+            files = FileReader(
+                Fields(id_field, text_field, title_field),
+                split if vectors is None else False,
+                tags,
+                on_error == "skip",
+                partial(writer.is_anothers, tags),
+            )
+            files.stage(roots, records)
+            count, writer.changes.skipped = len(records), files.skipped
+            if not count and not prune and not (files.skipped and files.skips_errors):
+                cause = files.skipped[0].cause if files.skipped else "Check the path."
+                raise InputError(f"There is no text in {', '.join(map(str, roots))}. {cause}")
+            vectors = self._checked(vectors, count)
+            self._store(
+                writer, records, splitting, vectors, lambda n: progress and progress(n, count)
+            )
+            if prune:
+                writer.prune(roots, records, files.spared)
+        if files.skipped:
+            logging.getLogger("iter_plugins").warning(
+                "Skipped %d files or records, such as %r. The result lists them all.",
+                *(len(files.skipped), files.skipped[0].path),
+            )
         return writer.changes
 
     def get(self, id: str) -> Passage | None:
@@ -249,9 +288,12 @@ class Index:
             self._server or self.model, self.revision, profile, self._device, self._runtime
         )
 
-    @cached_property
-    def _splitter(self) -> Splitter:
-        return Splitter(self.encoder)
+    def check_language(self, language: str | None) -> None:
+        if language not in (None, own := self.reader.analyzer.language):
+            raise InputError(
+                f"The index {self.path} was built for {own}, not {language}. Leave the language "
+                "out, or build a new index."
+            )
 
     def _checked(self, vectors: VectorsOrFile | None, count: int) -> Any:
         dimension = self.reader.settings["dimension"]
@@ -261,20 +303,33 @@ class Index:
         self,
         writer: Writer,
         records: Iterable[Record],
+        splitter: Splitter,
         vectors: Any,
         on_batch: Callable[[int], object] = lambda _: None,
     ) -> None:
-        done = 0
+        done = cut_short = 0
+
+        def entries(record: Record) -> list[Entry]:
+            nonlocal cut_short
+            pieces = [record.passage]
+            if record.split:
+                pieces = splitter.split(record.passage, record.marks)
+            elif vectors is None:
+                limit = self.reader.settings["profile"]["passage_tokens"]
+                cut_short += EstimatedTokens().count(record.passage.text) > 3 * limit
+            return [Entry.of(piece, record.origin) for piece in pieces]
+
         size = BATCH_SIZE if vectors is None else 16 * BATCH_SIZE
-        for batch in batches(map(self._entries, records), size, weight=len):
+        for batch in batches(map(entries, records), size, weight=len):
             writer.put(batch, None if vectors is None else unit(vectors[done : done + len(batch)]))
             done += len(batch)
             on_batch(done)
-
-    def _entries(self, record: Record) -> list[Entry]:
-        pieces = self._splitter.split(record.passage) if record.split else [record.passage]
-        document = record.passage.id if len(pieces) > 1 else None
-        return [entry_of(piece, document, record.origin) for piece in pieces]
+        if cut_short and writer.changes.encoded:
+            warnings.warn(
+                f"{cut_short:,} of {done:,} records are much longer than the encoder reads, so "
+                "only BM25 finds their later parts. Pass split=True (--split) to index sections.",
+                stacklevel=3,
+            )
 
     def _writing(self) -> AbstractContextManager[Writer]:
         return writing(self.path, lambda texts: self.encoder.encode_passages(texts), self._wait)
@@ -316,15 +371,20 @@ def open_or_create(path: _Path | None, model: Model = "auto", **options: Any) ->
                 f"The index {path} was built with {index.model}, not {model}. Leave the model "
                 "out, or choose a new folder."
             )
+        index.check_language(options.get("language"))
         yield index
         return
+    was_there = path is not None and Path(path).expanduser().exists()
     index = Index.create(path, model, **options)
     try:
         yield index
     except Exception:
         if not len(index):
             index.close()
-            shutil.rmtree(index.path)
+            for made in index.path.iterdir():
+                shutil.rmtree(made) if made.is_dir() else made.unlink()
+            if not was_there:
+                index.path.rmdir()
         raise
 
 

@@ -1,4 +1,4 @@
-"""BM25 search in Tantivy, kept in step with the store."""
+"""Finding passages by their terms in Tantivy, which is kept in step with the store."""
 
 from __future__ import annotations
 
@@ -7,32 +7,39 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import tantivy
 from tantivy import Occur, Query
 
-from iter_plugins.core.words import ANALYZER
+from iter_plugins.core.term_sequences import HEADER, TITLE_WEIGHT
+from iter_plugins.core.words import Term
 from iter_plugins.index.checksum import checksum
 from iter_plugins.index.store import Store, Version
 
-_TITLE_BOOST = 0.25
+_FORMAT = 2
 _SCHEMA = (
     tantivy.SchemaBuilder()
     .add_integer_field("row", indexed=True, fast=True)
-    .add_text_field("title", tokenizer_name="words", index_option="freq")
-    .add_text_field("text", tokenizer_name="words", index_option="freq")
+    .add_text_field("title", tokenizer_name="whitespace", index_option="freq")
+    .add_text_field("text", tokenizer_name="whitespace", index_option="freq")
     .build()
 )
 
 
-def lexical_query(terms: Mapping[str, float]) -> Query:
+def lexical_query(terms: Mapping[Term, float]) -> Query:
     """Built from terms, never parsed, so the user's text cannot act as search syntax."""
     return Query.boolean_query(
         [
-            (Occur.Should, Query.boost_query(Query.term_query(_SCHEMA, name, term, "freq"), w * by))
-            for term, w in terms.items()
-            for name, by in (("text", 1.0), ("title", _TITLE_BOOST))
+            (Occur.Should, Query.boost_query(_term_query(name, term), weight * boost))
+            for term, weight in terms.items()
+            # Titles count for the sub-query's terms only, which keeps the query small.
+            for name, boost in [("text", 1.0), ("title", TITLE_WEIGHT)][: 1 + (weight >= 1)]
         ]
     )
+
+
+def _term_query(field: str, term: Term) -> Query:
+    return Query.term_query(_SCHEMA, field, str(term), "freq")
 
 
 class LexicalIndex:
@@ -41,7 +48,7 @@ class LexicalIndex:
     def __init__(self, folder: Path, index_id: str) -> None:
         self._folder = folder
         self._manifest = folder.with_suffix(".json")
-        self._index_id = index_id
+        self._index_id = f"{index_id}/{_FORMAT}"
         self._verified: dict[str, int] = {}
         self._searcher: tantivy.Searcher | None = None
         self.version: Version | None = None
@@ -77,6 +84,10 @@ class LexicalIndex:
     def __len__(self) -> int:
         return self._searcher.num_docs if self._searcher else 0
 
+    def frequency(self, term: Term) -> int:
+        """How many passages hold the term. Removed ones count until Tantivy has merged."""
+        return self._searcher.doc_freq("text", str(term)) if self._searcher else 0
+
     def search(
         self, query: Query, limit: int, among: Sequence[int] | None = None
     ) -> dict[int, float]:
@@ -93,7 +104,6 @@ class LexicalIndex:
     def _open(self) -> tantivy.Index:
         index = tantivy.Index.open(str(self._folder))
         index.config_reader("manual")
-        index.register_tokenizer("words", ANALYZER)
         return index
 
     def _write(self, store: Store, since: Version) -> None:
@@ -104,8 +114,11 @@ class LexicalIndex:
         # A crash may have come between Tantivy's commit and the manifest's.
         newer = Query.range_query(_SCHEMA, "row", tantivy.FieldType.Integer, since.rows + 1)
         writer.delete_documents_by_query(newer)
-        for row, passage in store.passages_after(since.rows):
-            document = tantivy.Document(title=passage.title, text=passage.titled_text)
+        for row, sequence in store.terms_after(since.rows):
+            numbers = np.frombuffer(sequence, "<u4").tolist()
+            terms = list(map(str, numbers[HEADER:]))
+            title = " ".join(terms[: sum(numbers[:HEADER])])
+            document = tantivy.Document(title=title, text=" ".join(terms))
             document.add_integer("row", row)
             writer.add_document(document)
         writer.commit()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -15,9 +15,12 @@ from filelock import FileLock, Timeout
 from iter_plugins.core.errors import StorageError
 from iter_plugins.core.filters import Filter
 from iter_plugins.core.names import DATABASE
-from iter_plugins.core.passages import START_KEY, Passage, PassageKey
+from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.core.vectors import Vectors
+from iter_plugins.core.words import Term
 from iter_plugins.history.run import RunCache
+from iter_plugins.index.filtering import rows_matching
 from iter_plugins.index.store import Rows, Store, Version, among, best_rows
 
 if TYPE_CHECKING:
@@ -28,8 +31,12 @@ if TYPE_CHECKING:
 
 WRITE_LOCK = "write.lock"
 _FEW_ROWS = 2_000
-Match = tuple[Passage, dict[str, float]]
-"""A passage with its named scores."""
+
+
+class Match(NamedTuple):
+    passage: Passage
+    scores: dict[str, float]
+    terms: bytes | None
 
 
 class Reader:
@@ -40,9 +47,13 @@ class Reader:
         self._store = Store(folder / DATABASE)
         self._lock = threading.RLock()
         self._version: Version | None = None
-        self._rows_matching = lru_cache(maxsize=64)(self._store.rows_matching)
+        self._rows_matching = lru_cache(maxsize=64)(partial(rows_matching, self._store))
         with self.snapshot() as store:
             self.settings: dict[str, Any] = store.settings()
+            self.analyzer = store.analyzer()
+        self.statistics: TermStatistics | None = None
+        """As of the latest search by terms."""
+        self._statistics_of: Version | None = None
 
     @contextmanager
     def snapshot(self) -> Iterator[Store]:
@@ -57,18 +68,18 @@ class Reader:
 
     def pieces(self, document: str) -> list[Passage]:
         with self.snapshot() as store:
-            return sorted(store.pieces(document), key=lambda piece: piece.metadata[START_KEY])
+            return store.pieces(document)
 
     def search(
         self,
         vector: Vectors | None,
-        terms: Mapping[str, float],
+        terms: Mapping[Term, float],
         limit: int,
         rule: Filter | None = None,
         withheld: Set[PassageKey] = frozenset(),
         cache: RunCache | None = None,
     ) -> list[Match]:
-        """The best passages by vector and the best by terms, each with both scores.
+        """The best passages by vector and the best by terms.
 
         Either kind has `limit` that are not withheld. Withheld ones are read only if they are
         among the best `limit` of all, so the work does not grow with a run.
@@ -85,23 +96,24 @@ class Reader:
                     rows = self._dense.search(store, vector, limit, allowed, skipped)
                     scores = {row: {} for row in rows.tolist()}
                 if terms:
-                    self._add_lexical(scores, terms, limit, allowed, skipped)
+                    for row, bm25 in self._by_terms(terms, limit, allowed, skipped).items():
+                        scores.setdefault(row, {"bm25": bm25} if vector is None else {})
                 if vector is not None and scores:
                     rows, vectors = store.vectors(list(scores))
                     mean = float(self._mean @ vector)
                     for row, dense in zip(rows.tolist(), (vectors @ vector).tolist(), strict=True):
                         scores[row] |= {"dense": dense, "dense_mean": mean}
                 passages = store.passages(list(scores))
-        return [(passages[row], named) for row, named in scores.items() if row in passages]
+                sequences = store.terms(list(scores)) if terms else {}
+        return [
+            Match(passages[row], named, sequences.get(row))
+            for row, named in scores.items()
+            if row in passages
+        ]
 
-    def _add_lexical(
-        self,
-        scores: dict[int, dict[str, float]],
-        terms: Mapping[str, float],
-        limit: int,
-        allowed: Rows | None,
-        skipped: Rows,
-    ) -> None:
+    def _by_terms(
+        self, terms: Mapping[Term, float], limit: int, allowed: Rows | None, skipped: Rows
+    ) -> dict[int, float]:
         from iter_plugins.index.lexical import lexical_query
 
         query = lexical_query(terms)
@@ -111,12 +123,7 @@ class Reader:
             rows = best_rows(np.fromiter(found, np.int64, len(found)), limit, skipped)
             if len(found) < depth or np.count_nonzero(~among(rows, skipped)) >= limit:
                 break
-        bm25 = {row: found[row] for row in rows.tolist()}
-        # Both scores are exact for every candidate: filling in zeros costs recall.
-        missing = [row for row in scores if row not in bm25]
-        bm25 |= dict.fromkeys(missing, 0.0) | self._lexical.search(query, len(missing), missing)
-        for row, score in bm25.items():
-            scores.setdefault(row, {})["bm25"] = score
+        return {row: found[row] for row in rows.tolist()}
 
     def _best_lexical(self, query: Query, depth: int, allowed: Rows | None) -> dict[int, float]:
         if allowed is None:
@@ -158,6 +165,11 @@ class Reader:
                 updating(self._folder),
             ):
                 self._lexical.update(store)
+        if self._statistics_of != self._lexical.version:
+            frequency = lru_cache(maxsize=2**16)(self._lexical.frequency)
+            with self.snapshot() as store:
+                self.statistics = TermStatistics(len(self._lexical), store.mean_length(), frequency)
+            self._statistics_of = self._lexical.version
 
     @cached_property
     def _dense(self) -> DenseIndex:

@@ -10,7 +10,6 @@ import json
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,61 +17,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iter_plugins.core.errors import StorageError
-from iter_plugins.core.filters import Combination, Filter, field_values
+from iter_plugins.core.filters import field_values
 from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.core.term_sequences import HEADER, term_sequence
+from iter_plugins.core.values import Scalar
 from iter_plugins.core.vectors import Vectors
+from iter_plugins.core.words import Analyzer, analyzer_for
+from iter_plugins.index.schema import INDEX_VERSION, TO_VERSION_2, VERSION_1, Entry, stored_passage
 
-INDEX_VERSION = 1
 Rows = NDArray[np.int64]
 _BATCH = 8192
 _CACHE_KIB = 32_768
 _AMONG = "IN (SELECT value FROM json_each(?))"
-_COMPARISONS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
-_SCHEMA = f"""
-PRAGMA page_size = 16384;
-PRAGMA journal_mode = WAL;
-BEGIN;
-PRAGMA user_version = {INDEX_VERSION};
-CREATE TABLE info (key TEXT PRIMARY KEY, value);
-CREATE TABLE passages (
-    row INTEGER PRIMARY KEY AUTOINCREMENT,
-    id TEXT NOT NULL UNIQUE,
-    document TEXT,
-    origin TEXT,
-    digest TEXT NOT NULL,
-    metadata TEXT NOT NULL,
-    title TEXT NOT NULL,
-    text TEXT NOT NULL
-);
-CREATE INDEX by_digest ON passages (digest);
-CREATE INDEX by_document ON passages (document) WHERE document IS NOT NULL;
-CREATE TABLE vectors (row INTEGER PRIMARY KEY, vector BLOB NOT NULL);
-CREATE TABLE fields (
-    field TEXT, value, row INTEGER, PRIMARY KEY (field, value, row)
-) WITHOUT ROWID;
-CREATE TABLE removals (number INTEGER PRIMARY KEY, row INTEGER NOT NULL);
-"""
 
 
 class Version(NamedTuple):
     rows: int = 0
     removals: int = 0
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A passage as it is stored."""
-
-    id: str
-    document: str | None
-    """The id of the document that it was split from."""
-    origin: str | None
-    """The file that it was read from."""
-    digest: str
-    """Of the text that the encoder reads."""
-    metadata: str
-    title: str
-    text: str
 
 
 class Store:
@@ -91,6 +52,8 @@ class Store:
                 f"The index {path.parent} has format version {version}, and this release reads "
                 f"up to {INDEX_VERSION}. Upgrade iter-plugins."
             )
+        if version == 1:
+            self._upgrade()
 
     @classmethod
     def create(cls, path: Path, settings: dict[str, Any], dimension: int) -> None:
@@ -98,7 +61,7 @@ class Store:
         unfinished = path.with_suffix(".new")
         store = cls(unfinished)
         with _explained(path):
-            store._db.executescript(_SCHEMA)
+            store._db.executescript(VERSION_1)
             store._db.executemany(
                 "INSERT INTO info VALUES (?, ?)",
                 [
@@ -108,6 +71,7 @@ class Store:
                 ],
             )
             store._db.execute("COMMIT")
+            store._upgrade()
             store.close()
             unfinished.replace(path)
 
@@ -126,6 +90,19 @@ class Store:
 
     def save_settings(self, settings: dict[str, Any]) -> None:
         self._set_info("settings", json.dumps(settings))
+
+    def analyzer(self) -> Analyzer:
+        return analyzer_for(self.settings().get("language", "english"))
+
+    def mean_length(self) -> float:
+        """Of a passage, in terms."""
+        return float(self._info("term_count") / max(self.count(), 1))
+
+    def terms(self, rows: Sequence[int]) -> dict[int, bytes]:
+        return dict(self._db.execute(f"SELECT * FROM terms WHERE row {_AMONG}", [json.dumps(rows)]))
+
+    def terms_after(self, row: int) -> Iterator[tuple[int, bytes]]:
+        return self._db.execute("SELECT * FROM terms WHERE row > ?", [row])
 
     def count(self) -> int:
         return int(self._info("count"))
@@ -147,7 +124,15 @@ class Store:
         return next((passage for _, passage in self._passages("id = ?", passage_id)), None)
 
     def pieces(self, document: str) -> list[Passage]:
-        return [passage for _, passage in self._passages("document = ?", document)]
+        """In the order of the document."""
+        found = [passage for _, passage in self._passages("document = ?", document)]
+        return sorted(found, key=lambda piece: int(piece.id.rpartition("#")[2]))
+
+    def first_entry(self, record_id: str) -> Entry | None:
+        """The passage of this id, or a piece of the document of this id."""
+        query = "SELECT * FROM passages WHERE id = ?1 OR document = ?1 LIMIT 1"
+        found = self._db.execute(query, [record_id]).fetchone()
+        return Entry(*found[1:]) if found else None
 
     def rows_of(self, keys: Collection[PassageKey]) -> dict[PassageKey, int]:
         """0 for a passage that is gone or has changed."""
@@ -192,42 +177,39 @@ class Store:
     def removed_after(self, removal: int) -> Rows:
         return self._rows("SELECT row FROM removals WHERE number > ?", [removal])
 
-    def rows_matching(self, rule: Filter | None) -> Rows:
-        """In ascending order. Agrees with `filters.matches`."""
-        if rule is None or rule == Combination("$and", ()):
-            return self._rows("SELECT row FROM passages INDEXED BY by_digest", [])
-        if isinstance(rule, Combination):
-            parts = [self.rows_matching(part) for part in rule.parts]
-            rows, counts = np.unique(
-                np.concatenate([np.empty(0, np.int64), *parts]), return_counts=True
-            )
-            if rule.operator == "$nor":
-                return np.setdiff1d(self.rows_matching(None), rows, assume_unique=True)
-            return rows[counts == len(parts)] if rule.operator == "$and" else rows
-        if rule.operator == "$in":
-            test = f"value IN ({', '.join('?' * len(rule.values))})"
-        else:
-            # SQLite sorts every number before every text; a range must stay within its kind.
-            kind = ">=" if isinstance(rule.values[0], str) else "<"
-            test = f"value {_COMPARISONS[rule.operator]} ? AND value {kind} ''"
-        query = f"SELECT row FROM fields WHERE field = ? AND {test}"
-        return self._rows(query, [rule.field, *rule.values])
+    def all_rows(self) -> Rows:
+        return self._rows("SELECT row FROM passages INDEXED BY by_digest", [])
+
+    def rows_with(self, field: str, test: str, *values: object) -> Rows:
+        """The rows that have a value of the field which passes an SQL test, in ascending order."""
+        return self._rows(f"SELECT row FROM fields WHERE field = ? AND {test}", [field, *values])
+
+    def values_of(self, field: str, test: str) -> list[Scalar]:
+        query = f"SELECT DISTINCT value FROM fields WHERE field = ? AND {test}"
+        return [value for (value,) in self._db.execute(query, [field])]
 
     def insert(self, entries: Sequence[Entry], vectors: Vectors) -> None:
+        rows = {}
         for entry, vector in zip(entries, vectors.astype("<f4"), strict=True):
             row = self._db.execute(
-                "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
                 list(vars(entry).values()),
             ).lastrowid
+            assert row is not None
+            rows[row] = entry.passage
             self._db.execute("INSERT INTO vectors VALUES (?, ?)", [row, vector.tobytes()])
             self._db.executemany(
                 "INSERT OR IGNORE INTO fields VALUES (?, ?, ?)", _fields(entry, row)
             )
+        self._insert_terms(rows.items())
         self._adjust_totals(vectors, +1)
 
     def remove(self, entries: dict[int, Entry]) -> None:
         self._adjust_totals(self.vectors(list(entries))[1], -1)
+        lengths = (len(terms) // 4 - HEADER for terms in self.terms(list(entries)).values())
+        self._set_info("term_count", self._info("term_count") - sum(lengths))
         for row, entry in entries.items():
+            self._db.execute("DELETE FROM terms WHERE row = ?", [row])
             self._db.execute("DELETE FROM passages WHERE row = ?", [row])
             self._db.execute("DELETE FROM vectors WHERE row = ?", [row])
             self._db.execute("INSERT INTO removals VALUES (NULL, ?)", [row])
@@ -241,11 +223,24 @@ class Store:
             self._set_info("vector_sum", total.tobytes())
             self._set_info("count", self.count() + sign * len(vectors))
 
-    def _passages(self, condition: str, value: object) -> Iterator[tuple[int, Passage]]:
-        query = f"SELECT row, id, title, text, metadata, digest FROM passages WHERE {condition}"
-        for row, key, title, text, metadata, digest in self._db.execute(query, [value]):
-            fields = json.loads(metadata) if metadata != "{}" else {}
-            yield row, Passage(id=key, title=title, text=text, metadata=fields, text_digest=digest)
+    def _insert_terms(self, passages: Iterable[tuple[int, Passage]]) -> None:
+        analyzer, total = self.analyzer(), self._info("term_count")
+        for row, passage in passages:
+            terms = term_sequence(passage, analyzer)
+            self._db.execute("INSERT INTO terms VALUES (?, ?)", [row, terms])
+            total += len(terms) // 4 - HEADER
+        self._set_info("term_count", total)
+
+    def _upgrade(self) -> None:
+        with self.transaction(write=True):
+            if self._db.execute("PRAGMA user_version").fetchone()[0] == 1:
+                for statement in TO_VERSION_2:
+                    self._db.execute(statement)
+                self._insert_terms(self.passages_after(0))
+
+    def _passages(self, condition: str, *values: object) -> Iterator[tuple[int, Passage]]:
+        for row, *columns in self._db.execute(f"SELECT * FROM passages WHERE {condition}", values):
+            yield row, stored_passage(*columns)
 
     def _rows(self, query: str, values: Sequence[object]) -> Rows:
         # One string instead of a tuple for each row: several times faster on large results.
@@ -274,7 +269,7 @@ def best_rows(ranked: Rows, limit: int, skipped: Rows) -> Rows:
     return best
 
 
-def _fields(entry: Entry, row: int | None) -> Iterable[tuple[object, ...]]:
+def _fields(entry: Entry, row: int) -> Iterable[tuple[object, ...]]:
     return ((field, value, row) for field, value in field_values(json.loads(entry.metadata)))
 
 

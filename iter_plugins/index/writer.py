@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import filecmp
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from iter_plugins.core.errors import StorageError
+from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.names import DATABASE
-from iter_plugins.core.passages import Passage, digest
+from iter_plugins.core.passages import well_formed
 from iter_plugins.core.vectors import Vectors
 from iter_plugins.index.reader import WRITE_LOCK, updating
-from iter_plugins.index.store import Entry, Store
-from iter_plugins.ingest.records import metadata_json
+from iter_plugins.index.schema import Entry
+from iter_plugins.index.store import Store
+from iter_plugins.ingest.records import Skipped
 
 _REFRESH_SECONDS = 30
 
@@ -32,6 +35,8 @@ class Changes:
     unchanged: int = 0
     removed: int = 0
     encoded: int = 0
+    skipped: list[Skipped] = field(default_factory=list)
+    """The files and records that `add_files` left out."""
 
 
 class Writer:
@@ -50,12 +55,13 @@ class Writer:
 
         `vectors` has one row for each record, if they were computed elsewhere.
         """
-        last = {record[0].document or record[0].id: n for n, record in enumerate(records)}
+        last = {record[0].owner: n for n, record in enumerate(records)}
         entries = {entry.id: entry for n in last.values() for entry in records[n]}
         given = {} if vectors is None else {records[n][0].id: vectors[n] for n in last.values()}
         with self.store.transaction():
             stored = self.store.entries_of([*last, *entries])
             known = self.store.vectors_by_digest([entry.digest for entry in entries.values()])
+        _check_owners([e for n in last.values() for e in records[n]], stored.values(), last)
         kept = {
             entry.id
             for entry in stored.values()
@@ -65,7 +71,7 @@ class Writer:
         old = {row: entry for row, entry in stored.items() if entry.id not in kept}
         new = [entry for entry in entries.values() if entry.id not in kept]
         texts = {
-            entry.digest: Passage(title=entry.title, text=entry.text).titled_text
+            entry.digest: entry.passage.indexed_text
             for entry in new
             if entry.digest not in known and entry.id not in given
         }
@@ -89,13 +95,29 @@ class Writer:
             self.store.remove(entries)
         self.changes.removed += len(entries)
 
-    def prune(self, roots: Sequence[Path], present: Container[str]) -> None:
-        """Remove what came from under these paths and is not present any more."""
+    def prune(self, roots: Sequence[Path], present: Container[str], spared: Set[str]) -> None:
+        """Remove what came from under these paths, but no spared one, and is gone."""
         folders = [root.resolve() for root in roots]
-        is_ours = cache(lambda origin: any(Path(origin).is_relative_to(f) for f in folders))
+
+        @cache
+        def is_ours(origin: str) -> bool:
+            places = [Path(origin), *Path(origin).parents]
+            return any(f in places for f in folders) and spared.isdisjoint(map(str, places))
+
         with self.store.transaction():
             gone = {i for i, origin in self.store.origins() if is_ours(origin) and i not in present}
         self.delete(sorted(gone))
+
+    def is_anothers(self, tags: Mapping[str, Any], name: str, origin: Path) -> bool:
+        """Whether an id belongs to another file. One that has moved here is the same file."""
+        with self.store.transaction():
+            entry = self.store.first_entry(name)
+        if entry is None or entry.origin in (None, well_formed(str(origin))):
+            return False
+        stored, other = entry.passage.metadata, Path(str(entry.origin))
+        if any(stored.get(key, value) != value for key, value in tags.items()):
+            return True
+        return other.is_file() and not filecmp.cmp(other, origin, shallow=False)
 
     def finish(self) -> None:
         from iter_plugins.index.dense import DenseIndex
@@ -114,9 +136,16 @@ class Writer:
         self._refreshed = time.monotonic()
 
 
-def entry_of(passage: Passage, document: str | None = None, origin: str | None = None) -> Entry:
-    encoded, metadata = digest(passage.titled_text), metadata_json(passage)
-    return Entry(passage.id, document, origin, encoded, metadata, passage.title, passage.text)
+def _check_owners(new: Sequence[Entry], stored: Iterable[Entry], replaced: Container[str]) -> None:
+    """A piece is named `faq#2`, and so may a record be. Neither may replace the other."""
+    owners: dict[str, str] = {}
+    for entry in [*(one for one in stored if one.owner not in replaced), *new]:
+        for name in (entry.id, entry.owner):
+            if (other := owners.setdefault(name, entry.owner)) != entry.owner:
+                raise InputError(
+                    f"The id {name!r} is both a record's and that of a piece of the document "
+                    f"{min(other, entry.owner)!r}. Give one of them another id."
+                )
 
 
 @contextmanager

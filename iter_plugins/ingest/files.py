@@ -1,27 +1,34 @@
-"""Passages from files and folders, checked whole before any is stored."""
+"""Records from files and folders."""
 
 from __future__ import annotations
 
-import json
-import logging
-import sqlite3
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from iter_plugins.core.errors import InputError, StorageError
+from iter_plugins.core.errors import InputError, MissingExtraError, needs_extra
 from iter_plugins.core.lines import json_lines, located
 from iter_plugins.core.names import DATABASE
-from iter_plugins.core.passages import ID_FIELDS, TEXT_FIELDS, Passage, as_passage
-from iter_plugins.ingest import documents, tables
-from iter_plugins.ingest.records import Record, metadata_json
+from iter_plugins.core.passages import ID_FIELDS, TEXT_FIELDS, Passage, as_passage, well_formed
+from iter_plugins.ingest import tables
+from iter_plugins.ingest.records import Record, Skipped
+from iter_plugins.ingest.staging import StagedRecords
+from iter_plugins.ingest.structure import StructuredText
 
-_logger = logging.getLogger("iter_plugins")
-_DOCUMENTS: dict[str, Callable[[Path], tuple[str, str]]] = {
-    **dict.fromkeys([".txt", ".md", ".markdown", ".rst"], documents.text_document),
-    **dict.fromkeys([".html", ".htm"], documents.html_document),
-    ".pdf": documents.pdf_document,
+# By name, as most need the `files` extra.
+_DOCUMENTS = {
+    ".txt": "documents.text_document",
+    **dict.fromkeys([".md", ".markdown", ".mdx"], "documents.markdown_document"),
+    ".rst": "documents.rst_document",
+    **dict.fromkeys([".html", ".htm", ".xhtml"], "html.html_document"),
+    ".pdf": "pdf.pdf_document",
+    ".docx": "office.word_document",
+    ".pptx": "office.slides_document",
+    ".xlsx": "office.sheets_document",
 }
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -51,106 +58,130 @@ class Fields:
         return replace(passage, metadata=passage.metadata | displaced)
 
 
-def read_records(
-    paths: Sequence[Path], fields: Fields | None = None, split: bool | None = None
-) -> Iterator[tuple[str, Record]]:
-    """Each record with its place. A document's id is its path from the folder that was given."""
-    fields = fields or Fields()
-    for root in paths:
-        for path in _files_in(root):
-            origin, kind = str(root.resolve() / path.relative_to(root)), _kind(path)
-            if kind not in _DOCUMENTS:
-                for place, raw in _table(path, kind, fields):
+@dataclass
+class FileReader:
+    """Reads the files of one call, and keeps the list of what it left out."""
+
+    fields: Fields = field(default_factory=Fields)
+    split: bool | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    skips_errors: bool = False
+    is_anothers: Callable[[str, Path], bool] = lambda name, origin: False
+    """Whether the index has this id for another file than this one."""
+    skipped: list[Skipped] = field(default_factory=list)
+    spared: set[str] = field(default_factory=set)
+    """The origins of the skipped files, which must not be pruned."""
+    _origins: dict[str, Path] = field(default_factory=dict)
+
+    def stage(self, roots: Sequence[Path], staged: StagedRecords) -> None:
+        for root in roots:
+            for path in self._files_in(root, root):
+                try:
+                    with staged.whole_or_nothing():
+                        self._read(root, path, staged.add)
+                except (InputError, MissingExtraError) as error:
+                    if not self.skips_errors:
+                        raise
+                    self._skip(root, path, str(error))
+
+    def _read(self, root: Path, path: Path, add: Callable[[str, Record], None]) -> None:
+        origin, kind = _origin(root, path), _kind(path)
+
+        def on_bad_record(problem: str) -> None:
+            if not self.skips_errors:
+                raise InputError(problem)
+            self._skip(root, path, problem)
+
+        if kind in _TABLES:
+            for place, raw in self._table(path, kind, on_bad_record):
+                try:
                     with located(place):
-                        record = Record.of(fields.passage_of(raw), split, origin)
-                    yield place, record
-                continue
-            title, text = _DOCUMENTS[kind](path)
-            if not text.strip():
-                _logger.warning("Skipped %s: it has no text. A scan needs OCR first.", path)
-                continue
-            name = Path(root.resolve().name, path.relative_to(root)).as_posix()
-            document = {"id": name, "title": title, "text": text, "source": name}
-            with located(str(path)):
-                record = Record.of(as_passage(document), split is not False, origin)
-            yield str(path), record
+                        passage = self._tagged(self.fields.passage_of(raw))
+                        add(place, Record.of(passage, self.split, str(origin)))
+                except InputError as error:
+                    on_bad_record(str(error))
+            return
+        document = _document(path, kind)
+        if not document.text.strip():
+            self._skip(root, path, "It has no text. A scan needs OCR first.")
+            return
+        name = self._name(origin, Path(root.resolve().name, path.relative_to(root)))
+        metadata = {"source": name} | document.metadata
+        with located(str(path)):
+            passage = Passage(id=name, title=document.title, text=document.text, metadata=metadata)
+            record = Record.of(
+                self._tagged(as_passage(passage)), self.split is not False, str(origin)
+            )
+            add(str(path), replace(record, marks=document.marks))
+
+    def _tagged(self, passage: Passage) -> Passage:
+        """The caller's metadata wins, so that a file cannot name another tenant for itself."""
+        return replace(passage, metadata={**passage.metadata, **self.metadata})
+
+    def _name(self, origin: Path, usual: Path) -> str:
+        """The path from the given folder, with more of its parents if another file has that id."""
+        for count in range(len(usual.parts), len(origin.parts) + 1):
+            name = well_formed(Path(*origin.parts[-count:]).as_posix())
+            if self._origins.get(name, origin) == origin and not self.is_anothers(name, origin):
+                break
+        self._origins[name] = origin
+        return name
+
+    def _skip(self, root: Path, path: Path, cause: str) -> None:
+        self.skipped.append(Skipped(well_formed(str(path)), well_formed(cause)))
+        self.spared.add(well_formed(str(_origin(root, path))))
+
+    def _files_in(self, root: Path, path: Path) -> Iterator[Path]:
+        known = (*_TABLES, *_DOCUMENTS)
+        if path == root and not root.exists():
+            raise InputError(f"{root} does not exist. Check the path.")
+        if path.is_dir() and (path == root or not path.is_symlink()):
+            try:
+                inside = sorted(path.iterdir())
+            except OSError as error:
+                if not self.skips_errors:
+                    raise InputError(
+                        f"Cannot read {path}: {error}. Check its permissions."
+                    ) from None
+                self._skip(root, path, str(error))
+                return
+            for inner in inside:
+                if not inner.name.startswith((".", "~$")) and not os.path.exists(inner / DATABASE):  # noqa: PTH110
+                    yield from self._files_in(root, inner)
+        elif _kind(path) in known and (path == root or path.is_file()):
+            yield path
+        elif path == root and not self.skips_errors:
+            raise InputError(f"Cannot read {root}. The known kinds are: {', '.join(known)}.")
+        else:
+            self._skip(root, path, "It is not a kind of file that can be read.")
+
+    def _table(self, path: Path, kind: str, on_problem: Callable[[str], None]) -> tables.Records:
+        fields = self.fields
+        if kind in (".csv", ".tsv"):
+            texts = [fields.text.lower()] if fields.text else TEXT_FIELDS
+            named = [name.lower() for name in vars(fields).values() if name]
+            return tables.csv_records(path, texts, [*ID_FIELDS, *TEXT_FIELDS, "title", *named])
+        if kind == ".parquet":
+            return tables.parquet_records(path)
+        return tables.json_records(path) if kind == ".json" else json_lines(path, on_problem)
 
 
-class StagedRecords:
-    """Records that have all been read without fault. They wait in a temporary database."""
+def read_records(paths: Sequence[Path], fields: Fields | None = None) -> Iterator[Record]:
+    with closing(StagedRecords()) as staged:
+        FileReader(fields or Fields()).stage(paths, staged)
+        yield from staged
 
-    def __init__(self, records: Iterator[tuple[str, Record]]) -> None:
-        self._db = sqlite3.connect("")
-        self._db.execute("CREATE TABLE records (id TEXT, place, record)")
-        self._db.execute("CREATE INDEX by_id ON records (id)")
-        self.count = 0
-        try:
-            for place, record in records:
-                self._add(place, record)
-        except sqlite3.Error as error:
-            raise StorageError(
-                f"Cannot write temporary files: {error}. Free space there."
-            ) from None
 
-    def __iter__(self) -> Iterator[Record]:
-        for (stored,) in self._db.execute("SELECT record FROM records ORDER BY rowid"):
-            *parts, metadata, split, origin = json.loads(stored)
-            passage_id, title, text = parts
-            passage = Passage(id=passage_id, title=title, text=text, metadata=json.loads(metadata))
-            yield Record(passage, split, origin)
+def _document(path: Path, kind: str) -> StructuredText:
+    module, function = _DOCUMENTS[kind].split(".")
+    with needs_extra("files"):
+        document: StructuredText = getattr(import_module(f"{__package__}.{module}"), function)(path)
+    return document
 
-    def __contains__(self, record_id: object) -> bool:
-        return bool(self._db.execute("SELECT 1 FROM records WHERE id = ?", [record_id]).fetchone())
 
-    def close(self) -> None:
-        self._db.close()
-
-    def _add(self, place: str, record: Record) -> None:
-        passage = record.passage
-        parts = [passage.id, passage.title, passage.text, metadata_json(passage)]
-        query = "SELECT place, record FROM records WHERE id = ? LIMIT 1"
-        for first, stored in self._db.execute(query, [passage.id]).fetchall():
-            if json.loads(stored)[:4] != parts:
-                raise InputError(
-                    f"{place}: the id {passage.id!r} is already used by {first}, with other "
-                    "content. Give each record its own id, or name another field with --id-field."
-                )
-        row = [
-            passage.id,
-            place.encode(errors="replace").decode(),
-            json.dumps([*parts, record.split, record.origin]),
-        ]
-        self._db.execute("INSERT INTO records VALUES (?, ?, ?)", row)
-        self.count += 1
+def _origin(root: Path, path: Path) -> Path:
+    return root.resolve() / path.relative_to(root)
 
 
 def _kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _files_in(root: Path) -> Iterator[Path]:
-    known = (*_TABLES, *_DOCUMENTS)
-    if not root.exists():
-        raise InputError(f"{root} does not exist. Check the path.")
-    if not root.is_dir():
-        if _kind(root) not in known:
-            raise InputError(f"Cannot read {root}. The known kinds are: {', '.join(known)}.")
-        yield root
-        return
-    for path in sorted(root.iterdir()):
-        if path.name.startswith((".", "~$")) or (path / DATABASE).exists():
-            continue
-        if (path.is_dir() and not path.is_symlink()) or (path.is_file() and _kind(path) in known):
-            yield from _files_in(path)
-        else:
-            _logger.warning("Skipped %s: it is not a kind of file that can be read.", path)
-
-
-def _table(path: Path, kind: str, fields: Fields) -> tables.Records:
-    if kind in (".csv", ".tsv"):
-        texts = [fields.text.lower()] if fields.text else TEXT_FIELDS
-        named = [name.lower() for name in vars(fields).values() if name]
-        return tables.csv_records(path, texts, [*ID_FIELDS, *TEXT_FIELDS, "title", *named])
-    if kind == ".parquet":
-        return tables.parquet_records(path)
-    return tables.json_records(path) if kind == ".json" else json_lines(path)

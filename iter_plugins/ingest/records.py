@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date, time
 from decimal import Decimal
@@ -17,8 +18,17 @@ from numpy.typing import ArrayLike
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_DOCUMENT_CHARS, MAX_PASSAGE_CHARS
 from iter_plugins.core.passages import Passage, content_id, well_formed
+from iter_plugins.ingest.structure import Mark
 
 VectorsOrFile = ArrayLike | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A file, or a record in it, that was not indexed."""
+
+    path: str
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Record:
     passage: Passage
     split: bool = False
     origin: str | None = None
+    marks: Sequence[Mark] = ()
 
     @classmethod
     def of(cls, passage: Passage, split: bool | None, origin: str | None = None) -> Record:

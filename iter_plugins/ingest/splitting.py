@@ -1,55 +1,165 @@
-"""Splitting a long document at natural boundaries, so that the encoder reads all of it."""
+"""Splitting a document into pieces that say where they are from, and joining them again."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
+import posixpath
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import unquote, urljoin
 
-from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY, Passage
+from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.markup import LINK
+from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY, Part, Passage
 from iter_plugins.encoders.base import Encoder
+from iter_plugins.ingest.structure import Mark
+
+_MOST_LINKS = 50
 
 
+class SplitsText(Protocol):
+    """LangChain's and LlamaIndex's text splitters."""
+
+    def split_text(self, text: str) -> list[str]: ...
+
+
+UsersSplitter = Callable[[str], Sequence[str]] | SplitsText
+
+
+class Cut(NamedTuple):
+    """A piece: a stretch of the document, after some text that is not part of that stretch."""
+
+    start: int
+    end: int
+    repeated: str
+    headings: Sequence[str]
+    location: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Splitter:
-    def __init__(self, encoder: Encoder) -> None:
-        from semantic_text_splitter import TextSplitter
+    encoder: Callable[[], Encoder]
+    words: int | None = None
+    users_own: UsersSplitter | None = None
 
-        self._encoder = encoder
-        tokens, specials = encoder.tokens, encoder.tokens.count("")
-        self._with_room = cache(
-            lambda room: TextSplitter.from_callback(
-                lambda text: tokens.count(text) - specials, room, trim=False
+    def __post_init__(self) -> None:
+        if self.words is not None:
+            check_count("section_words", self.words)
+        own = self.users_own
+        if own is not None and not callable(getattr(own, "split_text", own)):
+            raise InputError(
+                "splitter must be a function from a text to its pieces, or have split_text."
             )
-        )
 
-    def split(self, document: Passage) -> list[Passage]:
-        """Pieces that add up to the document's text. One that fits stays as it is."""
-        profile = self._encoder.profile
-        heading = self._encoder.tokens.count(f"{profile.passage_prefix}{document.title}\n")
-        room = max(profile.passage_tokens - heading, profile.passage_tokens // 2, 1)
-        chunks = self._with_room(room).chunk_indices(document.text)
-        # Blank stretches stay with the piece before them.
-        starts = [0, *[start for start, text in chunks if text.strip()][1:]]
-        if len(starts) == 1:
-            return [document]
+    def split(self, document: Passage, marks: Sequence[Mark] = ()) -> list[Passage]:
+        """Pieces that `joined` turns back into the document. A single one keeps its id."""
+        text = document.text
+        cuts = list(self._cuts(document, marks))
+        if len(cuts) <= 1:
+            headings, location = (cuts[0].headings, cuts[0].location) if cuts else ((), {})
+            piece = _piece(document, Cut(0, len(text), "", headings, location), None, "", "")
+            return [piece if piece.part and piece.part.added else document]
+        ends = [*(cut.start for cut in cuts[1:]), len(text)]
         return [
-            replace(
-                document,
-                id=f"{document.id}#{number}",
-                text=document.text[start:end],
-                metadata=document.metadata | {DOCUMENT_KEY: document.id, START_KEY: start},
-            )
-            for number, (start, end) in enumerate(zip(starts, [*starts[1:], None], strict=True), 1)
+            _piece(document, cut, n, text[: cut.start] if n == 1 else "", text[cut.end : end])
+            for n, (cut, end) in enumerate(zip(cuts, ends, strict=True), 1)
         ]
+
+    def _cuts(self, document: Passage, marks: Sequence[Mark]) -> Iterator[Cut]:
+        from iter_plugins.ingest.blocks import blocks_of
+        from iter_plugins.ingest.sections import SECTION_WORDS, Packer
+
+        text, blocks = document.text, blocks_of(document.text, marks)
+        if not blocks:
+            return
+        if self.users_own is not None:
+            starts = [block.start for block in blocks]
+            for start, end, repeated in _located(text, self.users_own):
+                block = blocks[max(bisect_right(starts, start) - 1, 0)]
+                yield Cut(start, end, repeated, block.headings, block.location)
+            return
+        profile, tokens = self.encoder().profile, self.encoder().tokens
+        room = profile.passage_tokens - tokens.count(f"{profile.passage_prefix}{document.title}\n")
+        room = max(room - 24, profile.passage_tokens // 2, 1)  # some is left for the headings
+        blocks[0].start = 0
+        sections = Packer(text, tokens, room, self.words or SECTION_WORDS).sections(blocks)
+        if len(sections) > 1 and all(block.kind == "heading" for block in sections[-1]):
+            sections.pop()
+        for section in sections:
+            body = next((block for block in section if not block.leads_in), section[-1])
+            start, stretch = section[0].start, text[section[0].start : section[-1].end]
+            end = start + len(stretch.rstrip())
+            yield Cut(start, end, section[0].header, body.headings, body.location)
 
 
 def joined(pieces: Sequence[Passage]) -> Passage:
-    ordered = sorted(pieces, key=lambda piece: piece.metadata[START_KEY])
-    metadata = dict(ordered[0].metadata)
-    del metadata[START_KEY]
+    """The document, from all its pieces in order."""
+    first, added = pieces[0], pieces[0].part.added if pieces[0].part else ()
     return Passage(
-        id=metadata.pop(DOCUMENT_KEY),
-        title=ordered[0].title,
-        text="".join(piece.text for piece in ordered),
-        metadata=metadata,
+        id=first.document_id,
+        title=first.title,
+        text="".join(map(own_text, pieces)),
+        metadata={key: value for key, value in first.metadata.items() if key not in added},
     )
+
+
+def own_text(piece: Passage) -> str:
+    """The piece's share of the document."""
+    part = piece.part
+    return part.before + piece.text[part.repeated :] + part.after if part else piece.text
+
+
+def _piece(document: Passage, cut: Cut, number: int | None, before: str, after: str) -> Passage:
+    text = cut.repeated + document.text[cut.start : cut.end]
+    # The title often repeats the first heading, with the site's name behind it.
+    headings = list(filter(None, cut.headings))
+    headings = headings[bool(headings) and document.title.startswith(headings[0]) :]
+    links = _links(text, str(document.metadata.get("source") or document.id))
+    ours = {"section": " > ".join(headings), **cut.location, "links": links}
+    ours = {key: value for key, value in ours.items() if value}
+    if number:
+        ours |= {DOCUMENT_KEY: document.id, START_KEY: cut.start}
+    part = Part(
+        document=document.id,
+        start=cut.start,
+        headings=headings,
+        links=links,
+        repeated=len(cut.repeated),
+        before=before,
+        after=after,
+        added=[key for key in ours if key not in document.metadata],
+    )
+    piece_id = f"{document.id}#{number}" if number else document.id
+    return replace(document, id=piece_id, text=text, metadata=ours | document.metadata, part=part)
+
+
+def _links(text: str, source: str) -> list[str]:
+    """Relative ones are resolved, so that they name another document's source."""
+    found = []
+    for image, _, target in LINK.findall(text) if "](" in text else ():
+        target = target.strip("<>")
+        if image or not target or target.startswith(("data:", "javascript:")):
+            continue
+        path, mark, anchor = target.partition("#")
+        if ":" in path or "://" in source:
+            found.append(
+                target if ":" in path or "[" in source + target else urljoin(source, target)
+            )
+        else:
+            place = posixpath.normpath(posixpath.join(posixpath.dirname(source), unquote(path)))
+            found.append((place if path else source) + mark + unquote(anchor))
+    return list(dict.fromkeys(found))[:_MOST_LINKS]
+
+
+def _located(text: str, splitter: UsersSplitter) -> Iterator[tuple[int, int, str]]:
+    """The user's pieces may overlap or be reworded. What is not their own counts as repeated."""
+    split: Any = getattr(splitter, "split_text", splitter)
+    pieces = split(text)
+    if not isinstance(pieces, list | tuple) or not all(isinstance(piece, str) for piece in pieces):
+        raise InputError("The splitter must return a list of strings.")
+    done = 0
+    for piece in filter(str.strip, pieces):
+        at = text.find(piece, max(0, done - len(piece) + 1), done + len(piece) + 10_000)
+        start, done = (max(at, done), at + len(piece)) if at >= 0 else (done, done)
+        yield start, done, piece[: len(piece) - (done - start)]

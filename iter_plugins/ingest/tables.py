@@ -6,7 +6,9 @@ import csv
 import json
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,12 @@ from typing import Any
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.core.limits import MAX_JSON_BYTES, MAX_LINE_CHARS
 from iter_plugins.core.lines import bounded_lines, open_text
+from iter_plugins.core.values import GROUPED_OR_DECIMAL, LOCAL_DATE
 
 Records = Iterator[tuple[str, Any]]
 """Each record with its place in the file."""
 _HEADER_WITHIN = 20
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][+-][0-9]{1,2})?)?")
-_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 def json_records(path: Path) -> Records:
@@ -29,6 +31,8 @@ def json_records(path: Path) -> Records:
         raise InputError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes. Use JSONL.")
     try:
         value = json.loads(text)
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory as one value. Use JSONL.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path}: not valid JSON ({error}). If it has a record on each line, name it .jsonl."
@@ -43,6 +47,27 @@ def csv_records(path: Path, text_fields: Sequence[str], verbatim: Sequence[str])
     """Cells that are plain numbers become numbers, except in the `verbatim` columns."""
     csv.field_size_limit(MAX_LINE_CHARS)
     skipped, delimiter = _header_of(path, text_fields)
+    columns = defaultdict[str, _Column](lambda: _Column(delimiter))
+    for _, record in _rows(path, skipped, delimiter, text_fields):
+        for name, cell in record.items():
+            if name.lower() not in verbatim:
+                columns[name].note(cell)
+    for name, column in columns.items():
+        if column.ambiguous:
+            warnings.warn(
+                f"{path}: the column {name!r} has cells such as {column.ambiguous!r}, which stay "
+                "text: a mark may be for decimals or for thousands, and a date may start with its "
+                "day or its month. For range filters, write 1234.5 and 2024-01-31.",
+                stacklevel=1,
+            )
+    for place, record in _rows(path, skipped, delimiter, text_fields):
+        yield (
+            place,
+            {n: columns[n].typed(cell) if n in columns else cell for n, cell in record.items()},
+        )
+
+
+def _rows(path: Path, skipped: int, delimiter: str, text_fields: Sequence[str]) -> Records:
     with open_text(path) as file:
         lines = islice(bounded_lines(file, path), skipped, None)
         rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
@@ -61,11 +86,7 @@ def csv_records(path: Path, text_fields: Sequence[str], verbatim: Sequence[str])
                         f"holds {delimiter!r}."
                     )
                 if cells and [cell.strip() for cell in row] != header:
-                    record: dict[str, Any] = {}
-                    for n, cell in cells:
-                        name = header[n] or f"column {n + 1}"
-                        is_text = name.lower() in verbatim
-                        record[name] = cell if is_text else _typed(cell, delimiter, path)
+                    record = {header[n] or f"column {n + 1}": cell for n, cell in cells}
                     if record.keys().isdisjoint(text_columns):
                         record[text_columns[0]] = ""
                     yield place, record
@@ -102,15 +123,29 @@ def _header_of(path: Path, text_fields: Sequence[str]) -> tuple[int, str]:
     )
 
 
-def _typed(cell: str, delimiter: str, path: Path) -> Any:
-    number = cell
-    if delimiter == ";":  # spreadsheets use it where the comma is the decimal mark
-        if _GROUPED_OR_DECIMAL.fullmatch(cell):
-            warnings.warn(
-                f"{path}: cells such as 1,234 or 1.234 stay text, as the mark may be for decimals "
-                "or for thousands. To filter on them as numbers, save the file comma-separated.",
-                stacklevel=1,
-            )
-            return cell
-        number = cell.replace(",", ".")
-    return json.loads(number) if _PLAIN_NUMBER.fullmatch(number) else cell
+@dataclass
+class _Column:
+    delimiter: str
+    ambiguous: str = ""
+    """A cell that can be read in two ways."""
+    decimal_places: set[int] = field(default_factory=set)
+    has_trailing_zeros: bool = False
+
+    def note(self, cell: str) -> None:
+        if number := self._number(cell):
+            if number[2] and not number[3]:
+                self.decimal_places.add(len(number[2]))
+                self.has_trailing_zeros |= number[2].endswith("0") and number[2] != ".0"
+        elif LOCAL_DATE.fullmatch(cell) or GROUPED_OR_DECIMAL.fullmatch(cell):
+            self.ambiguous = cell
+
+    def typed(self, cell: str) -> Any:
+        """Prices such as 1.10 and 1.25 are numbers. Versions such as 1.10 and 1.9 are text."""
+        is_text = self.has_trailing_zeros and len(self.decimal_places) > 1
+        return json.loads(number[0]) if not is_text and (number := self._number(cell)) else cell
+
+    def _number(self, cell: str) -> re.Match[str] | None:
+        if self.delimiter != ";":  # spreadsheets use that where the comma is the decimal mark
+            return _PLAIN_NUMBER.fullmatch(cell)
+        is_ambiguous = GROUPED_OR_DECIMAL.fullmatch(cell)
+        return None if is_ambiguous else _PLAIN_NUMBER.fullmatch(cell.replace(",", "."))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from langchain_core.documents import Document
 
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import EXTRAS_KEY, Hit, Passage
 
 
 def passage_of(document: Document) -> Passage:
@@ -21,4 +21,5 @@ def document_of(hit: Hit) -> Document:
     if isinstance(hit.original, Document):
         return Document(hit.text, id=hit.id, metadata=hit.metadata)
     ours = {"score": hit.score} | ({"title": hit.title} if hit.title else {})
-    return Document(hit.text, id=hit.id, metadata=ours | hit.metadata)
+    theirs = {key: value for key, value in hit.metadata.items() if key != EXTRAS_KEY}
+    return Document(hit.text, id=hit.id, metadata=ours | theirs)

@@ -100,7 +100,7 @@ class IterRetriever(BaseRetriever):
             model: The encoder of a new index: a hub id, a folder or an `EmbeddingServer`.
             split: Whether to split long documents. By default, only those without an id are.
         """
-        with open_or_create(path, model) as index:
+        with open_or_create(path, model, language=options.get("language")) as index:
             retriever = cls(index, k, **options)
             index.add([passage_of(d) for d in documents if d.page_content.strip()], split=split)
         return retriever

@@ -15,10 +15,11 @@ from llama_index.core.vector_stores.types import MetadataFilters
 
 from iter_plugins.core.errors import check_choice
 from iter_plugins.core.filters import FilterSpec
-from iter_plugins.core.passages import DOCUMENT_KEY, Hit, Passage
+from iter_plugins.core.passages import DOCUMENT_KEY, EXTRAS_KEY, START_KEY, Hit, Passage
 
 _NODE_KEY = "_llama_index"
 """The metadata field that keeps what a node has beyond its text and metadata."""
+_NOT_FOR_MODELS = ("links", DOCUMENT_KEY, START_KEY)
 _OPERATORS = {"==": "$eq", "!=": "$ne", ">": "$gt", ">=": "$gte", "<": "$lt", "<=": "$lte"}
 _OPERATORS |= {"in": "$in", "nin": "$nin", "any": "$in", "contains": "$eq", "all": "$eq"}
 _CONDITIONS = {"and": "$and", "or": "$or", "not": "$nor"}
@@ -30,14 +31,23 @@ def has_own_id(node: BaseNode) -> bool:
 
 
 def passage_of(node: BaseNode) -> Passage:
-    extras = {"source": node.ref_doc_id, "hidden": node.excluded_llm_metadata_keys}
-    extras = {key: value for key, value in extras.items() if value}
+    stored = {"source": node.ref_doc_id, "hidden": node.excluded_llm_metadata_keys}
     title = node.metadata.get("title")
+    # As in LlamaIndex's own index, metadata is searched too unless the node excludes it.
+    unsearched = [*node.excluded_embed_metadata_keys, "title"]
+    related = node.model_dump(mode="json", include={"relationships"})["relationships"]
+    related.pop(NodeRelationship.SOURCE.value, None)
+    extras = {
+        "context": "\n".join(f"{k}: {v}" for k, v in node.metadata.items() if k not in unsearched),
+        "unsearched": node.excluded_embed_metadata_keys,
+        "related": related,
+    }
+    ours = {_NODE_KEY: _filled(stored), EXTRAS_KEY: _filled(extras)}
     return Passage(
-        id=node.node_id if has_own_id(node) else "",
+        id=node.node_id if has_own_id(node) or related else "",
         title=title if isinstance(title, str) else "",
         text=node.get_content(),
-        metadata=node.metadata | ({_NODE_KEY: extras} if extras else {}),
+        metadata=node.metadata | _filled(ours),
     )
 
 
@@ -45,12 +55,23 @@ def node_of(hit: Hit) -> NodeWithScore:
     if isinstance(hit.original, BaseNode):
         return NodeWithScore(node=hit.original.model_copy(update={"id_": hit.id}), score=hit.score)
     metadata: dict[str, Any] = ({"title": hit.title} if hit.title else {}) | hit.metadata
-    extras = metadata.pop(_NODE_KEY, {})
-    node = TextNode(id_=hit.id, text=hit.text, metadata=metadata)
-    node.excluded_llm_metadata_keys = extras.get("hidden", [])
-    source = extras.get("source") or metadata.get(DOCUMENT_KEY) or hit.id
+    stored, extras = metadata.pop(_NODE_KEY, {}), metadata.pop(EXTRAS_KEY, {})
+    bookkeeping = [key for key in (hit.part.added if hit.part else ()) if key in _NOT_FOR_MODELS]
+    node = TextNode(
+        id_=hit.id,
+        text=hit.text,
+        metadata=metadata,
+        relationships=extras.get("related", {}),
+        excluded_llm_metadata_keys=stored.get("hidden", []) + bookkeeping,
+        excluded_embed_metadata_keys=extras.get("unsearched", []) + bookkeeping,
+    )
+    source = stored.get("source") or hit.document_id
     node.relationships[NodeRelationship.SOURCE] = RelatedNodeInfo(node_id=str(source))
     return NodeWithScore(node=node, score=hit.score)
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value}
 
 
 def filter_of(filters: MetadataFilters | FilterSpec) -> FilterSpec:

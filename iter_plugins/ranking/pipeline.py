@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from iter_plugins.core.blocking import off_loop
 from iter_plugins.core.errors import InputError, check_count
@@ -12,12 +13,14 @@ from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.limits import MAX_K, MAX_QUERIES_PER_CALL
 from iter_plugins.core.passages import Hit, PassageKey, checked_query, digest
 from iter_plugins.core.profile import Profile
+from iter_plugins.core.words import Analyzer, analyzer_for
 from iter_plugins.history.context import CallContext, History
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.ranking.access import Access
 from iter_plugins.ranking.plan import plan
 from iter_plugins.ranking.score import score
 from iter_plugins.ranking.select import SearchResult, mark_withheld, select, withheld_keys
+from iter_plugins.ranking.term_counts import TermCounts
 from iter_plugins.sources.base import Candidate, Request, Source
 
 _EXTRA_RERANKED = 11
@@ -36,6 +39,7 @@ class Pipeline:
     source: Source
     profile: Profile
     access: Access = field(default_factory=Access)
+    analyzer: Analyzer = field(default_factory=analyzer_for)
     reranker: Callable[[str, Sequence[str]], Sequence[float]] | None = None
     warned: set[str] = field(default_factory=set)
     family: object = field(default_factory=object)
@@ -85,14 +89,18 @@ class Pipeline:
         wanted = k + _EXTRA_RERANKED if self.reranker else k
         withheld = withheld_keys(history.seen, profile.repeats) | taken
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
-        request = plan(query, history, profile, self.source.tokens, wanted, rule, withheld)
+        request, terms = plan(
+            query, history, profile, self.source.tokens, self.analyzer, wanted, rule, withheld
+        )
         while True:
             candidates, has_more = await self._fetch(request, blocking)
             is_withheld = mark_withheld(candidates, withheld, unrecorded)
             if is_withheld.count(False) >= wanted or not has_more:
                 break
             request = replace(request, limit=max(4 * request.limit, len(withheld) + wanted))
-        hits, already_seen = select(candidates, score(request, candidates), is_withheld, wanted, k)
+        counts = cache(lambda: TermCounts(candidates, self.analyzer, self.source.term_statistics))
+        scores = score(request, terms, candidates, counts)
+        hits, already_seen = select(candidates, scores, is_withheld, wanted, k)
         if self.reranker and hits:
             hits = await off_loop(blocking, self._reranked, query, hits)
         return SearchResult(hits[:k], already_seen, request.encoded_query)

@@ -8,8 +8,10 @@ from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import Tokens
+from iter_plugins.core.words import Analyzer
 from iter_plugins.history.context import History
 from iter_plugins.ranking.formats import format_query
+from iter_plugins.ranking.query_terms import QueryTerms
 from iter_plugins.sources.base import Request
 
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
@@ -23,24 +25,29 @@ def plan(
     history: History,
     profile: Profile,
     tokens: Tokens,
+    analyzer: Analyzer,
     wanted: int,
     rule: Filter | None,
     withheld: Set[PassageKey],
-) -> Request:
+) -> tuple[Request, QueryTerms]:
     question, weight = history.question, 0.0
     if question and question != query:
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
-    encoded = format_query(profile, tokens, query, question, history.reasoning, history.turns)
-    return Request(
+    terms = QueryTerms.of(query, question, weight, analyzer)
+    request = Request(
         query=query,
         limit=wanted + (_EXTRA_CANDIDATES if profile.lexical_weight else 0),
-        encoded_query=encoded,
+        encoded_query=format_query(
+            profile, tokens, query, question, history.reasoning, history.turns
+        ),
         question=question,
         encoded_question=format_query(profile, tokens, question) if weight else "",
         context_weight=weight,
         lexical_weight=profile.lexical_weight,
+        terms=terms.fetched_by if profile.lexical_weight else {},
         filter=rule,
         withheld=withheld,
         cache=history.cache,
     )
+    return request, terms

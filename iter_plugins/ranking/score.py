@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.words import ANALYZER, weighted_terms
+from iter_plugins.ranking.query_terms import QueryTerms
+from iter_plugins.ranking.term_counts import Scores, TermCounts
 from iter_plugins.sources.base import Candidate, Request
 
-Scores = NDArray[np.float64]
 # Stores disagree on what a score means, so only ranks count: this one is worth half the first.
 _HALF_RANK = 8
-_BM25_SATURATION, _BM25_LENGTH = 1.2, 0.75
+_EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 
-def score(request: Request, candidates: Sequence[Candidate]) -> Scores:
+def score(
+    request: Request,
+    terms: QueryTerms,
+    candidates: Sequence[Candidate],
+    counts: Callable[[], TermCounts],
+) -> Scores:
     """The source's own relevance, with the main question and BM25 blended in."""
 
     def named(name: str, default: float) -> Scores:
@@ -35,10 +39,11 @@ def score(request: Request, candidates: Sequence[Candidate]) -> Scores:
             named("rank", math.inf) if "rank" in known else np.arange(len(candidates))
         )
     if request.lexical_weight and candidates:
-        lexical = named("bm25", 0) if "bm25" in known else _bm25(request, candidates)
+        lexical = named("bm25", 0) if "bm25" in known else counts().bm25(terms.weights)
         # Models differ in how far apart their cosines lie, so BM25 is scaled to that spread.
         spread = max(scores.max() - candidates[0].scores.get("dense_mean", 0), 0.01)
-        scores = scores + request.lexical_weight * spread * lexical / (lexical.max() or 1)
+        lexical = lexical / (lexical.max() or 1) + exact_match(terms, counts())
+        scores = scores + request.lexical_weight * spread * lexical
     scores += request.context_weight * _by_rank(named("question_rank", math.inf))
     return scores
 
@@ -47,16 +52,24 @@ def _by_rank(ranks: Scores | NDArray[np.int64]) -> Scores:
     return np.asarray(_HALF_RANK / (_HALF_RANK + ranks), float)
 
 
-def _bm25(request: Request, candidates: Sequence[Candidate]) -> Scores:
-    """For a source without BM25 of its own. The candidates stand in for the corpus."""
-    counts = [Counter(ANALYZER.analyze(one.passage.titled_text)) for one in candidates]
-    lengths = np.array([count.total() for count in counts])
-    damping = _BM25_SATURATION * (1 + _BM25_LENGTH * (lengths / max(lengths.mean(), 1) - 1))
-    scores = np.zeros(len(candidates))
-    terms = weighted_terms(request.query, request.question, request.context_weight)
-    for term, weight in terms.items():
-        frequencies = np.array([count[term] for count in counts])
-        # The candidates all resemble the query, so its words are rarer than they look here.
-        rarity = math.log(1 + 4 * len(candidates) / (np.count_nonzero(frequencies) + 0.5))
-        scores += weight * rarity * frequencies / (frequencies + damping)
-    return scores
+def exact_match(terms: QueryTerms, counts: TermCounts) -> Scores:
+    """A bonus for holding the query's exact terms, and more for being headed by them.
+
+    Encoders cannot tell KLM-4312 from KLM-4313, so it outweighs the dense score where such terms
+    are most of the query.
+    """
+    if not terms.exact:
+        return np.zeros(counts.size)
+    rarity = counts.rarity(terms.exact)
+    share = min(1.0, _EXACT_SHARE * rarity.sum() / counts.rarity(terms.query).sum())
+    title, heading, body = (counts.counts(terms.exact) > 0).transpose(1, 0, 2)
+    held, in_title, in_heading = (
+        (found @ rarity / rarity.sum()) ** 2 for found in (title | heading | body, title, heading)
+    )
+    # Of two headings that hold the term, the one that says little else is about it.
+    tightness = [
+        np.minimum(1, len(terms.query) / np.maximum(lengths, 1))
+        for lengths in (counts.title_lengths, counts.heading_lengths)
+    ]
+    headed = np.maximum(in_title * tightness[0] / 2, in_heading * (1 + tightness[1]) / 2)
+    return np.asarray(_EXACT_WEIGHT * share * (held + headed))

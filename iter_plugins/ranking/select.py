@@ -13,7 +13,7 @@ from iter_plugins.core.profile import Repeats
 from iter_plugins.history.context import Seen
 from iter_plugins.history.guessing import ids_quoted
 from iter_plugins.history.records import Search
-from iter_plugins.ranking.score import Scores
+from iter_plugins.ranking.term_counts import Scores
 from iter_plugins.sources.base import Candidate
 
 

@@ -11,7 +11,9 @@ from iter_plugins.core.errors import IterError
 from iter_plugins.core.filters import Filter, spec_of
 from iter_plugins.core.passages import Passage, PassageKey
 from iter_plugins.core.profile import Profile
+from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.core.tokens import EstimatedTokens, Tokens
+from iter_plugins.core.words import Term
 from iter_plugins.history.run import RunCache
 
 
@@ -30,6 +32,8 @@ class Request:
     context_weight: float = 0.0
     """How much the main question counts beside this query. 0 is not at all."""
     lexical_weight: float = 0.0
+    terms: Mapping[Term, float] = field(default_factory=dict)
+    """For our index: the terms of the query and the question, with their weights."""
     filter: Filter | None = None
     """Checked on every candidate afterwards. Apply `filter_spec` too, to fill a narrow filter."""
     withheld: Set[PassageKey] = frozenset()
@@ -59,6 +63,8 @@ class Candidate:
     scores: Mapping[str, float] = field(default_factory=dict)
     original: Any = None
     """Your own object for it, which comes back as the hit's `original`."""
+    terms: bytes | None = None
+    """From our index: its term sequence, which is otherwise made from the text."""
 
 
 class Source:
@@ -76,6 +82,11 @@ class Source:
     profile: Profile = Profile(lexical_weight=0)
     """The default ranking options. An unknown source may be lexical or reranked already."""
     tokens: Tokens = EstimatedTokens()
+
+    @property
+    def term_statistics(self) -> TermStatistics | None:
+        """Those of our index. For any other source, the candidates stand in for the corpus."""
+        return None
 
     @property
     def name(self) -> str:

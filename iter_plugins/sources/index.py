@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from iter_plugins.core.passages import Passage
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.words import weighted_terms
+from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.index.index import Index
 from iter_plugins.index.reader import Match
 from iter_plugins.sources.base import Candidate, Request, Source
@@ -15,7 +15,7 @@ from iter_plugins.sources.vectors import query_vector
 
 
 class IndexSource(Source):
-    """Dense and lexical candidates, each with both scores."""
+    """The best passages by vector and the best by terms, each with its dense score."""
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
         self.index, self.encoder = index, index.query_encoder(query_model)
@@ -25,8 +25,12 @@ class IndexSource(Source):
     def name(self) -> str:
         return str(self.index.reader.settings["id"])
 
+    @property
+    def term_statistics(self) -> TermStatistics | None:
+        return self.index.reader.statistics
+
     def search(self, request: Request) -> Sequence[Candidate]:
-        return [Candidate(*match) for match in self._matches(request)]
+        return [Candidate(m.passage, m.scores, terms=m.terms) for m in self._matches(request)]
 
     def get(self, passage_id: str) -> Passage | None:
         return self.index.get(passage_id)
@@ -37,7 +41,7 @@ class IndexSource(Source):
     def _matches(self, request: Request) -> list[Match]:
         return self.index.reader.search(
             query_vector(request, self.encoder),
-            _terms(request) if request.lexical_weight else {},
+            request.terms,
             request.limit,
             request.filter,
             request.withheld,
@@ -53,8 +57,5 @@ class LexicalSource(IndexSource):
         self.profile = Profile(repeats="show", context_weight=0, lexical_weight=0)
 
     def _matches(self, request: Request) -> list[Match]:
-        return self.index.reader.search(None, _terms(request), request.limit, request.filter)
-
-
-def _terms(request: Request) -> dict[str, float]:
-    return weighted_terms(request.query, request.question, request.context_weight)
+        terms = dict.fromkeys(self.index.reader.analyzer.terms(request.query), 1.0)
+        return self.index.reader.search(None, terms, request.limit, request.filter)

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from pydantic import ValidationError
 
 from iter_plugins.core.errors import InputError, check_count
-from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY, Hit, Passage
+from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import pages
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX
@@ -109,7 +109,7 @@ class Toolset:
             piece
             for piece in pipeline.source.pieces(passage.id)
             if -len(piece.text) / 2
-            <= piece.metadata[START_KEY] - start
+            <= (piece.part.start if piece.part else 0) - start
             < len(shown) - len(piece.text) / 2
         ] or [replace(passage, text=shown.strip())]
         context.add_visits(visits)
@@ -117,8 +117,7 @@ class Toolset:
         if len(texts) > 1:
             more = f" Ask for page {page + 1} to go on." if page < len(texts) else ""
             lines.append(f"(Page {page} of {len(texts)}.{more})")
-        whole = passage.metadata.get(DOCUMENT_KEY, passage.id)
-        if whole != passage.id and passage.id.startswith(f"{whole}#"):
+        if (whole := passage.document_id) != passage.id:
             lines.append(f"(This is part of a longer document, whose docid is {whole}.)")
         text = "\n".join(lines)
         return ToolResult(text, tool_record(text, visits=visits))

@@ -193,7 +193,7 @@ def _frozen_vectors(
     """The groups' passages and a sample of the rest, with each passage's place among them."""
     with index.reader.snapshot() as store:
         own = {row: entry.id for row, entry in store.entries_of(sorted(ids)).items()}
-        others: Sequence[int] = store.rows_matching(None).tolist()
+        others: Sequence[int] = store.all_rows().tolist()
         sample = chance.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
         rows, vectors = store.vectors([*own, *sample])
     return vectors.copy(), {own[row]: n for n, row in enumerate(rows.tolist()) if row in own}

@@ -37,6 +37,14 @@ def test_the_index():
     assert index.delete("docs/archive.md") == 2
 
 
+def test_indexing_its_folder_again_leaves_one_copy():
+    index = Index.open("kb")
+    index.add_files("docs", "staff.csv")
+    hits = Searcher(index, 100).search("archive").hits
+    assert [sum(p["text"] in hit.text for hit in hits) for p in CORPUS] == [1] * len(CORPUS)
+    assert sum("KLM-4312" in hit.text or "Ada keeps" in hit.text for hit in hits) == 2
+
+
 def test_the_log():
     [run] = read_log("runs.jsonl")
     assert (run.question, run.answer) == (QUESTION, "Tessmark Wire")

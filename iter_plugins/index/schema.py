@@ -1,0 +1,107 @@
+"""The database's tables, and a passage as a row of them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Self
+
+from iter_plugins.core.passages import Part, Passage, digest
+from iter_plugins.ingest.records import metadata_json
+
+INDEX_VERSION = 2
+VERSION_1 = """
+PRAGMA page_size = 16384;
+PRAGMA journal_mode = WAL;
+BEGIN;
+PRAGMA user_version = 1;
+CREATE TABLE info (key TEXT PRIMARY KEY, value);
+CREATE TABLE passages (
+    row INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    document TEXT,
+    origin TEXT,
+    digest TEXT NOT NULL,
+    metadata TEXT NOT NULL,
+    title TEXT NOT NULL,
+    text TEXT NOT NULL
+);
+CREATE INDEX by_digest ON passages (digest);
+CREATE INDEX by_document ON passages (document) WHERE document IS NOT NULL;
+CREATE TABLE vectors (row INTEGER PRIMARY KEY, vector BLOB NOT NULL);
+CREATE TABLE fields (
+    field TEXT, value, row INTEGER, PRIMARY KEY (field, value, row)
+) WITHOUT ROWID;
+CREATE TABLE removals (number INTEGER PRIMARY KEY, row INTEGER NOT NULL);
+"""
+TO_VERSION_2 = (
+    "ALTER TABLE passages ADD COLUMN part TEXT",
+    """UPDATE passages SET part = json_object(
+        'start', CAST(substr(metadata, instr(metadata, '"start_index": ') + 15) AS INTEGER),
+        'added', json_array('document_id', 'start_index')
+    ) WHERE document IS NOT NULL AND NOT json_valid(metadata)""",  # Python's JSON allows NaN
+    """UPDATE passages SET part = json_object(
+        'start', json_extract(metadata, '$.start_index'),
+        'added', json_array('document_id', 'start_index')
+    ) WHERE document IS NOT NULL AND part IS NULL""",
+    "CREATE TABLE terms (row INTEGER PRIMARY KEY, terms BLOB NOT NULL)",
+    "INSERT INTO info VALUES ('term_count', 0)",
+    "PRAGMA user_version = 2",
+)
+"""A new index is made as version 1 and upgraded, so that old and new ones are alike."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A passage as it is stored."""
+
+    id: str
+    document: str | None
+    """The id of the document that it was split from."""
+    origin: str | None
+    """The file that it was read from."""
+    digest: str
+    """Of the text that the encoder reads."""
+    metadata: str
+    title: str
+    text: str
+    part: str | None
+
+    @classmethod
+    def of(cls, passage: Passage, origin: str | None = None) -> Self:
+        document = None if passage.document_id == passage.id else passage.document_id
+        fields = vars(passage.part) | {"document": None} if passage.part else None
+        part = None if fields is None else json.dumps({k: v for k, v in fields.items() if v})
+        encoded, metadata = digest(passage.indexed_text), metadata_json(passage)
+        return cls(
+            passage.id, document, origin, encoded, metadata, passage.title, passage.text, part
+        )
+
+    @property
+    def owner(self) -> str:
+        """The id under which it was added."""
+        return self.document or self.id
+
+    @property
+    def passage(self) -> Passage:
+        return stored_passage(*vars(self).values())
+
+
+def stored_passage(
+    key: str,
+    document: str | None,
+    origin: str | None,
+    text_digest: str,
+    metadata: str,
+    title: str,
+    text: str,
+    part: str | None,
+) -> Passage:
+    return Passage(
+        id=key,
+        title=title,
+        text=text,
+        metadata={} if metadata == "{}" else json.loads(metadata),
+        text_digest=text_digest,
+        part=Part(document=document or key, **json.loads(part)) if part else None,
+    )

@@ -1,0 +1,100 @@
+"""A Markdown text as its blocks, each with the headings, page and anchor that it stands under."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+from markdown_it import MarkdownIt
+
+from iter_plugins.core.markup import plain
+from iter_plugins.ingest.structure import Mark
+
+_LONGEST_HEADING = 300
+_TERM_LEVEL = 6
+_CAPTION = re.compile(r"(\*\*.{1,200}\*\*|.{0,200}:|Note|Tip|Warning|Caution|See also)\s*\Z")
+_OWN_ANCHOR = re.compile(r" *\{#([^\s}]+)\} *$")
+
+
+@dataclass
+class Block:
+    start: int
+    end: int
+    """Where the next block starts, so that blocks add up to the text."""
+    kind: str
+    """"heading", "term", "caption", "table", "code", "list" or "text"."""
+    headings: tuple[str, ...] = ()
+    location: dict[str, Any] = field(default_factory=dict)
+    """Its page or anchor."""
+    header: str = ""
+    """For the later part of a table or of code: the lines to repeat above it."""
+
+    @property
+    def leads_in(self) -> bool:
+        return self.kind in ("heading", "term", "caption")
+
+
+def blocks_of(text: str, marks: Sequence[Mark] = ()) -> list[Block]:
+    waiting, blocks = deque(marks), list[Block]()
+    above: list[tuple[int, str, Any]] = []
+    page, anchor, depth = None, None, 0
+    for start, kind, level, heading in _starts(text):
+        while waiting and waiting[0].offset <= start:
+            _, name, value = waiting.popleft()
+            if name == "page":
+                page = value
+            elif name == "anchor":
+                anchor = value
+            else:
+                depth = int(value)
+                if not (kind == "heading" and blocks and blocks[-1].kind == "term"):
+                    above = [one for one in above if one[0] <= _TERM_LEVEL + depth]
+        if kind == "heading":
+            if depth and level == _TERM_LEVEL:
+                kind, level = "term", _TERM_LEVEL + depth
+            if own := _OWN_ANCHOR.search(heading):
+                heading, anchor = heading[: own.start()], own[1]
+            heading = " ".join(plain(heading).split())
+            if kind == "term" and blocks and blocks[-1].kind == "term" and above[-1][0] == level:
+                # Several terms share one description.
+                heading, anchor = f"{above[-1][1]}; {heading}"[:_LONGEST_HEADING], above[-1][2]
+            above = [*(one for one in above if one[0] < level), (level, heading, anchor)]
+        anchor = None
+        nearest = next((one[2] for one in reversed(above) if one[2]), None)
+        location = {name: at for name, at in [("page", page), ("anchor", nearest)] if at}
+        if blocks:
+            blocks[-1].end = start
+        blocks.append(Block(start, len(text), kind, tuple(one[1] for one in above), location))
+    for block in blocks:
+        if block.kind == "text" and _CAPTION.match(text, block.start, block.end):
+            block.kind = "caption"
+    return blocks
+
+
+def _starts(text: str) -> Iterator[tuple[int, str, int, str]]:
+    """Of each outermost block: its offset and kind, and a heading's level and text."""
+    offsets = [0, *accumulate(map(len, re.findall(r"[^\r\n]*(?:\r\n?|\n)", text))), len(text)]
+    tokens = _parser().parse(text)
+    kinds = {"table": "table", "fence": "code", "bullet_list": "list", "ordered_list": "list"}
+    for at, token in enumerate(tokens):
+        if token.level == 0 and token.map:
+            name, start = token.type.removesuffix("_open"), offsets[token.map[0]]
+            if name == "heading" and len(tokens[at + 1].content) <= _LONGEST_HEADING:
+                yield start, name, int(token.tag[1]), tokens[at + 1].content
+            elif name != "hr":
+                yield start, kinds.get(name, "text"), 0, ""
+
+
+@cache
+def _parser() -> MarkdownIt:
+    # Indented text is more often prose than code, outside of Markdown files.
+    return (
+        MarkdownIt("commonmark")
+        .enable("table")
+        .disable(["inline", "code", "reference", "text_join"])
+    )

@@ -1,0 +1,141 @@
+"""Packing blocks into sections that are short enough to be about one thing."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from semantic_text_splitter import TextSplitter
+
+from iter_plugins.core.markup import plain
+from iter_plugins.core.tokens import Tokens
+from iter_plugins.ingest.blocks import Block
+
+SECTION_WORDS = 110
+_SHORT = 0.4
+"""A section under this share of the size takes in the next, where both fit."""
+_TOKENS_A_WORD = 2.3
+_MOST_LEAD_INS = 8
+_WORD = re.compile(r"\S*\w\S*")
+_SENTENCE = re.compile(r"(?<=[.!?])(?<!\b\w\.\w\.)\s+(?=[^\sa-z])|(?<=[。！？])\s*")  # noqa: RUF001
+_ITEM = re.compile(r"\n(?=[ \t]*(?:[-*+]|\d+[.)]) )")
+_LINE = re.compile(r"\n")
+_EMPTY_CELL = re.compile(r"\| *\|")
+Sized = tuple[Block, float]
+"""A block with its size, where 1 fills a section."""
+
+
+@dataclass(frozen=True)
+class Packer:
+    text: str
+    tokens: Tokens
+    room: int
+    """How many tokens the encoder reads beside the title."""
+    words: int
+
+    def sections(self, blocks: Sequence[Block]) -> list[list[Block]]:
+        packed: list[list[Sized]] = []
+        for section in _under_one_heading(blocks):
+            chunks = list(self._packed([part for b in section for part in self._fitting(b)]))
+            if packed and len(chunks) == 1 and _may_join(packed[-1], chunks[0]):
+                packed[-1] += chunks[0]
+            else:
+                packed += chunks
+        return [[block for block, _ in chunk] for chunk in packed]
+
+    def _size(self, text: str) -> float:
+        text, room = plain(text), min(self.room, _TOKENS_A_WORD * self.words)
+        if len(text) > 50 * room:  # too long in any case, and slow to count
+            return len(text) / room / 4
+        tokens = self.tokens.count(text) - self.tokens.count("")
+        return max(sum(map(bool, map(_WORD.match, text.split()))) / self.words, tokens / room)
+
+    def _fitting(self, block: Block) -> Iterator[Sized]:
+        """The block, or else its rows, items, lines or sentences."""
+        size = self._size(self.text[block.start : block.end])
+        if size <= 1 or block.leads_in:
+            yield block, size
+            return
+        first = {"table": [_LINE], "code": [_LINE], "list": [_ITEM]}.get(block.kind, [])
+        for boundary in [*first, _SENTENCE, _LINE]:
+            end = block.start + len(self.text[block.start : block.end].rstrip())
+            cuts = [
+                m.end() for m in boundary.finditer(self.text, block.start, end) if m.end() < end
+            ]
+            header = block.header
+            if boundary is _LINE and block.kind in ("table", "code") and cuts:
+                lines = min(self._header_lines(block, cuts), len(cuts))
+                header, cuts = self.text[block.start : cuts[lines - 1]], cuts[lines:]
+                header = header if self._size(header) < 2 else ""
+            if cuts:
+                break
+        else:
+            text = self.text[block.start : block.end]
+            found = TextSplitter(max(1, int(0.8 * len(text) / size)), trim=False).chunk_indices(
+                text
+            )
+            cuts = [block.start + at for at, chunk in found if chunk.strip()][1:]
+        kind = "text" if cuts else block.kind
+        for start, stop in zip([block.start, *cuts], [*cuts, block.end], strict=True):
+            repeated = header if start > block.start else block.header
+            part = replace(block, start=start, end=stop, kind=kind, header=repeated)
+            yield from self._fitting(part) if cuts else [(part, size)]
+
+    def _header_lines(self, block: Block, cuts: Sequence[int]) -> int:
+        if block.kind == "code":
+            return 1
+        # Under a header with merged cells, Markdown has the second header row as a body row.
+        has_two = len(cuts) > 2 and _EMPTY_CELL.search(self.text, block.start, cuts[0])
+        return 3 if has_two and _EMPTY_CELL.match(self.text, cuts[1]) else 2
+
+    def _packed(self, parts: Sequence[Sized]) -> Iterator[list[Sized]]:
+        """Into chunks of like size, none of which ends on what only leads in."""
+        left = sum(size for _, size in parts)
+        chunk, filled, target = list[Sized](), 0.0, left / math.ceil(left or 1)
+        for group in _with_lead_ins(parts):
+            size = sum(size for _, size in group)
+            if chunk and (filled + size > 1 or (filled + left > 1 and filled + size / 2 > target)):
+                yield chunk
+                header = self._size(group[0][0].header) if group[0][0].header else 0
+                chunk, filled, target = [], min(header, 0.5), left / math.ceil(max(left, 1e-9))
+            chunk += group
+            filled, left = filled + size, left - size
+        yield chunk
+
+
+def _with_lead_ins(parts: Sequence[Sized]) -> Iterator[list[Sized]]:
+    group: list[Sized] = []
+    for block, size in parts:
+        group.append((block, size))
+        if not block.leads_in or len(group) > _MOST_LEAD_INS:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _under_one_heading(blocks: Sequence[Block]) -> Iterator[list[Block]]:
+    """A heading or caption without a body of its own stays with the next."""
+    section: list[Block] = []
+    for _, group in groupby(blocks, lambda block: (block.headings, block.location)):
+        section += group
+        body = [n for n, block in enumerate(section) if not block.leads_in]
+        if len(section) > _MOST_LEAD_INS and not body:
+            body = [n for n, block in enumerate(section) if block.kind == "caption"]
+        if body:
+            yield section[: body[-1] + 1]
+            section = section[body[-1] + 1 :]
+    if section:
+        yield section
+
+
+def _may_join(earlier: Sequence[Sized], later: Sequence[Sized]) -> bool:
+    """Pages stay apart, and so do definitions unless they are a few words each."""
+    sizes = [sum(size for _, size in chunk) for chunk in (earlier, later)]
+    blocks = [block for block, _ in (*earlier, *later)]
+    short = _SHORT / 4 if any(block.kind == "term" for block in blocks) else _SHORT
+    pages = {block.location.get("page") for block in blocks if not block.leads_in}
+    return sum(sizes) <= 1 and len(pages) <= 1 and (sizes[0] < short or sizes[1] < short / 2)
