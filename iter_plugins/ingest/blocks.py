@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -78,7 +77,7 @@ def blocks_of(text: str, marks: Sequence[Mark] = ()) -> list[Block]:
 
 def _starts(text: str) -> Iterator[tuple[int, str, int, str]]:
     """Of each outermost block: its offset and kind, and a heading's level and text."""
-    offsets = [0, *accumulate(map(len, re.findall(r"[^\r\n]*(?:\r\n?|\n)", text))), len(text)]
+    offsets = [0, *(end.end() for end in re.finditer(r"\r\n?|\n", text)), len(text)]
     tokens = _parser().parse(text)
     kinds = {"table": "table", "fence": "code", "bullet_list": "list", "ordered_list": "list"}
     for at, token in enumerate(tokens):
