@@ -25,7 +25,8 @@ PAGE = f"""<title>Settings</title>
 <div class="navheader"><a href="a.html">Prev</a> <a href="b.html">Up</a></div>
 <h1>Settings</h1><h2 id="memory">Memory</h2><p>{PROSE[20]} See <a href="../b.html#x">B</a>.</p>
 <p><b>All of them</b></p><dl>{TERMS}</dl>
-<h2>Locks</h2><table><tr><th>Mode<th>Read<th>Write<tr><td>SHARE<td><td>X</table>
+<h2>Locks</h2><pre>if a:
+    b()</pre><table><tr><th>Mode<th>Read<th>Write<tr><td>SHARE<td><td>X</table>
 <footer><a href="/">Imprint</a></footer>"""
 
 
@@ -47,6 +48,7 @@ def test_html_keeps_terms_with_their_bodies_and_drops_navigation(empty_index, tm
     assert pieces[0].text.endswith("(../b.html#x).")
     assert pieces[0].metadata["links"] == ["../b.html#x"]
     assert "| SHARE |  | X |" in pieces[-1].text
+    assert "```\nif a:\n    b()\n```" in pieces[-1].text
     assert not any("Prev" in piece.text or "Imprint" in piece.text for piece in pieces)
 
 

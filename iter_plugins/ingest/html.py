@@ -19,7 +19,6 @@ from iter_plugins.ingest.structure import Mark, StructuredText
 _OPTIONS = ConversionOptions(
     compact_tables=True,
     extract_metadata=False,
-    strip_newlines=True,
     skip_images=True,
     hidden_content="reachable",
     # Its own clean-up also drops forms, and some sites put the whole page in one.
@@ -40,6 +39,8 @@ _BOXES = ".note, .tip, .warning, .caution, .important, .admonition, aside, block
 # Private-use characters carry our marks through the converter.
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
 _MARK = re.compile(rf"(?:^[ >*+-]*)?{_OPEN}(anchor|depth)=([^{_CLOSE}]*){_CLOSE}\n*", re.MULTILINE)
+# The converter's own option for this also joins the lines of code.
+_SOURCE_LINES = re.compile(r"(<pre\b.*?</pre>)|\n\s*", re.DOTALL)
 _LAST_HEADINGS = re.compile(r"(?:\n+(?:#{1,6} .*|---))+\Z")
 
 
@@ -62,7 +63,7 @@ def from_page(page: LexborHTMLParser, *, is_web_page: bool = True) -> Structured
     if is_web_page:
         _drop_navigation(root, is_main=len(marked) == 1)
     _mark_structure(root)
-    markdown = convert(root.inner_html or "", _OPTIONS).content or ""
+    markdown = convert(_SOURCE_LINES.sub(r"\1 ", root.inner_html or ""), _OPTIONS).content or ""
     parts, marks, offset = _MARK.split(LINK.sub(_bare_link, markdown).lstrip()), [], 0
     for text, kind, value in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
         offset += len(text)

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from semantic_text_splitter import TextSplitter
 
-from iter_plugins.core.markup import plain
+from iter_plugins.core.markup import SENTENCE_END, plain
 from iter_plugins.core.tokens import Tokens
 from iter_plugins.ingest.blocks import Block
 
@@ -18,10 +18,10 @@ SECTION_WORDS = 110
 _SHORT = 0.4
 """A section under this share of the size takes in the next, where both fit."""
 _TOKENS_A_WORD = 2.3
-_MOST_LEAD_INS = 8
+_MOST_LEAD_INS = 12
 _WORD = re.compile(r"\S*\w\S*")
-_SENTENCE = re.compile(r"(?<=[.!?])(?<!\b\w\.\w\.)\s+(?=[^\sa-z])|(?<=[。！？])\s*")  # noqa: RUF001
 _ITEM = re.compile(r"\n(?=[ \t]*(?:[-*+]|\d+[.)]) )")
+_COMMENT = re.compile(r" *(?:(?:#|--|//).{0,200})?\n")
 _LINE = re.compile(r"\n")
 _EMPTY_CELL = re.compile(r"\| *\|")
 Sized = tuple[Block, float]
@@ -60,7 +60,7 @@ class Packer:
             yield block, size
             return
         first = {"table": [_LINE], "code": [_LINE], "list": [_ITEM]}.get(block.kind, [])
-        for boundary in [*first, _SENTENCE, _LINE]:
+        for boundary in [*first, SENTENCE_END, _LINE]:
             end = block.start + len(self.text[block.start : block.end].rstrip())
             cuts = [
                 m.end() for m in boundary.finditer(self.text, block.start, end) if m.end() < end
@@ -82,6 +82,8 @@ class Packer:
         for start, stop in zip([block.start, *cuts], [*cuts, block.end], strict=True):
             repeated = header if start > block.start else block.header
             part = replace(block, start=start, end=stop, kind=kind, header=repeated)
+            if block.kind == "code" and _COMMENT.fullmatch(self.text, start, stop):
+                part.kind = "caption"
             yield from self._fitting(part) if cuts else [(part, size)]
 
     def _header_lines(self, block: Block, cuts: Sequence[int]) -> int:

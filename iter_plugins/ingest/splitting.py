@@ -95,13 +95,14 @@ class Splitter:
 
 def joined(pieces: Sequence[Passage]) -> Passage:
     """The document, from all its pieces in order."""
-    first, added = pieces[0], pieces[0].part.added if pieces[0].part else ()
-    return Passage(
-        id=first.document_id,
-        title=first.title,
-        text="".join(map(own_text, pieces)),
-        metadata={key: value for key, value in first.metadata.items() if key not in added},
-    )
+    return replace(whole_of(pieces[0]), text="".join(map(own_text, pieces)))
+
+
+def whole_of(piece: Passage) -> Passage:
+    """The document without its text."""
+    added = piece.part.added if piece.part else ()
+    metadata = {key: value for key, value in piece.metadata.items() if key not in added}
+    return Passage(id=piece.document_id, title=piece.title, text="", metadata=metadata)
 
 
 def own_text(piece: Passage) -> str:
