@@ -26,7 +26,7 @@ from iter_plugins.index.index import Index
 from iter_plugins.ranking.access import Access
 from iter_plugins.ranking.lookup import passages_under
 from iter_plugins.ranking.pipeline import Pipeline
-from iter_plugins.ranking.select import SearchResult
+from iter_plugins.ranking.result import SearchResult
 from iter_plugins.runs.log import LogWriter
 from iter_plugins.session import Session, read_dump
 from iter_plugins.sources.base import Source

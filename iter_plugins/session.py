@@ -15,7 +15,7 @@ from iter_plugins.history.context import CallContext, InheritedFilter
 from iter_plugins.history.run import Run
 from iter_plugins.ranking.lookup import find
 from iter_plugins.ranking.pipeline import Pipeline
-from iter_plugins.ranking.select import SearchResult
+from iter_plugins.ranking.result import SearchResult
 
 DUMP_VERSION = 1
 _entered: ContextVar[tuple[Session, ...]] = ContextVar("iter_plugins_sessions", default=())

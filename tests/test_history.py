@@ -102,7 +102,7 @@ def test_new_text_under_an_old_id_is_new(empty_index):
 
 def test_the_pieces_on_an_opened_page_count_as_read(empty_index, log):
     empty_index.add([{"id": "all", "text": "\n\n".join(p["text"] for p in CORPUS)}], split=True)
-    tools = IterRetriever(empty_index, 50, repeats="hide-read", log=log).get_tools()
+    tools = IterRetriever(empty_index, 50, repeats="hide-read", log=log).get_tools(page_tokens=300)
     steps = [call("get_document", docid="all"), search("bridge")]
     create_agent(Scripted(script={"Q": steps}), tools).invoke(ask("Q"))
     [run] = read_log(log)

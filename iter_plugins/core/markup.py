@@ -11,6 +11,9 @@ LINK = re.compile(
 )
 HEADING = re.compile(r"^ {0,3}#{1,6} +(.*)$", re.MULTILINE)
 TABLE_RULE = re.compile(r"^ *\|?(?: *:?-+:? *\|)+(?: *:?-+:? *)?$\n?", re.MULTILINE)
+SENTENCE_END = re.compile(
+    r"(?<=[.!?])(?<!\b\w\.\w\.)(?<!\b[A-Z]\.)(?<!^\d\.)(?<!^\d\d\.)\s+(?=[^\sa-z])|(?<=[\u3002\uff01\uff1f])\s*"
+)
 _DECORATION = re.compile(
     r"^ *(?:```|~~~)[\w+-]*$\n?|^ {0,3}#{1,6} +|^ *(?:[-=*_] *){3,}$|`+|<!--.{0,500}?-->"
     r"|(?<![\w*])\*\*(?=[^\s*])([^*\n]{1,200})\*\*",

@@ -25,13 +25,3 @@ class EstimatedTokens:
     def head(self, text: str, limit: int) -> str:
         size = limit * self._bytes_each
         return text[:size].encode()[:size].decode(errors="ignore")
-
-
-def pages(text: str, tokens: Tokens, size: int) -> list[str]:
-    """Cut text into pieces of `size` tokens that add up to the whole."""
-    pieces, start = [], 0
-    while start < len(text):
-        window = text[start : start + size * 32]
-        pieces.append(tokens.head(window, size) or window)
-        start += len(pieces[-1])
-    return pieces or [""]

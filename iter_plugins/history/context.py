@@ -22,10 +22,14 @@ class Seen:
     unrecorded: list[str] = field(default_factory=list)
     """Outputs of the user's search tool from before a restart. Their hits are only text."""
 
+    listed: set[str] = field(default_factory=set)
+    """The documents that it can see as leads."""
+
     @classmethod
     def everything_in(cls, turns: Sequence[Turn]) -> Self:
         given = {hit.key for turn in turns for search in turn.searches for hit in search.hits}
-        return cls(given, {visit.key for turn in turns for visit in turn.visits})
+        listed = {lead.document_id for t in turns for s in t.searches for lead in s.leads}
+        return cls(given, {visit.key for turn in turns for visit in turn.visits}, listed=listed)
 
 
 @dataclass(frozen=True)

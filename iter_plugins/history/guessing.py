@@ -53,6 +53,11 @@ def ids_in(output: str) -> list[str]:
     return [found for line in _HEADING.findall(output) if (found := _id_opening(line))]
 
 
+def lists(output: str, passage_id: str) -> bool:
+    """Whether one of our tools gave the id as a hit or in a list."""
+    return passage_id in ids_in(output) or f"\n- {passage_id}: " in output
+
+
 def queries_answered_in(output: str) -> list[str]:
     return [json.loads(quoted) for quoted in _RESULTS_FOR.findall(output)]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iter_plugins.core.filters import Filter
@@ -58,7 +58,7 @@ def tool_record(
     return {
         "version": RECORD_VERSION,
         "checksum": _checksum(text),
-        "searches": [search.record() | {"encoded_query": ""} for search in searches],
+        "searches": [replace(s, encoded_query="", snippets=[]).record() for s in searches],
         "visits": [visit_record(visit) for visit in visits],
     }
 
@@ -192,6 +192,7 @@ class TranscriptReader:
                     in_call = self._seen_in(turn, position, call)
                     seen.given |= in_call.given
                     seen.read |= in_call.read
+                    seen.listed |= in_call.listed
                     if (turn.id, position) in self._unrecorded:
                         seen.unrecorded.append(call.output)
         return seen
@@ -204,6 +205,7 @@ class TranscriptReader:
             return known[1]
         given: Sequence[Passage] = turn.hits_of(position)
         read: Sequence[Passage] = []
+        leads = [lead for s in turn.searches if s.call == position for lead in s.leads]
         record = tracker.record_of(call)
         if record and record["checksum"] == _checksum(output):
             read = [visit_from(visit) for visit in record["visits"]]
@@ -212,6 +214,7 @@ class TranscriptReader:
             if call.name in tracker.our_visit_tools or call.name in tracker.users_visit_tools:
                 read = guessing.passages_shown(output, turn.visits)
         seen = Seen({hit.key for hit in given}, {visit.key for visit in read})
+        seen.listed = {lead.document_id for lead in leads if lead.id in output}
         if turn.searches or turn.visits:
             self._seen_by_call[turn.id, position] = (output, seen)
         return seen
@@ -234,9 +237,9 @@ class TranscriptReader:
         for call in [*transcript.earlier_calls, *calls]:
             if record := self._tracker.record_of(call):
                 for search in map(Search.from_record, record["searches"]):
-                    if any(hit.id == wanted for hit in search.hits):
+                    if any(hit.id == wanted for hit in search.openable):
                         yield search.query
-            elif wanted in guessing.ids_in(call.output or ""):
+            elif guessing.lists(call.output or "", wanted):
                 yield from guessing.queries_answered_in(call.output or "")
 
 

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from itertools import compress
+from typing import Any, NamedTuple, Self
 
-from iter_plugins.core.passages import Hit, Passage, json_safe
+from iter_plugins.core.passages import Hit, Part, Passage, json_safe
 
 Record = dict[str, Any]
+_PLAIN_FIELDS = ("query", "already_seen", "encoded_query", "call")
+
+
+class Snippet(NamedTuple):
+    heading: str
+    """The one that the lines stand under, if the passage holds it."""
+    text: str
 
 
 @dataclass
@@ -22,27 +30,64 @@ class Search:
     call: int = 0
     """The position of its tool call within the turn."""
 
+    leads: list[Hit] = field(default_factory=list)
+    copies: list[Hit] = field(default_factory=list)
+    """These and the leads were only named. They can be opened, but do not count as given."""
+    snippets: list[Snippet] = field(default_factory=list)
+    """One for each hit, if a tool showed them or the search is logged."""
+
+    @property
+    def openable(self) -> list[Hit]:
+        return [*self.hits, *self.leads, *self.copies]
+
     def record(self, with_text: bool = False, with_metadata: bool = False) -> Record:
-        hits = [
-            {"id": hit.id, "title": hit.title, "score": round(hit.score, 5)}
-            | ({"text": hit.text} if with_text else {})
-            | ({"metadata": json_safe(hit.metadata)} if with_metadata else {})
-            for hit in self.hits
-        ]
-        # Beside the hits, where release 0.1 overlooks them and can still read the log.
-        return vars(self) | {"hits": hits, "digests": [hit.text_digest for hit in self.hits]}
+        def listed(hits: Sequence[Hit], with_text: bool = with_text) -> list[Record]:
+            return [
+                {"id": hit.id, "title": hit.title, "score": round(hit.score, 5)}
+                | ({"text": hit.text} if with_text else {})
+                | ({"metadata": json_safe(hit.metadata)} if with_metadata else {})
+                for hit in hits
+            ]
+
+        record = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"hits": listed(self.hits)}
+        # The rest stands beside the hits, where release 0.1 overlooks it and can read the log.
+        further = {
+            "digests": [hit.text_digest for hit in self.hits],
+            "documents": {hit.id: hit.part.document for hit in self.openable if hit.part},
+            "leads": listed(self.leads, with_metadata),
+            "copies": listed(self.copies, with_metadata),
+            "snippets": [list(snippet) for snippet in self.snippets],
+        }
+        return record | {name: value for name, value in further.items() if value}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         if not isinstance(record["query"], str):
             raise TypeError("the query is not text")
+        parts = {
+            key: Part(document=name) for key, name in dict(record.get("documents", {})).items()
+        }
+
+        def hit(fields: Record, digest: str = "") -> Hit:
+            known: Record = {"text": "", "text_digest": digest, "part": parts.get(fields["id"])}
+            return Hit(**known | fields)
+
         digests = record.get("digests") or [""] * len(record["hits"])
-        hits = [
-            Hit(**{"text": "", "text_digest": digest} | hit)
-            for hit, digest in zip(record["hits"], digests, strict=True)
-        ]
-        encoded = record.get("encoded_query", "")
-        return cls(record["query"], hits, record["already_seen"], encoded, record["call"])
+        return cls(
+            record["query"],
+            [hit(*pair) for pair in zip(record["hits"], digests, strict=True)],
+            record["already_seen"],
+            record.get("encoded_query", ""),
+            record["call"],
+            [hit(lead) for lead in record.get("leads", ())],
+            [hit(copy) for copy in record.get("copies", ())],
+            [Snippet(*snippet) for snippet in record.get("snippets", ())],
+        )
+
+    def narrowed(self, ids: Sequence[str]) -> Search:
+        is_kept = [hit.id in ids for hit in self.hits]
+        hits, snippets = list(compress(self.hits, is_kept)), list(compress(self.snippets, is_kept))
+        return replace(self, hits=hits, snippets=snippets)
 
 
 @dataclass
@@ -69,10 +114,7 @@ class Turn:
 
     def narrow(self, call: int, ids: Sequence[str]) -> None:
         """Keep only the hits of one call that reached the model."""
-        self.searches = [
-            replace(s, hits=[hit for hit in s.hits if hit.id in ids]) if s.call == call else s
-            for s in self.searches
-        ]
+        self.searches = [s.narrowed(ids) if s.call == call else s for s in self.searches]
 
 
 def visit_record(visit: Passage) -> Record:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -72,7 +72,7 @@ class Reader:
 
     def search(
         self,
-        vector: Vectors | None,
+        vectors: Vectors | None,
         terms: Mapping[Term, float],
         limit: int,
         rule: Filter | None = None,
@@ -81,9 +81,12 @@ class Reader:
     ) -> list[Match]:
         """The best passages by vector and the best by terms.
 
+        Of two `vectors`, the first is searched by, and the second gives "similarity".
         Either kind has `limit` that are not withheld. Withheld ones are read only if they are
         among the best `limit` of all, so the work does not grow with a run.
         """
+        probes = None if vectors is None else np.atleast_2d(vectors)
+        vector = None if probes is None else probes[0]
         with self._lock:
             if terms:
                 self._refresh_lexical()
@@ -98,18 +101,38 @@ class Reader:
                 if terms:
                     for row, bm25 in self._by_terms(terms, limit, allowed, skipped).items():
                         scores.setdefault(row, {"bm25": bm25} if vector is None else {})
-                if vector is not None and scores:
-                    rows, vectors = store.vectors(list(scores))
-                    mean = float(self._mean @ vector)
-                    for row, dense in zip(rows.tolist(), (vectors @ vector).tolist(), strict=True):
-                        scores[row] |= {"dense": dense, "dense_mean": mean}
+                if probes is not None and scores:
+                    scores = self._dense_scores(store, list(scores), probes)
                 passages = store.passages(list(scores))
-                sequences = store.terms(list(scores)) if terms else {}
+                sequences = store.terms(list(scores))
         return [
             Match(passages[row], named, sequences.get(row))
             for row, named in scores.items()
             if row in passages
         ]
+
+    def lacking(self, terms: Sequence[Term], rule: Filter | None) -> set[Term]:
+        """Those that no passage within the filter holds."""
+        from iter_plugins.index.lexical import lexical_query
+
+        with self._lock:
+            self._refresh_lexical()
+            with self.snapshot():
+                allowed = None if rule is None else self._rows_matching(rule)
+            return {t for t in terms if not self._best_lexical(lexical_query({t: 0.5}), 1, allowed)}
+
+    def _dense_scores(
+        self, store: Store, wanted: Sequence[int], probes: Vectors
+    ) -> dict[int, dict[str, float]]:
+        rows, vectors = store.vectors(wanted)
+        mean, own_mean = (probes[[0, -1]] @ self._mean).tolist()
+        dense, own = probes[[0, -1]] @ vectors.T
+        # In a corpus of a few passages the mean is the passage itself.
+        own_mean *= min(1, store.count() / 20)
+        similarity = (own - own_mean) / max(1 - own_mean, 0.01)
+        found = zip(rows.tolist(), dense.tolist(), similarity.tolist(), strict=True)
+        scores = {row: {"dense": d, "dense_mean": mean, "similarity": s} for row, d, s in found}
+        return {row: scores[row] for row in wanted if row in scores}
 
     def _by_terms(
         self, terms: Mapping[Term, float], limit: int, allowed: Rows | None, skipped: Rows

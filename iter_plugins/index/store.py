@@ -128,6 +128,16 @@ class Store:
         found = [passage for _, passage in self._passages("document = ?", document)]
         return sorted(found, key=lambda piece: int(piece.id.rpartition("#")[2]))
 
+    def piece_count(self, document: str) -> int:
+        query = "SELECT count(*) FROM passages WHERE document = ?"
+        return int(self._db.execute(query, [document]).fetchone()[0])
+
+    def neighbour(self, passage_id: str, step: int) -> Passage | None:
+        """The record that was added next to this one, if they share their title and their file."""
+        own = "SELECT row + ?, title, origin FROM passages WHERE id = ? AND title != ''"
+        found = self._passages(f"(row, title, origin) IS ({own})", step, passage_id)
+        return next((passage for _, passage in found), None)
+
     def first_entry(self, record_id: str) -> Entry | None:
         """The passage of this id, or a piece of the document of this id."""
         query = "SELECT * FROM passages WHERE id = ?1 OR document = ?1 LIMIT 1"

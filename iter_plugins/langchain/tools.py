@@ -17,7 +17,6 @@ from pydantic import BaseModel
 
 from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.filters import all_of, spec_of
-from iter_plugins.core.passages import json_safe
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.langchain.context import call_context
@@ -103,10 +102,6 @@ def _output(
     result: ToolResult, context: CallContext, reader: TranscriptReader | None, tracker: Tracker
 ) -> Output:
     """The artifact is plain JSON, since a checkpoint gives objects back as dicts."""
-    hits = [
-        {"id": hit.id, "title": hit.title, "score": hit.score, "metadata": json_safe(hit.metadata)}
-        for hit in result.hits
-    ]
     record = result.record
     if reader is not None:  # what a resume needs and its checkpoint lacks
         trusted = [one.rule for one in context.inherited if not one.is_doubtful()]
@@ -117,7 +112,7 @@ def _output(
             "source": tracker.source_name,
             "filter": spec_of(all_of(context.filter, *trusted)),
         }
-    return result.text, {"hits": hits, ARTIFACT_KEY: record}
+    return result.text, {"hits": [], **result.artifact, ARTIFACT_KEY: record}
 
 
 async def _result(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from llama_index.core.callbacks import CBEventType, EventPayload
@@ -31,6 +31,8 @@ class RecordedText(str):
     """A tool's raw output: its text, with the record that history is read from."""
 
     iter_record: Record
+    artifact: Mapping[str, Any]
+    """The hits and leads, with their citations."""
 
 
 def make_tools(
@@ -69,7 +71,7 @@ def _tool(name: str, description: str, schema: type[BaseModel], action: Action) 
             dict(zip(schema.model_fields, values, strict=False)) | named, blocking
         )
         text = RecordedText(result.text)
-        text.iter_record = result.record
+        text.iter_record, text.artifact = result.record, result.artifact
         return text
 
     def run(*values: Any, **named: Any) -> str:

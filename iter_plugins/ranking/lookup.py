@@ -26,8 +26,12 @@ async def find(
         passage = await _returned_before(pipeline, context, wanted, rule, blocking)
     # A filtered passage gets the same answer as a missing one, so ids cannot be probed.
     if passage is None or not matches(rule, passage.metadata):
-        raise InputError(f"There is no document with id {wanted!r}. Use an id from a search.")
+        raise no_such_document(wanted)
     return passage
+
+
+def no_such_document(wanted: str) -> InputError:
+    return InputError(f"There is no document with id {wanted!r}. Use an id from a search.")
 
 
 def passages_under(
@@ -46,14 +50,14 @@ async def _returned_before(
     pipeline: Pipeline, context: CallContext, wanted: str, rule: Filter | None, blocking: bool
 ) -> Passage | None:
     for search in reversed(context.run.searches):
-        for hit in search.hits:
+        for hit in search.openable:
             if hit.id == wanted and hit.text:
                 return hit
     # Returned before a restart or for an earlier question: ask the store the same again.
     for query in context.queries_behind(wanted):
         history = History(context.run.question)
         result = await pipeline.rank(query, history, rule, _REFIND_DEPTH, blocking=blocking)
-        for hit in result.hits:
+        for hit in [*result.hits, *result.copies]:
             if hit.id == wanted:
                 return hit
     return None

@@ -2,34 +2,52 @@
 
 from __future__ import annotations
 
+import asyncio
 import warnings
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import partial
 
-from iter_plugins.core.blocking import off_loop
+import numpy as np
+
+from iter_plugins.core.blocking import off_loop, run_blocking
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.limits import MAX_K, MAX_QUERIES_PER_CALL
-from iter_plugins.core.passages import Hit, PassageKey, checked_query, digest
+from iter_plugins.core.passages import PassageKey, checked_query, digest
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.words import Analyzer, analyzer_for
 from iter_plugins.history.context import CallContext, History
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.ranking.access import Access
+from iter_plugins.ranking.copies import CopyFinder
 from iter_plugins.ranking.plan import plan
+from iter_plugins.ranking.pool import Pool
+from iter_plugins.ranking.quality import is_weak, words_lacking
+from iter_plugins.ranking.query_terms import QueryTerms
+from iter_plugins.ranking.result import SearchResult
 from iter_plugins.ranking.score import score
-from iter_plugins.ranking.select import SearchResult, mark_withheld, select, withheld_keys
-from iter_plugins.ranking.term_counts import TermCounts
+from iter_plugins.ranking.select import ByDocument, Selection, mark_withheld, select, withheld_keys
+from iter_plugins.ranking.snippets import SNIPPET_TOKENS, Focus
 from iter_plugins.sources.base import Candidate, Request, Source
 
 _EXTRA_RERANKED = 11
 _MOST_CANDIDATES = 100_000
+# How far a source is searched past copies, and past further parts of the same documents.
+_DEEPEST_FOR_COPIES, _DEEPEST_FOR_DOCUMENTS = 2_000, 100
 _NO_REASONING = (
     "This encoder reads the agent's reasoning, and a search came without any. Use a chat model "
     "class that keeps reasoning, prompt the model to think aloud before each tool call, or pass "
     "reasoning= to session.search. use_reasoning=False silences this."
 )
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What the search tool wants beyond passages: documents, leads, snippets and notes."""
+
+    leads: int
+    snippet_tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +64,13 @@ class Pipeline:
     """Shared with the copies that `with_filter` makes, which take part in the same sessions."""
 
     async def search(
-        self, context: CallContext, queries: Sequence[str], k: int, *, blocking: bool
+        self,
+        context: CallContext,
+        queries: Sequence[str],
+        k: int,
+        listing: Listing | None = None,
+        *,
+        blocking: bool,
     ) -> list[tuple[SearchResult, Search]]:
         """Run one call's queries in order, and add them to its run: each result with its `Search`.
 
@@ -56,6 +80,8 @@ class Pipeline:
         if not 0 < len(queries) <= MAX_QUERIES_PER_CALL:
             raise InputError(f"Give 1 to {MAX_QUERIES_PER_CALL} queries, not {len(queries)}.")
         queries = list(dict.fromkeys(map(checked_query, queries)))
+        snippet_tokens = SNIPPET_TOKENS if context.run.on_event else 0  # for the report
+        snippet_tokens = listing.snippet_tokens if listing else snippet_tokens
         while True:
             rule, history = self.access.filter_for(context), context.history()
             results, searches = [], list[Search]()
@@ -64,10 +90,10 @@ class Pipeline:
                 turns = [*history.turns, Turn("", searches=searches)] if searches else history.turns
                 taken = {hit.key for search in searches for hit in search.hits}
                 result = await self.rank(
-                    query, replace(history, turns=turns), rule, k, taken, blocking=blocking
+                    query, replace(history, turns=turns), rule, k, taken, listing, blocking=blocking
                 )
                 results.append(result)
-                searches.append(result.as_search(query, context.position))
+                searches.append(result.as_search(query, context.position, snippet_tokens))
             # Meanwhile the filter may have come into doubt, or a parallel call given these hits.
             if self.access.filter_for(context) == rule and context.add_searches(searches, history):
                 return list(zip(results, searches, strict=True))
@@ -79,31 +105,54 @@ class Pipeline:
         rule: Filter | None,
         k: int,
         taken: Set[PassageKey] = frozenset(),
+        listing: Listing | None = None,
         *,
         blocking: bool,
     ) -> SearchResult:
         """One query: plan, fetch, score, select. `taken` is withheld whatever the repeat policy."""
+        if self.source.is_local and not blocking:  # one hop to a thread instead of several
+            search = self.rank(query, history, rule, k, taken, listing, blocking=True)
+            return await asyncio.to_thread(run_blocking, search)
         profile = self.profile
         if profile.reads_reasoning and history.turns and not history.reasoning.strip():
             self.warn_once(_NO_REASONING)
-        wanted = k + _EXTRA_RERANKED if self.reranker else k
+        wanted = k + max(_EXTRA_RERANKED if self.reranker else 0, listing.leads if listing else 0)
         withheld = withheld_keys(history.seen, profile.repeats) | taken
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
+        by_document = _by_document(history, withheld, listing) if listing else None
         request, terms = plan(
             query, history, profile, self.source.tokens, self.analyzer, wanted, rule, withheld
         )
         while True:
             candidates, has_more = await self._fetch(request, blocking)
-            is_withheld = mark_withheld(candidates, withheld, unrecorded)
-            if is_withheld.count(False) >= wanted or not has_more:
+            pool = Pool(candidates, self.analyzer, self.source.term_statistics)
+            scores = score(request, terms, pool)
+            is_withheld = mark_withheld(pool.candidates, withheld, unrecorded)
+            order = np.argsort(-scores, kind="stable").tolist()
+            choose = partial(self._select, pool, terms, is_withheld, k, by_document)
+            chosen = choose(order)
+            deepest = (
+                _DEEPEST_FOR_COPIES if chosen.copies or not listing else _DEEPEST_FOR_DOCUMENTS
+            )
+            is_short = is_withheld.count(False) < k or (chosen.missing and request.limit < deepest)
+            if not (is_short and has_more):
                 break
             request = replace(request, limit=max(4 * request.limit, len(withheld) + wanted))
-        counts = cache(lambda: TermCounts(candidates, self.analyzer, self.source.term_statistics))
-        scores = score(request, terms, candidates, counts)
-        hits, already_seen = select(candidates, scores, is_withheld, wanted, k)
-        if self.reranker and hits:
-            hits = await off_loop(blocking, self._reranked, query, hits)
-        return SearchResult(hits[:k], already_seen, request.encoded_query)
+        if self.reranker and chosen.hits:
+            places = [n for n, at in enumerate(order) if not is_withheld[at]]
+            best = [order[n] for n in places[: k + _EXTRA_RERANKED]]
+            texts = [pool.candidates[at].passage.titled_text for at in best]
+            scores[best] += await off_loop(blocking, self.reranker, query, texts)
+            for place, at in zip(places, sorted(best, key=lambda at: -scores[at]), strict=False):
+                order[place] = at
+            chosen = choose(order)
+        hits, already_seen, copies, leads = (
+            [pool.hit(at, scores[at]) for at in positions]
+            for positions in (chosen.hits, chosen.already_seen, chosen.copies, chosen.leads)
+        )
+        focus = Focus(pool.telling_weights(terms), query, self.analyzer)
+        result = SearchResult(hits, already_seen, request.encoded_query, copies, leads, focus=focus)
+        return self._assessed(result, pool, terms, rule) if listing else result
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -132,8 +181,37 @@ class Pipeline:
         passage = replace(passage, id=str(passage.id or text_digest), text_digest=text_digest)
         return replace(candidate, passage=passage)
 
-    def _reranked(self, query: str, hits: Sequence[Hit]) -> list[Hit]:
-        assert self.reranker is not None
-        logits = self.reranker(query, [hit.titled_text for hit in hits])
-        rescored = [replace(h, score=h.score + x) for h, x in zip(hits, logits, strict=True)]
-        return sorted(rescored, key=lambda hit: -hit.score)
+    def _select(
+        self,
+        pool: Pool,
+        terms: QueryTerms,
+        is_withheld: Sequence[bool],
+        k: int,
+        by_document: ByDocument | None,
+        order: Sequence[int],
+    ) -> Selection:
+        finder = None
+        if self.profile.repeats != "show":
+            finder = CopyFinder(pool.candidates, pool.counts, self.analyzer, terms.weights)
+        return select(pool.candidates, order, is_withheld, k, finder, by_document)
+
+    def _assessed(
+        self, result: SearchResult, pool: Pool, terms: QueryTerms, rule: Filter | None
+    ) -> SearchResult:
+        is_held = pool.counts.counts(terms.query).sum((0, 1))
+        unheld = [term for term, held in zip(terms.query, is_held, strict=True) if not held]
+        lacking = self.source.lacking(unheld, rule) if unheld else ()
+        return replace(
+            result,
+            is_weak=is_weak(terms.query, lacking, pool.candidates, pool.counts),
+            lacking=words_lacking(result.focus.query, lacking, self.analyzer),
+        )
+
+
+def _by_document(history: History, withheld: Set[PassageKey], listing: Listing) -> ByDocument:
+    searches = [search for turn in history.turns for search in turn.searches]
+    shown = {hit.document_id for s in searches for hit in s.hits if hit.key in withheld}
+    # The unnamed turn holds the earlier queries of this very call.
+    own = [s for turn in history.turns[-1:] if not turn.id for s in turn.searches]
+    listed = history.seen.listed | {lead.document_id for search in own for lead in search.leads}
+    return ByDocument(listing.leads, shown, listed)

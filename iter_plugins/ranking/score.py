@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from iter_plugins.ranking.pool import Pool
 from iter_plugins.ranking.query_terms import QueryTerms
-from iter_plugins.ranking.term_counts import Scores, TermCounts
-from iter_plugins.sources.base import Candidate, Request
+from iter_plugins.ranking.term_counts import Scores
+from iter_plugins.sources.base import Request
 
 # Stores disagree on what a score means, so only ranks count: this one is worth half the first.
 _HALF_RANK = 8
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 
-def score(
-    request: Request,
-    terms: QueryTerms,
-    candidates: Sequence[Candidate],
-    counts: Callable[[], TermCounts],
-) -> Scores:
+def score(request: Request, terms: QueryTerms, pool: Pool) -> Scores:
     """The source's own relevance, with the main question and BM25 blended in."""
-
-    def named(name: str, default: float) -> Scores:
-        return np.array([candidate.scores.get(name, default) for candidate in candidates], float)
-
+    candidates, named = pool.candidates, pool.named
     known = {name for candidate in candidates for name in candidate.scores}
     scores: Scores
     if "dense" in known:
@@ -39,10 +31,10 @@ def score(
             named("rank", math.inf) if "rank" in known else np.arange(len(candidates))
         )
     if request.lexical_weight and candidates:
-        lexical = named("bm25", 0) if "bm25" in known else counts().bm25(terms.weights)
+        lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(terms.weights)
         # Models differ in how far apart their cosines lie, so BM25 is scaled to that spread.
         spread = max(scores.max() - candidates[0].scores.get("dense_mean", 0), 0.01)
-        lexical = lexical / (lexical.max() or 1) + exact_match(terms, counts())
+        lexical = lexical / (lexical.max() or 1) + exact_match(terms, pool)
         scores = scores + request.lexical_weight * spread * lexical
     scores += request.context_weight * _by_rank(named("question_rank", math.inf))
     return scores
@@ -52,12 +44,13 @@ def _by_rank(ranks: Scores | NDArray[np.int64]) -> Scores:
     return np.asarray(_HALF_RANK / (_HALF_RANK + ranks), float)
 
 
-def exact_match(terms: QueryTerms, counts: TermCounts) -> Scores:
+def exact_match(terms: QueryTerms, pool: Pool) -> Scores:
     """A bonus for holding the query's exact terms, and more for being headed by them.
 
     Encoders cannot tell KLM-4312 from KLM-4313, so it outweighs the dense score where such terms
     are most of the query.
     """
+    counts = pool.counts
     if not terms.exact:
         return np.zeros(counts.size)
     rarity = counts.rarity(terms.exact)
@@ -72,4 +65,6 @@ def exact_match(terms: QueryTerms, counts: TermCounts) -> Scores:
         for lengths in (counts.title_lengths, counts.heading_lengths)
     ]
     headed = np.maximum(in_title * tightness[0] / 2, in_heading * (1 + tightness[1]) / 2)
+    opens_section = np.array([one.passage.text.startswith("#") for one in pool.candidates])
+    headed += in_heading * opens_section / 4
     return np.asarray(_EXACT_WEIGHT * share * (held + headed))

@@ -1,41 +1,43 @@
-"""Select: from scored candidates to hits, without the repeats."""
+"""Select: from scored candidates to hits, without repeats and copies."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from iter_plugins.core.passages import Hit, PassageKey
+from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.profile import Repeats
 from iter_plugins.history.context import Seen
 from iter_plugins.history.guessing import ids_quoted
-from iter_plugins.history.records import Search
-from iter_plugins.ranking.term_counts import Scores
+from iter_plugins.ranking.copies import CopyFinder
 from iter_plugins.sources.base import Candidate
+
+_RETURNS_WITHIN = 2
+"""A shown document comes back if another of its parts is among so many best new passages."""
+_OTHER_PARTS_WITHIN = 3
 
 
 @dataclass(frozen=True)
-class SearchResult:
-    """What one search found."""
+class ByDocument:
+    """Asks for what the search tool lists: one hit for each document, and leads."""
 
-    hits: list[Hit]
-    """Best first."""
-    already_seen: list[Hit]
-    """Withheld passages that would have ranked among the hits."""
-    encoded_query: str
-    """The exact text that the encoder got."""
+    leads: int = 0
+    shown: Set[str] = frozenset()
+    """The documents of which the run has been given a part."""
+    listed: Set[str] = frozenset()
+    """The documents that were leads before."""
 
-    @property
-    def hits_or_repeats(self) -> list[Hit]:
-        """For a caller that cannot be told "nothing new": repeats beat an empty list."""
-        return self.hits or self.already_seen
 
-    def as_search(self, query: str, call: int) -> Search:
-        withheld = [hit.id for hit in self.already_seen]
-        return Search(query, list(self.hits), withheld, self.encoded_query, call)
+@dataclass
+class Selection:
+    """Positions among the candidates, best first."""
+
+    hits: list[int] = field(default_factory=list)
+    already_seen: list[int] = field(default_factory=list)
+    copies: list[int] = field(default_factory=list)
+    leads: list[int] = field(default_factory=list)
+    missing: int = 0
+    """How many of the k places could not be filled without a copy or a shown document."""
 
 
 def withheld_keys(seen: Seen, repeats: Repeats) -> set[PassageKey]:
@@ -55,18 +57,78 @@ def mark_withheld(
 
 def select(
     candidates: Sequence[Candidate],
-    scores: Scores,
+    order: Sequence[int],
     is_withheld: Sequence[bool],
-    wanted: int,
     k: int,
-) -> tuple[list[Hit], list[Hit]]:
-    """The best `wanted` new hits, and the withheld ones among the best k of all."""
+    finder: CopyFinder | None = None,
+    by_document: ByDocument | None = None,
+) -> Selection:
+    """The best k new passages or documents, and the withheld ones among the best k of all."""
+    chosen = Selection(already_seen=[at for at in order[:k] if is_withheld[at]], missing=k)
+    # A copy ranks beside its original, so the given ones that matter are among the candidates.
+    for at in order if finder else ():
+        if finder and is_withheld[at]:
+            finder.keep(at)
+    new = [at for at in order if not is_withheld[at]]
+    if by_document is not None:
+        documents = [candidate.passage.document_id for candidate in candidates]
+        _take_documents(chosen, new, documents, finder, by_document)
+        return chosen
+    for at in new:
+        if not chosen.missing:
+            break
+        if _is_original(at, finder, chosen):
+            chosen.hits.append(at)
+            chosen.missing -= 1
+    # A retriever returns k passages, so copies take the places that nothing else can.
+    chosen.hits += chosen.copies[: chosen.missing]
+    del chosen.copies[: chosen.missing]
+    return chosen
 
-    def hit(at: int) -> Hit:
-        candidate = candidates[at]
-        fields: dict[str, Any] = {"original": candidate.original, "score": float(scores[at])}
-        return Hit(**vars(candidate.passage) | fields)
 
-    order = np.argsort(-scores, kind="stable").tolist()
-    new = [at for at in order if not is_withheld[at]][:wanted]
-    return [hit(at) for at in new], [hit(at) for at in order[:k] if is_withheld[at]]
+def _take_documents(
+    chosen: Selection,
+    new: Sequence[int],
+    documents: Sequence[str],
+    finder: CopyFinder | None,
+    wanted: ByDocument,
+) -> None:
+    taken, passed_over = set[str](), list[int]()
+    for rank, at in enumerate(new):
+        document = documents[at]
+        if not chosen.missing and len(chosen.leads) >= wanted.leads:
+            break
+        if document in taken and rank < _OTHER_PARTS_WITHIN and wanted.leads:
+            chosen.leads += [at] if _is_original(at, finder, chosen) else []
+        elif document in taken or (document in wanted.shown and rank >= _RETURNS_WITHIN):
+            passed_over.append(at)
+        elif chosen.missing or document in wanted.shown:
+            if _is_original(at, finder, chosen):
+                chosen.hits.append(at)
+                chosen.missing -= document not in wanted.shown
+                taken.add(document)
+        elif document not in wanted.listed and _is_original(at, finder, None):
+            chosen.leads.append(at)
+            taken.add(document)
+    # With few documents, further parts of them take the places that are left.
+    room = len(chosen.hits) + chosen.missing
+    for at in passed_over:
+        if documents[at] not in taken and len(chosen.hits) < room:
+            if _is_original(at, finder, chosen):
+                chosen.hits.append(at)
+                taken.add(documents[at])
+        elif len(chosen.leads) < min(wanted.leads, 2 * chosen.missing):
+            chosen.leads += [at] if _is_original(at, finder, None) else []
+    chosen.hits.sort(key=new.index)
+    del chosen.leads[wanted.leads :]
+
+
+def _is_original(at: int, finder: CopyFinder | None, counted_in: Selection | None) -> bool:
+    if finder is None:
+        return True
+    if not finder.is_copy(at):
+        finder.keep(at)
+        return True
+    if counted_in is not None:
+        counted_in.copies.append(at)
+    return False

@@ -32,7 +32,7 @@ class TermCounts:
         self.heading_lengths = numbers[starts + 1].astype(np.int64)
         self.terms = np.delete(numbers, np.concatenate([starts, starts + 1]))
         self.owners = np.repeat(np.arange(self.size), self.lengths)
-        self._starts = starts - HEADER * np.arange(self.size)
+        self.starts = starts - HEADER * np.arange(self.size)
         self._low_bits = (self.terms & 0xFFFF).astype(np.intp)
         mean = self._corpus.mean_length if self._corpus else self.lengths.sum() / max(self.size, 1)
         self._damping = _damping(self.lengths, mean)
@@ -47,7 +47,7 @@ class TermCounts:
         is_match = wanted[columns] == self.terms[at]
         at, columns = at[is_match], columns[is_match]
         owners = self.owners[at]
-        past_title = at - self._starts[owners] - self.title_lengths[owners]
+        past_title = at - self.starts[owners] - self.title_lengths[owners]
         places = (past_title >= 0).astype(int) + (past_title >= self.heading_lengths[owners])
         cells = (owners * 3 + places) * len(terms) + columns
         return np.bincount(cells, minlength=self.size * 3 * len(terms)).reshape(
@@ -64,6 +64,11 @@ class TermCounts:
         return np.asarray(
             np.log1p(np.maximum(self._corpus.passages - holders + 0.5, 0.5) / (holders + 0.5))
         )
+
+    @property
+    def highest_rarity(self) -> float:
+        """That of a term which no passage holds."""
+        return float(np.log1p(2 * self._corpus.passages + 1 if self._corpus else 8 * self.size))
 
     def bm25(self, weights: Mapping[Term, float]) -> Scores:
         counts = self.counts(weights)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,8 @@ class Request:
     """Passages that will not be hits. A source may add candidates to make up for them."""
     cache: RunCache = field(default_factory=dict)
     """Lives as long as the run."""
+    scratch: dict[str, Any] = field(default_factory=dict)
+    """Lives as long as this search, which may ask again with a higher limit."""
 
     @property
     def filter_spec(self) -> dict[str, Any]:
@@ -55,6 +57,7 @@ class Candidate:
 
     - "dense": its similarity to the query. Without it, its place among the candidates counts.
     - "dense_mean": the similarity of an average passage, which gives "dense" its scale.
+    - "similarity": that to the sub-query alone, from 0 for an average passage to 1.
     - "bm25": its lexical score. Without it, BM25 is computed over the candidates.
     - "rank", "question_rank": its place, from 0, in a search for the query or for the question.
     """
@@ -82,6 +85,8 @@ class Source:
     profile: Profile = Profile(lexical_weight=0)
     """The default ranking options. An unknown source may be lexical or reranked already."""
     tokens: Tokens = EstimatedTokens()
+    is_local: bool = False
+    """True if searching is work for this process, so that async callers do it all in a thread."""
 
     @property
     def term_statistics(self) -> TermStatistics | None:
@@ -112,4 +117,12 @@ class Source:
 
     def pieces(self, document_id: str) -> Sequence[Passage]:
         """The passages that a document was split into, in order."""
+        return ()
+
+    def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
+        """The passages before and after one that is no piece, such as a thread's messages."""
+        return None, None
+
+    def lacking(self, terms: Sequence[Term], rule: Filter | None) -> Collection[Term]:
+        """Those of the terms that no passage within the filter holds, if that can be known."""
         return ()

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import Passage
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.term_sequences import TermStatistics
+from iter_plugins.core.words import Term
 from iter_plugins.index.index import Index
+from iter_plugins.index.pieces import StoredPieces
 from iter_plugins.index.reader import Match
 from iter_plugins.sources.base import Candidate, Request, Source
-from iter_plugins.sources.vectors import query_vector
+from iter_plugins.sources.vectors import query_vectors
 
 
 class IndexSource(Source):
     """The best passages by vector and the best by terms, each with its dense score."""
+
+    is_local = True
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
         self.index, self.encoder = index, index.query_encoder(query_model)
@@ -36,11 +41,18 @@ class IndexSource(Source):
         return self.index.get(passage_id)
 
     def pieces(self, document_id: str) -> Sequence[Passage]:
-        return self.index.reader.pieces(document_id)
+        return StoredPieces(self.index.reader, document_id)
+
+    def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
+        with self.index.reader.snapshot() as store:
+            return store.neighbour(passage_id, -1), store.neighbour(passage_id, +1)
+
+    def lacking(self, terms: Sequence[Term], rule: Filter | None) -> Collection[Term]:
+        return self.index.reader.lacking(terms, rule)
 
     def _matches(self, request: Request) -> list[Match]:
         return self.index.reader.search(
-            query_vector(request, self.encoder),
+            query_vectors(request, self.encoder),
             request.terms,
             request.limit,
             request.filter,

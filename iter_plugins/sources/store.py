@@ -10,13 +10,14 @@ import numpy as np
 
 from iter_plugins.core.errors import check_count
 from iter_plugins.core.filters import matches
-from iter_plugins.core.passages import Passage, digest, well_formed
+from iter_plugins.core.passages import Part, Passage, digest, well_formed
 from iter_plugins.core.profile import Profile
 from iter_plugins.encoders.base import Encoder
 from iter_plugins.sources.base import Candidate, Request, Source
-from iter_plugins.sources.vectors import query_vector
+from iter_plugins.sources.vectors import query_vectors
 
 _QUESTION_RESULTS = 30
+_DOCUMENT_KEYS = ("document_id", "doc_id", "parent_id", "url", "file_path", "file_name")
 Fetch = Callable[[str, list[float] | None, int], Sequence[Candidate]]
 """Asks the store for so many results: by the vector if there is one, else by the text."""
 
@@ -31,8 +32,18 @@ def store_candidate(
         title=title if isinstance(title, str) else "",
         text=well_formed(text),
         metadata=metadata,
+        part=Part(document=document) if (document := _document_named(metadata)) else None,
     )
     return Candidate(passage, original=original)
+
+
+def _document_named(metadata: dict[str, Any]) -> str:
+    """Loaders give each row of a table its file as the source, but a row is no piece of it."""
+    if "row" in metadata or "seq_num" in metadata:
+        return ""
+    ids = [metadata[key] for key in _DOCUMENT_KEYS if isinstance(metadata.get(key), str | int)]
+    source = metadata.get("source")
+    return str(ids[0]) if ids else source if isinstance(source, str) and "." in source else ""
 
 
 class StoreSource(Source):
@@ -96,7 +107,7 @@ class StoreSource(Source):
 
     def _vector(self, request: Request) -> list[float] | None:
         if self._encoder is not None:
-            blend, length = query_vector(request, self._encoder), 1.0
+            blend, length = query_vectors(request, self._encoder)[0], 1.0
         elif self._embed is not None:
             blend = np.array(self._embed(request.encoded_query), np.float32)
             length = float(np.linalg.norm(blend))

@@ -9,14 +9,18 @@ from iter_plugins.encoders.base import Encoder
 from iter_plugins.sources.base import Request
 
 
-def query_vector(request: Request, encoder: Encoder) -> Vectors:
-    cache, texts = request.cache, [request.encoded_query]
-    if request.context_weight and request.encoded_question not in cache:
-        query, cache[request.encoded_question] = encoder.encode_queries(
-            [*texts, request.encoded_question]
-        )
-    else:
-        [query] = encoder.encode_queries(texts, cache)
-    if request.context_weight:
-        query = query + request.context_weight * cache[request.encoded_question]
-    return np.asarray(query, np.float32)
+def query_vectors(request: Request, encoder: Encoder) -> Vectors:
+    """Two rows: the blend, and the query's own vector."""
+    if "vectors" not in request.scratch:
+        cache, texts = request.cache, [request.encoded_query]
+        if request.context_weight and request.encoded_question not in cache:
+            query, cache[request.encoded_question] = encoder.encode_queries(
+                [*texts, request.encoded_question]
+            )
+        else:
+            [query] = encoder.encode_queries(texts, cache)
+        weight = request.context_weight
+        blend = query + weight * cache[request.encoded_question] if weight else query
+        request.scratch["vectors"] = np.array([blend, query], np.float32)
+    vectors: Vectors = request.scratch["vectors"]
+    return vectors

@@ -13,7 +13,8 @@ class SearchArguments(BaseModel):
 
 class DocumentArguments(BaseModel):
     docid: str | int = Field(description="The docid of a search result.")
-    page: int = Field(default=1, description="The page to read, for a long document.")
+    page: int | None = Field(None, description="For a long document. Default: where it matched.")
+    query: str | None = Field(None, description="Words to jump to, within a long document.")
 
 
 def argument_error(error: ValidationError) -> str:

@@ -1,48 +1,91 @@
-"""What the tools say."""
+"""What the search tool says. `quoting.py` must know how each of its notes starts."""
 
 from __future__ import annotations
 
 import json
-import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from iter_plugins.core.markup import plain
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import Tokens
-from iter_plugins.ranking.select import SearchResult
+from iter_plugins.history.records import Snippet
+from iter_plugins.ranking.result import SearchResult
+from iter_plugins.tools.citations import citation
+from iter_plugins.tools.quoting import defused, one_line, shown_id
+
+COPIES_NAMED = 5
 
 
-def describe(
-    query: str, result: SearchResult, tokens: Tokens, snippet_tokens: int, document_name: str
-) -> str:
-    quoted, blocks = json.dumps(query, ensure_ascii=False), []
-    if result.hits:
-        blocks.append(f"Results for {quoted}:")
-        blocks.extend(_snippet(hit, tokens, snippet_tokens) for hit in result.hits)
-    elif result.already_seen:
-        blocks.append(f"No new results for {quoted}: you have seen all that there is.")
+def describe(query: str, result: SearchResult, hits: Sequence[str], document_name: str) -> str:
+    """`hits` are the blocks that show each hit."""
+    quoted = json.dumps(query, ensure_ascii=False)
+    if hits:
+        opening = [f"Results for {quoted}:"]
+    elif result.already_seen or result.copies:
+        opening = [f"No new results for {quoted}: you have seen all that the search returns."]
     else:
-        blocks.append(f"No results for {quoted}.")
-    if result.already_seen:
-        listed = (f"- {hit.id}: {_label(hit, tokens)}" for hit in result.already_seen)
-        blocks.append(
-            "\n".join([f"Already seen, and still readable with {document_name}:", *listed])
-        )
-    return "\n\n".join(blocks)
+        opening = [f"No results for {quoted}."]
+    if result.is_weak:
+        opening.append("Nothing matches well: the answer may not be here, or be in other words.")
+    if result.lacking:
+        opening.append(f"No passage holds: {one_line(', '.join(result.lacking), 400)}")
+    copies = f"{len(result.copies)} {'copy' if len(result.copies) == 1 else 'copies'}"
+    shown = {hit.document_id for hit in result.hits}
+    lists = {
+        f"Leads, readable with {document_name}:": [
+            entry(lead, "" if lead.document_id in shown else lead.title, section_of(lead))
+            for lead in result.leads
+        ],
+        f"{copies} of what you were given, folded:": [
+            entry(copy, copy.title) for copy in result.copies[:COPIES_NAMED]
+        ],
+        f"Already seen, and still readable with {document_name}:": [
+            entry(hit, hit.title) for hit in result.already_seen
+        ],
+    }
+    blocks = ["\n".join([title, *lines]) for title, lines in lists.items() if lines]
+    return "\n\n".join(["\n".join(opening), *hits, *blocks])
 
 
-def heading(passage: Passage) -> str:
-    return f"[docid: {passage.id}] {defused(' '.join(passage.title.split()))}".rstrip()
+def hit_block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None) -> str:
+    """Its heading, then the section that the snippet is from, then the snippet."""
+    cited = citation(hit, fields)
+    path = str(cited.pop("section", "")).split(" > ")
+    if snippet.heading and snippet.heading not in path[-1] and snippet.heading not in hit.title:
+        path = [snippet.heading]  # a later section of the same piece
+    section = one_line(" > ".join(path[-2:]))
+    separator = ":\n" if snippet.text.startswith("|") else ": "
+    text = defused(section + separator + snippet.text if section else snippet.text)
+    return f"{heading(hit, cited)}\n{text}".rstrip()
 
 
-def defused(text: str) -> str:
-    """Document text that cannot pose as a heading."""
-    return re.sub(r"\[(?=\s*docid\s*:)", "(", text, flags=re.IGNORECASE)
-
-
-def _snippet(hit: Hit, tokens: Tokens, size: int) -> str:
+def paper_block(hit: Hit, tokens: Tokens, size: int) -> str:
     text = " ".join(hit.text[: size * 32].split())
     start = tokens.head(text, size)
-    return f"{heading(hit)}\n{defused(start)}{' ...' if len(start) < len(text) else ''}"
+    return f"{heading(hit, {})}\n{defused(start)}{' ...' if len(start) < len(text) else ''}"
 
 
-def _label(hit: Hit, tokens: Tokens) -> str:
-    return defused(" ".join((hit.title or tokens.head(hit.text[:400], 12)).split()))
+def heading(passage: Passage, cited: Mapping[str, Any]) -> str:
+    """A source that the id already gives is not repeated."""
+    fields = [
+        f"{name}: {one_line(value, 300)}"
+        for name, value in cited.items()
+        if name != "source" or passage.id.partition("#")[0] != value
+    ]
+    parts = [one_line(passage.title), f"({'; '.join(fields)})" if fields else ""]
+    return " ".join([f"[docid: {shown_id(passage.id)}]", *filter(None, parts)])
+
+
+def entry(passage: Passage, *names: str) -> str:
+    """A line of a list."""
+    label = " > ".join(one_line(name, 90) for name in names if name)
+    return f"- {shown_id(passage.id)}: {label or opening_words(passage)}"
+
+
+def section_of(passage: Passage) -> str:
+    return str(citation(passage, ["section"]).get("section", "")).rpartition(" > ")[2]
+
+
+def opening_words(passage: Passage) -> str:
+    return one_line(plain(passage.text[:400]), 70)

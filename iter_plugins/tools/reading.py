@@ -1,0 +1,102 @@
+"""What `get_document` shows: a page, where it is from, and what lies beside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from iter_plugins.core.errors import check_count
+from iter_plugins.core.filters import Filter, matches
+from iter_plugins.core.passages import Passage
+from iter_plugins.history.records import Search
+from iter_plugins.ingest.splitting import whole_of
+from iter_plugins.ranking.lookup import no_such_document
+from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.ranking.snippets import Focus, best_offset
+from iter_plugins.tools.arguments import DocumentArguments
+from iter_plugins.tools.citations import citation
+from iter_plugins.tools.pages import Pages
+from iter_plugins.tools.quoting import defused, one_line, shown_id
+from iter_plugins.tools.text import heading, opening_words, section_of
+
+
+@dataclass(frozen=True)
+class PageReader:
+    pipeline: Pipeline
+    rule: Filter | None
+    searches: Sequence[Search]
+    """The run's, which say where a document was hit."""
+    page_tokens: int
+    fields: Sequence[str] | None
+
+    def read(
+        self, opened: Passage | None, pieces: Sequence[Passage], wanted: DocumentArguments
+    ) -> tuple[str, list[Passage]]:
+        """The text, and the passages that it lets the model read.
+
+        `opened` is None if the id is that of a split document. An unsplit one is its only piece.
+        """
+        source = self.pipeline.source
+        pages = Pages(pieces, self.rule, source.tokens, self.page_tokens)
+        from_piece = opened is not None and pages.is_split and not wanted.query
+        origin = pages.origin_for(opened) if opened and from_piece else 0
+        subject = opened if opened and (from_piece or not pages.is_split) else whole_of(pieces[0])
+        page = wanted.page or (1 if from_piece else self._page_for(pages, subject.id, wanted.query))
+        start, end = pages.span(min(max(page, 1), pages.count(origin)), origin)
+        touched = [piece for piece in pages.overlapping(start, end) if pages.allows(piece)]
+        if not touched:
+            raise no_such_document(str(wanted.docid))
+        check_count("page", page, pages.count(origin))
+        text = pages.text(start, end)
+        if (part := touched[0].part) and pages.start_of(touched[0]) == start and pages.is_split:
+            text = touched[0].text[: part.repeated] + text  # a table's header
+        text = re.sub(r"\n{3,}", "\n\n", text).strip()
+        cited = citation(touched[0], self.fields)
+        lines = [heading(subject, cited), defused(text)]
+        if (count := pages.count(origin)) > 1:
+            more = f" Ask for page {page + 1} to go on, or give a query." if page < count else ""
+            lines.append(f"(Page {page} of {count}{' from this part on' * bool(origin)}.{more})")
+        if from_piece:
+            whole = shown_id(subject.document_id)
+            lines.append(f"(This is part of a longer document, whose docid is {whole}.)")
+        lines += self._neighbours(pages, start, end)
+        if not pages.is_split:
+            return "\n".join(lines), [replace(subject, text=text)]
+        read = [p for p in touched if start <= pages.start_of(p) + len(p.text) / 2 < end]
+        return "\n".join(lines), read or [replace(touched[0], text=text)]
+
+    def _page_for(self, pages: Pages, document: str, query: str | None) -> int:
+        """That of the query's best match, or else of the part that the run's search hit."""
+        if pages.count() == 1:
+            return 1
+        for search in reversed(() if query else self.searches):
+            for hit in (one for one in search.openable if one.document_id == document):
+                if pages.is_split and (piece := self.pipeline.source.get(hit.id)):
+                    return pages.page_at(pages.start_of(piece))
+                query = query or search.query
+        if not query:
+            return 1
+        pages.pieces = list(pages.pieces)
+        analyzer = self.pipeline.analyzer
+        weights = dict.fromkeys(analyzer.terms(query), 1.0) | dict.fromkeys(
+            analyzer.codes(query), 3.0
+        )
+        text = pages.text(0, pages.length)
+        return pages.page_at(best_offset(text, Focus(weights, query, analyzer)))
+
+    def _neighbours(self, pages: Pages, start: int, end: int) -> list[str]:
+        if pages.is_split:
+            first, last = pages.position(start), pages.position(max(start, end - 1))
+            before = pages.pieces[first - 1] if first else None
+            after = pages.pieces[last + 1] if last + 1 < len(pages.pieces) else None
+        else:
+            before, after = self.pipeline.source.neighbours(pages.pieces[0].id)
+        lines = []
+        for side, one in [("before", before), ("after", after)]:
+            if one is not None and matches(self.rule, one.metadata):
+                section = one_line(section_of(one))
+                lines.append(
+                    f"(Comes {side} this: {shown_id(one.id)}, {section or opening_words(one)})"
+                )
+        return lines
