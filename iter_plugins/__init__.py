@@ -10,7 +10,7 @@ from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
 from iter_plugins.index.writer import Changes
 from iter_plugins.ingest.records import Skipped
-from iter_plugins.ranking.select import SearchResult
+from iter_plugins.ranking.result import SearchResult
 from iter_plugins.runs.log import read_log
 from iter_plugins.runs.statistics import Estimate
 from iter_plugins.searcher import Searcher

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+
 from iter_plugins.cli import options
 from iter_plugins.cli.output import progress, say, say_json, say_table
 from iter_plugins.core.errors import needs_extra
@@ -32,7 +34,8 @@ def demo(model: options.Model = SMALL_MODEL, as_json: options.AsJson = False) ->
             for searches in outcome.results.values()
         ]
         say_table([name.ljust(42) for name in outcome.results], zip(*columns, strict=False))
-    say()
+    say("\nWith our own tools, the agent reads this for search 2:\n", "bold")
+    say(textwrap.indent(outcome.tool_text, "    ") + "\n")
     for name, searches in outcome.results.items():
         statuses = [hit.status for hits in searches for hit in hits]
         say(

@@ -7,7 +7,7 @@ import json
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
@@ -21,6 +21,7 @@ from iter_plugins.evaluation.scores import Scores
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
 from iter_plugins.sources.index import LexicalSource
+from iter_plugins.tools.toolset import Interface, Toolset
 
 _BUILT_IN = ("bm25", "dense", "hybrid", "ours")
 _OPTIONS = [name for name in inspect.signature(Searcher).parameters if "filter" not in name]
@@ -50,6 +51,9 @@ def evaluate(
     concurrency: options.Concurrency = 8,
     judge_model: options.JudgeModel = None,
     judge_url: Annotated[str | None, Option(help="Default: --base-url.")] = None,
+    interface: Annotated[
+        str, Option(help="snippets, or paper: each hit's first 64 tokens, and no leads.")
+    ] = "snippets",
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -60,16 +64,17 @@ def evaluate(
 
     fields = options.json_object("--request", request)
     client, opened = connect(base_url, retries=_RETRIES), cache(Index.open)
-    agents, settings = {}, {}
+    agents, settings, tools = {}, {}, Toolset(interface=cast(Interface, interface))
     for text in retriever or ["dense", "ours"]:
         name, chosen = _parsed(text)
         if name in agents:
             raise InputError(f"Two retrievers are named {name!r}. Give each its own name.")
         source, chosen = opened(chosen.pop("index", index), device=device), {"k": k} | chosen
         searcher = _searcher(name, source, chosen)
-        agents[name] = ResearchAgent(searcher, client, model, max_turns, fields)
+        agents[name] = ResearchAgent(searcher, client, model, max_turns, fields, tools)
         settings[name] = {"model": model, "max_turns": max_turns, "request": fields} | chosen
         settings[name] |= {"index": searcher.pipeline.source.name, "encoder": source.model}
+        settings[name] |= {"interface": interface} if interface == "paper" else {}
     with progress("Researching") as advance:
         scores = experiment.evaluate(
             questions,

@@ -28,6 +28,7 @@ def replay(
     query_format: options.QueryFormat = None,
     query_model: options.QueryModel = None,
     parts: Annotated[bool, Option(help="Also replay each part alone.")] = True,
+    sections: Annotated[bool, Option("--sections", help="Split the corpus's records.")] = False,
     log: Annotated[Path | None, Option(help="Log runs of a simulated reader instead.")] = None,
     reranker: options.Reranker = None,
     device: options.Device = None,
@@ -46,7 +47,7 @@ def replay(
     with open_or_create(index, model, device=device) as opened:
         Searcher(opened, k, **settings)  # refuse a bad option before the corpus is encoded
         if not len(opened) or (folder / "corpus.jsonl").exists():
-            add_with_progress(opened, [folder / "corpus.jsonl"])
+            add_with_progress(opened, [folder / "corpus.jsonl"], split=sections or None)
     if log:
         searcher = Searcher(opened, k, log=log, **settings)
         with progress("Simulating", len(runs)) as advance:
@@ -65,4 +66,8 @@ def replay(
     say_table(
         ["Retriever", "Evidence recall", "Gain over plain", "Repeats"],
         [(r.setting, f"{r.recall:.3f}", f"{r.gain:+.3f}", f"{r.repeats:.0%}") for r in rows],
+    )
+    say(
+        f"\nThe search tool listed {rows[-1].listed:.3f} of the evidence, leads included, in "
+        f"{rows[-1].characters:,.0f} characters a search."
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +10,14 @@ from typer import Argument, Option
 
 from iter_plugins.cli import options
 from iter_plugins.cli.output import say, say_json
-from iter_plugins.core.passages import checked_query
+from iter_plugins.core.passages import Hit, checked_query
 from iter_plugins.index.index import Index
+from iter_plugins.ranking.result import SearchResult
+from iter_plugins.ranking.snippets import snippet
 from iter_plugins.searcher import Searcher
+from iter_plugins.tools.citations import citation
+
+_HIT_FIELDS = ("id", "title", "text", "metadata", "score")
 
 
 def search(
@@ -46,21 +51,27 @@ def search(
     with searcher.session(question) as session:
         results = [(query, session.search(query)) for query in queries]
     if as_json:
-        searches = [{"query": q, **asdict(result, dict_factory=_public)} for q, result in results]
-        say_json({"searches": searches})
+        say_json({"searches": [_as_json(query, result) for query, result in results]})
         return
     for query, result in results:
         say(query, "bold")
         for rank, hit in enumerate(result.hits, 1):
+            cited = "  ".join(f"{name}: {value}" for name, value in citation(hit).items())
             say(f"{rank:3}. {hit.score:.3f}  {hit.id}  {hit.title}")
-            say(f"     {' '.join(hit.text[:150].split())}")
+            if cited:
+                say(f"     {cited}", "dim")
+            say(textwrap.indent(snippet(hit, result.focus).text, "     "))
         if not result.hits:
             say("     Nothing new." if result.already_seen else "     No results.")
         if result.already_seen:
             say(f"     Already seen: {', '.join(hit.id for hit in result.already_seen)}", "dim")
 
 
-def _public(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {
-        name: value for name, value in fields if name not in ("original", "part", "text_digest")
-    }
+def _as_json(query: str, result: SearchResult) -> dict[str, Any]:
+    def shown(hit: Hit) -> dict[str, Any]:
+        fields = {name: getattr(hit, name) for name in _HIT_FIELDS}
+        return fields | {"snippet": snippet(hit, result.focus).text, "citation": citation(hit)}
+
+    lists = {name: list(map(shown, getattr(result, name))) for name in ("hits", "already_seen")}
+    copies = [hit.id for hit in result.copies]
+    return {"query": query, **lists, "copies": copies, "encoded_query": result.encoded_query}

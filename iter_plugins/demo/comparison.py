@@ -34,6 +34,8 @@ class DemoResults:
     queries: list[str]
     facts: int
     results: dict[str, list[list[Returned]]]
+    tool_text: str
+    """What our own search tool says to the run's second search."""
 
 
 def compare(model: str) -> DemoResults:
@@ -58,7 +60,14 @@ def compare(model: str) -> DemoResults:
             "Plain retriever": list(_searches(plain, run)),
             "IterRetriever": list(_searches(ours, run)),
         },
+        _tool_text(ours, run),
     )
+
+
+def _tool_text(retriever: IterRetriever, run: RecordedRun) -> str:
+    agent = create_agent(ScriptedChatModel(runs={run.question: run}), retriever.get_tools(leads=3))
+    state = agent.invoke({"messages": [{"role": "user", "content": run.question}]})
+    return [str(m.text) for m in state["messages"] if isinstance(m, ToolMessage)][1]
 
 
 def _searches(retriever: BaseRetriever, run: RecordedRun) -> Iterator[list[Returned]]:

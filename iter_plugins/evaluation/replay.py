@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
+from iter_plugins.core.blocking import run_blocking
+from iter_plugins.core.passages import Hit
 from iter_plugins.core.profile import CONTEXT_WEIGHT, LEXICAL_WEIGHT
 from iter_plugins.index.index import Index
-from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall
+from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, names_of
 from iter_plugins.runs.recorded import RecordedRun
 from iter_plugins.runs.statistics import Estimate, mean_by_group
 from iter_plugins.searcher import Searcher
+from iter_plugins.tools.text import COPIES_NAMED
+from iter_plugins.tools.toolset import Toolset
 
 
 @dataclass(frozen=True)
@@ -21,14 +26,31 @@ class Row:
     gain: Estimate
     """In recall, over the first row, on the same runs."""
     repeats: Estimate
+    listed: Estimate | None = None
+    """The share of the evidence that the search tool showed, or named as a lead or a copy."""
+    characters: float | None = None
+    """Of the search tool's text, for each search."""
 
 
 def play(searcher: Searcher, run: RecordedRun) -> Results:
+    return [[hit.id for hit in hits] for hits in hits_of(searcher, run)]
+
+
+def hits_of(searcher: Searcher, run: RecordedRun) -> list[list[Hit]]:
     with searcher.session(run.question) as session:
-        return [
-            [hit.id for hit in session.search(step.query, reasoning=step.reasoning or "").hits]
-            for step in run.searches
-        ]
+        return [session.search(s.query, reasoning=s.reasoning or "").hits for s in run.searches]
+
+
+def play_with_tool(searcher: Searcher, run: RecordedRun) -> tuple[list[Hit], list[str]]:
+    """What the search tool listed, and its texts."""
+    tools, texts = Toolset(), []
+    with searcher.session(run.question) as session:
+        for step in run.searches:
+            context, arguments = session.next_call(step.reasoning or ""), {"query": step.query}
+            call = tools.search(searcher.pipeline, context, arguments, searcher.k, blocking=True)
+            texts.append(run_blocking(call).text)
+    searches = session.trajectory.searches
+    return [hit for s in searches for hit in (*s.hits, *s.leads, *s.copies[:COPIES_NAMED])], texts
 
 
 def simulate(searcher: Searcher, run: RecordedRun) -> None:
@@ -39,24 +61,27 @@ def simulate(searcher: Searcher, run: RecordedRun) -> None:
         for step in run.searches:
             result = session.search(step.query, reasoning=step.reasoning or "")
             ranked = sorted([*result.hits, *result.already_seen], key=lambda hit: -hit.score)
-            shown = [*(hit.id for hit in ranked), *shown]
+            shown = [*names_of(ranked), *shown]
             if best := next((i for i in shown if any(i in fact for fact in unread)), None):
                 session.visit(best)
                 unread = [fact for fact in unread if best not in fact]
         session.finish("" if unread else run.answer)
 
 
-def score(runs: Sequence[RecordedRun], results: Mapping[str, Sequence[Results]]) -> list[Row]:
+def score(
+    runs: Sequence[RecordedRun], results: Mapping[str, Sequence[list[list[Hit]]]]
+) -> list[Row]:
     groups = [run.group for run in runs]
     rows, baseline = [], None
     for setting, played in results.items():
         recalls = [
-            evidence_recall(run.evidence, (i for ids in found for i in ids))
+            evidence_recall(run.evidence, names_of(hit for hits in found for hit in hits))
             for run, found in zip(runs, played, strict=True)
         ]
         baseline = baseline or recalls
         gains = [ours - theirs for ours, theirs in zip(recalls, baseline, strict=True)]
-        repeats, totals = zip(*map(count_repeats, played), strict=True)
+        returned = [[[hit.id for hit in hits] for hits in found] for found in played]
+        repeats, totals = zip(*map(count_repeats, returned), strict=True)
         rows.append(
             Row(
                 setting,
@@ -103,9 +128,15 @@ def replay(
         parts = {"plain dense": {}}
     searchers = {name: Searcher(index, k, **plain | part) for name, part in parts.items()}
     searchers["with your options" if options else "default"] = default
-    results: dict[str, list[Results]] = {name: [] for name in searchers}
+    results: dict[str, list[list[list[Hit]]]] = {name: [] for name in searchers}
+    listed, sizes = [], list[int]()
     for run in runs:
         for name, searcher in searchers.items():
-            results[name].append(play(searcher, run))
+            results[name].append(hits_of(searcher, run))
+        hits, texts = play_with_tool(default, run)
+        listed.append(evidence_recall(run.evidence, names_of(hits)))
+        sizes += map(len, texts)
         advance()
-    return score(runs, results)
+    *rows, last = score(runs, results)
+    of_tool = mean_by_group(listed, [run.group for run in runs])
+    return [*rows, replace(last, listed=of_tool, characters=fmean(sizes))]

@@ -1,4 +1,4 @@
-"""A small research agent with the papers' interface, on any OpenAI-compatible endpoint."""
+"""A small research agent with our two tools, on any OpenAI-compatible endpoint."""
 
 from __future__ import annotations
 
@@ -64,6 +64,7 @@ class ResearchAgent:
     max_turns: int = 50
     request: Mapping[str, Any] = field(default_factory=dict)
     """Further fields for each request, such as the temperature."""
+    tools: Toolset = _TOOLS
     _was_reached: bool = False
 
     def __post_init__(self) -> None:
@@ -95,7 +96,7 @@ class ResearchAgent:
                 return
             messages.append(_assistant(text, calls) | (kept or _as_reasoning(thinking)))
             for position, call in enumerate(calls):
-                _answer(call, self.searcher, reader.context(transcript, position))
+                _answer(call, self.tools, self.searcher, reader.context(transcript, position))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": call.output})
             if not calls:
                 messages.append({"role": "user", "content": _GO_ON})
@@ -179,15 +180,13 @@ def _as_reasoning(thinking: str) -> Message:
     return {"reasoning_content": thinking} if thinking else {}
 
 
-def _answer(call: Call, searcher: Searcher, context: CallContext) -> None:
+def _answer(call: Call, tools: Toolset, searcher: Searcher, context: CallContext) -> None:
     """Run the call, and give it its output."""
     pipeline, arguments = searcher.pipeline, call.arguments
     if call.name == _TOOLS.search_name:
-        result = run_blocking(
-            _TOOLS.search(pipeline, context, arguments, searcher.k, blocking=True)
-        )
+        result = run_blocking(tools.search(pipeline, context, arguments, searcher.k, blocking=True))
     elif call.name in (_TOOLS.document_name, "visit"):
-        result = run_blocking(_TOOLS.read(pipeline, context, arguments, blocking=True))
+        result = run_blocking(tools.read(pipeline, context, arguments, blocking=True))
     else:
         names = f"{_TOOLS.search_name} and {_TOOLS.document_name}"
         call.output = f"{ERROR_PREFIX}There is no tool {call.name!r}. The tools are {names}."

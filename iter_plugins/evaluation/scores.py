@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from iter_plugins.history.reasoning import split_thinking
 from iter_plugins.history.run import Run
-from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, results_of
+from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, names_of, results_of
 from iter_plugins.runs.questions import Question, normalised
 from iter_plugins.runs.statistics import Estimate, mcnemar, mean_by_group
 
@@ -32,10 +32,16 @@ class RunSummary:
     searched: Results
     visited: list[str]
     tokens: int | None
+    found: list[str]
+    """The hits, and the documents that they are pieces of."""
 
     @classmethod
     def of(cls, run: Run, tokens: int | None) -> RunSummary:
-        return cls(run.answer, results_of(run), [visit.id for visit in run.visits], tokens)
+        hits = {hit.id: hit for search in run.searches for hit in search.hits}
+        documents = {hit.document_id for hit in hits.values()}
+        visited = [visit.id for visit in run.visits]
+        visited += documents.intersection(name.rpartition("#")[0] for name in visited)
+        return cls(run.answer, results_of(run), visited, tokens, names_of(hits.values()))
 
 
 @dataclass(frozen=True)
@@ -81,9 +87,7 @@ def score(
             unjudged=verdicts.count(None),
             success=_mean([(q, r) for (q, _), r in zip(answered, right, strict=True)]),
             p_value=mcnemar(baseline, right) if baseline else None,
-            recall_searched=_mean(
-                [(q, evidence_recall(q.evidence, _flat(o.searched))) for q, o in known]
-            ),
+            recall_searched=_mean([(q, evidence_recall(q.evidence, o.found)) for q, o in known]),
             recall_visited=_mean([(q, evidence_recall(q.evidence, o.visited)) for q, o in known]),
             searches=mean_by_group([len(outcome.searched) for outcome in of_setting], groups),
             tokens=_mean([(q, o.tokens) for q, o in pairs if o.tokens is not None]),
@@ -107,10 +111,6 @@ def _verdicts(pairs: Sequence[tuple[Question, RunSummary]], judge: Ask | None) -
         for n, verdict in zip(prompts, judge(list(prompts.values())), strict=True):
             verdicts[n] = verdict
     return verdicts
-
-
-def _flat(searched: Sequence[Sequence[str]]) -> list[str]:
-    return [passage_id for ids in searched for passage_id in ids]
 
 
 def _mean(values: Sequence[tuple[Question, float]]) -> Estimate | None:

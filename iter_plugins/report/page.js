@@ -25,9 +25,10 @@ async function unpack(number) {
   return (await new Response(stream).json())[number % data.size];
 }
 
-function hitItem([id, label, repeated, opened]) {
+function hitItem([id, label, repeated, opened, snippet]) {
   const marks = [mark(repeated ? "repeated" : "new"), opened ? mark("opened") : ""];
-  return Object.assign(element("li", "", ...marks, label || id), { title: id });
+  const item = element("li", "", ...marks, label || id, element("div", "snippet", snippet));
+  return Object.assign(item, { title: id });
 }
 
 function timeline(run, setting) {
@@ -45,6 +46,7 @@ function timeline(run, setting) {
     if (step.kind !== "search") continue;
     searches += 1;
     side.append(element("ol", "", ...step.hits.map(hitItem)));
+    if (step.leads.length) side.append(folded(`${step.leads.length} leads`, step.leads.join("\n")));
     if (step.withheld.length) {
       side.append(folded(`${step.withheld.length} withheld`, step.withheld.join("\n")));
     }

@@ -13,7 +13,7 @@ from iter_plugins.history.run import Run
 from iter_plugins.runs.metrics import count_repeats, mark_repeats, results_of
 
 RUNS_PER_PACK = 50
-_LABEL_CHARS, _QUESTION_CHARS = 80, 200
+_LABEL_CHARS, _QUESTION_CHARS, _SNIPPET_CHARS = 80, 200, 400
 
 
 class Timelines:
@@ -54,15 +54,23 @@ def _steps(run: Run) -> Iterator[dict[str, Any]]:
         if turn.reasoning:
             yield {"kind": "reasoning", "text": turn.reasoning}
         for search in turn.searches:
+            shown = [one.text for one in search.snippets] or [hit.text for hit in search.hits]
             hits = [
-                [hit.id, (hit.title or hit.text)[:_LABEL_CHARS], repeated, hit.id in opened]
-                for hit, repeated in zip(search.hits, next(marks), strict=True)
+                [
+                    hit.id,
+                    hit.title[:_LABEL_CHARS],
+                    repeated,
+                    hit.id in opened,
+                    text[:_SNIPPET_CHARS],
+                ]
+                for hit, repeated, text in zip(search.hits, next(marks), shown, strict=False)
             ]
             yield {
                 "kind": "search",
                 "text": search.query,
                 "hits": hits,
                 "withheld": search.already_seen,
+                "leads": [f"{lead.id} {lead.title[:_LABEL_CHARS]}" for lead in search.leads],
                 "encoded": search.encoded_query,
             }
         for visit in turn.visits:

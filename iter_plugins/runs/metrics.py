@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from iter_plugins.core.passages import Passage
 from iter_plugins.history.run import Run
 
 Results = Sequence[Sequence[str]]
@@ -12,6 +13,11 @@ Results = Sequence[Sequence[str]]
 
 def results_of(run: Run) -> Results:
     return [[hit.id for hit in search.hits] for search in run.searches]
+
+
+def names_of(passages: Iterable[Passage]) -> list[str]:
+    """What labels may call them: a piece counts for its document too."""
+    return [name for one in passages for name in dict.fromkeys([one.id, one.document_id])]
 
 
 def evidence_recall(evidence: Sequence[Collection[str]], returned: Iterable[str]) -> float:

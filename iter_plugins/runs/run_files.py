@@ -12,7 +12,7 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.lines import OnProblem, open_text, refuse
-from iter_plugins.core.passages import Hit, Passage, as_id, well_formed
+from iter_plugins.core.passages import Hit, Part, Passage, as_id, well_formed
 from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.history.run import Run
@@ -58,14 +58,16 @@ def run_file_of(run: Run, tokens: int | None, error: str | None) -> dict[str, An
     for number, turn in enumerate(run.turns):
         items += [item("reasoning", turn.reasoning)] if turn.reasoning else []
         for search in turn.searches:
+            shown = [one.text for one in search.snippets] or [h.text for h in search.hits]
             hits = [
                 {
                     "docid": h.id,
                     "score": h.score,
                     "title": h.title,
-                    "snippet": h.text[:_SNIPPET_CHARS],
+                    "snippet": text[:_SNIPPET_CHARS],
                 }
-                for h in search.hits
+                | ({"document": h.part.document} if h.part else {})
+                for h, text in zip(search.hits, shown, strict=True)
             ]
             ours = {name: getattr(search, name) for name in _SEARCH_FIELDS} | {"turn": number}
             items.append(item("tool_call", hits, "search", query=search.query) | ours)
@@ -134,7 +136,12 @@ def _add_call(turn: Turn, item: dict[str, Any], output: str) -> None:
 def _hits(output: str) -> list[Hit]:
     if output.startswith("[{"):
         return [
-            Hit(id=as_id(h["docid"]), title=h.get("title") or "", text=h.get("snippet", ""))
+            Hit(
+                id=as_id(h["docid"]),
+                title=h.get("title") or "",
+                text=h.get("snippet", ""),
+                part=Part(document=h["document"]) if "document" in h else None,
+            )
             for h in json.loads(output)
         ]
     parts = _HIT.split(output)[1:]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from iter_plugins.core.passages import Passage
 from iter_plugins.history.run import Run
+from iter_plugins.runs.metrics import names_of
 from iter_plugins.runs.questions import Labels
 
 _PROMPT = """\
@@ -50,7 +51,7 @@ def evidence_judge(labels: Labels) -> Judge:
         question = labels.of(case.run)
         if question is None or not question.evidence:
             return None
-        return any(case.passage.id in fact for fact in question.evidence)
+        return any(name in fact for name in names_of([case.passage]) for fact in question.evidence)
 
     return lambda cases: [verdict(case) for case in cases]
 

@@ -155,7 +155,8 @@ class Miner:
 
     def _whole(self, passage: Passage) -> Passage:
         found = self.lookup(passage.id) or passage
-        return Passage(id=passage.id, title=found.title if found.text else "", text=found.text)
+        title = found.title if found.text else ""
+        return Passage(id=passage.id, title=title, text=found.text, part=found.part)
 
     def _why_nothing(self) -> str:
         found = ", ".join(f"{self.found[name]} {name}" for name in ("runs", "searches", "visits"))

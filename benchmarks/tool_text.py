@@ -1,0 +1,62 @@
+"""The search tool at k=5: its snippets, its note on weak matches, and the time for its text."""
+
+import statistics
+import time
+from pathlib import Path
+
+from common import parser
+
+from iter_plugins import Index, Searcher
+from iter_plugins.core.blocking import run_blocking
+from iter_plugins.evaluation.replay import play_with_tool
+from iter_plugins.runs.metrics import names_of
+from iter_plugins.runs.recorded import read_runs
+from iter_plugins.tools.toolset import Toolset
+
+options = parser(__doc__)
+options.add_argument("other", type=Path, help="A replay set on another subject.")
+options.add_argument("--split", default="test")
+arguments = options.parse_args()
+searcher = Searcher(Index.open(arguments.index), 5)
+own, other = (read_runs(d / f"{arguments.split}.jsonl") for d in (arguments.data, arguments.other))
+
+
+def searches(run, tools):
+    with searcher.session(run.question) as session:
+        for step in run.searches:
+            given = (session.next_call(step.reasoning or ""), {"query": step.query}, 5)
+            start = time.perf_counter()
+            result = run_blocking(tools.search(searcher.pipeline, *given, blocking=True))
+            yield result, time.perf_counter() - start
+
+
+noted, seconds, shown = [], {"snippets": [], "paper": [], "no tool": []}, {}
+for run in own:
+    evidence = {name for fact in run.evidence for name in fact}
+    answer = run.answer.lower()
+    for interface in ("snippets", "paper"):
+        for result, elapsed in searches(run, Toolset(interface=interface)):
+            seconds[interface].append(elapsed)
+            if interface == "snippets" and evidence.intersection(names_of(result.hits)):
+                noted.append("Nothing matches well" in result.text)
+            for hit, block in zip(result.hits, result.text.split("\n\n")[1:], strict=False):
+                if answer not in ("", "yes", "no") and answer in hit.text.lower():
+                    shown.setdefault(interface, []).append(
+                        answer in block.partition("\n")[2].lower()
+                    )
+    with searcher.session(run.question) as session:
+        for step in run.searches:
+            start = time.perf_counter()
+            session.search(step.query, reasoning=step.reasoning or "")
+            seconds["no tool"].append(time.perf_counter() - start)
+foreign = ["Nothing matches well" in t for run in other for t in play_with_tool(searcher, run)[1]]
+print(f"Noted: {statistics.fmean(foreign):.3f} of the other set's searches")
+print(f"Noted: {statistics.fmean(noted):.3f} of the searches that found evidence")
+for interface, verdicts in shown.items():
+    print(f"{interface}: {statistics.fmean(verdicts):.3f} of the hits with the answer show it")
+extra = statistics.median(
+    a - b for a, b in zip(seconds["snippets"], seconds["no tool"], strict=True)
+)
+print(
+    f"The tool adds {1000 * extra:.2f} ms to {1000 * statistics.median(seconds['no tool']):.2f} ms"
+)
