@@ -28,6 +28,8 @@ class SearchOptions(TypedDict, total=False):
     """Replaces the instruction of a model that takes one."""
     use_reasoning: bool | None
     """False leaves the agent's reasoning out."""
+    ranker: str | os.PathLike[str]
+    """"auto" ranks by the run's signals, "blend" without them. Or a file from `learn --ranker`."""
     language: Language | None
     """Whose stemmer and stop words BM25 uses. An index keeps the one that it was made with."""
     query_model: str | os.PathLike[str] | None

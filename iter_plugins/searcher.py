@@ -27,6 +27,7 @@ from iter_plugins.ranking.access import Access
 from iter_plugins.ranking.lookup import passages_under
 from iter_plugins.ranking.pipeline import Pipeline
 from iter_plugins.ranking.result import SearchResult
+from iter_plugins.ranking.weights import RankerChoice, weights_for
 from iter_plugins.runs.log import LogWriter
 from iter_plugins.session import Session, read_dump
 from iter_plugins.sources.base import Source
@@ -53,6 +54,8 @@ class Searcher:
         query_format: How history is written for the encoder; see docs/models.md.
         instruction: Replaces the instruction of a model that takes one.
         use_reasoning: False leaves the agent's reasoning out.
+        ranker: "auto" ranks by the signals of docs/ranking.md, with the weights that `learn`
+            adopted or else the shipped ones. "blend" uses none. Or a file from `learn --ranker`.
         language: Whose stemmer BM25 uses on a source of your own. An index has its own.
         query_model: A query encoder trained against this index. By default, the one that
             `iter-plugins learn` adopted; `index.model` is the index's own.
@@ -74,6 +77,7 @@ class Searcher:
         query_format: QueryFormat | None = None,
         instruction: str | None = None,
         use_reasoning: bool | None = None,
+        ranker: RankerChoice = "auto",
         language: Language | None = None,
         query_model: str | os.PathLike[str] | None = None,
         reranker: str | os.PathLike[str] | CrossEncoder | None = None,
@@ -96,7 +100,9 @@ class Searcher:
         if isinstance(source, IndexSource):
             source.index.check_language(language)
             analyzer = source.index.reader.analyzer
-        self.pipeline = Pipeline(source, profile, Access.of(filter, require_filter), analyzer)
+        weights = weights_for(ranker, None if self.index is None else self.index.path)
+        access = Access.of(filter, require_filter)
+        self.pipeline = Pipeline(source, profile, access, analyzer, weights)
         self._log = LogWriter(log) if log else None
         if reranker is not None:
             from iter_plugins.encoders.reranker import Reranker
@@ -162,7 +168,7 @@ class Searcher:
     def _attached(self, run: Run) -> Run:
         run.records_text = not self.pipeline.source.has_lookup
         if self._log:
-            run.on_event = partial(self._log.write, run.id)
+            run.on_event, run.keeps_details = partial(self._log.write, run.id), True
         if (collected := _collected.get()) is not None:
             collected.append(run)
         return run

@@ -137,7 +137,7 @@ def test_vectors_are_imported(empty_index, encoder, tmp_path):
     (tmp_path / "a.jsonl").write_text(JSONL)
     np.save(tmp_path / "v.npy", 3 * encoder.encode_passages(["tram", "falcon"]))
     assert empty_index.add_files(tmp_path / "a.jsonl", vectors=tmp_path / "v.npy").encoded == 0
-    hits = Searcher(empty_index).search("falcon").hits
+    hits = Searcher(empty_index, lexical_weight=0).search("falcon").hits
     assert (ids(hits), hits[0].score) == (["2", "1"], pytest.approx(1, abs=1e-3))
     with pytest.raises(IterError, match=r"\(2, 384\)"):
         empty_index.add_files(tmp_path / "a.jsonl", vectors=np.ones((3, 384)))

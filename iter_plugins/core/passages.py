@@ -93,6 +93,8 @@ class Hit(Passage):
     score: float = 0.0
     original: Any = field(default=None, compare=False, repr=False)
     """The object that a wrapped store returned."""
+    signals: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
+    """What the blend and each of the ranker's signals add to the score."""
 
 
 def digest(*parts: object) -> str:

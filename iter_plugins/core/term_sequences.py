@@ -7,20 +7,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iter_plugins.core.mentions import NAME_SLOTS, Names, names_of
 from iter_plugins.core.passages import Passage
 from iter_plugins.core.words import Analyzer, Term
 
 TITLE_WEIGHT = 0.25
 """What a term of the title or heading adds to its BM25 in the whole text."""
-HEADER = 2
-"""A sequence starts with two counts: of the title's terms, and of the heading's after them."""
+HEADER = 2 + NAME_SLOTS
+"""A sequence starts with the count of the title's terms, that of the heading's, and its names."""
 
 
 def term_sequence(passage: Passage, analyzer: Analyzer) -> bytes:
     """Little-endian 32-bit numbers."""
-    title, heading, *rest = map(analyzer.terms, passage.indexed_parts)
-    numbers = [len(title), len(heading), *title, *heading, *(t for terms in rest for t in terms)]
-    return np.array(numbers, "<u4").tobytes()
+    title, heading, outer, body = map(analyzer.terms, passage.indexed_parts)
+    header = [len(title), len(heading), *names_of(passage, analyzer)]
+    return np.array([*header, *title, *heading, *outer, *body], "<u4").tobytes()
 
 
 @dataclass(frozen=True)
@@ -29,5 +30,9 @@ class TermStatistics:
 
     passages: int
     mean_length: float
-    frequency: Callable[[Term], int]
-    """How many passages hold a term."""
+    rarity: Callable[[Term], float]
+    """BM25's inverse document frequency."""
+    bearers: Callable[[int], int]
+    """How many passages go by a name."""
+    known: Callable[[Names], Names]
+    """Those of the names that some passage goes by."""

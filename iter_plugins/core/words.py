@@ -57,6 +57,9 @@ class Analyzer:
         self.language = language
         self._remembered = lru_cache(maxsize=2**16)(self._terms_of)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return analyzer_for, (self.language,)
+
     def terms(self, text: str) -> list[Term]:
         """In the order of the text, without stop words. A name gives its parts, then itself."""
         words = text.split()
@@ -67,6 +70,10 @@ class Analyzer:
 
     def codes(self, text: str) -> list[Term]:
         """The terms for whole identifiers, codes and dotted numbers, such as `work_mem`."""
+        # Most words are plain letters, which are quick to rule out.
+        text = " ".join(
+            word for word in text.split() if not (word.isalpha() and word[1:].islower())
+        )
         names = [name for _, name in _RUN.findall(_normalised(text)) if _CODE.search(name)]
         return [term for name in names for term in self._remembered(name)[-1:]]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iter_plugins.core.processes import in_forked_child
 from iter_plugins.core.vectors import Vectors
 from iter_plugins.history.run import RunCache
 
@@ -23,6 +24,10 @@ class Batcher:
     """Whoever gets the model next encodes for all who are waiting. Nobody waits for company."""
 
     def __init__(self) -> None:
+        self._start()
+        in_forked_child(self, Batcher._start)
+
+    def _start(self) -> None:
         self.model_lock = threading.RLock()
         self._changed = threading.Condition()
         self._waiting: list[Job] = []

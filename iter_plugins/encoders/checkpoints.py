@@ -54,7 +54,7 @@ def loading(name: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise ModelError(
             f"Cannot load the model {name}. Check the name and the connection to the Hugging Face "
-            f"hub, or give a folder that holds the model. The cause: {reason}"
+            f"hub, or give a folder that holds it as model= (--model). The cause: {reason}"
         ) from error
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
+from iter_plugins.core.processes import in_forked_child, usable_cpus
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import Tokens
 from iter_plugins.core.vectors import Vectors, unit
@@ -21,34 +24,63 @@ from iter_plugins.history.run import RunCache
 
 # On a CPU, a larger batch only falls out of the cache.
 _TOKENS_PER_PASS = 512
+_MOST_THREADS_A_PASS = 4
 INT8_FILE = "int8.onnx"
 Texts = Sequence[str] | Sequence[tuple[str, str]]
 
 
 class ExportedModel:
-    """Safe across threads."""
+    """Safe across threads and forks.
 
-    def __init__(self, folder: Path, limit: int, file: str = "model.onnx") -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        options.enable_mem_pattern = False  # it plans for each shape, and shapes seldom recur
-        # Threads that spin between passes would take a core from the search itself.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(
-            folder / file, options, ["CPUExecutionProvider"]
-        )
+    With `side_by_side`, each thread makes whole passes. That is slower for one text, and gives
+    more texts a second than threads that share every pass.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        limit: int,
+        file: str = "model.onnx",
+        threads: int | None = None,
+        *,
+        side_by_side: bool = False,
+    ) -> None:
+        self._file, self._threads, self._side_by_side = folder / file, threads, side_by_side
+        self._session: Any = self._new_session()
         self._inputs = [one.name for one in self._session.get_inputs()]
         self._pad_id = json.loads((folder / "export.json").read_bytes())["pad_id"]
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(limit)
+        in_forked_child(self, ExportedModel._abandon_session)
 
     def run(self, texts: Texts) -> Vectors:
+        self._session = self._session or self._new_session()
         encodings = [self._tokenizer.encode(*([t] if isinstance(t, str) else t)) for t in texts]
         order = sorted(range(len(texts)), key=lambda n: len(encodings[n]))
-        outputs = [self._pass(batch) for batch in _passes([encodings[n] for n in order])]
+        passes = list(_passes([encodings[n] for n in order]))
+        if self._side_by_side and len(passes) > 1:
+            with ThreadPoolExecutor(self._threads or usable_cpus()) as pool:
+                outputs = list(pool.map(self._pass, passes))
+        else:
+            outputs = list(map(self._pass, passes))
         result: Vectors = np.concatenate(outputs)[np.argsort(order)]
         return result
+
+    def _new_session(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.enable_mem_pattern = False  # it plans for each shape, and shapes seldom recur
+        shared = self._threads or min(usable_cpus(), _MOST_THREADS_A_PASS)
+        options.intra_op_num_threads = 1 if self._side_by_side else shared
+        # Threads that spin between passes would take a core from the search itself.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return onnxruntime.InferenceSession(self._file, options, ["CPUExecutionProvider"])
+
+    def _abandon_session(self) -> None:
+        """Freeing it, even at exit, would wait for threads that the child does not have."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
+        self._session = None
 
     def _pass(self, encodings: Sequence[Any]) -> Any:
         for encoding in encodings:
@@ -77,13 +109,19 @@ class ExportedEncoder:
     """With int8, only queries use it: stored vectors stay the same on every machine."""
 
     def __init__(
-        self, name: str, revision: str, profile: Profile, folder: Path, int8: bool
+        self,
+        name: str,
+        revision: str,
+        profile: Profile,
+        folder: Path,
+        int8: bool,
+        threads: int | None,
     ) -> None:
         self.name, self.revision, self.profile = name, revision, profile
         self.tokens: Tokens = ModelTokens((folder / "tokenizer.json").read_text("utf-8"))
-        self._folder, self._int8, self._batcher = folder, int8, Batcher()
+        self._folder, self._threads, self._batcher = folder, threads, Batcher()
         self._queries = ExportedModel(
-            folder, profile.query_tokens, INT8_FILE if int8 else "model.onnx"
+            folder, profile.query_tokens, INT8_FILE if int8 else "model.onnx", threads
         )
 
     @cached_property
@@ -100,6 +138,5 @@ class ExportedEncoder:
 
     @cached_property
     def _passages(self) -> ExportedModel:
-        if not self._int8 and self.profile.passage_tokens == self.profile.query_tokens:
-            return self._queries
-        return ExportedModel(self._folder, self.profile.passage_tokens)
+        limit = self.profile.passage_tokens
+        return ExportedModel(self._folder, limit, threads=self._threads, side_by_side=True)

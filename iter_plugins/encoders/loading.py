@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from iter_plugins.core.errors import ModelError, check_choice, needs_extra
+from iter_plugins.core.errors import ModelError, check_choice, check_count, needs_extra
 from iter_plugins.core.passages import digest
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.vectors import unit
@@ -33,9 +33,12 @@ def load_encoder(
     profile: Profile | None = None,
     device: str | None = None,
     runtime: str = "auto",
+    threads: int | None = None,
 ) -> Encoder:
     """Indexes that use the same model share it."""
     check_choice("runtime", runtime, RUNTIMES)
+    if threads is not None:
+        check_count("threads", threads)
     if isinstance(model, EmbeddingServer):
         with needs_extra("openai"):
             from iter_plugins.encoders.remote import RemoteEncoder
@@ -47,11 +50,11 @@ def load_encoder(
         name, revision = checkpoint.name, checkpoint.revision
         with loading(name):
             profile = profile or profile_of(name, checkpoint.folder)
-    key = (name, revision, profile, device, runtime)
+    key = (name, revision, profile, device, runtime, threads)
     with _lock, loading(name):
         encoder = _loaded.get(key)
         if encoder is None:
-            encoder = _loaded[key] = _load(name, revision, profile, device, runtime)
+            encoder = _loaded[key] = _load(*key)
         return encoder
 
 
@@ -60,7 +63,14 @@ def export_folder(*parts: object) -> Path:
     return Path(home, "iter_plugins", digest(_EXPORT_VERSION, *parts))
 
 
-def _load(name: str, revision: str, profile: Profile, device: str | None, runtime: str) -> Encoder:
+def _load(
+    name: str,
+    revision: str,
+    profile: Profile,
+    device: str | None,
+    runtime: str,
+    threads: int | None,
+) -> Encoder:
     from iter_plugins.encoders.exported import INT8_FILE, ExportedEncoder
 
     folder = export_folder(revision, profile.pooling, _settings_digest(Path(name)))
@@ -70,7 +80,7 @@ def _load(name: str, revision: str, profile: Profile, device: str | None, runtim
         from iter_plugins.encoders.local import LocalEncoder
 
         local = LocalEncoder(
-            find_checkpoint(name, revision), profile, "cpu" if use_export else device
+            find_checkpoint(name, revision), profile, "cpu" if use_export else device, threads
         )
         exported = (
             use_export
@@ -97,7 +107,7 @@ def _load(name: str, revision: str, profile: Profile, device: str | None, runtim
         quantize_dynamic(folder / "model.onnx", unfinished, ["MatMul"], per_channel=True)
         unfinished.replace(folder / INT8_FILE)
     try:
-        return ExportedEncoder(name, revision, profile, folder, runtime == "int8")
+        return ExportedEncoder(name, revision, profile, folder, runtime == "int8", threads)
     except Exception as error:
         raise ModelError(f"The cached export {folder} is damaged. Delete it. ({error})") from error
 

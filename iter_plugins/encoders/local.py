@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Normalize, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.auto import modeling_auto
 
+from iter_plugins.core.processes import in_forked_child, usable_cpus
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import Tokens
 from iter_plugins.core.vectors import Vectors, unit
@@ -32,6 +36,13 @@ def best_device() -> str:
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def limit_threads(threads: int | None) -> None:
+    """torch has one setting for the whole process, so it is only ever lowered unasked."""
+    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cpus()))
+    # A forked child would wait for ever for the OpenMP threads of its parent.
+    in_forked_child(torch, lambda _: torch.set_num_threads(1))
 
 
 def dtype_for(device: str) -> torch.dtype:
@@ -97,14 +108,20 @@ def _reads_last_token(model: Any) -> bool:
 
 
 class LocalEncoder:
-    def __init__(self, checkpoint: Checkpoint, profile: Profile, device: str | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        profile: Profile,
+        device: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        limit_threads(threads)
         self._devices = (device or best_device()).split(",")
         self._pool: Any = None
         device = self._devices[0]
         self.name, self.revision, self.profile = checkpoint.name, checkpoint.revision, profile
         self.model = load_sentence_transformer(checkpoint, profile, device, dtype_for(device))
         self._batcher = Batcher()
-        self._lock = self._batcher.model_lock  # the tokenizer is not safe across threads
         first: Any = self.model[0]
         is_transformer = isinstance(first, Transformer)
         self.is_exportable = is_transformer and not is_decoder(first.config)
@@ -113,6 +130,11 @@ class LocalEncoder:
             tokenizer = getattr(self.model.tokenizer, "backend_tokenizer", self.model.tokenizer)
             self.tokens: Tokens = ModelTokens(tokenizer.to_str())
             self.dimension = self.encode_passages(["dimension"]).shape[1]
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """The tokenizer is not safe across threads."""
+        return self._batcher.model_lock
 
     def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:
         return self._batcher.encode(Job(texts, run_cache), self._encode_jobs)
@@ -128,7 +150,8 @@ class LocalEncoder:
         if job.run_cache is None or len(job.texts) > 1:
             return self._encode(list(job.texts), limit)
         ids = self.model.tokenizer(job.texts[0], truncation=True, max_length=limit)["input_ids"]
-        return unit(prefixes.last_state(ids, job.run_cache)[None].numpy())
+        with self._attention():
+            return unit(prefixes.last_state(ids, job.run_cache)[None].numpy())
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:
         prefixed = [self.profile.passage_prefix + text for text in texts]
@@ -143,10 +166,21 @@ class LocalEncoder:
                 self._pool = self.model.start_multi_process_pool(self._devices)
                 weakref.finalize(self, SentenceTransformer.stop_multi_process_pool, self._pool)
                 self.model.to(self._devices[0])  # starting the pool moves it to the CPU
-            return unit(self.model.encode(texts, pool=self._pool, show_progress_bar=False))
+            # Left to itself, the pool makes ten shares for each device, too small to fill a pass.
+            share = -(-len(texts) // len(self._devices))
+            return unit(
+                self.model.encode(texts, pool=self._pool, chunk_size=share, show_progress_bar=False)
+            )
+
+    def _attention(self) -> AbstractContextManager[object]:
+        """cuDNN's attention makes a new plan for each length, and lengths seldom recur."""
+        if not self._devices[0].startswith("cuda"):
+            return nullcontext()
+        others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        return cast(AbstractContextManager[object], sdpa_kernel(others))
 
     def _encode(self, texts: list[str], limit: int) -> Vectors:
-        with self._lock:
+        with self._lock, self._attention():
             if isinstance(self.model[0], Transformer):
                 self.model.max_seq_length = limit
             return unit(self.model.encode(texts, show_progress_bar=False))

@@ -16,11 +16,12 @@ from iter_plugins.encoders.checkpoints import find_checkpoint, loading
 from iter_plugins.encoders.export import PROBES, export
 from iter_plugins.encoders.exported import ExportedModel
 from iter_plugins.encoders.loading import export_folder
-from iter_plugins.encoders.local import best_device, dtype_for
+from iter_plugins.encoders.local import best_device, dtype_for, limit_threads
 
 
 class Reranker:
     def __init__(self, model: str | os.PathLike[str] | CrossEncoder) -> None:
+        limit_threads(None)
         self._lock = threading.Lock()
         self._exported: ExportedModel | None = None
         if isinstance(model, str | os.PathLike):

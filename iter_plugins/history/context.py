@@ -42,6 +42,7 @@ class History:
     turns: Sequence[Turn] = ()
     seen: Seen = field(default_factory=Seen)
     cache: RunCache = field(default_factory=dict)
+    keeps_details: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class CallContext:
         with run_lock:
             turns = run.turns if self.seen is None else run.before(self.turn)
             seen = self.seen or Seen.everything_in(turns)
-        return History(run.question, self.turn.reasoning, turns, seen, run.cache)
+        return History(run.question, self.turn.reasoning, turns, seen, run.cache, run.keeps_details)
 
     def add_searches(self, searches: Sequence[Search], history: History) -> bool:
         """False, and nothing recorded, if a parallel call of the session gave the same hits."""

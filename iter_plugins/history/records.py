@@ -8,6 +8,7 @@ from itertools import compress
 from typing import Any, NamedTuple, Self
 
 from iter_plugins.core.passages import Hit, Part, Passage, json_safe
+from iter_plugins.history.considered import Considered
 
 Record = dict[str, Any]
 _PLAIN_FIELDS = ("query", "already_seen", "encoded_query", "call")
@@ -35,6 +36,8 @@ class Search:
     """These and the leads were only named. They can be opened, but do not count as given."""
     snippets: list[Snippet] = field(default_factory=list)
     """One for each hit, if a tool showed them or the search is logged."""
+    considered: Considered | None = field(default=None, compare=False, repr=False)
+    """Kept for a search that is logged."""
 
     @property
     def openable(self) -> list[Hit]:
@@ -60,6 +63,14 @@ class Search:
         }
         return record | {name: value for name, value in further.items() if value}
 
+    def details(self) -> Record:
+        """What only a log needs: to explain the hits, to find citations and to fit the ranker."""
+        places = {h.id: h.metadata.get("url") or h.metadata.get("source") for h in self.hits}
+        return {
+            "signals": {h.id: {k: round(v, 3) for k, v in h.signals.items()} for h in self.hits},
+            "sources": {key: place for key, place in places.items() if isinstance(place, str)},
+        } | ({"considered": self.considered.record()} if self.considered else {})
+
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         if not isinstance(record["query"], str):
@@ -67,9 +78,12 @@ class Search:
         parts = {
             key: Part(document=name) for key, name in dict(record.get("documents", {})).items()
         }
+        signals, sources = dict(record.get("signals", {})), dict(record.get("sources", {}))
 
         def hit(fields: Record, digest: str = "") -> Hit:
             known: Record = {"text": "", "text_digest": digest, "part": parts.get(fields["id"])}
+            known["signals"] = signals.get(fields["id"], {})
+            known["metadata"] = {"source": sources[fields["id"]]} if fields["id"] in sources else {}
             return Hit(**known | fields)
 
         digests = record.get("digests") or [""] * len(record["hits"])
@@ -82,6 +96,7 @@ class Search:
             [hit(lead) for lead in record.get("leads", ())],
             [hit(copy) for copy in record.get("copies", ())],
             [Snippet(*snippet) for snippet in record.get("snippets", ())],
+            Considered.from_record(record["considered"]) if "considered" in record else None,
         )
 
     def narrowed(self, ids: Sequence[str]) -> Search:

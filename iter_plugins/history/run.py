@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,10 @@ RunCache = dict[Any, Any]
 """Work that later searches of one run can reuse. It is dropped with the run, and never stored."""
 run_lock = threading.RLock()
 """Held while a run changes. One for all runs, so that a run stays plain data."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=run_lock.acquire, after_in_parent=run_lock.release, after_in_child=run_lock.release
+    )
 
 
 @dataclass
@@ -38,6 +43,8 @@ class Run:
         self.on_event: Callable[[Record], None] | None = None
         self.records_text = False
         """Whether events hold the hits' text, as they must where no lookup gives it back."""
+        self.keeps_details = False
+        """Whether searches keep their snippets and candidates, for reports and for fitting."""
         self._known = {turn.id: turn for turn in self.turns}
         self._announced = set(self._known)
 
@@ -83,7 +90,9 @@ class Run:
         with run_lock:
             self._enter(turn).add_search(search)
             if self.on_event:
-                self.on_event(_event("search", turn, search.record(self.records_text)))
+                fields = search.record(self.records_text)
+                fields |= search.details() if self.keeps_details else {}
+                self.on_event(_event("search", turn, fields))
 
     def add_visit(self, turn: Turn, visit: Passage) -> None:
         with run_lock:

@@ -67,6 +67,8 @@ class DenseIndex:
 
     def save_is_due(self, store: Store) -> bool:
         """Readers catch up with a tenth of new rows by themselves."""
+        if structures.has_gpu() and self._structure(store.count()) == "exact":
+            return False  # it lives on the GPU alone, and is never saved
         saved = self._saved(store)
         return saved is None or store.version().rows - saved.last_row > saved.size / 10
 
@@ -74,7 +76,8 @@ class DenseIndex:
         if self._build is None or self._is_on_gpu():
             return
         unfinished = self._folder / "vectors.new"
-        faiss.write_index(self._faiss, str(unfinished))
+        with unfinished.open("wb") as file:  # on Windows, FAISS itself opens only ASCII paths
+            faiss.write_index(self._faiss, faiss.PyCallbackIOWriter(file.write))
         path = self._folder / self._build._replace(crc=checksum(unfinished)).file_name
         unfinished.replace(path)
         for old in set(self._folder.glob("*.faiss")) - {path}:
@@ -132,9 +135,12 @@ class DenseIndex:
         if build is None or (build.structure == "exact" and structures.has_gpu()):
             return
         path = self._folder / build.file_name
-        with suppress(OSError, RuntimeError):
+        with suppress(OSError, RuntimeError), path.open("rb") as file:
             if checksum(path) == build.crc:
-                self._faiss, self._build = faiss.read_index(str(path)), build
+                self._faiss, self._build = (
+                    faiss.read_index(faiss.PyCallbackIOReader(file.read)),
+                    build,
+                )
 
     def _start(self, store: Store) -> None:
         count = store.count()

@@ -9,18 +9,19 @@ import shutil
 import tempfile
 import uuid
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from iter_plugins.core.batches import batches
-from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice
+from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice, check_count
 from iter_plugins.core.lines import located
 from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import Passage, as_id, as_passage
+from iter_plugins.core.processes import remove_with
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.tokens import EstimatedTokens
 from iter_plugins.core.vectors import unit
@@ -56,6 +57,8 @@ class Index:
         runtime: str = "auto",
         wait: float = 60,
         server: EmbeddingServer | None = None,
+        model: _Path | None = None,
+        threads: int | None = None,
     ) -> None:
         self.path = Path(path).expanduser().absolute()
         if not (self.path / DATABASE).is_file():
@@ -64,7 +67,9 @@ class Index:
                 "Index.create or `iter-plugins index`."
             )
         self._device, self._runtime = device, runtime
-        self._wait = wait
+        self._wait, self._model_folder, self._threads = wait, model, threads
+        if threads is not None:
+            check_count("threads", threads)
         self.reader = Reader(self.path)
         stored = self.reader.settings.get("server")
         self._server = server or (EmbeddingServer(**stored) if stored else None)
@@ -82,6 +87,7 @@ class Index:
         runtime: str = "auto",
         structure: str = "auto",
         language: Language | None = None,
+        threads: int | None = None,
     ) -> Self:
         """Make an empty index.
 
@@ -95,12 +101,13 @@ class Index:
                 "int8" trades a little accuracy for faster queries.
             structure: "exact", "compressed" or "ivf". "auto" goes by size.
             language: Whose stemmer and stop words BM25 uses. Default "english".
+            threads: For encoding on a CPU. By default, as many as the process may use.
         """
         analyzer = analyzer_for(language or "english")
         check_choice("structure", structure, ("auto", "exact", "compressed", "ivf"))
         if path is not None:
             _check_unused(Path(path).expanduser())
-        encoder = load_encoder(model, revision, device=device, runtime=runtime)
+        encoder = load_encoder(model, revision, device=device, runtime=runtime, threads=threads)
         if encoder.profile.passage_revision:
             raise ModelError(
                 f"{model} was trained for queries only. Give it as query_model= to the index that "
@@ -124,10 +131,10 @@ class Index:
         if isinstance(model, EmbeddingServer):
             settings["server"] = model.without_key()
         Store.create(folder / DATABASE, settings, dimension)
-        index = cls(folder, device=device, runtime=runtime)
+        index = cls(folder, device=device, runtime=runtime, threads=threads)
         index.encoder = encoder
         if path is None:
-            weakref.finalize(index, shutil.rmtree, folder, ignore_errors=True)
+            remove_with(index, folder)
         return index
 
     @classmethod
@@ -139,14 +146,26 @@ class Index:
         runtime: str = "auto",
         wait: float = 60,
         server: EmbeddingServer | None = None,
+        model: _Path | None = None,
+        threads: int | None = None,
     ) -> Self:
         """Open an index.
 
         Args:
             wait: Seconds that a write waits for another writer before it fails.
             server: Encode here instead: a server of the same model, or the same one with its key.
+            model: A folder that holds the index's model, where the hub cannot be reached.
+            threads: As for `create`.
         """
-        return cls(path, device=device, runtime=runtime, wait=wait, server=server)
+        return cls(
+            path,
+            device=device,
+            runtime=runtime,
+            wait=wait,
+            server=server,
+            model=model,
+            threads=threads,
+        )
 
     @property
     def model(self) -> str:
@@ -284,9 +303,22 @@ class Index:
     @cached_property
     def encoder(self) -> Encoder:
         profile = Profile.from_stored(self.reader.settings["profile"])
-        return load_encoder(
-            self._server or self.model, self.revision, profile, self._device, self._runtime
-        )
+        settings = (profile, self._device, self._runtime, self._threads)
+        if self._model_folder is None:
+            return load_encoder(self._server or self.model, self.revision, *settings)
+        encoder = load_encoder(Path(self._model_folder).expanduser().absolute(), None, *settings)
+        with self.reader.snapshot() as store:
+            sample = list(islice(store.passages_after(0), 1))
+            _, stored = store.vectors([row for row, _ in sample])
+        if encoder.dimension != self.reader.settings["dimension"] or any(
+            encoder.encode_passages([passage.indexed_text])[0] @ stored[0] < 0.99
+            for _, passage in sample
+        ):
+            raise ModelError(
+                f"{self._model_folder} does not give the vectors of {self.model}, with which the "
+                "index was built. Give a folder that holds that model."
+            )
+        return encoder
 
     def check_language(self, language: str | None) -> None:
         if language not in (None, own := self.reader.analyzer.language):
@@ -339,7 +371,7 @@ class Index:
         query_model = query_model or next(reversed(self.query_models()), self.model)
         if str(query_model) == self.model:
             return self.encoder
-        encoder = load_encoder(query_model, device=self._device, runtime=self._runtime)
+        encoder = load_encoder(query_model, None, None, self._device, self._runtime, self._threads)
         if self.revision not in (encoder.profile.passage_revision, encoder.revision):
             raise ModelError(
                 f"{query_model} was not trained against this index's passage encoder "
@@ -364,13 +396,17 @@ def open_or_create(path: _Path | None, model: Model = "auto", **options: Any) ->
     """The index at `path`. One that is made here and is still empty after an error is undone."""
     if path is not None and (Path(path).expanduser() / DATABASE).exists():
         server = model if isinstance(model, EmbeddingServer) else None
-        index = Index.open(path, device=options.get("device"), server=server)
+        opening: dict[str, Any] = {name: options.get(name) for name in ("device", "threads")}
+        index = Index.open(path, server=server, **opening)
         names = ("auto", index.model)
         if not server and str(model) not in names and str(Path(str(model)).resolve()) not in names:
-            raise InputError(
-                f"The index {path} was built with {index.model}, not {model}. Leave the model "
-                "out, or choose a new folder."
-            )
+            if not Path(str(model)).is_dir():
+                raise InputError(
+                    f"The index {path} was built with {index.model}, not {model}. Leave the model "
+                    "out, or choose a new folder."
+                )
+            index = Index.open(path, model=str(model), **opening)
+            index.query_encoder(index.model)  # refuses another model's folder now
         index.check_language(options.get("language"))
         yield index
         return

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +75,9 @@ class LexicalIndex:
         if self.version == version:
             return
         if self.version is not None and self.version <= version:
-            self._write(store, self.version)
+            # A killed writer's leftovers can make Tantivy refuse. The rebuild below mends that.
+            with suppress(OSError, ValueError):
+                self._write(store, self.version)
         if self._searcher is None or self.version != version or len(self) != store.count():
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder.mkdir()
@@ -84,9 +88,10 @@ class LexicalIndex:
     def __len__(self) -> int:
         return self._searcher.num_docs if self._searcher else 0
 
-    def frequency(self, term: Term) -> int:
-        """How many passages hold the term. Removed ones count until Tantivy has merged."""
-        return self._searcher.doc_freq("text", str(term)) if self._searcher else 0
+    def rarity(self, term: Term) -> float:
+        """Removed passages count as holders until Tantivy has merged."""
+        holders = self._searcher.doc_freq("text", str(term)) if self._searcher else 0
+        return math.log1p(max(len(self) - holders + 0.5, 0.5) / (holders + 0.5))
 
     def search(
         self, query: Query, limit: int, among: Sequence[int] | None = None
@@ -108,21 +113,7 @@ class LexicalIndex:
 
     def _write(self, store: Store, since: Version) -> None:
         index = self._open()
-        writer = index.writer(64_000_000, num_threads=1)
-        for row in store.removed_after(since.removals).tolist():
-            writer.delete_documents_by_term("row", row)
-        # A crash may have come between Tantivy's commit and the manifest's.
-        newer = Query.range_query(_SCHEMA, "row", tantivy.FieldType.Integer, since.rows + 1)
-        writer.delete_documents_by_query(newer)
-        for row, sequence in store.terms_after(since.rows):
-            numbers = np.frombuffer(sequence, "<u4").tolist()
-            terms = list(map(str, numbers[HEADER:]))
-            title = " ".join(terms[: sum(numbers[:HEADER])])
-            document = tantivy.Document(title=title, text=" ".join(terms))
-            document.add_integer("row", row)
-            writer.add_document(document)
-        writer.commit()
-        writer.wait_merging_threads()
+        self._change(index.writer(64_000_000, num_threads=1), store, since)
         index.reload()
         self._searcher, self.version = index.searcher(), store.version()
         manifest = {
@@ -133,6 +124,23 @@ class LexicalIndex:
         unfinished = self._manifest.with_suffix(".new")
         unfinished.write_text(json.dumps(manifest))
         unfinished.replace(self._manifest)
+
+    @staticmethod
+    def _change(writer: tantivy.IndexWriter, store: Store, since: Version) -> None:
+        for row in store.removed_after(since.removals).tolist():
+            writer.delete_documents_by_term("row", row)
+        # A crash may have come between Tantivy's commit and the manifest's.
+        newer = Query.range_query(_SCHEMA, "row", tantivy.FieldType.Integer, since.rows + 1)
+        writer.delete_documents_by_query(newer)
+        for row, sequence in store.terms_after(since.rows):
+            numbers = np.frombuffer(sequence, "<u4").tolist()
+            terms = list(map(str, numbers[HEADER:]))
+            title = " ".join(terms[: sum(numbers[:2])])
+            document = tantivy.Document(title=title, text=" ".join(terms))
+            document.add_integer("row", row)
+            writer.add_document(document)
+        writer.commit()
+        writer.wait_merging_threads()
 
     def _checksums(self) -> dict[str, int]:
         """Segment files never change, so each is read once. Tantivy does not check them itself."""

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache, partial
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from iter_plugins.core.errors import StorageError
 from iter_plugins.core.filters import Filter
 from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import Passage, PassageKey
@@ -20,16 +17,16 @@ from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.core.vectors import Vectors
 from iter_plugins.core.words import Term
 from iter_plugins.history.run import RunCache
+from iter_plugins.index.connections import Connections
 from iter_plugins.index.filtering import rows_matching
 from iter_plugins.index.store import Rows, Store, Version, among, best_rows
 
 if TYPE_CHECKING:
     from tantivy import Query
 
-    from iter_plugins.index.dense import DenseIndex
-    from iter_plugins.index.lexical import LexicalIndex
+    from iter_plugins.index.derived import Derived
 
-WRITE_LOCK = "write.lock"
+_FILTERS_KEPT = 63
 _FEW_ROWS = 2_000
 
 
@@ -40,31 +37,24 @@ class Match(NamedTuple):
 
 
 class Reader:
-    """Safe across threads. FAISS and Tantivy are imported at the first search."""
+    """Safe across threads. FAISS and Tantivy's files are opened at the first search."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._store = Store(folder / DATABASE)
-        self._lock = threading.RLock()
-        self._version: Version | None = None
-        self._rows_matching = lru_cache(maxsize=64)(partial(rows_matching, self._store))
+        self._folder, self._connections = folder, Connections(folder / DATABASE)
+        self.snapshot = self._connections.snapshot
+        self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
         with self.snapshot() as store:
             self.settings: dict[str, Any] = store.settings()
             self.analyzer = store.analyzer()
-        self.statistics: TermStatistics | None = None
-        """As of the latest search by terms."""
-        self._statistics_of: Version | None = None
 
-    @contextmanager
-    def snapshot(self) -> Iterator[Store]:
-        with self._lock, self._store.transaction():
-            yield self._store
+    @property
+    def statistics(self) -> TermStatistics | None:
+        """As of the latest search by terms."""
+        return self._derived.statistics
 
     def close(self) -> None:
-        with self._lock:
-            self._store.close()
-            vars(self).pop("_dense", None)
-            vars(self).pop("_lexical", None)
+        self._connections.close()
+        vars(self).pop("_derived", None)
 
     def pieces(self, document: str) -> list[Passage]:
         with self.snapshot() as store:
@@ -85,48 +75,68 @@ class Reader:
         Either kind has `limit` that are not withheld. Withheld ones are read only if they are
         among the best `limit` of all, so the work does not grow with a run.
         """
-        probes = None if vectors is None else np.atleast_2d(vectors)
-        vector = None if probes is None else probes[0]
-        with self._lock:
+        with self.snapshot() as store:
+            version = store.version()
+            allowed = self._allowed(store, rule, version)
+            skipped = _rows_of(store, version, withheld, {} if cache is None else cache)
+            by_terms: dict[int, float] = {}
             if terms:
-                self._refresh_lexical()
-            with self.snapshot() as store:
-                self._refresh_dense(store)
-                allowed = None if rule is None else self._rows_matching(rule)
-                skipped = _rows_of(store, withheld, {} if cache is None else cache)
-                scores: dict[int, dict[str, float]] = {}
-                if vector is not None:
-                    rows = self._dense.search(store, vector, limit, allowed, skipped)
-                    scores = {row: {} for row in rows.tolist()}
-                if terms:
-                    for row, bm25 in self._by_terms(terms, limit, allowed, skipped).items():
-                        scores.setdefault(row, {"bm25": bm25} if vector is None else {})
-                if probes is not None and scores:
-                    scores = self._dense_scores(store, list(scores), probes)
-                passages = store.passages(list(scores))
-                sequences = store.terms(list(scores))
-        return [
-            Match(passages[row], named, sequences.get(row))
-            for row, named in scores.items()
-            if row in passages
-        ]
+                self._derived.refresh_terms(version)
+                by_terms = self._by_terms(terms, limit, allowed, skipped)
+            if vectors is None:
+                return _matches(store, {row: {"bm25": bm25} for row, bm25 in by_terms.items()})
+            probes = np.atleast_2d(vectors)
+            with self._derived.vectors(version) as dense:
+                rows = dense.search(store, probes[0], limit, allowed, skipped).tolist()
+            return _matches(store, self._dense_scores(store, [*rows, *by_terms], probes))
+
+    def named(
+        self,
+        names: Iterable[int],
+        vectors: Vectors,
+        limit: int,
+        rule: Filter | None,
+        withheld: Set[PassageKey],
+        known: Set[PassageKey],
+    ) -> list[Match]:
+        """The first passages that go by the names, apart from withheld and known ones."""
+        if not (rows := self._derived.names.rows_named(names)):
+            return []
+        with self.snapshot() as store:
+            if (allowed := self._allowed(store, rule, store.version())) is not None:
+                rows = list(compress(rows, among(np.array(rows), allowed)))
+            keys = store.keys(rows)
+            new = [
+                r for r in rows if r in keys and keys[r] not in known and keys[r] not in withheld
+            ]
+            return _matches(store, self._dense_scores(store, new[:limit], vectors))
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> set[Term]:
         """Those that no passage within the filter holds."""
         from iter_plugins.index.lexical import lexical_query
 
-        with self._lock:
-            self._refresh_lexical()
-            with self.snapshot():
-                allowed = None if rule is None else self._rows_matching(rule)
-            return {t for t in terms if not self._best_lexical(lexical_query({t: 0.5}), 1, allowed)}
+        with self.snapshot() as store:
+            self._derived.refresh_terms(version := store.version())
+            allowed = self._allowed(store, rule, version)
+        return {t for t in terms if not self._best_lexical(lexical_query({t: 0.5}), 1, allowed)}
+
+    def _allowed(self, store: Store, rule: Filter | None, version: Version) -> Rows | None:
+        if rule is None:
+            return None
+        if (rows := self._allowed_rows.get((rule, version))) is None:
+            rows = rows_matching(store, rule)
+            kept = [item for item in list(self._allowed_rows.items()) if item[0][1] == version]
+            self._allowed_rows = dict([*kept[-_FILTERS_KEPT:], ((rule, version), rows)])
+        return rows
 
     def _dense_scores(
         self, store: Store, wanted: Sequence[int], probes: Vectors
     ) -> dict[int, dict[str, float]]:
         rows, vectors = store.vectors(wanted)
-        mean, own_mean = (probes[[0, -1]] @ self._mean).tolist()
-        dense, own = probes[[0, -1]] @ vectors.T
+        if not len(rows):
+            return {}
+        both = probes[[0, -1]]
+        (mean, own_mean), (dense, own) = (both @ self._derived.mean).tolist(), both @ vectors.T
         # In a corpus of a few passages the mean is the passage itself.
         own_mean *= min(1, store.count() / 20)
         similarity = (own - own_mean) / max(1 - own_mean, 0.01)
@@ -150,81 +160,35 @@ class Reader:
 
     def _best_lexical(self, query: Query, depth: int, allowed: Rows | None) -> dict[int, float]:
         if allowed is None:
-            return self._lexical.search(query, depth)
+            return self._derived.lexical.search(query, depth)
         if len(allowed) > _FEW_ROWS:
             # Handing Tantivy a long list of rows is slow, and a wide search usually has enough.
-            width = 3 * depth * len(self._lexical) // len(allowed) + depth
-            found = self._lexical.search(query, width)
+            width = 3 * depth * len(self._derived.lexical) // len(allowed) + depth
+            found = self._derived.lexical.search(query, width)
             rows = np.fromiter(found, np.int64, len(found))
             kept = rows[among(rows, allowed)]
             if len(kept) >= depth or len(found) < width:
                 return {row: found[row] for row in kept[:depth].tolist()}
-        return self._lexical.search(query, depth, allowed.tolist())
-
-    def _refresh_dense(self, store: Store) -> None:
-        if (version := store.version()) != self._version:
-            if self._dense.update(store):
-                # Only spares the next reader the work, so a busy or read-only folder is no error.
-                with (
-                    suppress(OSError, RuntimeError),
-                    FileLock(self._folder / WRITE_LOCK, timeout=0),
-                ):
-                    self._dense.save()
-            self._mean = store.mean_vector()
-            self._rows_matching.cache_clear()
-            self._version = version
-
-    def _refresh_lexical(self) -> None:
-        with self.snapshot() as store:
-            version = store.version()
-        if self._lexical.version != version:
-            self._lexical.load()
-        if self._lexical.version != version:
-            # A writer at work will update the files itself; until then they lag a little.
-            with (
-                suppress(Timeout),
-                FileLock(self._folder / WRITE_LOCK, timeout=0),
-                self.snapshot() as store,
-                updating(self._folder),
-            ):
-                self._lexical.update(store)
-        if self._statistics_of != self._lexical.version:
-            frequency = lru_cache(maxsize=2**16)(self._lexical.frequency)
-            with self.snapshot() as store:
-                self.statistics = TermStatistics(len(self._lexical), store.mean_length(), frequency)
-            self._statistics_of = self._lexical.version
+        return self._derived.lexical.search(query, depth, allowed.tolist())
 
     @cached_property
-    def _dense(self) -> DenseIndex:
-        from iter_plugins.index.dense import DenseIndex
+    def _derived(self) -> Derived:
+        from iter_plugins.index.derived import Derived
 
-        return DenseIndex(self._folder, self.settings)
-
-    @cached_property
-    def _lexical(self) -> LexicalIndex:
-        from iter_plugins.index.lexical import LexicalIndex
-
-        return LexicalIndex(self._folder / "lexical", self.settings["id"])
+        return Derived(self._folder, self._connections, self.settings)
 
 
-def _rows_of(store: Store, keys: Set[PassageKey], cache: RunCache) -> Rows:
+def _matches(store: Store, scores: Mapping[int, dict[str, float]]) -> list[Match]:
+    found = store.passages_with_terms(list(scores)) if scores else {}
+    return [Match(found[r][0], named, found[r][1]) for r, named in scores.items() if r in found]
+
+
+def _rows_of(store: Store, version: Version, keys: Set[PassageKey], cache: RunCache) -> Rows:
     """In ascending order. Each is looked up once for each run and state of the store."""
-    version, known = cache.get(store.path, (None, {}))
-    if version != store.version():
-        cache[store.path] = (store.version(), known := {})
+    known_at, known = cache.get(store.path, (None, {}))
+    if known_at != version:
+        cache[store.path] = (version, known := {})
     if missing := keys - known.keys():
         known |= store.rows_of(missing)
     rows = np.sort(np.fromiter(map(known.__getitem__, keys), np.int64, len(keys)))
     return rows[rows > 0]
-
-
-@contextmanager
-def updating(folder: Path) -> Iterator[None]:
-    """Around writes of derived files. Tantivy reports I/O as ValueError, FAISS as RuntimeError."""
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError) as error:
-        raise StorageError(
-            f"Cannot update the search files in {folder}: {error}. Check the free space and the "
-            "folder's permissions. The passages are safe, and the files will be rebuilt from them."
-        ) from error

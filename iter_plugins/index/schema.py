@@ -45,6 +45,7 @@ TO_VERSION_2 = (
         'added', json_array('document_id', 'start_index')
     ) WHERE document IS NOT NULL AND part IS NULL""",
     "CREATE TABLE terms (row INTEGER PRIMARY KEY, terms BLOB NOT NULL)",
+    "CREATE TABLE names (row INTEGER PRIMARY KEY, names BLOB NOT NULL)",
     "INSERT INTO info VALUES ('term_count', 0)",
     "PRAGMA user_version = 2",
 )

@@ -31,6 +31,10 @@ _CACHE_KIB = 32_768
 _AMONG = "IN (SELECT value FROM json_each(?))"
 
 
+class NeedsUpgradeError(StorageError):
+    """The database is of an older format, and cannot be written."""
+
+
 class Version(NamedTuple):
     rows: int = 0
     removals: int = 0
@@ -39,11 +43,17 @@ class Version(NamedTuple):
 class Store:
     """One connection. The caller keeps threads apart."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.path = path
+        # Without its log beside it, SQLite can open a read-only folder's database only as frozen.
+        mode = "?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1"
         with _explained(path):
             self._db = sqlite3.connect(
-                path, timeout=60, isolation_level=None, check_same_thread=False
+                path.absolute().as_uri() + mode if read_only else path,
+                timeout=60,
+                isolation_level=None,
+                check_same_thread=False,
+                uri=read_only,
             )
             self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
@@ -52,6 +62,8 @@ class Store:
                 f"The index {path.parent} has format version {version}, and this release reads "
                 f"up to {INDEX_VERSION}. Upgrade iter-plugins."
             )
+        if version == 1 and read_only:
+            raise NeedsUpgradeError(f"The index {path.parent} must be writable to be upgraded.")
         if version == 1:
             self._upgrade()
 
@@ -104,6 +116,9 @@ class Store:
     def terms_after(self, row: int) -> Iterator[tuple[int, bytes]]:
         return self._db.execute("SELECT * FROM terms WHERE row > ?", [row])
 
+    def names_after(self, row: int) -> list[tuple[int, bytes]]:
+        return self._db.execute("SELECT * FROM names WHERE row > ?", [row]).fetchall()
+
     def count(self) -> int:
         return int(self._info("count"))
 
@@ -117,8 +132,10 @@ class Store:
         ).fetchone()
         return Version(rows or 0, removals or 0)
 
-    def passages(self, rows: Sequence[int]) -> dict[int, Passage]:
-        return dict(self._passages(f"row {_AMONG}", json.dumps(rows)))
+    def passages_with_terms(self, rows: Sequence[int]) -> dict[int, tuple[Passage, bytes]]:
+        query = f"SELECT * FROM passages JOIN terms USING (row) WHERE row {_AMONG}"
+        found = self._db.execute(query, [json.dumps(rows)]).fetchall()
+        return {one[0]: (stored_passage(*one[1:-1]), one[-1]) for one in found}
 
     def passage(self, passage_id: str) -> Passage | None:
         return next((passage for _, passage in self._passages("id = ?", passage_id)), None)
@@ -143,6 +160,10 @@ class Store:
         query = "SELECT * FROM passages WHERE id = ?1 OR document = ?1 LIMIT 1"
         found = self._db.execute(query, [record_id]).fetchone()
         return Entry(*found[1:]) if found else None
+
+    def keys(self, rows: Sequence[int]) -> dict[int, PassageKey]:
+        query = f"SELECT row, id, digest FROM passages WHERE row {_AMONG}"
+        return {row: (key, text) for row, key, text in self._db.execute(query, [json.dumps(rows)])}
 
     def rows_of(self, keys: Collection[PassageKey]) -> dict[PassageKey, int]:
         """0 for a passage that is gone or has changed."""
@@ -220,6 +241,7 @@ class Store:
         self._set_info("term_count", self._info("term_count") - sum(lengths))
         for row, entry in entries.items():
             self._db.execute("DELETE FROM terms WHERE row = ?", [row])
+            self._db.execute("DELETE FROM names WHERE row = ?", [row])
             self._db.execute("DELETE FROM passages WHERE row = ?", [row])
             self._db.execute("DELETE FROM vectors WHERE row = ?", [row])
             self._db.execute("INSERT INTO removals VALUES (NULL, ?)", [row])
@@ -238,6 +260,7 @@ class Store:
         for row, passage in passages:
             terms = term_sequence(passage, analyzer)
             self._db.execute("INSERT INTO terms VALUES (?, ?)", [row, terms])
+            self._db.execute("INSERT INTO names VALUES (?, ?)", [row, terms[8 : 4 * HEADER]])
             total += len(terms) // 4 - HEADER
         self._set_info("term_count", total)
 
@@ -264,11 +287,11 @@ class Store:
         self._db.execute("UPDATE info SET value = ? WHERE key = ?", [value, key])
 
 
-def among(rows: Rows, ascending: Rows) -> NDArray[np.bool_]:
+def among(rows: NDArray[np.integer], ascending: NDArray[np.integer]) -> NDArray[np.bool_]:
     """Which rows are in a sorted array. Unlike np.isin, it does not read all of it."""
     if not len(ascending):
         return np.zeros(len(rows), bool)
-    found: NDArray[np.bool_] = ascending[np.searchsorted(ascending, rows) % len(ascending)] == rows
+    found: NDArray[np.bool_] = ascending.take(ascending.searchsorted(rows), mode="clip") == rows
     return found
 
 

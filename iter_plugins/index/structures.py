@@ -7,6 +7,7 @@ from typing import Any
 
 import faiss
 
+from iter_plugins.core.processes import in_forked_child
 from iter_plugins.core.vectors import Vectors
 
 # Past this, a scan of float32 vectors also pushes the encoder out of the CPU's cache.
@@ -18,9 +19,13 @@ _FEWEST_TO_TRAIN_ON = 256
 _MOST_CODES = 512
 _SCANNED = 120_000
 
+# A forked child would wait for ever for the OpenMP threads of its parent.
+in_forked_child(faiss, lambda _: faiss.omp_set_num_threads(1))
+
 
 def has_gpu() -> bool:
-    return bool(faiss.get_num_gpus())
+    # On Apple silicon, a build without the GPU classes can report one.
+    return hasattr(faiss, "GpuMultipleClonerOptions") and bool(faiss.get_num_gpus())
 
 
 def structure_for(count: int, dimension: int, wanted: str) -> str:

@@ -18,7 +18,7 @@ from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import well_formed
 from iter_plugins.core.vectors import Vectors
-from iter_plugins.index.reader import WRITE_LOCK, updating
+from iter_plugins.index.locks import WRITE_LOCK, updating
 from iter_plugins.index.schema import Entry
 from iter_plugins.index.store import Store
 from iter_plugins.ingest.records import Skipped

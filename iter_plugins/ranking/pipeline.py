@@ -28,7 +28,8 @@ from iter_plugins.ranking.query_terms import QueryTerms
 from iter_plugins.ranking.result import SearchResult
 from iter_plugins.ranking.score import score
 from iter_plugins.ranking.select import ByDocument, Selection, mark_withheld, select, withheld_keys
-from iter_plugins.ranking.snippets import SNIPPET_TOKENS, Focus
+from iter_plugins.ranking.snippets import Focus
+from iter_plugins.ranking.weights import Weights
 from iter_plugins.sources.base import Candidate, Request, Source
 
 _EXTRA_RERANKED = 11
@@ -58,6 +59,8 @@ class Pipeline:
     profile: Profile
     access: Access = field(default_factory=Access)
     analyzer: Analyzer = field(default_factory=analyzer_for)
+    weights: Weights | None = None
+    """The ranker's. Without them, the blend alone ranks."""
     reranker: Callable[[str, Sequence[str]], Sequence[float]] | None = None
     warned: set[str] = field(default_factory=set)
     family: object = field(default_factory=object)
@@ -80,8 +83,7 @@ class Pipeline:
         if not 0 < len(queries) <= MAX_QUERIES_PER_CALL:
             raise InputError(f"Give 1 to {MAX_QUERIES_PER_CALL} queries, not {len(queries)}.")
         queries = list(dict.fromkeys(map(checked_query, queries)))
-        snippet_tokens = SNIPPET_TOKENS if context.run.on_event else 0  # for the report
-        snippet_tokens = listing.snippet_tokens if listing else snippet_tokens
+        shown = (listing.snippet_tokens if listing else 0, context.run.keeps_details)
         while True:
             rule, history = self.access.filter_for(context), context.history()
             results, searches = [], list[Search]()
@@ -93,7 +95,7 @@ class Pipeline:
                     query, replace(history, turns=turns), rule, k, taken, listing, blocking=blocking
                 )
                 results.append(result)
-                searches.append(result.as_search(query, context.position, snippet_tokens))
+                searches.append(result.as_search(query, context.position, *shown))
             # Meanwhile the filter may have come into doubt, or a parallel call given these hits.
             if self.access.filter_for(context) == rule and context.add_searches(searches, history):
                 return list(zip(results, searches, strict=True))
@@ -121,12 +123,16 @@ class Pipeline:
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
         by_document = _by_document(history, withheld, listing) if listing else None
         request, terms = plan(
-            query, history, profile, self.source.tokens, self.analyzer, wanted, rule, withheld
+            query, history, profile, self.source, self.analyzer, wanted, rule, withheld
         )
+        uses_history = profile.context_weight > 0
         while True:
             candidates, has_more = await self._fetch(request, blocking)
             pool = Pool(candidates, self.analyzer, self.source.term_statistics)
-            scores = score(request, terms, pool)
+            scored = score(
+                self.source, request, terms, pool, self.weights, history if uses_history else None
+            )
+            pool, scores = scored.pool, scored.scores
             is_withheld = mark_withheld(pool.candidates, withheld, unrecorded)
             order = np.argsort(-scores, kind="stable").tolist()
             choose = partial(self._select, pool, terms, is_withheld, k, by_document)
@@ -142,16 +148,21 @@ class Pipeline:
             places = [n for n, at in enumerate(order) if not is_withheld[at]]
             best = [order[n] for n in places[: k + _EXTRA_RERANKED]]
             texts = [pool.candidates[at].passage.titled_text for at in best]
-            scores[best] += await off_loop(blocking, self.reranker, query, texts)
+            scored.parts["reranker"] = np.zeros(len(order))
+            scored.parts["reranker"][best] = await off_loop(blocking, self.reranker, query, texts)
+            scores = scored.scores
             for place, at in zip(places, sorted(best, key=lambda at: -scores[at]), strict=False):
                 order[place] = at
             chosen = choose(order)
-        hits, already_seen, copies, leads = (
-            [pool.hit(at, scores[at]) for at in positions]
-            for positions in (chosen.hits, chosen.already_seen, chosen.copies, chosen.leads)
+        result = SearchResult(
+            scored.hits(chosen.hits),
+            scored.hits(chosen.already_seen),
+            request.encoded_query,
+            scored.hits(chosen.copies),
+            scored.hits(chosen.leads),
+            focus=Focus(pool.telling_weights(terms), query, self.analyzer),
+            considered=scored.considered(order, is_withheld) if history.keeps_details else None,
         )
-        focus = Focus(pool.telling_weights(terms), query, self.analyzer)
-        result = SearchResult(hits, already_seen, request.encoded_query, copies, leads, focus=focus)
         return self._assessed(result, pool, terms, rule) if listing else result
 
     def warn_once(self, message: str) -> None:

@@ -7,37 +7,38 @@ from collections.abc import Set
 from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import Tokens
 from iter_plugins.core.words import Analyzer
 from iter_plugins.history.context import History
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.ranking.query_terms import QueryTerms
-from iter_plugins.sources.base import Request
+from iter_plugins.sources.base import Request, Source
 
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
 _USUAL_QUERY_BYTES = 40
 # Where words count too, a passage further down the source's order can still win.
-_EXTRA_CANDIDATES = 40
+# Our index gives so many by vector and again by terms.
+_EXTRA_CANDIDATES, _EXTRA_OF_INDEX = 40, 20
 
 
 def plan(
     query: str,
     history: History,
     profile: Profile,
-    tokens: Tokens,
+    source: Source,
     analyzer: Analyzer,
     wanted: int,
     rule: Filter | None,
     withheld: Set[PassageKey],
 ) -> tuple[Request, QueryTerms]:
-    question, weight = history.question, 0.0
+    question, weight, tokens = history.question, 0.0, source.tokens
+    extra = _EXTRA_OF_INDEX if source.is_local else _EXTRA_CANDIDATES
     if question and question != query:
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
     terms = QueryTerms.of(query, question, weight, analyzer)
     request = Request(
         query=query,
-        limit=wanted + (_EXTRA_CANDIDATES if profile.lexical_weight else 0),
+        limit=wanted + (extra if profile.lexical_weight else 0),
         encoded_query=format_query(
             profile, tokens, query, question, history.reasoning, history.turns
         ),

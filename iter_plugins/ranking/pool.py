@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from iter_plugins.core.passages import Hit
 from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.core.words import Analyzer, Term
 from iter_plugins.ranking.query_terms import QueryTerms
@@ -32,11 +30,6 @@ class Pool:
     def named(self, name: str, default: float = 0) -> Scores:
         """Each candidate's score of this name."""
         return np.array([one.scores.get(name, default) for one in self.candidates], float)
-
-    def hit(self, at: int, score: float) -> Hit:
-        candidate = self.candidates[at]
-        fields: dict[str, Any] = {"original": candidate.original, "score": float(score)}
-        return Hit(**vars(candidate.passage) | fields)
 
     def telling_weights(self, terms: QueryTerms) -> dict[Term, float]:
         """For snippets: rare words count most, and the query's more than the question's."""

@@ -12,7 +12,7 @@ from iter_plugins.sources.base import Candidate
 
 _MOST_NAMED = 8
 # Fitted on the train splits with two encoders; docs/results.md has the method.
-_SIMILARITY_WEIGHT, _ENOUGH, _ENOUGH_BY_WORDS = 1.0, 0.8, 0.3
+_ENOUGH_TOGETHER, _ENOUGH_BY_MEANING, _ENOUGH_BY_WORDS = 0.8, 0.5, 0.3
 
 
 def coverage(terms: Sequence[Term], lacking: Collection[Term], counts: TermCounts) -> float:
@@ -34,7 +34,7 @@ def is_weak(
     if "similarity" not in candidates[0].scores:
         return covered < _ENOUGH_BY_WORDS
     similarity = max(candidate.scores.get("similarity", 0) for candidate in candidates)
-    return covered + _SIMILARITY_WEIGHT * similarity < _ENOUGH
+    return similarity < _ENOUGH_BY_MEANING and covered + similarity < _ENOUGH_TOGETHER
 
 
 def words_lacking(query: str, lacking: Collection[Term], analyzer: Analyzer) -> list[str]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from iter_plugins.core.passages import Hit
+from iter_plugins.history.considered import Considered
 from iter_plugins.history.records import Search
-from iter_plugins.ranking.snippets import Focus, snippet
+from iter_plugins.ranking.snippets import SNIPPET_TOKENS, Focus, snippet
 
 _COPIES_RECORDED = 50
 
@@ -31,16 +32,19 @@ class SearchResult:
     """For the search tool: the query's words that no passage within the filter holds."""
     focus: Focus = field(default_factory=Focus, repr=False, compare=False)
     """The words that snippets are chosen by."""
+    considered: Considered | None = field(default=None, repr=False, compare=False)
 
     @property
     def hits_or_repeats(self) -> list[Hit]:
         """For a caller that cannot be told "nothing new": repeats beat an empty list."""
         return self.hits or self.already_seen
 
-    def as_search(self, query: str, call: int, snippet_tokens: int = 0) -> Search:
+    def as_search(self, query: str, call: int, snippet_tokens: int, with_details: bool) -> Search:
         withheld = [hit.id for hit in self.already_seen]
         search = Search(query, list(self.hits), withheld, self.encoded_query, call)
         search.leads, search.copies = self.leads, self.copies[:_COPIES_RECORDED]
+        if with_details:
+            search.considered, snippet_tokens = self.considered, snippet_tokens or SNIPPET_TOKENS
         if snippet_tokens:
             search.snippets = [snippet(hit, self.focus, snippet_tokens) for hit in self.hits]
         return search

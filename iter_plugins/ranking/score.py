@@ -1,70 +1,104 @@
-"""Score: from a candidate's named scores to the one by which it is ranked."""
+"""Score: the blend, and on top of it the ranker's weighted signals."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
+from iter_plugins.core.filters import matches
+from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.history.considered import Considered
+from iter_plugins.history.context import History
+from iter_plugins.ranking.blend import blend
 from iter_plugins.ranking.pool import Pool
 from iter_plugins.ranking.query_terms import QueryTerms
+from iter_plugins.ranking.signals import OF_SEARCH, SIGNALS
+from iter_plugins.ranking.situation import Situation
 from iter_plugins.ranking.term_counts import Scores
-from iter_plugins.sources.base import Request
+from iter_plugins.ranking.trail import Finding, Trail, finding_of
+from iter_plugins.ranking.weights import Weights
+from iter_plugins.sources.base import Request, Source
 
-# Stores disagree on what a score means, so only ranks count: this one is worth half the first.
-_HALF_RANK = 8
-_EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
-
-
-def score(request: Request, terms: QueryTerms, pool: Pool) -> Scores:
-    """The source's own relevance, with the main question and BM25 blended in."""
-    candidates, named = pool.candidates, pool.named
-    known = {name for candidate in candidates for name in candidate.scores}
-    scores: Scores
-    if "dense" in known:
-        scores = named("dense", 0)
-    elif "bm25" in known and not request.lexical_weight:
-        scores = named("bm25", 0)
-    else:
-        scores = _by_rank(
-            named("rank", math.inf) if "rank" in known else np.arange(len(candidates))
-        )
-    if request.lexical_weight and candidates:
-        lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(terms.weights)
-        # Models differ in how far apart their cosines lie, so BM25 is scaled to that spread.
-        spread = max(scores.max() - candidates[0].scores.get("dense_mean", 0), 0.01)
-        lexical = lexical / (lexical.max() or 1) + exact_match(terms, pool)
-        scores = scores + request.lexical_weight * spread * lexical
-    scores += request.context_weight * _by_rank(named("question_rank", math.inf))
-    return scores
+_LINKED, _BEST, _MOST_MENTIONS, _LOGGED = 10, 2, 100, 40
 
 
-def _by_rank(ranks: Scores | NDArray[np.int64]) -> Scores:
-    return np.asarray(_HALF_RANK / (_HALF_RANK + ranks), float)
+@dataclass
+class Scored:
+    pool: Pool
+    parts: dict[str, Scores]
+    """What the blend and each signal add to the score."""
+    signals: dict[str, Scores] = field(default_factory=dict)
+    """The same before their weights, and in units of the spread. Empty if only the blend ranks."""
+
+    @property
+    def scores(self) -> Scores:
+        return np.asarray(np.sum(list(self.parts.values()), axis=0))
+
+    def hits(self, positions: Sequence[int]) -> list[Hit]:
+        if not positions:
+            return []
+        table = np.array(list(self.parts.values()))[:, positions].T.tolist()
+        hits = []
+        for at, parts in zip(positions, table, strict=True):
+            candidate = self.pool.candidates[at]
+            signals = {name: part for name, part in zip(self.parts, parts, strict=True) if part}
+            ours = {"original": candidate.original, "score": sum(parts), "signals": signals}
+            hits.append(Hit(**vars(candidate.passage) | ours))
+        return hits
+
+    def considered(self, order: Sequence[int], is_withheld: Sequence[bool]) -> Considered | None:
+        """What fitting needs to know of the best candidates."""
+        if not self.signals:
+            return None
+        best = [at for at in order if not is_withheld[at]][:_LOGGED]
+        passages = [self.pool.candidates[at].passage for at in best]
+        values = np.array(list(self.signals.values()))[:, best].T
+        documents = [p.document_id if p.part else "" for p in passages]
+        return Considered([p.id for p in passages], documents, list(self.signals), values)
 
 
-def exact_match(terms: QueryTerms, pool: Pool) -> Scores:
-    """A bonus for holding the query's exact terms, and more for being headed by them.
+def score(
+    source: Source,
+    request: Request,
+    terms: QueryTerms,
+    pool: Pool,
+    weights: Weights | None,
+    history: History | None,
+) -> Scored:
+    """The pool may grow by candidates that links lead to. `history` is None if it is turned off."""
+    scores, spread = blend(request, terms, pool)
+    if weights is None or not request.lexical_weight or not pool.candidates:
+        return Scored(pool, {"blend": scores})
 
-    Encoders cannot tell KLM-4312 from KLM-4313, so it outweighs the dense score where such terms
-    are most of the query.
-    """
-    counts = pool.counts
-    if not terms.exact:
-        return np.zeros(counts.size)
-    rarity = counts.rarity(terms.exact)
-    share = min(1.0, _EXACT_SHARE * rarity.sum() / counts.rarity(terms.query).sum())
-    title, heading, body = (counts.counts(terms.exact) > 0).transpose(1, 0, 2)
-    held, in_title, in_heading = (
-        (found @ rarity / rarity.sum()) ** 2 for found in (title | heading | body, title, heading)
-    )
-    # Of two headings that hold the term, the one that says little else is about it.
-    tightness = [
-        np.minimum(1, len(terms.query) / np.maximum(lengths, 1))
-        for lengths in (counts.title_lengths, counts.heading_lengths)
-    ]
-    headed = np.maximum(in_title * tightness[0] / 2, in_heading * (1 + tightness[1]) / 2)
-    opens_section = np.array([one.passage.text.startswith("#") for one in pool.candidates])
-    headed += in_heading * opens_section / 4
-    return np.asarray(_EXACT_WEIGHT * share * (held + headed))
+    def with_text(passage: Passage) -> Passage | None:
+        is_kept = isinstance(passage, Hit) and passage.text
+        whole = source.get(passage.id) if source.is_local and not is_kept else passage
+        return whole if whole and whole.text and matches(request.filter, whole.metadata) else None
+
+    def finding_at(at: int) -> Finding | None:
+        passage = pool.candidates[at].passage
+        make = partial(Finding.of, passage, pool, pool.counts.sequence(at))
+        return finding_of(passage, request.cache, make)
+
+    trail = Trail.of(history, pool, with_text) if history else Trail()
+    best = list(filter(None, map(finding_at, np.argsort(-scores, kind="stable")[:_BEST].tolist())))
+    linking = [*best, *(one for one, _ in sorted(trail.given, key=lambda given: -given[1]))]
+    mentions = islice((name for finding in linking for name in finding.mentions), _MOST_MENTIONS)
+    known = {candidate.passage.key for candidate in pool.candidates}
+    linked = source.named(request, dict.fromkeys(mentions), known, _LINKED)
+    if linked := [one for one in linked if matches(request.filter, one.passage.metadata)]:
+        pool = Pool([*pool.candidates, *linked], pool.analyzer, pool.corpus)
+        scores, spread = blend(request, terms, pool)
+    behind = (scores.max() - scores) / spread
+    situation = Situation(pool, behind, pool.analyzer.terms(request.query), trail, best)
+    signals = {
+        name: signal(situation) for name, signal in (SIGNALS if history else OF_SEARCH).items()
+    }
+    parts = {"blend": scores} | {
+        name: spread * weights.relative(name) * values for name, values in signals.items()
+    }
+    return Scored(pool, parts, {"blend": -behind} | signals)

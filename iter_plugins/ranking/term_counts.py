@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from iter_plugins.core.mentions import Names
 from iter_plugins.core.term_sequences import HEADER, TITLE_WEIGHT, TermStatistics, term_sequence
 from iter_plugins.core.words import Analyzer, Term
 from iter_plugins.sources.base import Candidate
@@ -23,62 +25,98 @@ class TermCounts:
     def __init__(
         self, candidates: Sequence[Candidate], analyzer: Analyzer, corpus: TermStatistics | None
     ) -> None:
-        self.sequences = [c.terms or term_sequence(c.passage, analyzer) for c in candidates]
+        self._sequences = [c.terms or term_sequence(c.passage, analyzer) for c in candidates]
         self.size, self._corpus = len(candidates), corpus if corpus and corpus.passages else None
-        numbers = np.frombuffer(b"".join(self.sequences), "<u4")
-        self.lengths = np.array([len(one) // 4 - HEADER for one in self.sequences], np.int64)
-        starts = np.cumsum(self.lengths + HEADER) - self.lengths - HEADER
-        self.title_lengths = numbers[starts].astype(np.int64)
-        self.heading_lengths = numbers[starts + 1].astype(np.int64)
-        self.terms = np.delete(numbers, np.concatenate([starts, starts + 1]))
+        numbers = np.frombuffer(b"".join(self._sequences), "<u4")
+        self.lengths = np.array([len(one) // 4 - HEADER for one in self._sequences], np.int64)
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        in_headers = (self.starts + HEADER * np.arange(self.size))[:, None] + np.arange(HEADER)
+        headers = numbers[in_headers]
+        self.title_lengths, self.heading_lengths = headers[:, :2].astype(np.int64).T
+        self.names: Names = headers[:, 2:]
+        self.terms = np.delete(numbers, in_headers.ravel())
         self.owners = np.repeat(np.arange(self.size), self.lengths)
-        self.starts = starts - HEADER * np.arange(self.size)
         self._low_bits = (self.terms & 0xFFFF).astype(np.intp)
         mean = self._corpus.mean_length if self._corpus else self.lengths.sum() / max(self.size, 1)
         self._damping = _damping(self.lengths, mean)
+        self._title_damping = _damping(self.title_lengths + self.heading_lengths, _USUAL_TITLE)
+        self.relative_lengths: Scores = self._damping[:, 0] / _SATURATION
+        """1 for a passage of the mean length, and 0.25 for an empty one."""
+        self._counted: dict[tuple[Term, ...], NDArray[np.int64]] = {}
+
+    def sequence(self, at: int) -> bytes:
+        return self._sequences[at]
+
+    def holding(self, phrase: Sequence[Term]) -> NDArray[np.bool_]:
+        """Which candidates have these terms next to each other, outside their title."""
+        at = np.flatnonzero(self.terms[: max(0, len(self.terms) + 1 - len(phrase))] == phrase[0])
+        for step, term in enumerate(phrase[1:], 1):
+            at = at[self.terms[at + step] == term]
+        owners = self.owners[at]
+        is_inside = owners == self.owners[at + len(phrase) - 1]
+        is_inside &= at - self.starts[owners] >= self.title_lengths[owners]
+        return np.bincount(owners[is_inside], minlength=self.size) > 0
+
+    def pairs_held(self, pairs: Sequence[tuple[Term, Term]]) -> NDArray[np.int64]:
+        """How many of the pairs each candidate has."""
+        at, _ = self._find(list({term for pair in pairs for term in pair}))
+        at = at[:-1][(np.diff(at) == 1) & (np.diff(self.owners[at]) == 0)]
+        firsts, seconds = np.array(pairs, np.uint32).reshape(-1, 2).T
+        found, which = np.nonzero(
+            (self.terms[at, None] == firsts) & (self.terms[at + 1, None] == seconds)
+        )
+        held = np.zeros((self.size, len(pairs)), np.int64)
+        held[self.owners[at[found]], which] = 1
+        return np.asarray(held.sum(1))
 
     def counts(self, terms: Collection[Term]) -> NDArray[np.int64]:
         """By candidate, by place (title, heading, the rest) and by term, which must be distinct."""
-        wanted = np.fromiter(terms, np.uint32, len(terms))
+        if (key := tuple(terms)) not in self._counted:
+            at, columns = self._find(key)
+            owners = self.owners[at]
+            past_title = at - self.starts[owners] - self.title_lengths[owners]
+            places = (past_title >= 0).astype(int) + (past_title >= self.heading_lengths[owners])
+            cells = (owners * 3 + places) * len(key) + columns
+            found = np.bincount(cells, minlength=self.size * 3 * len(key))
+            self._counted[key] = found.reshape(self.size, 3, len(key))
+        return self._counted[key]
+
+    def _find(self, terms: Sequence[Term]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where the terms occur, and which of them each is."""
+        wanted = np.array(terms, np.uint32)
         order, sieve = np.argsort(wanted), np.zeros(2**16, bool)
         sieve[wanted & 0xFFFF] = True
-        at = np.flatnonzero(sieve[self._low_bits])
+        at = np.flatnonzero(sieve.take(self._low_bits))
         columns = order[np.searchsorted(wanted[order], self.terms[at]) % max(len(terms), 1)]
         is_match = wanted[columns] == self.terms[at]
-        at, columns = at[is_match], columns[is_match]
-        owners = self.owners[at]
-        past_title = at - self.starts[owners] - self.title_lengths[owners]
-        places = (past_title >= 0).astype(int) + (past_title >= self.heading_lengths[owners])
-        cells = (owners * 3 + places) * len(terms) + columns
-        return np.bincount(cells, minlength=self.size * 3 * len(terms)).reshape(
-            self.size, 3, len(terms)
-        )
+        return at[is_match], columns[is_match]
 
     def rarity(self, terms: Collection[Term]) -> Scores:
         """BM25's inverse document frequency."""
-        if self._corpus is None:
-            # The candidates all resemble the query, so its words are rarer than they look here.
-            holders = np.count_nonzero(self.counts(terms).sum(1), axis=0)
-            return np.asarray(np.log1p(4 * self.size / (holders + 0.5)))
-        holders = np.fromiter(map(self._corpus.frequency, terms), float, len(terms))
-        return np.asarray(
-            np.log1p(np.maximum(self._corpus.passages - holders + 0.5, 0.5) / (holders + 0.5))
-        )
+        return np.array(self.rarities(terms), float)
+
+    def rarities(self, terms: Collection[Term]) -> list[float]:
+        if self._corpus is not None:
+            return list(map(self._corpus.rarity, terms))
+        # The candidates all resemble the query, so its words are rarer than they look here.
+        holders = np.count_nonzero(self.counts(terms).sum(1), axis=0)
+        return list(np.log1p(4 * self.size / (holders + 0.5)).tolist())
 
     @property
     def highest_rarity(self) -> float:
         """That of a term which no passage holds."""
-        return float(np.log1p(2 * self._corpus.passages + 1 if self._corpus else 8 * self.size))
+        return math.log1p(2 * self._corpus.passages + 1 if self._corpus else 8 * self.size)
 
     def bm25(self, weights: Mapping[Term, float]) -> Scores:
-        counts = self.counts(weights)
+        return np.asarray(self.term_scores(weights) @ list(weights.values()))
+
+    def term_scores(self, terms: Collection[Term]) -> Scores:
+        """What each term adds to each candidate's BM25."""
+        counts = self.counts(terms)
         on_top = counts[:, _TITLE] + counts[:, _HEADING]
         anywhere = on_top + counts[:, _BODY]
-        of_title = _damping(self.title_lengths + self.heading_lengths, _USUAL_TITLE)
-        matches = anywhere / (anywhere + self._damping) + TITLE_WEIGHT * on_top / (
-            on_top + of_title
-        )
-        return np.asarray(matches @ (self.rarity(weights) * list(weights.values())))
+        in_title = TITLE_WEIGHT * on_top / (on_top + self._title_damping)
+        return np.asarray((anywhere / (anywhere + self._damping) + in_title) * self.rarity(terms))
 
 
 def _damping(lengths: NDArray[np.int64], mean: float) -> Scores:

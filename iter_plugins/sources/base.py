@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -122,6 +122,12 @@ class Source:
     def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
         """The passages before and after one that is no piece, such as a thread's messages."""
         return None, None
+
+    def named(
+        self, request: Request, names: Iterable[int], known: Set[PassageKey], limit: int
+    ) -> Sequence[Candidate]:
+        """For our index: further candidates, which go by one of the names."""
+        return ()
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> Collection[Term]:
         """Those of the terms that no passage within the filter holds, if that can be known."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 
 from iter_plugins.core.filters import Filter
-from iter_plugins.core.passages import Passage
+from iter_plugins.core.passages import Passage, PassageKey
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.core.words import Term
@@ -46,6 +46,15 @@ class IndexSource(Source):
     def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
         with self.index.reader.snapshot() as store:
             return store.neighbour(passage_id, -1), store.neighbour(passage_id, +1)
+
+    def named(
+        self, request: Request, names: Iterable[int], known: Set[PassageKey], limit: int
+    ) -> Sequence[Candidate]:
+        vectors = query_vectors(request, self.encoder)
+        found = self.index.reader.named(
+            names, vectors, limit, request.filter, request.withheld, known
+        )
+        return [Candidate(m.passage, m.scores, terms=m.terms) for m in found]
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> Collection[Term]:
         return self.index.reader.lacking(terms, rule)

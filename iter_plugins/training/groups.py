@@ -17,7 +17,16 @@ from iter_plugins.history.records import Search, Turn
 
 GROUPS_VERSION = 1
 TIER_WEIGHTS = {"redundancy": 3.0, "hard": 1.0, "weak": 0.3, "unvisited": 1.0}
-_NOT_STORED = ("text_digest", "original", "part", "leads", "copies", "snippets")
+_NOT_STORED = (
+    "text_digest",
+    "original",
+    "part",
+    "signals",
+    "leads",
+    "copies",
+    "snippets",
+    "considered",
+)
 _FLAG_NAMES = {
     "redundancy": "neg_diversity",
     "hard": "neg_hard",

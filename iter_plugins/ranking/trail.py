@@ -1,0 +1,106 @@
+"""What a run has found so far, in the form that the signals read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, KeysView, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+
+from iter_plugins.core.mentions import MOST_BEARERS, addresses_in, phrases_in, title_terms
+from iter_plugins.core.passages import Passage
+from iter_plugins.core.term_sequences import HEADER, term_sequence
+from iter_plugins.core.words import Analyzer, Term
+from iter_plugins.history.context import History
+from iter_plugins.history.run import RunCache
+from iter_plugins.ranking.pool import Pool
+
+_TURNS, _HITS, _FADING = 6, 3, 0.85
+"""Only the best hits of the latest turns count, and an older turn counts less."""
+_MOST_TERMS, _MOST_CHARS = 400, 3_000
+_REASONING_WORDS = 80
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A passage, as far as it can lead to others."""
+
+    passage: Passage
+    analyzer: Analyzer
+    terms: list[Term]
+    title: list[Term]
+    """Empty if many passages share it."""
+    mentions: KeysView[int]
+    """Names other than its own, hyperlinks first."""
+
+    @classmethod
+    def of(cls, passage: Passage, pool: Pool, sequence: bytes | None = None) -> Self:
+        analyzer, corpus = pool.analyzer, pool.corpus
+        numbers = np.frombuffer(sequence or term_sequence(passage, analyzer), "<u4")
+        terms, own = numbers[HEADER : HEADER + _MOST_TERMS], numbers[2:HEADER].tolist()
+        names = np.concatenate([addresses_in(passage), phrases_in(terms[numbers[0] :])])
+        mentions = dict.fromkeys((corpus.known(names) if corpus else names).tolist())
+        for name in own:
+            mentions.pop(name, None)
+        is_shared = corpus and corpus.bearers(own[0]) > MOST_BEARERS
+        title = [] if is_shared else title_terms(passage, analyzer)
+        return cls(passage, analyzer, terms.tolist(), title, mentions.keys())
+
+    @cached_property
+    def codes(self) -> list[Term]:
+        return self.analyzer.codes(self.passage.text[:_MOST_CHARS])
+
+
+def finding_of(
+    passage: Passage, cache: RunCache, make: Callable[[], Finding | None]
+) -> Finding | None:
+    """Made once for each run."""
+    if (slot := ("finding", passage.key)) not in cache:
+        cache[slot] = make()
+    finding: Finding | None = cache[slot]
+    return finding
+
+
+@dataclass
+class Trail:
+    """Newest first."""
+
+    given: list[tuple[Finding, float]] = field(default_factory=list)
+    """Each with how much it counts: an opened passage or a latest first hit counts 1."""
+    leading: list[Finding] = field(default_factory=list)
+    """First hits and opened passages."""
+    queries: list[list[Term]] = field(default_factory=list)
+    reasoning: list[Term] = field(default_factory=list)
+    question: Set[Term] = frozenset()
+    question_mentions: Set[int] = frozenset()
+
+    @classmethod
+    def of(cls, history: History, pool: Pool, lookup: Callable[[Passage], Passage | None]) -> Self:
+        """`lookup` gives a passage back with its text, which a resumed run has not kept."""
+        analyzer = pool.analyzer
+        words = history.reasoning[-20 * _REASONING_WORDS :].split()[-_REASONING_WORDS:]
+        trail = cls(reasoning=analyzer.terms(" ".join(words)))
+
+        if "question names" not in history.cache:
+            terms = analyzer.terms(history.question)
+            history.cache["question names"] = set(terms), set(phrases_in(terms).tolist())
+        trail.question, trail.question_mentions = history.cache["question names"]
+
+        def made(passage: Passage) -> Finding | None:
+            whole = lookup(passage)
+            return Finding.of(whole, pool) if whole else None
+
+        def note(passages: Sequence[Passage], weight: float) -> None:
+            for rank, passage in enumerate(passages[:_HITS], 1):
+                if finding := finding_of(passage, history.cache, partial(made, passage)):
+                    trail.given.append((finding, weight / rank))
+                    trail.leading += [finding] * (rank == 1)
+
+        for age, turn in enumerate(reversed(history.turns[-_TURNS:])):
+            note(turn.visits, _FADING**age)
+            for search in turn.searches[-_HITS:]:
+                trail.queries.append(analyzer.terms(search.query))
+                note(search.hits, _FADING**age)
+        return trail

@@ -1,0 +1,72 @@
+"""The ranker's weights, and the small JSON file that holds them."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from iter_plugins.core.errors import InputError, StorageError
+
+WEIGHTS_VERSION = 1
+SHIPPED = Path(__file__).with_name("weights.json")
+LEARNT_FILE = "ranker.json"
+"""In an index's folder: the weights that `learn` has adopted."""
+RankerChoice = str | os.PathLike[str]
+
+
+class Weights(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    version: int = WEIGHTS_VERSION
+    weights: dict[str, float]
+    """By signal. One that is missing counts 0."""
+    previous: Weights | None = None
+    """What a rollback returns to."""
+
+    @model_validator(mode="after")
+    def _has_a_blend(self) -> Self:
+        if self.version <= WEIGHTS_VERSION and not self.weights.get("blend", 0) > 0:
+            raise ValueError('the weight of "blend" must be above 0')
+        return self
+
+    def relative(self, signal: str) -> float:
+        return self.weights.get(signal, 0) / self.weights["blend"]
+
+    @classmethod
+    def read(cls, path: Path) -> Weights:
+        try:
+            found = cls.model_validate_json(path.read_text("utf-8-sig"))
+        except (OSError, UnicodeDecodeError, ValidationError) as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise InputError(
+                f'Cannot read the ranker {path}: {cause}. Give "auto", "blend", or a file that '
+                "`iter-plugins learn --ranker` wrote."
+            ) from None
+        if found.version > WEIGHTS_VERSION:
+            raise StorageError(f"{path} was written by a newer release. Upgrade iter-plugins.")
+        return found
+
+    def write(self, path: Path) -> None:
+        unfinished = path.with_name(f"{path.name}.new")
+        unfinished.write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n")
+        unfinished.replace(path)
+
+
+@cache
+def shipped() -> Weights:
+    return Weights.read(SHIPPED)
+
+
+def weights_for(ranker: RankerChoice, index_folder: Path | None) -> Weights | None:
+    """None for the blend alone."""
+    if not isinstance(ranker, str | os.PathLike):
+        raise InputError(f'ranker takes "auto", "blend" or the path of a file, not {ranker!r}.')
+    if ranker != "auto":
+        return None if ranker == "blend" else Weights.read(Path(ranker).expanduser())
+    if index_folder and (index_folder / LEARNT_FILE).exists():
+        return Weights.read(index_folder / LEARNT_FILE)
+    return shipped()
