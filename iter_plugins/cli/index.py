@@ -37,12 +37,13 @@ def index(
     section_words: Annotated[int | None, Option(help="The most words in a section.")] = None,
     language: Annotated[str | None, Option(help="BM25's stemmer, for a new index.")] = None,
     device: options.Device = None,
+    threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Add files to an index. Only new and changed text is encoded."""
     encoder = EmbeddingServer(model, base_url) if base_url else model
     with open_or_create(
-        out, encoder, device=device, structure=structure, language=language
+        out, encoder, device=device, structure=structure, language=language, threads=threads
     ) as opened:
         changes = asdict(
             add_with_progress(

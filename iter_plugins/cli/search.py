@@ -17,7 +17,7 @@ from iter_plugins.ranking.snippets import snippet
 from iter_plugins.searcher import Searcher
 from iter_plugins.tools.citations import citation
 
-_HIT_FIELDS = ("id", "title", "text", "metadata", "score")
+_HIT_FIELDS = ("id", "title", "text", "metadata", "score", "signals")
 
 
 def search(
@@ -32,8 +32,10 @@ def search(
     query_format: options.QueryFormat = None,
     log: Annotated[Path | None, Option(help="Append the run to this log.")] = None,
     query_model: options.QueryModel = None,
+    ranker: options.Ranker = None,
     reranker: options.Reranker = None,
     device: options.Device = None,
+    model: options.ModelFolder = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Search an index. Each query knows what the ones before it returned."""
@@ -45,9 +47,12 @@ def search(
         lexical_weight=lexical_weight,
         query_format=query_format,
         query_model=query_model,
+        ranker=ranker,
         reranker=reranker,
     )
-    searcher = Searcher(Index.open(index, device=device), k, filter=rule, log=log, **settings)
+    searcher = Searcher(
+        Index.open(index, device=device, model=model), k, filter=rule, log=log, **settings
+    )
     with searcher.session(question) as session:
         results = [(query, session.search(query)) for query in queries]
     if as_json:
