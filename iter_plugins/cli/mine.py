@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -20,6 +20,9 @@ from iter_plugins.runs.run_files import read_trajectories
 from iter_plugins.training import judges
 from iter_plugins.training.groups import as_flagembedding, group_of, write_lines
 from iter_plugins.training.mining import RECIPES, Miner
+
+if TYPE_CHECKING:
+    from iter_plugins.evaluation.verdicts import Verdicts
 
 Runs = Annotated[list[Path], Argument(help="Logs, run files, or folders of them.")]
 Recipe = Annotated[str, Option(help=", ".join(RECIPES))]
@@ -102,6 +105,10 @@ def make_judge(
         return judges.evidence_judge(labels)
     if not model:
         raise InputError("--judge model needs --judge-model, and --base-url unless it is OpenAI's.")
+    return judges.model_judge(verdicts(model, url, cache, concurrency).ask)
+
+
+def verdicts(model: str, url: str | None, cache: Path, concurrency: int = 8) -> Verdicts:
     with needs_extra("openai"):
         from iter_plugins.evaluation.verdicts import Verdicts
-    return judges.model_judge(Verdicts(model, cache, url, concurrency=concurrency).ask)
+    return Verdicts(model, cache, url, concurrency=concurrency)

@@ -7,17 +7,32 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from iter_plugins.cli import options
+from iter_plugins.cli import mine, options
 from iter_plugins.cli.index import add_with_progress
-from iter_plugins.cli.output import progress, say, say_json, say_table
+from iter_plugins.cli.output import progress, read_reporting, say, say_json, say_table
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.names import DATABASE
 from iter_plugins.evaluation import replay as replaying
+from iter_plugins.evaluation.usefulness import cited_in_answer, facts_of
 from iter_plugins.index.index import open_or_create
-from iter_plugins.runs.recorded import read_runs
+from iter_plugins.runs.questions import normalised
+from iter_plugins.runs.recorded import RecordedRun, read_runs
 from iter_plugins.searcher import Searcher
+
+_FROM_LOG = (
+    "Evidence here is what the agent opened or cited. It could only do that with what the log's "
+    "own retriever showed it, so that setting is favoured: another's finds count for nothing."
+)
+_JUDGED = (
+    "Evidence here is what the judge accepted of all that any setting returned. The queries are "
+    "still those that the agent wrote after the results of the log's own retriever."
+)
 
 
 def replay(
-    folder: Annotated[Path, Argument(help="Holds corpus.jsonl, and the runs as SPLIT.jsonl.")],
+    folder: Annotated[
+        Path, Argument(help="Holds corpus.jsonl and SPLIT.jsonl. Or a log of yours.")
+    ],
     split: Annotated[str, Option(help="Which runs to replay.")] = "test",
     index: Annotated[Path | None, Option(help="Keep the index here for the next time.")] = None,
     model: options.Model = "auto",
@@ -30,23 +45,34 @@ def replay(
     parts: Annotated[bool, Option(help="Also replay each part alone.")] = True,
     sections: Annotated[bool, Option("--sections", help="Split the corpus's records.")] = False,
     log: Annotated[Path | None, Option(help="Log runs of a simulated reader instead.")] = None,
+    ranker: options.Ranker = None,
     reranker: options.Reranker = None,
+    judge_model: options.JudgeModel = None,
+    base_url: options.BaseUrl = None,
+    judge_cache: mine.JudgeCache = mine.CACHE,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Replay recorded searches, and show what each part of the retriever adds."""
-    runs = read_runs(folder / f"{split}.jsonl")
+    judge = mine.verdicts(judge_model, base_url, judge_cache).ask if judge_model else None
+    if is_log := folder.is_file():
+        if index is None or not (index / DATABASE).exists():
+            raise InputError("To replay a log, give the index that it searched with --index.")
+        runs = _logged_runs(folder, needs_useful=judge is None)
+    else:
+        runs = read_runs(folder / f"{split}.jsonl")
     settings = options.given(
         repeats=repeats,
         context_weight=context_weight,
         lexical_weight=lexical_weight,
         query_format=query_format,
         query_model=query_model,
+        ranker=ranker,
         reranker=reranker,
     )
     with open_or_create(index, model, device=device) as opened:
         Searcher(opened, k, **settings)  # refuse a bad option before the corpus is encoded
-        if not len(opened) or (folder / "corpus.jsonl").exists():
+        if (not is_log and not len(opened)) or (folder / "corpus.jsonl").exists():
             add_with_progress(opened, [folder / "corpus.jsonl"], split=sections or None)
     if log:
         searcher = Searcher(opened, k, log=log, **settings)
@@ -58,16 +84,43 @@ def replay(
         say_json({"runs": len(runs), "log": str(log)}) if as_json else say(summary)
         return
     with progress("Replaying", len(runs)) as advance:
-        rows = replaying.replay(opened, runs, k, settings, advance, with_parts=parts)
+        rows = replaying.replay(opened, runs, k, settings, advance, parts, judge)
+    note = _JUDGED if judge else _FROM_LOG if is_log else ""
     if as_json:
-        say_json({"runs": len(runs), "k": k, "model": opened.model, "settings": rows})
+        say_json({"runs": len(runs), "k": k, "model": opened.model, "settings": rows, "note": note})
         return
     say(f"{len(runs)} runs at k={k} with {opened.model}. 95% intervals, bootstrapped by group.\n")
     say_table(
-        ["Retriever", "Evidence recall", "Gain over plain", "Repeats"],
-        [(r.setting, f"{r.recall:.3f}", f"{r.gain:+.3f}", f"{r.repeats:.0%}") for r in rows],
+        ["Retriever", "Evidence recall", "Gain over plain", "Repeats", "Earliness"],
+        [
+            (
+                r.setting,
+                f"{r.recall:.3f}",
+                f"{r.gain:+.3f}",
+                f"{r.repeats:.0%}",
+                f"{r.earliness:.3f}",
+            )
+            for r in rows
+        ],
     )
     say(
         f"\nThe search tool listed {rows[-1].listed:.3f} of the evidence, leads included, in "
         f"{rows[-1].characters:,.0f} characters a search."
+    )
+    if note:
+        say(note)
+
+
+def _logged_runs(log: Path, *, needs_useful: bool) -> list[RecordedRun]:
+    runs = [
+        RecordedRun.of(
+            run, facts_of(run, run.visits + cited_in_answer(run)), normalised(run.question)
+        )
+        for run in read_reporting([log], [])
+    ]
+    if runs := [run for run in runs if run.searches and (run.evidence or not needs_useful)]:
+        return runs
+    raise InputError(
+        f"No run of {log} searched and then opened or cited a passage. Give --judge-model, to have "
+        "a model say what is useful."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,8 +14,9 @@ from iter_plugins.cli import mine, options
 from iter_plugins.cli.output import read_reporting, say, say_json
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.index.index import Index
+from iter_plugins.ranking.weights import LEARNT_FILE
 from iter_plugins.runs.questions import Labels, read_questions
-from iter_plugins.training import flywheel
+from iter_plugins.training import flywheel, ranker_flywheel
 from iter_plugins.training.groups import read_groups
 from iter_plugins.training.mining import Miner
 from iter_plugins.training.settings import settings_of
@@ -75,9 +77,13 @@ def train(
 
 
 def learn(
-    index: Annotated[Path, Option(help="The index whose query encoder should learn.")],
+    index: Annotated[Path | None, Option(help="The index that should learn.")] = None,
     runs: Annotated[list[Path] | None, Argument(help="Logs, run files or folders.")] = None,
     rollback: Annotated[bool, Option("--rollback", help="Undo the last adoption.")] = False,
+    ranker: Annotated[bool, Option("--ranker", help="Fit the ranker, not the encoder.")] = False,
+    out: Annotated[
+        Path | None, Option(help="With --ranker: the file, for a wrapped store.")
+    ] = None,
     recipe: mine.Recipe = "iter",
     judge: mine.Judge = "all",
     questions: mine.Questions = None,
@@ -99,9 +105,16 @@ def learn(
     ] = flywheel.MIN_QUESTIONS,
     as_json: options.AsJson = False,
 ) -> None:
-    """Mine logs, train, and adopt the new query model if it is better on held-out runs."""
-    opened = Index.open(index)
-    if rollback:
+    """Train the query encoder or fit the ranker from logs, and adopt it if it is better."""
+    if (out and not ranker) or not (index or out):
+        raise InputError("Give --index or, to fit a wrapped store's ranker, --ranker --out FILE.")
+    opened = Index.open(index) if index else None
+    weights = out or Path(index or "", LEARNT_FILE)
+    if rollback and ranker:
+        ranker_flywheel.roll_back(weights, is_in_index=out is None)
+        say_json({"model": str(weights)}) if as_json else say("The earlier weights are back.")
+        return
+    if rollback and opened is not None:
         model = str(flywheel.roll_back(opened) or opened.model)
         say_json({"model": model}) if as_json else say(f"New searchers now use {model}.")
         return
@@ -117,12 +130,16 @@ def learn(
         batch_size=batch_size,
         most_uses=most_uses,
     )
-    miner = Miner(chosen, recipe, opened.get, labels, only_correct)
+    miner = Miner(chosen, recipe, labels=labels, only_correct=only_correct)
+    if opened is not None:
+        miner.lookup = opened.get
     problems: list[str] = []
-    with needs_extra("train"), redirect_stdout(sys.stderr):
-        outcome = flywheel.learn(
-            opened, lambda: read_reporting(runs, problems), miner, settings, k, min_questions
-        )
+    read = partial(read_reporting, runs, problems)
+    if ranker or opened is None:
+        outcome = ranker_flywheel.learn(weights, read(), miner, opened, k, min_questions)
+    else:
+        with needs_extra("train"), redirect_stdout(sys.stderr):
+            outcome = flywheel.learn(opened, read, miner, settings, k, min_questions)
     if as_json:
         say_json(outcome)
         return
@@ -131,6 +148,8 @@ def learn(
         f"{outcome.current:.3f} now, {outcome.trained:.3f} trained, gain {outcome.gain:+.3f}."
     )
     if outcome.adopted:
-        say(f"Adopted {outcome.model} for new searchers. Undo with --rollback.")
+        use = f'Pass ranker="{out}".' if out else "New searchers use it."
+        say(f"Adopted {outcome.model}. {use} Undo with --rollback{' --ranker' * ranker}.")
     else:
-        say(f"Not adopted, as the interval is not above zero. It is kept in {outcome.model}.")
+        kept = "" if ranker else f" It is kept in {outcome.model}."
+        say(f"Not adopted, as the interval is not above zero.{kept}")

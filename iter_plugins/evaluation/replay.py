@@ -8,8 +8,11 @@ from statistics import fmean
 from typing import Any
 
 from iter_plugins.core.blocking import run_blocking
+from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import Hit
 from iter_plugins.core.profile import CONTEXT_WEIGHT, LEXICAL_WEIGHT
+from iter_plugins.evaluation.scores import Ask
+from iter_plugins.evaluation.usefulness import judged_facts
 from iter_plugins.index.index import Index
 from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, names_of
 from iter_plugins.runs.recorded import RecordedRun
@@ -26,6 +29,8 @@ class Row:
     gain: Estimate
     """In recall, over the first row, on the same runs."""
     repeats: Estimate
+    earliness: Estimate
+    """The mean of 1/n, for a fact that search n brought first. A missed one counts 0."""
     listed: Estimate | None = None
     """The share of the evidence that the search tool showed, or named as a lead or a copy."""
     characters: float | None = None
@@ -88,15 +93,24 @@ def score(
                 mean_by_group(recalls, groups),
                 mean_by_group(gains, groups),
                 mean_by_group(repeats, groups, totals),
+                mean_by_group(list(map(_earliness, runs, played)), groups),
             )
         )
     return rows
 
 
+def _earliness(run: RecordedRun, found: list[list[Hit]]) -> float:
+    returned = [set(names_of(hits)) for hits in found]
+    return fmean(
+        next((1 / n for n, ids in enumerate(returned, 1) if not ids.isdisjoint(fact)), 0)
+        for fact in run.evidence
+    )
+
+
 def without_history(index: Index) -> dict[str, Any]:
     """The options that leave plain dense search."""
     off = {"repeats": "show", "context_weight": 0, "lexical_weight": 0}
-    return off | {"query_format": "subquery", "query_model": index.model}
+    return off | {"query_format": "subquery", "query_model": index.model, "ranker": "blend"}
 
 
 def replay(
@@ -106,8 +120,12 @@ def replay(
     options: Mapping[str, Any] | None = None,
     advance: Callable[[], object] = lambda: None,
     with_parts: bool = True,
+    judge: Ask | None = None,
 ) -> list[Row]:
-    """Plain dense search, each part alone, and the default with `options` applied."""
+    """Plain dense search, each part alone, and the default with `options` applied.
+
+    With a judge, the evidence is what it accepts of all that the settings returned.
+    """
     options = dict(options or {})
     default = Searcher(index, k, **options)
     profile = default.pipeline.profile
@@ -121,6 +139,9 @@ def replay(
         "+ history (both)": hidden | question,
         "+ lexical, no history": {"lexical_weight": profile.lexical_weight or LEXICAL_WEIGHT},
     }
+    lexical = parts["+ lexical, no history"]
+    parts["blend (all three)"] = hidden | question | lexical
+    parts["ranker, no history"] = lexical | {"ranker": options.get("ranker", "auto")}
     if profile.query_format != "subquery" or "query_model" in options:
         trained = {"query_format": profile.query_format, "query_model": options.get("query_model")}
         parts["+ history text or trained model"] = trained
@@ -134,9 +155,14 @@ def replay(
         for name, searcher in searchers.items():
             results[name].append(hits_of(searcher, run))
         hits, texts = play_with_tool(default, run)
-        listed.append(evidence_recall(run.evidence, names_of(hits)))
+        listed.append(names_of(hits))
         sizes += map(len, texts)
         advance()
-    *rows, last = score(runs, results)
-    of_tool = mean_by_group(listed, [run.group for run in runs])
+    facts = judged_facts(runs, results, judge) if judge else [run.evidence for run in runs]
+    if not (kept := [n for n, evidence in enumerate(facts) if evidence]):
+        raise InputError("The judge found no useful passage. Check its model and its replies.")
+    runs = [runs[n].model_copy(update={"evidence": facts[n]}) for n in kept]
+    *rows, last = score(runs, {name: [found[n] for n in kept] for name, found in results.items()})
+    shares = [evidence_recall(facts[n], listed[n]) for n in kept]
+    of_tool = mean_by_group(shares, [run.group for run in runs])
     return [*rows, replace(last, listed=of_tool, characters=fmean(sizes))]

@@ -25,9 +25,14 @@ async function unpack(number) {
   return (await new Response(stream).json())[number % data.size];
 }
 
-function hitItem([id, label, repeated, opened, snippet]) {
+function hitItem([id, label, repeated, opened, snippet, signals]) {
   const marks = [mark(repeated ? "repeated" : "new"), opened ? mark("opened") : ""];
   const item = element("li", "", ...marks, label || id, element("div", "snippet", snippet));
+  const parts = Object.entries(signals).sort((one, other) => other[1] - one[1]);
+  if (parts.length > 1) {
+    const lines = parts.map(([name, part]) => `${part.toFixed(3)} ${name.replaceAll("_", " ")}`);
+    item.append(folded("Score by signal", lines.join("\n")));
+  }
   return Object.assign(item, { title: id });
 }
 

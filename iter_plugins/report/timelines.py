@@ -62,6 +62,7 @@ def _steps(run: Run) -> Iterator[dict[str, Any]]:
                     repeated,
                     hit.id in opened,
                     text[:_SNIPPET_CHARS],
+                    hit.signals,
                 ]
                 for hit, repeated, text in zip(search.hits, next(marks), shown, strict=False)
             ]

@@ -18,6 +18,7 @@ from iter_plugins.history.records import Search, Turn
 from iter_plugins.history.run import Run
 from iter_plugins.history.transcript import queries_in
 from iter_plugins.runs.log import read_log
+from iter_plugins.runs.recorded import holds_recorded_runs, read_runs
 
 RUN_FILE_VERSION = 1
 RUN_SUFFIXES = (".json", ".jsonl", ".jsonl.gz")
@@ -34,6 +35,9 @@ def read_trajectories(paths: Sequence[Path], on_problem: OnProblem = refuse) -> 
             raise InputError(f"{path} does not exist. Give a log, a run file or a folder of them.")
         found = sorted(p for p in path.rglob("*") if p.name.endswith(RUN_SUFFIXES))
         for file in found if path.is_dir() else [path]:
+            if file == path and file.suffix != ".json" and holds_recorded_runs(file):
+                yield from (run.as_run() for run in read_runs(file))
+                continue
             if file.suffix != ".json":
                 yield from read_log(file, on_problem)
                 continue

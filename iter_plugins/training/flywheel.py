@@ -15,16 +15,17 @@ from iter_plugins.core.passages import digest
 from iter_plugins.history.context import History, Seen
 from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
-from iter_plugins.runs.metrics import evidence_recall
-from iter_plugins.runs.questions import normalised
+from iter_plugins.runs.metrics import evidence_recall, names_of
+from iter_plugins.runs.questions import Labels, normalised
 from iter_plugins.runs.statistics import Estimate, mean_by_group
 from iter_plugins.searcher import Searcher
 from iter_plugins.training.groups import group_of
+from iter_plugins.training.judges import every_visit
 from iter_plugins.training.mining import JudgedVisit, Miner
 from iter_plugins.training.settings import Settings
 
 MIN_QUESTIONS = 30
-_HELD_OUT_ONE_IN = 5
+FOLDS = 5
 _RANKS_COUNTED = 100
 Measure = Callable[[Searcher], float]
 
@@ -40,6 +41,16 @@ class Comparison:
     adopted: bool
 
 
+def group_of_run(run: Run, labels: Labels) -> str:
+    question = labels.of(run)
+    return (question and question.group) or normalised(run.question)
+
+
+def fold_of(group: str) -> int:
+    """By a hash, so that no later round trains on a question that an earlier one held out."""
+    return int(digest(group), 16) % FOLDS
+
+
 def learn(
     index: Index,
     runs: Callable[[], Iterable[Run]],
@@ -52,12 +63,10 @@ def learn(
     from iter_plugins.training.trainer import train
 
     def group(run: Run) -> str:
-        question = miner.labels.of(run)
-        return (question and question.group) or normalised(run.question)
+        return group_of_run(run, miner.labels)
 
     def is_held_out(run: Run) -> bool:
-        # By a hash, so that no later round trains on a question that an earlier one held out.
-        return int(digest(group(run)), 16) % _HELD_OUT_ONE_IN == 0
+        return fold_of(group(run)) == 0
 
     held_out = list(miner.judged(filter(is_held_out, runs())))
     name = "evidence recall"
@@ -72,9 +81,12 @@ def learn(
         measures = [(group(run), _reciprocal_rank(run, found)) for run, found in useful if found]
     groups = [key for key, _ in measures]
     if len(set(groups)) < min_questions:
+        remedy = f"One question in {FOLDS} is held out: log more runs."
+        if miner.found["runs"] and not miner.found["visits"] and miner.judge is every_visit:
+            remedy = "The runs have no visits: give --judge model or --judge evidence, or --ranker."
         raise InputError(
             f"Only {len(set(groups))} held-out questions have a useful passage, and a comparison "
-            f"needs {min_questions}. One question in {_HELD_OUT_ONE_IN} is held out: log more runs."
+            f"needs {min_questions}. {remedy}"
         )
     folder = index.path / "models" / f"{date.today()}-{uuid.uuid4().hex[:6]}"
     records = miner.records(run for run in runs() if not is_held_out(run))
@@ -108,7 +120,7 @@ def _recall(run: Run, evidence: list[list[str]], k: int) -> Measure:
                 for turn in run.turns
                 for search in turn.searches
             ]
-        return evidence_recall(evidence, (hit.id for result in results for hit in result.hits))
+        return evidence_recall(evidence, names_of(hit for result in results for hit in result.hits))
 
     return measure
 
