@@ -48,6 +48,12 @@ def recall(name, weights):
     )
 
 
+def fitted_on(names):
+    """Real agents' searches count twice: they are what the ranker is for."""
+    twice = [examples["agents"]] if "agents" in names else []
+    return fit([*(examples[name] for name in names), *twice], START, STIFFNESS)
+
+
 searchers = {name: searcher_for(name) for name in SETS}
 examples = {
     name: [
@@ -56,12 +62,12 @@ examples = {
     ]
     for name, searcher in searchers.items()
 }
-print(weights := fit(list(examples.values()), START, STIFFNESS), flush=True)
+print(weights := fitted_on(SETS), flush=True)
 if arguments.write:
     Weights(weights=weights).write(SHIPPED)
     raise SystemExit
 for name in SETS:
-    others = fit([of_set for other, of_set in examples.items() if other != name], START, STIFFNESS)
+    others = fitted_on([other for other in SETS if other != name])
     print(f"{name}, fitted on the other two: {recall(name, others):.3f}", flush=True)
 for signal in ["nothing", *SIGNALS]:
     figures = (f"{recall(name, shipped().weights | {signal: 0}):.3f}" for name in SETS)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import InputError, check_count
@@ -23,6 +23,7 @@ from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
+from iter_plugins.options import SearchOptions
 from iter_plugins.ranking.access import Access
 from iter_plugins.ranking.lookup import passages_under
 from iter_plugins.ranking.pipeline import Pipeline
@@ -31,7 +32,9 @@ from iter_plugins.ranking.weights import RankerChoice, weights_for
 from iter_plugins.runs.log import LogWriter
 from iter_plugins.session import Session, read_dump
 from iter_plugins.sources.base import Source
+from iter_plugins.sources.functions import FunctionStore
 from iter_plugins.sources.index import IndexSource
+from iter_plugins.sources.store import StoreSource
 
 if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder
@@ -45,7 +48,7 @@ class Searcher:
     Options left at None come from the model's profile.
 
     Args:
-        index: An `Index`, or a `Source` of your own.
+        index: An `Index`, a `Source` of your own, or a search function as for `wrap`.
         k: Hits per search.
         repeats: "hide" withholds passages that the run was given, "hide-read" only those that it
             opened, "show" none.
@@ -68,7 +71,7 @@ class Searcher:
 
     def __init__(
         self,
-        index: Index | Source,
+        index: Index | Source | Callable[..., Any],
         k: int = 10,
         *,
         repeats: Repeats | None = None,
@@ -108,6 +111,33 @@ class Searcher:
             from iter_plugins.encoders.reranker import Reranker
 
             self.pipeline = replace(self.pipeline, reranker=Reranker(reranker))
+
+    @classmethod
+    def wrap(
+        cls,
+        function: Callable[..., Any],
+        *,
+        search_kwargs: Mapping[str, Any] | None = None,
+        max_fetch: int = MAX_K,
+        k: int | None = None,
+        metered: bool = True,
+        filter: FilterSpec = None,
+        **options: Unpack[SearchOptions],
+    ) -> Self:
+        """Add history to a search function, sync or async, such as a web search.
+
+        It takes the query first, and returns documents, strings, or dicts with a URL and content.
+
+        Args:
+            search_kwargs: Passed to it on every search.
+            max_fetch: The most results that it is ever asked for.
+            k: By default, its own `max_results`, `k` or the like.
+            metered: False if results cost nothing, so that many more than k may be asked for.
+        """
+        if not callable(function):
+            raise InputError(f"wrap takes a search function, not {type(function).__name__}.")
+        source = StoreSource(FunctionStore(function, search_kwargs or {}), max_fetch, metered)
+        return cls(source, source.own_k if k is None else k, filter=filter, **options)
 
     def with_filter(self, filter: FilterSpec) -> Self:
         """A cheap copy that holds a further filter itself, in any thread, task or framework."""
@@ -195,6 +225,8 @@ def runs_started() -> Iterator[list[Run]]:
 def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Source:
     if isinstance(index, Index):
         return IndexSource(index, query_model)
+    if callable(index):
+        index = StoreSource(FunctionStore(index, {}))
     if not isinstance(index, Source):
         raise InputError(
             f"Expected an Index or a Source, not {type(index).__name__}. Open an index with "

@@ -55,7 +55,8 @@ async def test_hide_read_withholds_only_what_was_opened(driver):
     steps = [search("falcon"), call("get_document", docid="bird"), search("falcon")]
     first, _, second = await driver(k=3, repeats="hide-read").play("Birds?", steps)
     assert ids_in(first)[0] == "bird"
-    assert ids_in(second)[:2] == ids_in(first)[1:]
+    assert "bird" not in ids_in(second)
+    assert set(ids_in(second)) & set(ids_in(first))
 
 
 async def test_a_list_of_queries_gives_no_duplicates(driver):

@@ -143,7 +143,7 @@ def test_bad_calls_are_answered_in_words(index):
 def test_when_nothing_is_new_a_retriever_returns_what_it_withheld(index):
     tools = [create_retriever_tool(IterRetriever(index, k=24), "search", "Search.")]
     first, second = outputs(run(TWICE, tools))
-    assert first == second != ""
+    assert sorted(first.split("\n\n")) == sorted(second.split("\n\n")) != [""]
 
 
 def test_parallel_searches_share_the_history_before_them(index):

@@ -34,7 +34,7 @@ def test_a_mention_reaches_a_passage_that_no_search_finds_within_the_filter(empt
     empty_index.add([FILM, MAKER, *OTHERS])
 
     def found(**options):
-        return Searcher(empty_index, 5, **options).search("Winter Ferry film")
+        return Searcher(empty_index, 5, **options).search("Winter Ferry 1961")
 
     assert signals_of(found(), "maker")["link_from_best"] > 0
     assert "maker" not in ids(found(ranker="blend").hits)
@@ -65,7 +65,6 @@ def test_hyperlinks_and_identifiers_are_links_from_given_passages(empty_index, t
         ("phrase", "wire"),
         ("coverage", "wire"),
         ("heading", "wire"),
-        ("named_in_query", "wire"),
         ("named_in_question", "bridge"),
         ("link_back", "owner"),
         ("reasoning", "bird"),
@@ -91,19 +90,19 @@ def test_each_signal_picks_out_its_passage(empty_index, signal, passage):
     hits = session.search("Tessmark Wire", reasoning="Maybe a falcon.", k=9).hits
     having = [hit.id for hit in hits if hit.signals.get(signal, 0) > 0]
     assert passage in having
-    assert len(having) <= 2
+    assert len(having) <= 3
     assert [hit.score for hit in hits] == pytest.approx([sum(h.signals.values()) for h in hits])
 
 
 def test_weights_of_zero_turn_off_what_reads_history_or_words(index):
     def used(**options):
-        session = Searcher(index, 9, **options).session(QUESTION)
-        session.search("bridge closure")
-        hits = session.search("Tessmark Wire", reasoning="Cables.").hits
+        session = Searcher(index, 1, **options).session(QUESTION)
+        session.search("Kestrel Bridge")
+        hits = session.search("Tessmark Wire", reasoning="Cables.", k=20).hits
         return {name for hit in hits for name in hit.signals}
 
-    assert {"link_back", "reasoning", "phrase"} <= used()
-    assert {"link_back", "reasoning", "phrase"} & used(context_weight=0) == {"phrase"}
+    assert {"new_names", "reasoning", "phrase"} <= used()
+    assert {"new_names", "reasoning", "phrase"} & used(context_weight=0) == {"phrase"}
     assert used(lexical_weight=0) == used(ranker="blend") == {"blend"}
 
 

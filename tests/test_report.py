@@ -74,7 +74,7 @@ def test_two_logs_stand_side_by_side_and_their_text_stays_text(cli, index, tmp_p
     assert [tag["src"][:5] for tag in page.select("[src]")] == ["data:"] * 6
     assert not page.select("[href]")
     first, second = (step for step in plain["steps"] if step["kind"] == "search")
-    assert [hit[2:] for hit in first["hits"]] == [[False, True], [False, False]]
+    assert [hit[2:4] for hit in first["hits"]] == [[False, True], [False, False]]
     assert [hit[2] for hit in second["hits"]] == [True, True]
     assert second["encoded"] == MARKUP
 

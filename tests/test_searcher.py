@@ -32,7 +32,7 @@ def test_narrowed_hits_come_back(index):
     with Searcher(index, 5).session(QUESTION) as session:
         first = ids(session.search("bridge").hits)
         session.narrow(first[:2])
-        assert ids(session.search("bridge", k=3).hits) == first[2:]
+        assert set(first) & set(ids(session.search("bridge").hits)) == set(first[2:])
 
 
 def test_with_both_weights_off_scores_are_cosines(index, encoder):

@@ -111,7 +111,7 @@ def test_the_reranker_orders_unseen_candidates(index, wrapped):
     def make(**options):
         if wrapped:
             return IterRetriever.wrap(langchain_store(), **options)
-        return IterRetriever(index, **options)
+        return IterRetriever(index, ranker="blend", **options)
 
     query = "what was wrong with the cables"
     candidates = make(k=13).session(QUESTION).search(query).hits

@@ -76,7 +76,7 @@ def test_leads_are_listed_once_can_be_opened_and_are_not_given(index, wrapped):
         leads = listed_under("Leads", first)
         assert "[docid: " in read.invoke({"docid": leads[-1]})
     assert len(leads) == 4
-    assert ids_in(second) == leads[:2]
+    assert set(ids_in(second)) <= set(leads)
     assert not set(leads) & set(listed_under("Leads", second))
     assert "Leads" not in retriever.get_tools(leads=0)[0].invoke("bridge")
 

@@ -54,6 +54,7 @@ def search(
         Index.open(index, device=device, model=model), k, filter=rule, log=log, **settings
     )
     with searcher.session(question) as session:
+        session.next_call().run.keeps_details = True
         results = [(query, session.search(query)) for query in queries]
     if as_json:
         say_json({"searches": [_as_json(query, result) for query, result in results]})

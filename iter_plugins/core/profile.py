@@ -52,6 +52,11 @@ class Profile(BaseModel):
     def reads_reasoning(self) -> bool:
         return "reasoning" in self.query_format and self.use_reasoning
 
+    @property
+    def is_off(self) -> bool:
+        """True if a source's own results are passed on as they are."""
+        return self.repeats == "show" and not self.context_weight and not self.lexical_weight
+
     def changed(self, **changes: Any) -> Profile:
         """A checked copy. A change of None keeps the present value."""
         changes = {name: value for name, value in changes.items() if value is not None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
 from iter_plugins.core.passages import Passage, PassageKey
@@ -43,6 +43,7 @@ class History:
     seen: Seen = field(default_factory=Seen)
     cache: RunCache = field(default_factory=dict)
     keeps_details: bool = False
+    arguments: Any = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class CallContext:
     inherited: tuple[InheritedFilter, ...] = ()
     queries_behind: Callable[[str], Sequence[str]] = lambda _: ()
     """The conversation's queries whose results showed an id."""
+    arguments: Any = None
+    """What the caller passed beside the query, for a wrapped store."""
 
     def within(self, rule: FilterSpec, *inherited: InheritedFilter) -> Self:
         """The same place with further filters."""
@@ -77,7 +80,15 @@ class CallContext:
         with run_lock:
             turns = run.turns if self.seen is None else run.before(self.turn)
             seen = self.seen or Seen.everything_in(turns)
-        return History(run.question, self.turn.reasoning, turns, seen, run.cache, run.keeps_details)
+        return History(
+            run.question,
+            self.turn.reasoning,
+            turns,
+            seen,
+            run.cache,
+            run.keeps_details,
+            self.arguments,
+        )
 
     def add_searches(self, searches: Sequence[Search], history: History) -> bool:
         """False, and nothing recorded, if a parallel call of the session gave the same hits."""

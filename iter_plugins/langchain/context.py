@@ -56,7 +56,8 @@ def call_context(
     by_hand, inherited = filters_at(node, passed, has_rivals=bool(of_rivals))
     inherited += [InheritedFilter(rule, lambda: True) for rule in of_rivals]
 
-    configurable = {**ensure_config()["configurable"], **ensure_config(passed)["configurable"]}  # type: ignore[arg-type]
+    ambient, given = ensure_config(), ensure_config(passed)  # type: ignore[arg-type]
+    configurable = {**ambient["configurable"], **given["configurable"]}
     session, of_sessions = Session.enclosing(pipeline)
     reader, context = None, session.next_call() if session else None
     if (
@@ -74,7 +75,9 @@ def call_context(
         if "lc_tool_call_id" in manager.metadata or any(call.id for call in own_calls[:1]):
             pipeline.warn_once(_NO_RUN)
     # A wrapped retriever may read its own settings from the config.
-    outer = var_child_runnable_config.set({"configurable": configurable})
+    outer = var_child_runnable_config.set(
+        {"configurable": configurable, "metadata": given["metadata"], "tags": given["tags"]}
+    )
     try:
         yield context.within(by_hand, *inherited, *of_sessions), reader
     finally:

@@ -17,9 +17,10 @@ def passage_of(document: Document) -> Passage:
     )
 
 
-def document_of(hit: Hit) -> Document:
-    if isinstance(hit.original, Document):
-        return Document(hit.text, id=hit.id, metadata=hit.metadata)
+def document_of(hit: Hit, untouched: bool = False) -> Document:
+    """A wrapped store's own object, which gets our id if it has none."""
+    if isinstance(theirs := hit.original, Document):
+        return theirs if theirs.id or untouched else theirs.model_copy(update={"id": hit.id})
     ours = {"score": hit.score} | ({"title": hit.title} if hit.title else {})
-    theirs = {key: value for key, value in hit.metadata.items() if key != EXTRAS_KEY}
-    return Document(hit.text, id=hit.id, metadata=ours | theirs)
+    own = {key: value for key, value in hit.metadata.items() if key != EXTRAS_KEY}
+    return Document(hit.text, id=hit.id, metadata=ours | own)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from langchain_core.embeddings import Embeddings
 
 from iter_plugins.encoders.loading import Model, load_encoder
+from iter_plugins.encoders.prepared import prepared_vector
 from iter_plugins.ranking.formats import format_query
 
 
@@ -24,5 +25,7 @@ class IterEmbeddings(Embeddings):
         return list(self.encoder.encode_passages(texts).tolist()) if texts else []
 
     def embed_query(self, text: str) -> list[float]:
+        if vector := prepared_vector(text):
+            return vector
         query = format_query(self.encoder.profile, self.encoder.tokens, text)
         return list(self.encoder.encode_queries([query])[0].tolist())

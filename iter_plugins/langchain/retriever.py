@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from langchain_core.callbacks import BaseRunManager
 from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage
-from langchain_core.retrievers import BaseRetriever, RetrieverLike
-from langchain_core.runnables import RunnableConfig, RunnableSerializable
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable
 from langchain_core.runnables.utils import AnyConfigurableField
 from langchain_core.tools import BaseTool
 from langchain_core.vectorstores import VectorStore
@@ -27,12 +28,13 @@ from iter_plugins.langchain.configurable import ConfigurableCopies
 from iter_plugins.langchain.context import ambient_context, call_context
 from iter_plugins.langchain.documents import document_of, passage_of
 from iter_plugins.langchain.handler import register
-from iter_plugins.langchain.stores import wrapped_source
+from iter_plugins.langchain.stores import RunnableStore, store_for
 from iter_plugins.langchain.tools import make_tools
 from iter_plugins.options import SearchOptions
 from iter_plugins.searcher import Searcher
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
+from iter_plugins.sources.store import Store, StoreSource
 from iter_plugins.tools.toolset import ToolOptions, Toolset
 
 
@@ -67,6 +69,8 @@ class IterRetriever(BaseRetriever):
     k: int = 10
     _searcher: Searcher = PrivateAttr()
     _tracker: Tracker = PrivateAttr()
+    _store: Store | None = PrivateAttr(None)
+    _follows_config: bool = PrivateAttr(False)
 
     def __init__(
         self, index: Index | Source, k: int = 10, **options: Unpack[RetrieverOptions]
@@ -108,22 +112,29 @@ class IterRetriever(BaseRetriever):
     @classmethod
     def wrap(
         cls,
-        store: VectorStore | RetrieverLike,
+        store: VectorStore | Runnable[Any, Any] | Callable[..., Any],
         *,
         search_kwargs: Mapping[str, Any] | None = None,
         max_fetch: int = MAX_K,
         k: int | None = None,
+        metered: bool | None = None,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
-        """Add history to a vector store or any retriever. Nothing is indexed again.
+        """Add history to a retriever, a vector store, a search tool or a function.
 
         Args:
             search_kwargs: Passed to the store on every search, such as a filter in its own syntax.
             max_fetch: The most results that the store is ever asked for.
-            k: By default, the wrapped retriever's.
+            k: By default, the wrapped retriever's, or 10 for a bare vector store.
+            metered: Whether each result may cost money, so that few more than k are asked for.
+                By default, all but vector stores and search engines may.
         """
-        source, own_k = wrapped_source(store, dict(search_kwargs or {}), max_fetch)
-        return cls(source, (own_k or 10) if k is None else k, **options)
+        adapter = store_for(store, search_kwargs or {})
+        source = StoreSource(adapter, max_fetch, metered)
+        is_bare = isinstance(store, VectorStore) and "k" not in (search_kwargs or {})
+        wrapped = cls(source, (10 if is_bare else source.own_k) if k is None else k, **options)
+        wrapped._store, wrapped._follows_config = adapter, k is None
+        return wrapped
 
     @property
     def index(self) -> Index | None:
@@ -157,7 +168,7 @@ class IterRetriever(BaseRetriever):
 
     # BaseRetriever keeps the config to itself, and the run's question and filter are in it.
     def invoke(self, input: str, config: RunnableConfig | None = None, **kw: Any) -> list[Document]:
-        """Search. `k=` and `filter=` apply to this call."""
+        """Search. `k=` and `filter=` apply to this call, and a wrapped store gets the rest."""
         return super().invoke(input, config, passed=config or {}, **kw)
 
     async def ainvoke(
@@ -184,12 +195,21 @@ class IterRetriever(BaseRetriever):
         blocking: bool,
         passed: RunnableConfig | None = None,
         k: int | None = None,
-        filter: FilterSpec = None,
+        filter: Any = None,
         verbose: bool = False,
+        **arguments: Any,
     ) -> list[Document]:
-        pipeline, query = self._searcher.pipeline, checked_query(query)
+        pipeline, query, store = self._searcher.pipeline, checked_query(query), self._store
+        if arguments and store is None:
+            raise TypeError(f"A search takes k= and filter=, not {', '.join(arguments)}.")
+        if filter is not None and isinstance(store, RunnableStore):
+            filter, theirs = store.divided(filter)
+            arguments |= theirs
         with call_context(pipeline, self._tracker, manager, passed or {}, query) as (context, _):
+            if k is None and self._follows_config and isinstance(store, RunnableStore):
+                k = store.size_now()
+            context = replace(context.within(filter), arguments=arguments or None)
             [(result, _record)] = await pipeline.search(
-                context.within(filter), [query], self.k if k is None else k, blocking=blocking
+                context, [query], self.k if k is None else k, blocking=blocking
             )
-        return [document_of(hit) for hit in result.hits_or_repeats]
+        return [document_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]

@@ -1,83 +1,116 @@
-"""Asking a LangChain vector store or retriever for more results than it was set up to give."""
+"""A LangChain vector store, retriever, runnable or tool as a store."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from langchain_core.documents import Document
-from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.config import ensure_config
+from langchain_core.runnables.configurable import DynamicRunnable
 from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
 
 from iter_plugins.core.errors import InputError
+from iter_plugins.core.filters import FilterSpec, all_of
+from iter_plugins.langchain import widening
 from iter_plugins.langchain.embeddings import IterEmbeddings
-from iter_plugins.sources.base import Candidate
-from iter_plugins.sources.store import StoreSource, store_candidate
+from iter_plugins.sources.base import Request
+from iter_plugins.sources.functions import SIZE_NAMES, FunctionStore, results_in
+from iter_plugins.sources.identity import Found
+from iter_plugins.sources.store import Store, Traits
 
-_SIZE_FIELDS = ("k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results")
+# Their `filter` reads {"field": "value"} as ours does.
+_SAME_FILTERS = {"Chroma", "FAISS", "PGVector", "PineconeVectorStore"}
 
 
-def wrapped_source(
-    store: object, search_kwargs: dict[str, Any], max_fetch: int
-) -> tuple[StoreSource, int | None]:
-    """The source, and the number of results that the user had set on it, if any."""
-    if isinstance(store, VectorStore):
-        return _over_store(store.as_retriever(), search_kwargs, max_fetch), None
-    if isinstance(store, VectorStoreRetriever):
-        settings = store.search_kwargs | search_kwargs
-        return _over_store(store, settings, max_fetch), settings.get("k", 4)
-    if not isinstance(store, Runnable):
-        raise InputError(
-            f"wrap takes a LangChain vector store or retriever, not {type(store).__name__}."
+def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
+    if isinstance(wrapped, VectorStore):
+        return RunnableStore(wrapped.as_retriever(), search_kwargs)
+    if isinstance(wrapped, Runnable):
+        return RunnableStore(wrapped, search_kwargs)
+    if callable(wrapped):
+        return FunctionStore(wrapped, search_kwargs)
+    raise InputError(
+        "wrap takes a LangChain vector store, retriever or tool, or a function, not "
+        f"{type(wrapped).__name__}."
+    )
+
+
+class RunnableStore(Store):
+    def __init__(self, runnable: Runnable[Any, Any], search_kwargs: Mapping[str, Any]) -> None:
+        self._runnable = runnable
+        self._settings = {k: v for k, v in search_kwargs.items() if k not in SIZE_NAMES}
+        self._size = widening.size_in(search_kwargs)
+        widening.adjusted(runnable, 1, self._settings, {})  # refuses what cannot be delivered
+        self._own_size = widening.size_of(runnable)
+        self._is_configurable = widening.is_configurable(runnable)
+        can_widen, core = widening.can_widen(runnable), _unbound(runnable)
+        name, is_plain, encoder, kind = type(runnable).__name__, False, None, None
+        if isinstance(core, VectorStoreRetriever):
+            store, kind = core.vectorstore, core.search_type
+            name = f"{type(store).__name__}:{getattr(store, 'collection_name', '')}"
+            is_plain = kind != "mmr"
+            encoder = (
+                store.embeddings.encoder if isinstance(store.embeddings, IterEmbeddings) else None
+            )
+        has_cutoff = "score_threshold" in {**getattr(core, "search_kwargs", {}), **self._settings}
+        self.traits = Traits(
+            name,
+            self._size or self._own_size,
+            can_widen,
+            widening.is_metered(runnable),
+            is_plain,
+            takes_additions=kind in (None, "similarity")
+            and not has_cutoff
+            and not widening.members_of(core),
+            encoder=encoder,
         )
-    size_field = next((f for f in _SIZE_FIELDS if f in _fields_of(store)), None)
 
-    def fetch(text: str, vector: object, size: int) -> list[Candidate]:
-        retriever, settings = store, search_kwargs
-        if isinstance(store, BaseRetriever):
-            if size_field:  # a copy, as other threads use the user's own
-                retriever = store.model_copy(update={size_field: size})
-            elif "k" in inspect.signature(store._get_relevant_documents).parameters:
-                settings = search_kwargs | {"k": size}
-        return _hits(retriever.invoke(text, **settings))
+    def size_now(self) -> int | None:
+        """The number that the run's config sets, if it sets another than the user did."""
+        if self._size or not self._is_configurable:
+            return None
+        size = widening.size_of(self._runnable, ensure_config())
+        return None if size == self._own_size else size
 
-    k = getattr(store, size_field) if size_field else None
-    return StoreSource(type(store).__name__, fetch, max_fetch), k
+    def divided(self, rule: Any) -> tuple[FilterSpec, dict[str, Any]]:
+        """One call's `filter=`: what we check, and what the store gets."""
+        try:
+            all_of(rule)
+        except InputError:
+            return None, {"filter": rule}
+        core = _unbound(self._runnable)
+        if isinstance(core, VectorStoreRetriever) and isinstance(rule, Mapping) and len(rule) == 1:
+            is_understood = not _SAME_FILTERS.isdisjoint(
+                c.__name__ for c in type(core.vectorstore).__mro__
+            )
+            is_free = (
+                "filter" not in {**core.search_kwargs, **self._settings} and core is self._runnable
+            )
+            if (
+                is_understood
+                and is_free
+                and all(isinstance(v, str) and "." not in k for k, v in rule.items())
+            ):
+                return rule, {"filter": rule}
+        return rule, {}
 
-
-def _over_store(
-    retriever: VectorStoreRetriever, settings: dict[str, Any], max_fetch: int
-) -> StoreSource:
-    store = retriever.vectorstore
-
-    def fetch(text: str, vector: list[float] | None, size: int) -> list[Candidate]:
-        wider: dict[str, Any] = settings | {"k": size}
-        if "fetch_k" in settings or retriever.search_type == "mmr":
-            wider["fetch_k"] = max(settings.get("fetch_k", 20), 2 * size)
-        if vector is None:
-            return _hits(retriever.invoke(text, **wider))
-        return _hits(store.similarity_search_by_vector(vector, **wider))
-
-    name = f"{type(store).__name__}:{getattr(store, 'collection_name', '')}"
-    mode = getattr(store, "retrieval_mode", "dense")  # by vector, a hybrid store loses its half
-    if (
-        type(retriever) is not VectorStoreRetriever  # a subclass may add filters of its own
-        or retriever.search_type != "similarity"
-        or getattr(mode, "value", mode) != "dense"
-        or type(store).similarity_search_by_vector is VectorStore.similarity_search_by_vector
-        or store.embeddings is None
-    ):
-        return StoreSource(name, fetch, max_fetch)
-    if isinstance(store.embeddings, IterEmbeddings):
-        return StoreSource(name, fetch, max_fetch, encoder=store.embeddings.encoder)
-    return StoreSource(name, fetch, max_fetch, embed=store.embeddings.embed_query)
-
-
-def _fields_of(store: object) -> Sequence[str]:
-    return list(type(store).model_fields) if isinstance(store, BaseRetriever) else []
+    async def ask(
+        self, text: str, size: int | None, request: Request, *, blocking: bool
+    ) -> Sequence[Found]:
+        runnable, settings = self._runnable, self._settings | (request.arguments or {})
+        size = size or self._size or (self._own_size if self._is_configurable else None)
+        if size or settings:
+            config = ensure_config()
+            factor = size / (widening.size_of(runnable, config) or 10) if size else 1
+            runnable = widening.adjusted(runnable, factor, settings, config)
+        output = runnable.invoke(text) if blocking else await runnable.ainvoke(text)
+        return results_in(output, self.traits.name)
 
 
-def _hits(documents: Sequence[Document]) -> list[Candidate]:
-    return [store_candidate(d.id, d.page_content, d.metadata, d) for d in documents]
+def _unbound(runnable: Any) -> Any:
+    """Without what `with_config`, `bind`, `with_retry` and `configurable_fields` put round it."""
+    while isinstance(runnable, RunnableBindingBase | DynamicRunnable):
+        [runnable] = widening.members_of(runnable)
+    return runnable

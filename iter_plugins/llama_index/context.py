@@ -34,7 +34,7 @@ def call_context(pipeline: Pipeline, tracker: Tracker, query: str | None = None)
     context = session.next_call() if session else None
     if context is None and not rivals:
         context = _in_run(span, tracker, query)
-    if context is None and "llamaindex.run_id" in active_instrument_tags.get():
+    if context is None and (span.scope or "llamaindex.run_id" in active_instrument_tags.get()):
         pipeline.warn_once(_NO_RUN)
     return (context or CallContext()).within(None, *inherited_filters(rivals), *of_sessions)
 

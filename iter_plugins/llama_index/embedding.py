@@ -10,6 +10,7 @@ from pydantic import PrivateAttr
 
 from iter_plugins.encoders.base import Encoder
 from iter_plugins.encoders.loading import Model, load_encoder
+from iter_plugins.encoders.prepared import prepared_vector
 from iter_plugins.ranking.formats import format_query
 
 
@@ -36,6 +37,8 @@ class IterEmbedding(BaseEmbedding):
         return self._encoder
 
     def _get_query_embedding(self, query: str) -> list[float]:
+        if vector := prepared_vector(query):
+            return vector
         text = format_query(self._encoder.profile, self._encoder.tokens, query)
         return list(self._encoder.encode_queries([text])[0].tolist())
 

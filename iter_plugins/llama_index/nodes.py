@@ -51,9 +51,21 @@ def passage_of(node: BaseNode) -> Passage:
     )
 
 
-def node_of(hit: Hit) -> NodeWithScore:
-    if isinstance(hit.original, BaseNode):
-        return NodeWithScore(node=hit.original.model_copy(update={"id_": hit.id}), score=hit.score)
+class RankedNode(NodeWithScore):
+    """From a wrapped retriever. `score` is the store's own, so that cutoffs keep their meaning."""
+
+    iter_score: float = 0.0
+    """The one by which we ordered the nodes."""
+
+
+def node_of(hit: Hit, untouched: bool = False) -> NodeWithScore:
+    found = NodeWithScore(node=hit.original) if isinstance(hit.original, BaseNode) else hit.original
+    if isinstance(found, NodeWithScore):
+        if untouched or type(found) is not NodeWithScore:
+            return found
+        is_known = has_own_id(found.node) or found.node.relationships
+        theirs = found.node if is_known else found.node.model_copy(update={"id_": hit.id})
+        return RankedNode(node=theirs, score=found.score, iter_score=hit.score)
     metadata: dict[str, Any] = ({"title": hit.title} if hit.title else {}) | hit.metadata
     stored, extras = metadata.pop(_NODE_KEY, {}), metadata.pop(EXTRAS_KEY, {})
     bookkeeping = [key for key in (hit.part.added if hit.part else ()) if key in _NOT_FOR_MODELS]

@@ -6,6 +6,7 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from llama_index.core import Document, QueryBundle
@@ -27,12 +28,13 @@ from iter_plugins.index.index import Index, open_or_create
 from iter_plugins.llama_index.context import call_context, inherited_filters
 from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
-from iter_plugins.llama_index.stores import wrapped_source
+from iter_plugins.llama_index.stores import store_for
 from iter_plugins.llama_index.tools import make_tools
 from iter_plugins.options import SearchOptions
 from iter_plugins.searcher import Searcher
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
+from iter_plugins.sources.store import StoreSource
 from iter_plugins.tools.toolset import ToolOptions, Toolset
 
 # RetrieverTool turns the query "foo" into "\ninput is foo\n".
@@ -121,17 +123,22 @@ class IterRetriever(BaseRetriever):
         search_kwargs: Mapping[str, Any] | None = None,
         max_fetch: int = MAX_K,
         k: int | None = None,
+        metered: bool | None = None,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
-        """Add history to an index, a vector store or any retriever. Nothing is indexed again.
+        """Add history to a retriever, an index, a vector store, a search tool or a function.
 
         Args:
-            search_kwargs: For `as_retriever`, such as `filters` or `embed_model`.
+            search_kwargs: For `as_retriever`, such as `filters`, or for the function.
             max_fetch: The most results that the store is ever asked for.
-            k: By default, the wrapped retriever's.
+            k: By default, the wrapped retriever's, or 10 for a bare index or vector store.
+            metered: Whether each result may cost money, so that few more than k are asked for.
+                By default, all but vector stores and search engines may.
         """
-        source, own_k = wrapped_source(store, search_kwargs or {}, max_fetch)
-        return cls(source, (own_k or 10) if k is None else k, **options)
+        source = StoreSource(store_for(store, settings := search_kwargs or {}), max_fetch, metered)
+        is_bare = not (isinstance(store, BaseRetriever) or callable(store))
+        own_k = settings.get("similarity_top_k", 10) if is_bare else source.own_k
+        return cls(source, own_k if k is None else k, **options)
 
     def with_filter(self, filter: MetadataFilters | FilterSpec) -> Self:
         """A cheap copy that holds a further filter itself, in any engine, thread or task."""
@@ -159,6 +166,6 @@ class IterRetriever(BaseRetriever):
     async def _search(self, bundle: QueryBundle, *, blocking: bool) -> list[NodeWithScore]:
         pipeline = self._searcher.pipeline
         query = checked_query(_TOOL_WRAPPING.sub(r"\1", bundle.query_str))
-        context = call_context(pipeline, self._tracker, query)
+        context = replace(call_context(pipeline, self._tracker, query), arguments=bundle)
         [(result, _)] = await pipeline.search(context, [query], self.k, blocking=blocking)
-        return [node_of(hit) for hit in result.hits_or_repeats]
+        return [node_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]

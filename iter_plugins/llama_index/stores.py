@@ -1,61 +1,137 @@
-"""Asking a LlamaIndex index, store or retriever for more results than it was set up to give."""
+"""A LlamaIndex index, vector store, retriever or tool as a store."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llama_index.core import QueryBundle, VectorStoreIndex
 from llama_index.core.indices.base import BaseIndex
 from llama_index.core.retrievers import BaseRetriever, VectorIndexRetriever
+from llama_index.core.schema import NodeWithScore
+from llama_index.core.tools import FunctionTool
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
+from iter_plugins.core.blocking import off_loop
 from iter_plugins.core.errors import InputError
 from iter_plugins.llama_index.embedding import IterEmbedding
-from iter_plugins.llama_index.nodes import has_own_id
-from iter_plugins.sources.base import Candidate
-from iter_plugins.sources.store import StoreSource, store_candidate
+from iter_plugins.sources.base import Request
+from iter_plugins.sources.functions import (
+    FREE_OF_CHARGE,
+    FunctionStore,
+    refuse_undelivered,
+    results_in,
+)
+from iter_plugins.sources.identity import Found
+from iter_plugins.sources.store import Store, Traits
 
-_SIZE_FIELDS = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k")
+_SIZES = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k")
+_DEPENDENT = ("_sparse_top_k", "_hybrid_top_k")
+_MEMBERS = ("_retrievers", "_vector_retriever", "_retriever", "_retriever_dict")
 
 
-def wrapped_source(
-    store: object, search_kwargs: Mapping[str, Any], max_fetch: int
-) -> tuple[StoreSource, int | None]:
-    """The source, and the number of results that the user had set on it, if any."""
-    if isinstance(store, BasePydanticVectorStore):
-        store = VectorStoreIndex.from_vector_store(store, search_kwargs.get("embed_model"))
-    if isinstance(store, BaseIndex):
-        retriever = store.as_retriever(**search_kwargs)
-    elif isinstance(store, BaseRetriever) and not search_kwargs:
-        retriever = store
-    else:
-        raise InputError(
-            "wrap takes a LlamaIndex index or vector store, or a retriever without search_kwargs, "
-            f"not this {type(store).__name__}."
+def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
+    if isinstance(wrapped, BasePydanticVectorStore):
+        wrapped = VectorStoreIndex.from_vector_store(wrapped, search_kwargs.get("embed_model"))
+    if isinstance(wrapped, BaseIndex):
+        retriever = wrapped.as_retriever(**search_kwargs)
+        # Its constructor takes any name, and drops those that it does not know.
+        refuse_undelivered(
+            type(retriever).__name__, search_kwargs.keys() & {"filter", "k", "top_k"}
         )
-    size_field = next((name for name in _SIZE_FIELDS if name in vars(retriever)), None)
+        return RetrieverStore(retriever)
+    if isinstance(wrapped, BaseRetriever):
+        refuse_undelivered(type(wrapped).__name__, search_kwargs)
+        return RetrieverStore(wrapped)
+    if isinstance(wrapped, FunctionTool):
+        return FunctionStore(wrapped.real_fn, {**wrapped.partial_params, **search_kwargs})
+    if callable(wrapped):
+        return FunctionStore(wrapped, search_kwargs)
+    raise InputError(
+        "wrap takes a LlamaIndex index, vector store, retriever or tool, or a function, not "
+        f"{type(wrapped).__name__}."
+    )
 
-    def fetch(text: str, vector: list[float] | None, size: int) -> list[Candidate]:
-        wider = copy.copy(retriever)  # other threads use the user's own
-        if size_field:
-            setattr(wider, size_field, size)
-        nodes = [found.node for found in wider.retrieve(QueryBundle(text, embedding=vector))]
-        return [
-            store_candidate(n.node_id if has_own_id(n) else None, n.get_content(), n.metadata, n)
-            for n in nodes
-        ]
 
-    name = type(retriever).__name__
-    k = getattr(retriever, size_field) if size_field and retriever is store else None
-    if (
-        not isinstance(retriever, VectorIndexRetriever)
-        or retriever._vector_store_query_mode != "default"
-        or not retriever._vector_store.is_embedding_query
-    ):
-        return StoreSource(name, fetch, max_fetch), k
-    model = retriever._embed_model
-    if isinstance(model, IterEmbedding):
-        return StoreSource(name, fetch, max_fetch, encoder=model.encoder), k
-    return StoreSource(name, fetch, max_fetch, embed=model.get_query_embedding), k
+class RetrieverStore(Store):
+    def __init__(self, retriever: BaseRetriever) -> None:
+        self._retriever = retriever
+        is_plain, encoder = False, None
+        if isinstance(retriever, VectorIndexRetriever):
+            is_plain = retriever._vector_store_query_mode in ("default", "hybrid")
+            model = retriever._embed_model
+            encoder = model.encoder if isinstance(model, IterEmbedding) else None
+        size = _size_of(retriever)
+        is_metered = not all(
+            isinstance(leaf, VectorIndexRetriever) or FREE_OF_CHARGE.search(type(leaf).__name__)
+            for leaf in _leaves(retriever)
+        )
+        self.traits = Traits(
+            type(retriever).__name__, size, bool(size), is_metered, is_plain, encoder=encoder
+        )
+
+    async def ask(
+        self, text: str, size: int | None, request: Request, *, blocking: bool
+    ) -> Sequence[Found]:
+        is_own = isinstance(request.arguments, QueryBundle) and request.encoded_query
+        bundle = replace(request.arguments, query_str=text) if is_own else QueryBundle(text)
+        retriever = _widened(self._retriever, size / (self.traits.size or size) if size else 1)
+        # LlamaIndex's default async method is the sync one, which would block the event loop.
+        if blocking or type(self._retriever)._aretrieve is BaseRetriever._aretrieve:
+            nodes = await off_loop(blocking, retriever.retrieve, bundle)
+        else:
+            nodes = await retriever.aretrieve(bundle)
+        return results_in(nodes, self.traits.name)
+
+
+class _WithoutMasked(BaseRetriever):
+    """BM25Retriever's filters only set a score to 0, so a longer list ends in excluded nodes."""
+
+    def __init__(self, inner: BaseRetriever) -> None:
+        super().__init__(inner.callback_manager)
+        self._inner = inner
+
+    def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        return [found for found in self._inner.retrieve(query_bundle) if found.score]
+
+
+def _widened(retriever: Any, factor: float) -> Any:
+    """A copy, as other threads use the user's own."""
+    wider = copy.copy(retriever)
+    fields = vars(wider)
+    for name in (*_SIZES, *_DEPENDENT):
+        if type(fields.get(name)) is int:
+            fields[name] = max(1, math.ceil(fields[name] * factor - 1e-9))
+    for name in _MEMBERS:
+        if isinstance(held := fields.get(name), BaseRetriever):
+            fields[name] = _widened(held, factor)
+        elif isinstance(held, list):
+            fields[name] = [_widened(member, factor) for member in held]
+        elif isinstance(held, dict):
+            fields[name] = {key: _widened(member, factor) for key, member in held.items()}
+    if "bm25" in fields:  # it refuses to give more nodes than it has
+        wider.similarity_top_k = min(wider.similarity_top_k, int(wider.bm25.scores["num_docs"]))
+    return _WithoutMasked(wider) if fields.get("corpus_weight_mask") else wider
+
+
+def _size_of(retriever: Any) -> int | None:
+    own = [value for name in _SIZES if type(value := vars(retriever).get(name)) is int]
+    return own[0] if own else next(filter(None, map(_size_of, _members(retriever))), None)
+
+
+def _members(retriever: Any) -> list[Any]:
+    held: Any = next(filter(None, map(vars(retriever).get, _MEMBERS)), [])
+    members = (
+        held.values() if isinstance(held, dict) else held if isinstance(held, list) else [held]
+    )
+    return [member for member in members if isinstance(member, BaseRetriever)]
+
+
+def _leaves(retriever: Any) -> Iterator[Any]:
+    for member in (members := _members(retriever)):
+        yield from _leaves(member)
+    if not members:
+        yield retriever

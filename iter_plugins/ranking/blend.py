@@ -13,7 +13,7 @@ from iter_plugins.ranking.term_counts import Scores
 from iter_plugins.sources.base import Request
 
 # Stores disagree on what a score means, so only ranks count: this one is worth half the first.
-_HALF_RANK = 8
+_HALF_RANK = 20
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 

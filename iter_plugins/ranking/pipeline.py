@@ -123,7 +123,7 @@ class Pipeline:
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
         by_document = _by_document(history, withheld, listing) if listing else None
         request, terms = plan(
-            query, history, profile, self.source, self.analyzer, wanted, rule, withheld
+            query, history, profile, self.source, self.analyzer, k, wanted, rule, withheld
         )
         uses_history = profile.context_weight > 0
         while True:
@@ -140,7 +140,10 @@ class Pipeline:
             deepest = (
                 _DEEPEST_FOR_COPIES if chosen.copies or not listing else _DEEPEST_FOR_DOCUMENTS
             )
-            is_short = is_withheld.count(False) < k or (chosen.missing and request.limit < deepest)
+            is_short = (
+                bool(chosen.missing) and request.limit < deepest and not self.source.is_metered
+            )
+            is_short |= is_withheld.count(False) < (1 if self.source.is_metered else k)
             if not (is_short and has_more):
                 break
             request = replace(request, limit=max(4 * request.limit, len(withheld) + wanted))
@@ -154,13 +157,16 @@ class Pipeline:
             for place, at in zip(places, sorted(best, key=lambda at: -scores[at]), strict=False):
                 order[place] = at
             chosen = choose(order)
+        shows_snippets = listing or history.keeps_details
         result = SearchResult(
             scored.hits(chosen.hits),
             scored.hits(chosen.already_seen),
             request.encoded_query,
             scored.hits(chosen.copies),
             scored.hits(chosen.leads),
-            focus=Focus(pool.telling_weights(terms), query, self.analyzer),
+            focus=Focus(
+                pool.telling_weights(terms) if shows_snippets else {}, query, self.analyzer
+            ),
             considered=scored.considered(order, is_withheld) if history.keeps_details else None,
         )
         return self._assessed(result, pool, terms, rule) if listing else result

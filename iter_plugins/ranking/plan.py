@@ -26,19 +26,23 @@ def plan(
     profile: Profile,
     source: Source,
     analyzer: Analyzer,
+    k: int,
     wanted: int,
     rule: Filter | None,
     withheld: Set[PassageKey],
 ) -> tuple[Request, QueryTerms]:
     question, weight, tokens = history.question, 0.0, source.tokens
-    extra = _EXTRA_OF_INDEX if source.is_local else _EXTRA_CANDIDATES
     if question and question != query:
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
+    extra = _EXTRA_OF_INDEX if source.is_local else _EXTRA_CANDIDATES
+    extra *= bool(profile.lexical_weight or (weight and not source.is_local))
     terms = QueryTerms.of(query, question, weight, analyzer)
     request = Request(
         query=query,
-        limit=wanted + (extra if profile.lexical_weight else 0),
+        limit=k if source.is_metered else wanted + extra,
+        k=k,
+        arguments=history.arguments,
         encoded_query=format_query(
             profile, tokens, query, question, history.reasoning, history.turns
         ),

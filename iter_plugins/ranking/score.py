@@ -71,7 +71,9 @@ def score(
 ) -> Scored:
     """The pool may grow by candidates that links lead to. `history` is None if it is turned off."""
     scores, spread = blend(request, terms, pool)
-    if weights is None or not request.lexical_weight or not pool.candidates:
+    # A store has no links to follow, and outside a run the other signals are not worth their time.
+    is_lone = not source.is_local and not request.question
+    if weights is None or not request.lexical_weight or not pool.candidates or is_lone:
         return Scored(pool, {"blend": scores})
 
     def with_text(passage: Passage) -> Passage | None:

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from iter_plugins.core.mentions import phrases_in
 from iter_plugins.ranking.situation import Situation
 from iter_plugins.ranking.term_counts import Scores
 
@@ -45,15 +44,10 @@ def length(now: Situation) -> Scores:
     return np.asarray(np.clip(np.log(now.pool.counts.relative_lengths), -0.7, 0.4))
 
 
-def named_in_query(now: Situation) -> Scores:
-    """The sub-query mentions the candidate's title or identifier."""
-    return now.named_by([(set(phrases_in(now.query).tolist()), 1)])
-
-
 def link_from_best(now: Situation) -> Scores:
-    """One of this search's best two mentions it or links to it. That makes up for lost ground."""
+    """One of this search's best two mentions it or links to it. It makes up part of its distance."""
     links = now.named_by((one.mentions, 1 / rank) for rank, one in enumerate(now.best, 1))
-    return np.asarray(_shared_out(links) * (0.25 + np.minimum(now.behind, 1.5)))
+    return np.asarray(_shared_out(links) * np.minimum(now.behind, 1.5))
 
 
 def named_in_question(now: Situation) -> Scores:
@@ -99,7 +93,7 @@ def _by_name(*signals: Signal) -> dict[str, Signal]:
     return {signal.__name__: signal for signal in signals}
 
 
-OF_SEARCH = _by_name(coverage, phrase, heading, length, named_in_query, link_from_best)
+OF_SEARCH = _by_name(coverage, phrase, heading, length, link_from_best)
 SIGNALS = OF_SEARCH | _by_name(
     named_in_question, link_from_given, link_back, reasoning, new_names, identifiers
 )

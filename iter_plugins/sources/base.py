@@ -25,6 +25,10 @@ class Request:
     """The agent's sub-query."""
     limit: int
     """How many candidates are wanted."""
+    k: int = 1
+    """How many of them become hits."""
+    arguments: Any = None
+    """What the caller passed beside the query, for a wrapped store."""
     encoded_query: str = ""
     """The text for the encoder, in the profile's query format."""
     question: str = ""
@@ -85,6 +89,8 @@ class Source:
     profile: Profile = Profile(lexical_weight=0)
     """The default ranking options. An unknown source may be lexical or reranked already."""
     tokens: Tokens = EstimatedTokens()
+    is_metered: bool = False
+    """True if each result may cost money, so that no more are asked for than the hits need."""
     is_local: bool = False
     """True if searching is work for this process, so that async callers do it all in a thread."""
 

@@ -1,121 +1,195 @@
-"""The user's own store or retriever as a source. Nothing here imports torch or FAISS."""
+"""The user's own store, retriever or function as a source. Nothing here imports torch or FAISS.
+
+It is always asked by text and through the user's own object, so their filters and scores hold.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import asyncio
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
+from iter_plugins.core.blocking import off_loop, run_blocking
 from iter_plugins.core.errors import check_count
 from iter_plugins.core.filters import matches
-from iter_plugins.core.passages import Part, Passage, digest, well_formed
+from iter_plugins.core.limits import MAX_K
+from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.profile import Profile
 from iter_plugins.encoders.base import Encoder
+from iter_plugins.encoders.prepared import prepared_query
 from iter_plugins.sources.base import Candidate, Request, Source
-from iter_plugins.sources.vectors import query_vectors
+from iter_plugins.sources.caps import Cap
+from iter_plugins.sources.identity import Found, Identifier
 
-_QUESTION_RESULTS = 30
-_DOCUMENT_KEYS = ("document_id", "doc_id", "parent_id", "url", "file_path", "file_name")
-Fetch = Callable[[str, list[float] | None, int], Sequence[Candidate]]
-"""Asks the store for so many results: by the vector if there is one, else by the text."""
-
-
-def store_candidate(
-    given_id: str | None, text: str, metadata: dict[str, Any], original: Any
-) -> Candidate:
-    """One without an id gets one from its text and source; other metadata may hold scores."""
-    title = metadata.get("title")
-    passage = Passage(
-        id=str(given_id or digest(text, metadata.get("source"))),
-        title=title if isinstance(title, str) else "",
-        text=well_formed(text),
-        metadata=metadata,
-        part=Part(document=document) if (document := _document_named(metadata)) else None,
-    )
-    return Candidate(passage, original=original)
+_QUESTION_RESULTS, _QUESTION_RESULTS_IF_PLAIN = 30, 100
+_NOTHING_NEW = (
+    "{} cannot be asked for more results, so a search that repeats another gives nothing new. Wrap "
+    "something that has a setting such as k, top_k or max_results."
+)
 
 
-def _document_named(metadata: dict[str, Any]) -> str:
-    """Loaders give each row of a table its file as the source, but a row is no piece of it."""
-    if "row" in metadata or "seq_num" in metadata:
-        return ""
-    ids = [metadata[key] for key in _DOCUMENT_KEYS if isinstance(metadata.get(key), str | int)]
-    source = metadata.get("source")
-    return str(ids[0]) if ids else source if isinstance(source, str) and "." in source else ""
+@dataclass(frozen=True)
+class Traits:
+    """What is known of the user's object."""
+
+    name: str
+    size: int | None = None
+    """How many results it gives as the user has set it up."""
+    can_widen: bool = False
+    is_metered: bool = True
+    """It may charge for each result."""
+    is_plain: bool = False
+    """A similarity search, which words and history may reorder."""
+    takes_additions: bool = False
+    """It has no cutoff and shows no scores, so the question's own results may be added."""
+    encoder: Encoder | None = None
+    """Ours, if that is what the store embeds with."""
+
+
+class Store:
+    """An adapter to the user's object."""
+
+    traits: Traits
+
+    async def ask(
+        self, text: str, size: int | None, request: Request, *, blocking: bool
+    ) -> Sequence[Found]:
+        """So many results, or with None as many as the user has set."""
+        raise NotImplementedError
 
 
 class StoreSource(Source):
-    """Give `encoder` or `embed` only if the store can search by vector.
+    """It has no `get`: a lookup by id would go round the filters that the user set on the store."""
 
-    It has no `get`: a lookup by id would go round the filters that the user set on the store.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        fetch: Fetch,
-        max_fetch: int,
-        encoder: Encoder | None = None,
-        embed: Callable[[str], list[float]] | None = None,
-    ) -> None:
+    def __init__(self, store: Store, max_fetch: int = MAX_K, metered: bool | None = None) -> None:
         check_count("max_fetch", max_fetch)
-        self._name = name
-        self._fetch, self._max_fetch, self._encoder, self._embed = fetch, max_fetch, encoder, embed
-        if encoder:
-            self.profile, self.tokens = encoder.profile, encoder.tokens
-        elif embed:
-            self.profile = Profile()
+        self._store, self._traits = store, store.traits
+        self._cap, self._identifier = Cap(max_fetch), Identifier()
+        self._has_warned = False
+        self.is_metered = store.traits.is_metered if metered is None else metered
+        self.profile = Profile() if store.traits.is_plain else Profile(lexical_weight=0)
+        if encoder := store.traits.encoder:
+            words = None if store.traits.is_plain else 0
+            self.profile, self.tokens = (
+                encoder.profile.changed(lexical_weight=words),
+                encoder.tokens,
+            )
 
     @property
     def name(self) -> str:
-        return self._name
+        return self._traits.name
+
+    @property
+    def own_k(self) -> int:
+        """Where the user's number is unknown, all that their object returns is passed on."""
+        return min(self._traits.size or (10 if self._traits.can_widen else MAX_K), MAX_K)
 
     def search(self, request: Request) -> Sequence[Candidate]:
-        vector = self._vector(request)
-        by_question = request.context_weight and vector is None
-        limit = request.limit + len(request.withheld) + (_QUESTION_RESULTS if by_question else 0)
-        found = self._ranked(request.encoded_query, vector, limit, request)
-        scores = {key: {"rank": float(rank)} for rank, key in enumerate(found)}
-        if by_question:
-            slot = ("question results", request.filter)
-            if slot not in request.cache:
-                request.cache[slot] = self._ranked(
-                    request.question, None, _QUESTION_RESULTS, request
-                )
-            for rank, key in enumerate(request.cache[slot]):
-                scores.setdefault(key, {})["question_rank"] = rank
-            found = request.cache[slot] | found
-        return [replace(found[key], scores=named) for key, named in scores.items()]
+        return run_blocking(self._search(request, blocking=True))
 
-    def _ranked(
-        self, text: str, vector: list[float] | None, limit: int, request: Request
-    ) -> dict[str, Candidate]:
-        """Ask for more until `limit` distinct passages pass the filter, or the store runs out."""
-        size = limit
-        while True:
-            size = min(size, self._max_fetch)
-            found = self._fetch(text, vector, size)
-            kept: dict[str, Candidate] = {}
-            for candidate in found:
-                if matches(request.filter, candidate.passage.metadata):
-                    kept.setdefault(candidate.passage.id, candidate)
-            if len(kept) >= limit or len(found) < size or size == self._max_fetch:
-                return kept
-            size *= 4
+    async def asearch(self, request: Request) -> Sequence[Candidate]:
+        return await self._search(request, blocking=False)
 
-    def _vector(self, request: Request) -> list[float] | None:
-        if self._encoder is not None:
-            blend, length = query_vectors(request, self._encoder)[0], 1.0
-        elif self._embed is not None:
-            blend = np.array(self._embed(request.encoded_query), np.float32)
-            length = float(np.linalg.norm(blend))
-            if request.context_weight:
-                if request.question not in request.cache:
-                    request.cache[request.question] = np.array(self._embed(request.question))
-                blend = blend + request.context_weight * request.cache[request.question]
+    async def _search(self, request: Request, *, blocking: bool) -> list[Candidate]:
+        settings = request.arguments if isinstance(request.arguments, dict) else None
+        slot = ("question results", request.filter, repr(settings))
+        asks_question = bool(request.context_weight and not self.is_metered)
+        if asks_question and slot not in request.cache:
+            jobs = (self._for_query(request, blocking), self._for_question(request, blocking))
+            found, request.cache[slot] = await _both(*jobs, blocking=blocking)
         else:
-            return None
-        # A store that ranks by distance needs the length that its model gives.
-        return list((blend * length / (np.linalg.norm(blend) or 1)).tolist())
+            found = await self._for_query(request, blocking)
+        scores = {one.passage.key: {"rank": float(rank)} for rank, one in enumerate(found)}
+        for rank, one in enumerate(request.cache[slot] if asks_question else ()):
+            if one.passage.key not in scores and self._traits.takes_additions and found:
+                found.append(one)
+                scores[one.passage.key] = {}
+            scores.get(one.passage.key, {})["question_rank"] = rank
+        return [replace(one, scores=scores[one.passage.key]) for one in found]
+
+    async def _for_question(self, request: Request, blocking: bool) -> list[Candidate]:
+        size = _QUESTION_RESULTS_IF_PLAIN if self._traits.is_plain else _QUESTION_RESULTS
+        # What a call passes beside its query may belong to that query, such as its embedding.
+        found, _ = await self._ask(
+            request.question, size, replace(request, encoded_query=""), blocking
+        )
+        return [one for one in found if matches(request.filter, one.passage.metadata)]
+
+    async def _for_query(self, request: Request, blocking: bool) -> list[Candidate]:
+        """Ask for more until enough new passages pass the filter, or the store runs out."""
+        size, before = self._first_size(request), -1
+        while True:
+            found, is_capped = await self._ask(request.query, size, request, blocking)
+            kept = [one for one in found if matches(request.filter, one.passage.metadata)]
+            new = [one for one in kept if not _is_withheld(one.passage.key, request)]
+            if len(new) == len(found) and size == self._traits.size:
+                break  # exactly what the user's own search gives
+            if self.is_metered:
+                is_enough = len(new) >= (1 if len(kept) == len(found) else request.limit)
+            else:
+                is_enough = len(new) >= (request.limit if len(kept) < len(found) else request.k)
+            # A composite may give fewer than it was asked for, and more when asked again.
+            is_spent = len(found) < size if self._traits.is_plain else len(found) <= max(before, 0)
+            if is_enough or is_capped or is_spent:
+                break
+            size, before = size * (2 if self.is_metered else 4), len(found)
+        if self.is_metered:
+            request.cache.setdefault("responses", []).append({one.passage.key for one in found})
+        if kept and not new and not self._traits.can_widen and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(_NOTHING_NEW.format(self.name), stacklevel=2)
+        return kept
+
+    def _first_size(self, request: Request) -> int:
+        seen, k = len(request.withheld), request.limit
+        if not self.is_metered:
+            return k + seen
+        # Room for the usual share of repeats, or to get past the most that one response has had.
+        known = max(
+            (len(keys & request.withheld) for keys in request.cache.get("responses", ())), default=0
+        )
+        return min(max(k + min(seen, round(0.6 * k)), known + max(1, round(0.4 * k))), 4 * k)
+
+    async def _ask(
+        self, text: str, size: int, request: Request, blocking: bool
+    ) -> tuple[list[Candidate], bool]:
+        """The candidates, and whether asking for more is impossible."""
+        traits, vector = self._traits, None
+        if traits.encoder and request.encoded_query:
+            if "vector" not in request.scratch:
+                encode, texts = traits.encoder.encode_queries, [request.encoded_query]
+                [request.scratch["vector"]] = await off_loop(blocking, encode, texts, request.cache)
+            vector = request.scratch["vector"]
+
+        async def ask(count: int) -> Sequence[Found]:
+            wanted = count if traits.can_widen and count != traits.size else None
+            with prepared_query(text, vector):
+                return await self._store.ask(text, wanted, request, blocking=blocking)
+
+        if traits.can_widen:
+            found = await self._cap.ask_within(size, traits.size or request.k, ask)
+        else:
+            found = await ask(size)
+        candidates = self._identifier.candidates(found, by_url=traits.is_metered)
+        return candidates, not traits.can_widen or size >= self._cap.most
+
+
+def _is_withheld(key: PassageKey, request: Request) -> bool:
+    return key in request.withheld or (key[0], "") in request.withheld
+
+
+async def _both(first: Any, second: Any, *, blocking: bool) -> tuple[Any, Any]:
+    """Side by side for an async caller. If one fails or is cancelled, so is the other."""
+    if blocking:
+        try:
+            return await first, await second
+        finally:
+            second.close()
+    other = asyncio.ensure_future(second)
+    try:
+        return await first, await other
+    finally:
+        other.cancel()
+        other.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -23,7 +23,7 @@ def describe(query: str, result: SearchResult, hits: Sequence[str], document_nam
     if hits:
         opening = [f"Results for {quoted}:"]
     elif result.already_seen or result.copies:
-        opening = [f"No new results for {quoted}: you have seen all that the search returns."]
+        opening = [f"No new results for {quoted}: you have seen its best matches. Try other words."]
     else:
         opening = [f"No results for {quoted}."]
     if result.is_weak:

@@ -18,6 +18,7 @@ from iter_plugins.searcher import Searcher
 
 NAMES = ("blend", *SIGNALS)
 _OTHER = -1
+_MOST_CAUGHT_UP = 0.9
 _HOPELESS = 0.003
 """A fact with less chance than this stops pulling at the weights: its label may be wrong."""
 
@@ -108,6 +109,9 @@ def fit(
 
     bounds = [(1, 20)] + [(0, 20)] * len(SIGNALS)
     fitted = minimize(loss, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
+    # The loss does not mind which of two useful passages is first, but the reader does.
+    at = NAMES.index("link_from_best")
+    fitted[at] = min(fitted[at], _MOST_CAUGHT_UP * fitted[0])
     return dict(zip(NAMES, fitted.round(3).tolist(), strict=True))
 
 

@@ -1,0 +1,126 @@
+"""A plain search function, such as a web search, as a store."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from iter_plugins.core.blocking import off_loop
+from iter_plugins.core.errors import InputError, IterError
+from iter_plugins.core.passages import TEXT_FIELDS
+from iter_plugins.sources.base import Request
+from iter_plugins.sources.identity import URL_KEYS, Found
+from iter_plugins.sources.store import Store, Traits
+
+SIZE_NAMES = (
+    "k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results", "n_results",
+    "num_search_results", "limit", "count", "num", "top_n",
+)  # fmt: skip
+FREE_OF_CHARGE = re.compile(
+    "bm25|tfidf|knn|svm|elastic|opensearch|solr|vespa|qdrant|weaviate|milvus", re.IGNORECASE
+)
+"""In the name of a retriever's class: a search engine that charges nothing for a longer list."""
+_TEXT_KEYS = (*TEXT_FIELDS, "snippet", "body", "description", "raw_content", "summary", "title")
+_LIST_KEYS = ("results", "organic", "organic_results", "items", "documents", "hits", "data", "web")
+
+
+class FunctionStore(Store):
+    """`function` takes the query first. `coroutine` is its async twin, if it has one."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        settings: Mapping[str, Any],
+        coroutine: Callable[..., Any] | None = None,
+    ) -> None:
+        self._function, self._coroutine, self._settings = function, coroutine, dict(settings)
+        name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        _, *parameters = inspect.signature(function).parameters.values() or [None]
+        defaults = {one.name: one.default for one in parameters if one}
+        if not any(one and one.kind is one.VAR_KEYWORD for one in parameters):
+            refuse_undelivered(name, settings.keys() - defaults.keys())
+        known = defaults | self._settings
+        self._size_name = next((one for one in SIZE_NAMES if one in known), None)
+        size = known.get(self._size_name or "")
+        self.traits = Traits(name, size if isinstance(size, int) else None, bool(self._size_name))
+
+    async def ask(
+        self, text: str, size: int | None, request: Request, *, blocking: bool
+    ) -> Sequence[Found]:
+        settings = self._settings | (
+            request.arguments if isinstance(request.arguments, dict) else {}
+        )
+        if size and self._size_name:
+            settings[self._size_name] = size
+        function = self._coroutine if self._coroutine and not blocking else self._function
+        is_async = inspect.iscoroutinefunction(function)
+        output = await off_loop(blocking or is_async, lambda: function(text, **settings))
+        if inspect.isawaitable(output) and blocking:
+            getattr(output, "close", lambda: None)()
+            raise IterError(f"{self.traits.name} is async. Use asearch, ainvoke or aretrieve.")
+        return results_in(await output if inspect.isawaitable(output) else output, self.traits.name)
+
+
+def refuse_undelivered(name: str, settings: Iterable[str]) -> None:
+    if lost := sorted(settings):
+        raise InputError(
+            f"{name} would ignore {', '.join(lost)}. Set that on the object itself before you wrap "
+            "it, or use our own filter= on the wrapper."
+        )
+
+
+def results_in(output: Any, name: str) -> list[Found]:
+    """A list, or a response that holds one, also as JSON text."""
+    if isinstance(output, str):
+        with suppress(ValueError):
+            output = json.loads(output) if output.lstrip().startswith(("[", "{")) else output
+    while not isinstance(output, str | list | tuple | None):
+        fields = _fields_of(output)
+        if (key := next((key for key in _LIST_KEYS if key in fields), None)) is not None:
+            output = fields[key]
+        elif inspect.isgenerator(output):
+            output = list(output)
+        else:
+            raise IterError(f"{name} returned no list of results, but: {output!r:.300}")
+    results = [output] if isinstance(output, str) else output or []
+    return [_found(one, name) for one in results if one != ""]
+
+
+def _found(result: Any, name: str) -> Found:
+    if isinstance(result, str):
+        return Found(None, result, {}, result)
+    if hasattr(result, "page_content"):  # LangChain's document
+        return Found(result.id, result.page_content, result.metadata, result)
+    if hasattr(node := getattr(result, "node", result), "get_content"):  # LlamaIndex's node
+        has_id = "id_" in node.model_fields_set  # it makes up a new one for a node without
+        return Found(
+            node.node_id if has_id else None,
+            node.get_content(),
+            node.metadata,
+            result,
+            node.ref_doc_id,
+        )
+    fields = dict(_fields_of(result))
+    key = next(
+        (key for key in _TEXT_KEYS if fields.get(key) and isinstance(fields[key], str)), None
+    )
+    has_url = any(fields.get(key) for key in URL_KEYS[:-1])
+    if key is None and not has_url:
+        raise IterError(
+            f"{name} returned {result!r:.200}. A result is a document, a string, or a dict with "
+            'its text under "content" or "text".'
+        )
+    text = "" if key is None else fields[key] if key == "title" else fields.pop(key)
+    inner = fields.pop("metadata") if isinstance(fields.get("metadata"), Mapping) else {}
+    metadata = {key: value for key, value in fields.items() if key != "raw_content"} | {**inner}
+    if has_url and "url" not in metadata:
+        metadata["url"] = fields.get("link") or fields.get("href")
+    return Found(None if has_url else fields.get("id"), text, metadata, result)
+
+
+def _fields_of(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else getattr(value, "__dict__", {})

@@ -1,0 +1,95 @@
+"""Telling a wrapped source's results apart, with or without ids."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from iter_plugins.core.passages import Part, Passage, digest, well_formed
+from iter_plugins.sources.base import Candidate
+
+URL_KEYS = ("url", "link", "href", "source")
+_DOCUMENT_KEYS = ("document_id", "doc_id", "parent_id", "url", "file_path", "file_name")
+_TRACKING = re.compile(r"utm_.*|[fg]b?clid|msclkid|srsltid|mc_[ce]id|ref_src|igshid|_ga")
+_ANY_TEXT = "page"
+"""In place of a digest: a search engine quotes other lines of one page for each query."""
+
+
+class Found(NamedTuple):
+    """One result of the user's object."""
+
+    id: str | None
+    text: str
+    metadata: dict[str, Any]
+    original: Any
+    document: str | None = None
+
+
+class Identifier:
+    def __init__(self) -> None:
+        self._gives_chunks = False
+
+    def candidates(self, results: Sequence[Found], *, by_url: bool) -> list[Candidate]:
+        """With `by_url`, a page is one result, until the source shows that it has chunks."""
+        urls = [_url_of(one) if by_url else "" for one in results]
+        texts: dict[str, str] = {}
+        for one, url in zip(results, urls, strict=True):
+            is_chunk = texts.setdefault(url, one.text) != one.text or "start_index" in one.metadata
+            self._gives_chunks |= bool(url and is_chunk)
+        met, candidates = Counter[str](), []
+        for one, url in zip(results, urls, strict=True):
+            text, title = well_formed(one.text), one.metadata.get("title")
+            title = well_formed(title) if isinstance(title, str) else ""
+            is_page = url and not self._gives_chunks
+            # Other metadata than the source may hold scores, which change with the query.
+            name = str(one.id or digest(one.text, one.metadata.get("source")))
+            name = canonical_url(url) if is_page else name
+            met[name] += 1
+            if met[name] > 1 and is_page:
+                continue
+            document = None if is_page else _document_named(one.metadata) or one.document
+            passage = Passage(
+                id=name if met[name] == 1 else f"{name}~{met[name]}",
+                title=title,
+                text=text,
+                metadata=one.metadata,
+                text_digest=_ANY_TEXT if is_page else digest(f"{title}\n{text}" if title else text),
+                part=Part(document=document) if document else None,
+            )
+            candidates.append(Candidate(passage, original=one.original))
+        return candidates
+
+
+def canonical_url(url: str) -> str:
+    """One spelling for a page: no `www.`, tracking, fragment or final slash, and always https."""
+    try:
+        parts = urlsplit(url.strip())
+        port = "" if parts.port in (None, 80, 443) else f":{parts.port}"
+    except ValueError:
+        return url
+    host = re.sub(r"^(?:www\.|m\.)(?=.*\.)|(?<=\.)m\.(?=.*\.)", "", parts.hostname or "")
+    path = re.sub(r"/(?:index\.html?)?$", "", quote(unquote(parts.path), safe="/()@,:+~!'"))
+    asked = sorted(
+        pair for pair in parse_qsl(parts.query, True) if not _TRACKING.fullmatch(pair[0])
+    )
+    route = f"#{parts.fragment}" if parts.fragment.startswith(("/", "!")) else ""
+    return f"https://{host}{port}{path}{'?' * bool(asked)}{urlencode(asked)}{route}"
+
+
+def _url_of(found: Found) -> str:
+    values = map(found.metadata.get, () if found.id else URL_KEYS)
+    return next(
+        (v for v in values if isinstance(v, str) and v[:4].lower() == "http" and "://" in v), ""
+    )
+
+
+def _document_named(metadata: dict[str, Any]) -> str:
+    """Loaders give each row of a table its file as the source, but a row is no piece of it."""
+    if "row" in metadata or "seq_num" in metadata:
+        return ""
+    ids = [metadata[key] for key in _DOCUMENT_KEYS if isinstance(metadata.get(key), str | int)]
+    source = metadata.get("source")
+    return str(ids[0]) if ids else source if isinstance(source, str) and "." in source else ""
