@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Any torch from 2.6 works. This is the release that the tests have run on.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test examples lint test-servers
+.PHONY: demo test examples lint test-servers test-lowest
 
 demo: .venv/demo-installed
 	$(BIN)/iter-plugins demo
@@ -21,13 +21,21 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Starts OpenSearch and PostgreSQL on loopback. Needs micromamba.
+# Starts OpenSearch, PostgreSQL and Valkey on loopback. Needs micromamba.
 test-servers: .venv/servers-installed
 	$(BIN)/pytest -q tests/servers
 
+# The tests, with each of our own dependencies at its lower bound. torch stays as above.
+test-lowest:
+	$(PYTHON) -m venv --clear .lowest
+	.lowest/bin/pip install --quiet --upgrade pip '$(TORCH)'
+	.lowest/bin/python tests/lower_bounds.py > .lowest/bounds.txt
+	.lowest/bin/pip install --quiet --constraint .lowest/bounds.txt --editable '.[test]'
+	.lowest/bin/pytest -q -rs
+
 .venv/servers-installed: .venv/dev-installed
 	$(BIN)/pip install --quiet --editable '.[servers]'
-	test -d .servers || micromamba create -q -y -p ./.servers -c conda-forge opensearch postgresql pgvector
+	test -x .servers/bin/valkey-server || micromamba create -q -y -p ./.servers -c conda-forge opensearch postgresql pgvector valkey-server
 	touch $@
 
 .venv/torch-installed:

@@ -8,7 +8,7 @@ import warnings
 
 import typer
 
-from iter_plugins.cli import demo, evaluate, index, mine, replay, report, search, train
+from iter_plugins.cli import demo, evaluate, index, mine, replay, report, search, serve, train
 from iter_plugins.cli.output import say
 from iter_plugins.core.errors import IterError
 
@@ -23,6 +23,7 @@ for command in (
     demo.demo,
     index.index,
     search.search,
+    serve.serve,
     replay.replay,
     mine.mine,
     train.train,

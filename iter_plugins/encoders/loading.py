@@ -58,9 +58,12 @@ def load_encoder(
         return encoder
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "iter_plugins")
+
+
 def export_folder(*parts: object) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home, "iter_plugins", digest(_EXPORT_VERSION, *parts))
+    return cache_folder() / digest(_EXPORT_VERSION, *parts)
 
 
 def _load(

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from pydantic import BaseModel, Field, ValidationError
 
 from iter_plugins.history.guessing import ERROR_PREFIX
 
+Query = Annotated[str | list[str], Field(description="What to search for, or a list of queries.")]
+Docid = Annotated[str | int, Field(description="The docid of a search result.")]
+Page = Annotated[int | None, Field(description="For a long document. Default: where it matched.")]
+JumpQuery = Annotated[str | None, Field(description="Words to jump to, within a long document.")]
+
 
 class SearchArguments(BaseModel):
-    query: str | list[str] = Field(description="What to search for, or a list of such queries.")
+    query: Query
 
 
 class DocumentArguments(BaseModel):
-    docid: str | int = Field(description="The docid of a search result.")
-    page: int | None = Field(None, description="For a long document. Default: where it matched.")
-    query: str | None = Field(None, description="Words to jump to, within a long document.")
+    docid: Docid
+    page: Page = None
+    query: JumpQuery = None
 
 
 def argument_error(error: ValidationError) -> str:

@@ -1,0 +1,110 @@
+"""The tools on the official SDK. The protocol has no sessions, so a handle names the run."""
+
+# No postponed annotations here: the SDK reads the tools' signatures.
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Unpack
+
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.types import CallToolResult, TextContent, ToolAnnotations
+from pydantic import Field
+
+from iter_plugins.core.errors import IterError, check_count
+from iter_plugins.core.filters import FilterSpec
+from iter_plugins.encoders.loading import cache_folder
+from iter_plugins.history.context import CallContext
+from iter_plugins.history.guessing import ERROR_PREFIX
+from iter_plugins.history.stores import open_run_store
+from iter_plugins.mcp.clients import Clients
+from iter_plugins.mcp.handles import Handles
+from iter_plugins.searcher import Searcher
+from iter_plugins.tools.arguments import Docid, JumpQuery, Page, Query
+from iter_plugins.tools.toolset import ToolOptions, ToolResult, Toolset
+
+Question = Annotated[
+    str, Field(description="In the first search: the user's whole question. You get a handle.")
+]
+Handle = Annotated[str, Field(description="From the first search for this question.")]
+Reasoning = Annotated[str, Field(description="What you have learnt, and what is still missing.")]
+_READS_ONLY = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+
+
+class ServerOptions(ToolOptions, total=False):
+    """The options of `create_app`, beside the tools'."""
+
+    tokens: Mapping[str, FilterSpec] | None
+    """Each bearer token with its fixed filter. Without any, only this machine is served."""
+    history: str | os.PathLike[str] | None
+    """A SQLite file or a redis:// URL. By default, a file in the user's cache."""
+    expiry: int
+    """Seconds for which a handle lives after its last use. Default 3600."""
+    rate: int
+    """Calls a minute for each token and worker. Default 1200."""
+
+
+@dataclass(frozen=True)
+class Service:
+    server: MCPServer
+    clients: Clients
+    handles: Handles
+
+
+def build_service(searcher: Searcher, **options: Unpack[ServerOptions]) -> Service:
+    rest: dict[str, Any] = dict(options)
+    check_count("expiry", expiry := rest.pop("expiry", 3600))
+    check_count("rate", rate := rest.pop("rate", 1200))
+    clients = Clients(searcher, rest.pop("tokens", None), rate)
+    place: str | Path = rest.pop("history", None) or cache_folder() / "history.sqlite"
+    handles, tools = Handles(open_run_store(place, expiry)), Toolset(**rest)
+
+    async def answer(
+        ctx: Context, arguments: dict[str, Any], handle: str, question: str, reasoning: str
+    ) -> CallToolResult:
+        if (client := clients.of(ctx.headers)) is None or not client.may_call():
+            return _error(f"The limit is {rate:,} calls a minute. Wait, and call again.")
+        pipeline, is_search = client.searcher.pipeline, "docid" not in arguments
+
+        async def action(context: CallContext) -> ToolResult:
+            if is_search:
+                return await tools.search(pipeline, context, arguments, searcher.k, blocking=False)
+            return await tools.read(pipeline, context, arguments, blocking=False)
+
+        try:
+            result, note = await handles.call(client, handle, question, reasoning[-4000:], action)
+        except IterError as error:
+            return _error(str(error))
+        return CallToolResult(
+            content=[TextContent(text=text) for text in (result.text, note) if text],
+            is_error=result.text.startswith(ERROR_PREFIX),
+            _meta={"iter_plugins": dict(result.artifact)},
+        )
+
+    async def search(
+        ctx: Context,
+        query: Query,
+        question: Question = "",
+        handle: Handle = "",
+        reasoning: Reasoning = "",
+    ) -> CallToolResult:
+        return await answer(ctx, {"query": query}, handle, question, reasoning)
+
+    async def get_document(
+        ctx: Context, docid: Docid, handle: Handle = "", page: Page = None, query: JumpQuery = None
+    ) -> CallToolResult:
+        return await answer(ctx, {"docid": docid, "page": page, "query": query}, handle, "", "")
+
+    server = MCPServer("iter-plugins", version=version("iter-plugins"), log_level="WARNING")
+    how = " Give `question` in your first search, and the `handle` that it returns in later calls."
+    server.add_tool(search, tools.search_name, None, tools.search_description + how, _READS_ONLY)
+    server.add_tool(
+        get_document, tools.document_name, None, tools.document_description, _READS_ONLY
+    )
+    return Service(server, clients, handles)
+
+
+def _error(text: str) -> CallToolResult:
+    return CallToolResult(content=[TextContent(text=ERROR_PREFIX + text)], is_error=True)
