@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar, Token
-from typing import Self
+from typing import Self, Unpack
 
 from iter_plugins.core.blocking import off_loop, run_blocking
 from iter_plugins.core.errors import InputError
@@ -16,6 +16,8 @@ from iter_plugins.history.run import Run
 from iter_plugins.ranking.lookup import find
 from iter_plugins.ranking.pipeline import Pipeline
 from iter_plugins.ranking.result import SearchResult
+from iter_plugins.tools.functions import plain_functions
+from iter_plugins.tools.toolset import ToolOptions, Toolset
 
 DUMP_VERSION = 1
 _entered: ContextVar[tuple[Session, ...]] = ContextVar("iter_plugins_sessions", default=())
@@ -81,6 +83,16 @@ class Session:
     async def avisit(self, id: str, *, reasoning: str = "") -> Passage:
         """As `visit`."""
         return await self._visit(id, reasoning, blocking=False)
+
+    def tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., str]]:
+        """`search` and `get_document` as plain typed functions, for any agent SDK."""
+        parts = (Toolset(**options), self._pipeline, self.next_call, self._default_k)
+        return plain_functions(*parts, asynchronous=False)
+
+    def async_tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., Awaitable[str]]]:
+        """As `tools`, as coroutine functions."""
+        parts = (Toolset(**options), self._pipeline, self.next_call, self._default_k)
+        return plain_functions(*parts, asynchronous=True)
 
     def finish(self, answer: str, *, reasoning: str = "") -> None:
         """Record the answer."""

@@ -12,7 +12,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from iter_plugins.core.passages import Passage
+from iter_plugins.core.passages import Hit, Part, Passage
 
 ERROR_PREFIX = "Error: "
 # In letters and digits. A passage that the call is known to have returned needs less proof.
@@ -51,6 +51,14 @@ def ids_quoted(output: str, candidates: Sequence[Passage]) -> set[str]:
 def ids_in(output: str) -> list[str]:
     """The ids in the headings of one of our tools."""
     return [found for line in _HEADING.findall(output) if (found := _id_opening(line))]
+
+
+def hits_in(output: str) -> list[Hit]:
+    """The same as hits. One that is numbered like a piece is taken for one."""
+    pieces = {found: re.fullmatch(r"(.+)#\d+", found) for found in ids_in(output)}
+    return [
+        Hit(id=key, text="", part=Part(document=m[1]) if m else None) for key, m in pieces.items()
+    ]
 
 
 def lists(output: str, passage_id: str) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iter_plugins.core.filters import Filter
-from iter_plugins.core.passages import Hit, Passage, digest
+from iter_plugins.core.passages import Passage, digest
 from iter_plugins.history import guessing
 from iter_plugins.history.context import CallContext, Seen
 from iter_plugins.history.records import Record, Search, Turn, visit_from, visit_record
@@ -164,7 +164,7 @@ class TranscriptReader:
             searches = [Search.from_record(search) for search in record["searches"]]
             visits = [visit_from(visit) for visit in record["visits"]]
         elif call.name in tracker.search_tools:
-            hits = [Hit(id=shown, text="") for shown in guessing.ids_in(call.output)]
+            hits = guessing.hits_in(call.output)
             if not hits:
                 self._unrecorded.add((turn.id, position))
             asked = queries_in(call.argument(tracker.search_tools[call.name]))

@@ -6,6 +6,7 @@ import inspect
 import threading
 import weakref
 from collections import OrderedDict
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,6 +57,7 @@ enclosing_step: ContextVar[tuple[str, tuple[Any, ...]] | None] = ContextVar(
 _calls: dict[str, Call] = {}
 _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
 _lock = threading.RLock()
+_AGENT_EVENTS = (AgentInput, AgentOutput, ToolCall, ToolCallResult)
 
 
 class IterSpanHandler(BaseSpanHandler[BaseSpan]):
@@ -147,6 +149,9 @@ def _span_of(span_id: str, instance: Any, arguments: Any, parent: OpenSpan) -> O
         if scope.question:
             return OpenSpan(scope, own_model_call=True, owner=span_id, filters=parent.filters)
     elif parent.scope is not None and parent.scope.is_agent and parent.call is None:
+        if "ctx" in arguments and isinstance(arguments.get("ev"), _AGENT_EVENTS):
+            with suppress(RuntimeError):  # a store that has to be waited for gives no history
+                parent.scope.take_over(arguments["ctx"])
         return replace(parent, call=_agent_step(arguments.get("ev"), parent.scope))
     return parent
 

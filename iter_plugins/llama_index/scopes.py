@@ -15,8 +15,9 @@ from llama_index_instrumentation.dispatcher import active_instrument_tags
 from iter_plugins.core.filters import all_of
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, TranscriptReader
-from iter_plugins.history.reasoning import reasoning_in, split_thinking
+from iter_plugins.history.reasoning import split_thinking
 from iter_plugins.history.transcript import QUESTION_KEY, Call, Reply, Transcript
+from iter_plugins.llama_index.restoring import reasoning_of, restored
 
 
 @dataclass(eq=False)
@@ -30,6 +31,7 @@ class Scope:
     _readers: dict[Tracker, TranscriptReader] = field(default_factory=dict)
     _contexts: dict[tuple[Tracker, Call], CallContext] = field(default_factory=dict)
     _started: list[Call] = field(default_factory=list)
+    _has_begun: bool = False
     _agent_name: str | None = None
     _handed_over: list[tuple[Call, str]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -49,16 +51,24 @@ class Scope:
         )
         return context
 
+    def take_over(self, context: object) -> None:
+        """Before the first event. A restored context may hold replies already."""
+        if not self._has_begun:
+            self._has_begun = True
+            question, self.replies = restored(context)
+            if self.replies:
+                self.question, self.messages = question, lambda: [ChatMessage(question)]
+
     def is_current(self, call: Call) -> bool:
         return call in self.replies[-1].calls
 
     def model_is_asked(self, event: AgentInput) -> None:
-        if self._agent_name is None:
+        if self._agent_name is None and not self.replies:
             messages = list(event.input)
             asked = [message for message in messages if message.role == "user"]
             self.question = (asked[-1].content or "") if asked else ""
             self.messages = lambda: messages
-        elif event.current_agent_name != self._agent_name:
+        elif self._agent_name not in (None, event.current_agent_name):
             calls = [call for reply in self.replies for call in reply.calls]
             self._handed_over = [(call, call.output) for call in calls if call.output]
         self._agent_name = event.current_agent_name
@@ -70,7 +80,19 @@ class Scope:
 
     def model_replied(self, event: AgentOutput) -> None:
         calls = [Call(call.tool_id, call.tool_name, call.tool_kwargs) for call in event.tool_calls]
-        self.replies.append(Reply(str(len(self.replies) + 1), partial(_reasoning, event), calls))
+        if (
+            self.replies
+            and not (last := self.replies[-1]).watched
+            and all(c.output is None for c in last.calls)
+        ):
+            self.replies.pop()  # saved between the reply and its calls: this is that reply
+        self.replies.append(
+            Reply(
+                str(len(self.replies) + 1),
+                partial(reasoning_of, event.response, bool(calls)),
+                calls,
+            )
+        )
         self._started = []
 
     def tool_started(self, event: ToolCall) -> Call | None:
@@ -98,7 +120,7 @@ class Scope:
 
     def _calls_like(self, event: ToolCall | ToolCallResult) -> list[Call]:
         """Ollama gives every call of a tool the same id, so the arguments count too."""
-        calls = [c for reply in self.replies[-1:] for c in reply.calls if c.id == event.tool_id]
+        calls = [c for r in self.replies[-1:] for c in r.calls if c.id in (event.tool_id, "")]
         same = [c for c in calls if (c.name, c.arguments) == (event.tool_name, event.tool_kwargs)]
         return same or calls
 
@@ -113,9 +135,3 @@ class Scope:
         # LlamaIndex's memory keeps only the text of a tool's result.
         calls = [Call("", "", {}, m.content or "") for m in earlier if m.role != "user"]
         return Transcript(list(self.replies), earlier_calls=calls)
-
-
-def _reasoning(event: AgentOutput) -> str:
-    message = event.response
-    blocks = [{**vars(block), "type": block.block_type} for block in message.blocks]
-    return reasoning_in(blocks, message.additional_kwargs, calls_tools=bool(event.tool_calls))
