@@ -44,20 +44,22 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
-        if len(line) > MAX_LINE_CHARS:
+def bounded_lines(file: TextIO, path: Path, limit: int = MAX_LINE_CHARS) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+        if len(line) > limit:
             raise InputError(
-                f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters. "
+                f"{path}, line {number}: longer than the limit of {limit:,} characters. "
                 "Split the record."
             )
         yield line
 
 
-def json_lines(path: Path, on_problem: OnProblem = refuse) -> Iterator[tuple[str, Any]]:
+def json_lines(
+    path: Path, on_problem: OnProblem = refuse, limit: int = MAX_LINE_CHARS
+) -> Iterator[tuple[str, Any]]:
     """Each value with its place, as "file, line 3"."""
     with open_text(path) as file:
-        for number, line in enumerate(bounded_lines(file, path), 1):
+        for number, line in enumerate(bounded_lines(file, path, limit), 1):
             if not line.strip():
                 continue
             place = f"{path}, line {number}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from itertools import islice
 from typing import Protocol
 
 
@@ -16,12 +18,23 @@ class Tokens(Protocol):
 class EstimatedTokens:
     """For sources whose tokenizer we cannot see: four bytes of UTF-8 are about one token."""
 
-    def __init__(self, bytes_each: int = 4) -> None:
-        self._bytes_each = bytes_each
-
     def count(self, text: str) -> int:
-        return -(-len(text.encode()) // self._bytes_each)
+        return -(-len(text.encode()) // 4)
 
     def head(self, text: str, limit: int) -> str:
-        size = limit * self._bytes_each
+        size = limit * 4
         return text[:size].encode()[:size].decode(errors="ignore")
+
+
+class CautiousTokens:
+    """For a server that refuses a text that is too long: digits and marks are a token each."""
+
+    _TOKEN = re.compile(r"[A-Z]?[a-z]{1,3}|\n|\S")
+    _SPECIAL = 2
+
+    def count(self, text: str) -> int:
+        return len(self._TOKEN.findall(text)) + self._SPECIAL
+
+    def head(self, text: str, limit: int) -> str:
+        beyond = next(islice(self._TOKEN.finditer(text), limit, None), None)
+        return text[: beyond.start()] if beyond else text

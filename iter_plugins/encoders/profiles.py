@@ -17,6 +17,8 @@ _INSTRUCT = "Instruct: {instruction}\nQuery:"
 _QWEN = Profile(query_prefix=_INSTRUCT, pooling="lasttoken", query_tokens=8192)
 _AS_EVALUATED = {"repeats": "show", "context_weight": 0.0, "lexical_weight": 0.0}
 
+_PACKAGING = re.compile(r"(?:[-.](?:gguf|latest|b?fp?(?:16|32)|i?q\d\w*))+$", re.IGNORECASE)
+
 # Matched against the last part of the name, so that a local copy or a mirror is recognised.
 _BUILT_IN = {
     r"ITER-Qwen3-Embedding-[\d.]+B": _QWEN.changed(
@@ -26,7 +28,7 @@ _BUILT_IN = {
         query_format="reasoning", passage_tokens=4096, **_AS_EVALUATED
     ),
     r"LRAT-Qwen3-Embedding-[\d.]+B": _QWEN.changed(query_tokens=512),
-    r"Qwen3-Embedding-[\d.]+B": _QWEN,
+    r"Qwen3-Embedding(-[\d.]+B)?": _QWEN,
     r"(LRAT-)?multilingual-e5-large-instruct": Profile(
         query_prefix=_INSTRUCT + " ", pooling="mean"
     ),
@@ -37,8 +39,11 @@ _BUILT_IN = {
 
 
 def built_in_profile(name: str) -> Profile | None:
+    cached = re.search(r"models--.+?--([^/\\]+)[/\\]snapshots", name)
+    # Ollama writes qwen3-embedding:0.6b-q8_0, and llama.cpp Qwen3-Embedding-0.6B-Q8_0.gguf.
+    bare = _PACKAGING.sub("", (cached[1] if cached else Path(name).name).replace(":", "-"))
     for pattern, profile in _BUILT_IN.items():
-        if re.fullmatch(pattern, Path(name).name, re.IGNORECASE):
+        if re.fullmatch(pattern, bare, re.IGNORECASE):
             return profile
     return None
 

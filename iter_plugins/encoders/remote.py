@@ -11,7 +11,7 @@ import tiktoken
 
 from iter_plugins.core.errors import ModelError, check_count
 from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import EstimatedTokens, Tokens
+from iter_plugins.core.tokens import CautiousTokens, EstimatedTokens, Tokens
 from iter_plugins.core.vectors import Vectors, unit
 from iter_plugins.encoders.checkpoints import loading
 from iter_plugins.encoders.client import connect, key_for_stored
@@ -39,13 +39,15 @@ class RemoteEncoder:
     def __init__(self, server: EmbeddingServer, profile: Profile | None = None) -> None:
         self.name, self.revision = server.model, "remote"
         self._client = connect(server.base_url, server.api_key or key_for_stored(server.base_url))
+        self._client.timeout = server.timeout
+        # An agent is waiting for a query, so it is tried only twice.
+        self._query_client = self._client.with_options(max_retries=1)
         is_openai = server.model in _OPENAI_MODELS
         self._batch_size = server.batch_size or (_OPENAI_BATCH if is_openai else 32)
         check_count("batch_size", self._batch_size)
         folder = None
         with loading(server.tokenizer or server.model):
-            # Three bytes a token errs on the short side: a server refuses a text that is too long.
-            self.tokens: Tokens = OpenAITokens(server.model) if is_openai else EstimatedTokens(3)
+            self.tokens: Tokens = OpenAITokens(server.model) if is_openai else CautiousTokens()
             if server.tokenizer:
                 folder = _settings_of(server.tokenizer)
                 self.tokens = ModelTokens((folder / "tokenizer.json").read_text("utf-8"))
@@ -66,34 +68,36 @@ class RemoteEncoder:
         return int(self.encode_passages(["dimension"]).shape[1])
 
     def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:
-        return self._encode(texts, self.profile.query_tokens)
+        return self._encode(texts, self.profile.query_tokens, self._query_client)
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:
         prefixed = [self.profile.passage_prefix + text for text in texts]
-        return self._encode(prefixed, self.profile.passage_tokens)
+        return self._encode(prefixed, self.profile.passage_tokens, self._client)
 
-    def _encode(self, texts: Sequence[str], limit: int) -> Vectors:
+    def _encode(self, texts: Sequence[str], limit: int, client: openai.OpenAI) -> Vectors:
         room = limit - self.tokens.count("")
         vectors: list[list[float]] = []
         for batch in self._batches([self.tokens.head(text, room) for text in texts]):
             try:
-                data = self._client.embeddings.create(model=self.name, input=batch).data
+                data = client.embeddings.create(model=self.name, input=batch).data
             except (openai.OpenAIError, ValueError, AttributeError) as error:
                 raise ModelError(
                     f"The embedding server at {self._client.base_url} failed: {error} Check its "
-                    "address, the key, and its limits (batch_size, max_tokens)."
+                    "address, the key, and its limits (batch_size, max_tokens, timeout)."
                 ) from error
             if len(data) != len(batch):
                 raise ModelError(f"The server gave {len(data)} vectors for {len(batch)} texts.")
-            vectors.extend(item.embedding for item in sorted(data, key=lambda item: item.index))
+            in_order = sorted(data, key=lambda item: item.index or 0)  # Gemini leaves out a 0
+            vectors.extend(item.embedding for item in in_order)
         return unit(vectors)
 
     def _batches(self, texts: Sequence[str]) -> Iterator[list[str]]:
         batch: list[str] = []
         tokens = 0
         for text in texts:
-            size = self.tokens.count(text)
-            if len(batch) == self._batch_size or tokens + size > _REQUEST_TOKENS:
+            # OpenAI counts a request's size as its bytes over four.
+            size = max(self.tokens.count(text), EstimatedTokens().count(text))
+            if len(batch) == self._batch_size or (batch and tokens + size > _REQUEST_TOKENS):
                 yield batch
                 batch, tokens = [], 0
             batch.append(text)

@@ -17,6 +17,7 @@ class EmbeddingServer:
         batch_size: The most texts in a request. TEI's default limit is 32.
         max_tokens: The server's limit for one text, if it is below the model's.
         tokenizer: A hub id or folder, to cut texts exactly. Without it, tokens are estimated.
+        timeout: Seconds to wait for each request.
     """
 
     model: str
@@ -26,6 +27,7 @@ class EmbeddingServer:
     batch_size: int | None = None
     max_tokens: int | None = None
     tokenizer: str | None = None
+    timeout: float = 30
 
     def without_key(self) -> dict[str, Any]:
         return asdict(self) | {"api_key": None}

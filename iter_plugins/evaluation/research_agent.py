@@ -36,9 +36,12 @@ _ANSWER_NOW = "You cannot search any more. Give your best answer between <answer
 _GO_ON = "That was neither a valid tool call nor an answer. Call a tool, or give the answer."
 _SHORTENED = "Shortened to save space. These can still be read with get_document: "
 _OVERFLOW = re.compile(
-    r"context.(length|window|size)|maximum context|(prompt|input) is too long|too many tokens",
+    r"context.(length|window|size)|maximum context|(prompt|input) is too long|maximum model length"
+    r"|input token count|too many (input|prompt) tokens|max_(completion_)?tokens.{0,40}too large",
     re.IGNORECASE,
 )
+# OpenRouter and Gemini want these back, as they want a tool call's own `extra_content`.
+_SENT_BACK = ("reasoning_details", "extra_content")
 _CALL_IN_TEXT = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FATAL = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
 Message = dict[str, Any]
@@ -88,13 +91,15 @@ class ResearchAgent:
             reasoning = reasoning_in(reply.get("content"), reply, calls_tools=bool(calls))
             reasoning = _CALL_IN_TEXT.sub("", reasoning)
             replies.append(Reply(str(turn), reasoning.strip, calls))
-            if text and not calls:
+            kept |= {key: reply[key] for key in _SENT_BACK if reply.get(key)}
+            is_cut_off = reply.get("finish_reason") in ("length", "content_filter")
+            if text and not calls and not (is_cut_off and "</answer>" not in text):
                 attempt.answer = well_formed(text)
                 reader.finish(attempt.answer, transcript)
                 return
             if is_last:
                 return
-            messages.append(_assistant(text, calls) | (kept or _as_reasoning(thinking)))
+            messages.append(_assistant(text, calls, reply) | (kept or _as_reasoning(thinking)))
             for position, call in enumerate(calls):
                 _answer(call, self.tools, self.searcher, reader.context(transcript, position))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": call.output})
@@ -109,7 +114,8 @@ class ResearchAgent:
             try:
                 return self._complete(messages, attempt, is_last), is_last
             except openai.APIStatusError as error:
-                if error.status_code != 413 and not _OVERFLOW.search(f"{error} {error.body}"):
+                is_overflow = error.status_code == 413 or _OVERFLOW.search(f"{error} {error.body}")
+                if not is_overflow or error.status_code == 429:
                     raise
                 if _shorten(messages):
                     continue
@@ -137,9 +143,11 @@ class ResearchAgent:
         self._was_reached = True
         if completion.usage:
             attempt.count_tokens(completion.usage.total_tokens)
-        return (
-            completion.choices[0].message.model_dump(warnings=False) if completion.choices else {}
-        )
+        for choice in completion.choices or ():
+            return choice.message.model_dump(warnings=False) | {
+                "finish_reason": choice.finish_reason
+            }
+        return {}
 
 
 def _calls_in(reply: Message, text: str) -> list[Call]:
@@ -163,14 +171,20 @@ def _as_object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _assistant(text: str, calls: list[Call]) -> Message:
+def _assistant(text: str, calls: list[Call], reply: Message) -> Message:
     """Written anew, as servers refuse a conversation that holds malformed arguments."""
+    signed = {
+        c.get("id"): c["extra_content"]
+        for c in reply.get("tool_calls") or ()
+        if c.get("extra_content")
+    }
     listed = [
         {
             "id": call.id,
             "type": "function",
             "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
         }
+        | ({"extra_content": signed[call.id]} if call.id in signed else {})
         for call in calls
     ]
     return {"role": "assistant", "content": text} | ({"tool_calls": listed} if listed else {})

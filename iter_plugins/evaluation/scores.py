@@ -68,6 +68,13 @@ def final_answer(response: str) -> str:
     return next(("".join(parts) for parts in reversed(_MARKED.findall(text))), text).strip()
 
 
+def holds_answer(response: str, right: str) -> bool:
+    """As ITER's script counts it: the final answer contains the right one."""
+    ours, theirs = normalised(final_answer(response)), normalised(right)
+    # Other scripts may have no spaces round a word.
+    return f" {theirs} " in f" {ours} " if theirs.isascii() else theirs in ours
+
+
 def score(
     questions: Sequence[Question], outcomes: Mapping[str, Sequence[RunSummary]], judge: Ask | None
 ) -> dict[str, Scores]:
@@ -99,8 +106,7 @@ def score(
 
 def _verdicts(pairs: Sequence[tuple[Question, RunSummary]], judge: Ask | None) -> list[bool | None]:
     verdicts: list[bool | None] = [
-        o.answer is not None and normalised(final_answer(o.answer)) == normalised(q.answer)
-        for q, o in pairs
+        o.answer is not None and holds_answer(o.answer, q.answer) for q, o in pairs
     ]
     if judge is not None:
         prompts = {

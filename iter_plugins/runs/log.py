@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import StorageError
+from iter_plugins.core.limits import MAX_LOG_LINE_CHARS
 from iter_plugins.core.lines import OnProblem, json_lines, refuse
 from iter_plugins.history.records import Record
 from iter_plugins.history.run import Run
@@ -81,7 +82,7 @@ def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> It
 def _events(path: Path, on_problem: OnProblem) -> Iterator[tuple[str, dict[str, Any]]]:
     # A killed writer leaves a torn line. It is reported, but never makes the log unreadable.
     on_torn = _logger.warning if on_problem is refuse else on_problem
-    for place, event in json_lines(path, on_torn):
+    for place, event in json_lines(path, on_torn, MAX_LOG_LINE_CHARS):
         match event:
             case {"version": int(version)} if version > LOG_VERSION:
                 raise StorageError(

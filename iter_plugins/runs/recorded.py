@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from iter_plugins.core.errors import InputError
+from iter_plugins.core.limits import MAX_LOG_LINE_CHARS
 from iter_plugins.core.lines import json_lines, located
 from iter_plugins.core.passages import Passage, checked_query
 from iter_plugins.history.records import Search, Turn
@@ -58,7 +59,7 @@ class RecordedRun(BaseModel):
 
 
 def holds_recorded_runs(path: Path) -> bool:
-    with closing(json_lines(path, lambda _: None)) as lines:  # type: ignore[type-var]
+    with closing(json_lines(path, lambda _: None, MAX_LOG_LINE_CHARS)) as lines:  # type: ignore[type-var]
         first = next((record for _, record in lines), None)
     return isinstance(first, dict) and "searches" in first and "event" not in first
 

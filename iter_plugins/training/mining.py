@@ -13,16 +13,17 @@ from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, check_choice
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import EstimatedTokens
-from iter_plugins.evaluation.scores import final_answer
+from iter_plugins.evaluation.scores import holds_answer
 from iter_plugins.history.records import Search, Turn, search_behind
 from iter_plugins.history.run import Run
-from iter_plugins.runs.questions import Labels, normalised
+from iter_plugins.runs.questions import Labels
 from iter_plugins.training.groups import Group, as_record, instance_weights
 from iter_plugins.training.judges import Case, Judge, every_visit
 
 RECIPES = ("iter", "iter-no-redundancy", "lrat", "lrat-no-weights", "lrat-no-judge")
 _RUNS_JUDGED_TOGETHER = 32
-_HISTORY_CHARS = 2_000
+# So that a group's size does not grow with the run. Training samples three of a strong tier.
+_HISTORY_CHARS, _HISTORY_TURNS, _MOST_OF_A_TIER = 600, 64, 16
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ class Miner:
         if not self.only_correct:
             return True
         question = self.labels.of(run)
-        gold = normalised(str((question and question.answer) or run.gold or ""))
-        if gold and f" {gold} " in f" {normalised(final_answer(run.answer or ''))} ":
+        gold = str((question and question.answer) or run.gold or "")
+        if gold and holds_answer(run.answer or "", gold):
             return True
         self.dropped[
             "run with a wrong answer" if gold else "run whose right answer is unknown"
@@ -149,7 +150,10 @@ class Miner:
             run.turns[at].reasoning,
             search.query,
             visit.case.passage,
-            negatives,
+            {
+                tier: found[-_MOST_OF_A_TIER:] if tier in ("redundancy", "hard") else found
+                for tier, found in negatives.items()
+            },
             sum(EstimatedTokens().count(turn.reasoning) for turn in afterwards),
         )
 
@@ -174,12 +178,15 @@ def _queries_before(turn: Turn, search: Search) -> list[Search]:
 
 def _as_history(turns: Sequence[Turn], same_call: Sequence[Search]) -> list[Turn]:
     """Only what a query format can read, so that long runs make small groups."""
+    turns = turns[-_HISTORY_TURNS:]
     visited = {visit.id for turn in turns for visit in turn.visits}
     turns = [*turns, Turn("", searches=list(same_call))] if same_call else turns
     return [
         Turn(
             turn.id,
-            reasoning=turn.reasoning if number and turns[number - 1].visits else "",
+            reasoning=turn.reasoning[: 2 * _HISTORY_CHARS]
+            if number and turns[number - 1].visits
+            else "",
             searches=[
                 Search(s.query, [Hit(id=hit.id, text="") for hit in s.hits if hit.id in visited])
                 for s in turn.searches

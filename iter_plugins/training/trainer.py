@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -135,6 +136,9 @@ def _run(
         seed=settings.seed,
         report_to="none",
     )
+    if arguments.n_gpu > 1:  # without torchrun, each would take a whole batch
+        warnings.warn("Training on one GPU. To use them all, start it with torchrun.", stacklevel=1)
+        arguments._n_gpu = 1  # noqa: SLF001
     trainer = SentenceTransformerTrainer(model, arguments, Dataset.from_list(rows), loss=loss)
     last = get_last_checkpoint(str(checkpoints)) if resume and checkpoints.is_dir() else None
     result = trainer.train(resume_from_checkpoint=last)
