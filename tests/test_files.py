@@ -103,7 +103,7 @@ def test_a_long_document_is_split_to_fit_and_reads_back_whole(empty_index, encod
         assert encoder.tokens.count(piece.text) <= 256
         assert LONG[piece.metadata["start_index"] :].startswith(piece.text)
         assert piece.text.strip().endswith(".")
-    read = IterRetriever(empty_index).get_tools(page_tokens=400)[1].invoke
+    read = IterRetriever(empty_index).get_tools(page_tokens=330)[1].invoke
     assert "whose docid is long.txt" in read({"docid": pieces[0].id})
     assert "Page 1 of 2" in read({"docid": "long.txt"})
     assert "renewed in 2015" in read({"docid": "long.txt", "page": 2})

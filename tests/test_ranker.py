@@ -18,8 +18,9 @@ from iter_plugins.ranking.weights import shipped
 FILM = {"id": "film", "title": "Winter Ferry", "text": "A 1961 film by Ilse Varnhagen.", "t": "a"}
 MAKER = {"id": "maker", "title": "Ilse Varnhagen (director)", "text": "Born in Graz.", "t": "b"}
 OTHERS = [
-    {"id": n, "text": f"Ferry {n} sails in winter, as a film shows.", "t": "a"} for n in range(90)
+    {"id": n, "text": f"Ferry {n} sails in winter, as a film shows.", "t": "a"} for n in range(60)
 ]
+OTHERS += [{"id": f"r{n}", "text": f"Recipe {n} needs flour.", "t": "a"} for n in range(200)]
 
 
 def signals_of(result, passage_id):

@@ -45,7 +45,7 @@ def length(now: Situation) -> Scores:
 
 
 def link_from_best(now: Situation) -> Scores:
-    """One of this search's best two mentions it or links to it. It makes up part of its distance."""
+    """One of this search's best two mentions or links to it, which makes up lost ground."""
     links = now.named_by((one.mentions, 1 / rank) for rank, one in enumerate(now.best, 1))
     return np.asarray(_shared_out(links) * np.minimum(now.behind, 1.5))
 

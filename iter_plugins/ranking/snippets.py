@@ -12,12 +12,15 @@ from iter_plugins.core.words import Analyzer, Term, analyzer_for
 from iter_plugins.history.records import Snippet
 
 SNIPPET_TOKENS = 64
-_BYTES_A_TOKEN = 4
+_BYTES_A_TOKEN = 3.75
 _OVERRUN = 1.4
 """The best sentence may be this much longer than a snippet, rather than be cut."""
 _IN_TITLE = 0.2
 """What is left of a word's weight if the reader sees it in the title anyway."""
 _WORTH_A_GAP = 0.25
+_WITH_FIGURE = 1.25
+"""Of two lines on one subject, that with a number more often answers."""
+_FIGURE = re.compile(r"(?<=\D\D)\d")
 _LONG_TEXT, _REGION = 3_000, 600
 _ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
 _LONG_URL = re.compile(r"<?(\w{2,9}://[^\s/]{1,60}/)[^\s>)]{30,}>?")
@@ -52,7 +55,7 @@ class _Unit:
 
 
 def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Snippet:
-    room, text = tokens * _BYTES_A_TOKEN, passage.text
+    room, text = int(tokens * _BYTES_A_TOKEN), passage.text
     start, end = 0, len(text)
     if end > max(_LONG_TEXT, 4 * room):
         at = best_offset(text, focus)
@@ -68,7 +71,7 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
     best, chosen = _chosen(units, weights, focus, room)
     if units[best].size > _OVERRUN * room:
         units[best].text = _cut(units[best].text, weights, focus, room)
-    return Snippet(units[best].heading, _joined(units, chosen, end < len(text)))
+    return Snippet(units[chosen[0]].heading, _joined(units, chosen, end < len(text)))
 
 
 def best_offset(text: str, focus: Focus) -> int:
@@ -157,7 +160,8 @@ def _chosen(
     def gain_with_heading(at: int) -> float:
         above = of_heading[units[at].heading]
         in_body = sum(left[term] for term in units[at].terms - above)
-        return in_body + 1.1 * sum(left[term] for term in above)
+        has_figure = _FIGURE.search(units[at].text)
+        return (in_body + 1.1 * sum(left[t] for t in above)) * (_WITH_FIGURE if has_figure else 1)
 
     best = max(range(len(units)), key=gain_with_heading)
     chosen, least = [best], _WORTH_A_GAP * gain_with_heading(best)
@@ -169,12 +173,14 @@ def _chosen(
         fitting = [at for at, unit in enumerate(units) if unit.size <= room and at not in chosen]
         beside = [at for step in (1, -1) for at in fitting if at - step in chosen]
         further = max(fitting, key=gain, default=None)
+        beside.sort(key=lambda at: units[at].heading != units[best].heading)
         if further is None or gain(further) <= least:
             if not beside:
                 return best, sorted(chosen)
             further = beside[0]
         chosen.append(further)
-        room -= units[further].size
+        is_elsewhere = units[further].heading != units[best].heading
+        room -= units[further].size + is_elsewhere * len(units[further].heading)
 
 
 def _cut(text: str, weights: Mapping[Term, float], focus: Focus, room: int) -> str:
@@ -191,13 +197,19 @@ def _cut(text: str, weights: Mapping[Term, float], focus: Focus, room: int) -> s
 
 
 def _joined(units: Sequence[_Unit], chosen: Sequence[int], goes_on: bool) -> str:
-    text, header = "", ""
-    for before, at in zip([chosen[0] - 1, *chosen], chosen, strict=False):
-        unit = units[at]
+    """Every gap is marked, and so is every change of section."""
+    text, header, heading = "", "", units[chosen[0]].heading
+    starts_section = not chosen[0] or units[chosen[0] - 1].heading != heading
+    for before, at in zip([chosen[0] - 2 + starts_section, *chosen], chosen, strict=False):
+        unit, gap = units[at], "" if at == before + 1 else "... "
+        if unit.heading != heading:
+            text, gap, header = f"{text}\n{gap}{unit.heading}:", "", ""
         if unit.header:
-            text += f"\n{unit.header}" * (unit.header not in (header, "|")) + f"\n{unit.text}"
+            is_new = unit.header not in (header, "|")
+            text += f"\n{unit.header}" if is_new else f"\n{gap}".rstrip()
+            text += f"\n{unit.text}"
         else:
-            text += ("\n" if header else " " if at == before + 1 else " ... ") + unit.text
-        header = unit.header
+            text += ("\n" if header else " ") + gap * (unit.text[:3] != "...") + unit.text
+        header, heading = unit.header, unit.heading
     is_cut = (goes_on or chosen[-1] < len(units) - 1) and not text.endswith(" ...")
     return text.strip() + " ..." * is_cut

@@ -150,7 +150,7 @@ class StoreSource(Source):
         known = max(
             (len(keys & request.withheld) for keys in request.cache.get("responses", ())), default=0
         )
-        return min(max(k + min(seen, round(0.6 * k)), known + max(1, round(0.4 * k))), 4 * k)
+        return min(max(k + min(seen, -(-3 * k // 5)), known + max(1, round(0.4 * k))), 4 * k)
 
     async def _ask(
         self, text: str, size: int, request: Request, blocking: bool

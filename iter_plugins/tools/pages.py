@@ -14,6 +14,7 @@ from iter_plugins.ingest.splitting import own_text
 
 _SLACK = 0.4
 """How far back a page's end may move to a boundary. A last page shorter than that is none."""
+_ONE_PAGE = 1.5
 _BOUNDARIES = [
     re.compile(pattern)
     for pattern in (
@@ -40,6 +41,8 @@ class Pages:
 
     def count(self, origin: int = 0) -> int:
         """The pages from an offset on."""
+        if self.length - origin <= _ONE_PAGE * self._size:
+            return 1
         return max(1, int((self.length - origin) / self._size + 1 - _SLACK / 2))
 
     def span(self, page: int, origin: int = 0) -> tuple[int, int]:

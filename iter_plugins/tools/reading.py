@@ -39,7 +39,10 @@ class PageReader:
         """
         source = self.pipeline.source
         pages = Pages(pieces, self.rule, source.tokens, self.page_tokens)
-        from_piece = opened is not None and pages.is_split and not wanted.query
+        if wanted.query and pages.is_split and not wanted.page and pages.count() > 1:
+            best = pages.pieces[pages.position(self._offset_of(wanted.query, pages))]
+            opened = best if pages.allows(best) else opened
+        from_piece = opened is not None and pages.is_split
         origin = pages.origin_for(opened) if opened and from_piece else 0
         subject = opened if opened and (from_piece or not pages.is_split) else whole_of(pieces[0])
         page = wanted.page or (1 if from_piece else self._page_for(pages, subject.id, wanted.query))
@@ -53,6 +56,8 @@ class PageReader:
             text = touched[0].text[: part.repeated] + text  # a table's header
         text = re.sub(r"\n{3,}", "\n\n", text).strip()
         cited = citation(touched[0], self.fields)
+        if pages.is_split and not start:
+            cited.pop("section", None)  # it would read as if only that section were shown
         lines = [heading(subject, cited), defused(text)]
         if (count := pages.count(origin)) > 1:
             more = f" Ask for page {page + 1} to go on, or give a query." if page < count else ""
@@ -75,15 +80,16 @@ class PageReader:
                 if pages.is_split and (piece := self.pipeline.source.get(hit.id)):
                     return pages.page_at(pages.start_of(piece))
                 query = query or search.query
-        if not query:
-            return 1
+        return pages.page_at(self._offset_of(query, pages)) if query else 1
+
+    def _offset_of(self, query: str, pages: Pages) -> int:
         pages.pieces = list(pages.pieces)
         analyzer = self.pipeline.analyzer
         weights = dict.fromkeys(analyzer.terms(query), 1.0) | dict.fromkeys(
             analyzer.codes(query), 3.0
         )
         text = pages.text(0, pages.length)
-        return pages.page_at(best_offset(text, Focus(weights, query, analyzer)))
+        return best_offset(text, Focus(weights, query, analyzer))
 
     def _neighbours(self, pages: Pages, start: int, end: int) -> list[str]:
         if pages.is_split:

@@ -11,10 +11,12 @@ from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.core.tokens import Tokens
 from iter_plugins.history.records import Snippet
 from iter_plugins.ranking.result import SearchResult
+from iter_plugins.ranking.snippets import snippet
 from iter_plugins.tools.citations import citation
 from iter_plugins.tools.quoting import defused, one_line, shown_id
 
 COPIES_NAMED = 5
+_REMINDER_TOKENS = 28
 
 
 def describe(query: str, result: SearchResult, hits: Sequence[str], document_name: str) -> str:
@@ -34,18 +36,27 @@ def describe(query: str, result: SearchResult, hits: Sequence[str], document_nam
     shown = {hit.document_id for hit in result.hits}
     lists = {
         f"Leads, readable with {document_name}:": [
-            entry(lead, "" if lead.document_id in shown else lead.title, section_of(lead))
+            entry(lead, "(as above)" if lead.document_id in shown else lead.title, section_of(lead))
             for lead in result.leads
         ],
         f"{copies} of what you were given, folded:": [
             entry(copy, copy.title) for copy in result.copies[:COPIES_NAMED]
         ],
-        f"Already seen, and still readable with {document_name}:": [
-            entry(hit, hit.title) for hit in result.already_seen
-        ],
+        f"Already seen, and still readable with {document_name}:": _seen_entries(result),
     }
     blocks = ["\n".join([title, *lines]) for title, lines in lists.items() if lines]
     return "\n\n".join(["\n".join(opening), *hits, *blocks])
+
+
+def _seen_entries(result: SearchResult) -> list[str]:
+    """One for each document. If the best match of all is here, it shows why, as it may not have."""
+    documents = {hit.document_id: hit for hit in reversed(result.already_seen)}
+    best_first = [hit for hit in result.already_seen if documents[hit.document_id] is hit]
+    lines = [entry(hit, hit.title) for hit in best_first]
+    if lines and result.focus.weights and all(h.score < best_first[0].score for h in result.hits):
+        reminder = snippet(best_first[0], result.focus, _REMINDER_TOKENS).text
+        lines[0] += f' ("{one_line(reminder)}")'
+    return lines
 
 
 def hit_block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None) -> str:
@@ -79,7 +90,7 @@ def heading(passage: Passage, cited: Mapping[str, Any]) -> str:
 
 def entry(passage: Passage, *names: str) -> str:
     """A line of a list."""
-    label = " > ".join(one_line(name, 90) for name in names if name)
+    label = " > ".join(one_line(name, 80) for name in names if name)
     return f"- {shown_id(passage.id)}: {label or opening_words(passage)}"
 
 

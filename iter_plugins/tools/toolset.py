@@ -20,7 +20,7 @@ from iter_plugins.history.transcript import queries_in
 from iter_plugins.ranking.lookup import find
 from iter_plugins.ranking.pipeline import Listing, Pipeline
 from iter_plugins.ranking.result import SearchResult
-from iter_plugins.ranking.snippets import SNIPPET_TOKENS
+from iter_plugins.ranking.snippets import SNIPPET_TOKENS, Focus
 from iter_plugins.tools.arguments import DocumentArguments, SearchArguments, argument_error
 from iter_plugins.tools.citations import citation
 from iter_plugins.tools.reading import PageReader
@@ -153,7 +153,7 @@ class Toolset:
 
     def _describe(self, pipeline: Pipeline, result: SearchResult, search: Search) -> str:
         if self.interface == "paper":
-            tokens, result = pipeline.source.tokens, replace(result, copies=[])
+            tokens, result = pipeline.source.tokens, replace(result, copies=[], focus=Focus())
             blocks = [paper_block(hit, tokens, self.snippet_tokens) for hit in result.hits]
         else:
             shown = zip(result.hits, search.snippets, strict=True)
