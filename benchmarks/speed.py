@@ -1,26 +1,66 @@
 """A whole history-aware search and indexing, against the frameworks' own, in the same run."""
 
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
+import lancedb
 from common import index_for, langchain_faiss, llama_index_store, parser, stored
 from sentence_transformers import SentenceTransformer
 
 from iter_plugins import Index, langchain, llama_index
+from iter_plugins.core.processes import usable_cpus
 from iter_plugins.runs.recorded import read_runs
 
+K, INDEXED = 10, 1_000
+ALONE = """
+import sys, time
+from iter_plugins import Index
+index = Index.open(sys.argv[1], threads=1)
+with index.reader.snapshot() as store:
+    texts = [passage.indexed_text for _, passage in store.passages_after(0)][: int(sys.argv[2])]
+index.encoder.encode_passages(texts[:2])
+print(flush=True), input()
+start = time.perf_counter()
+index.encoder.encode_passages(texts)
+print(len(texts) / (time.perf_counter() - start))
+"""
 arguments = parser(__doc__).parse_args()
-index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")[:200]
-ours, ours_llama = langchain.IterRetriever(index, 3), llama_index.IterRetriever(index, 3)
+index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")[:120]
+passages, vectors = stored(index)
+folder = tempfile.TemporaryDirectory()
+
+
+def lancedb_hybrid():
+    """With our own ONNX encoder, its full-text index, and its default fusion by rank."""
+    rows = [{"text": p.titled_text, "vector": v} for p, v in zip(passages, vectors, strict=True)]
+    table = lancedb.connect(folder.name).create_table("passages", rows)
+    table.create_fts_index("text")
+    table.create_index(metric="cosine", index_type="IVF_HNSW_SQ")
+
+    def search(query):
+        [vector] = index.encoder.encode_queries([query])
+        found = table.search(query_type="hybrid").vector(vector).text(query).limit(K)
+        return found.select(["text"]).to_list()
+
+    return search
+
+
+ours, ours_llama = langchain.IterRetriever(index, K), llama_index.IterRetriever(index, K)
+OURS = (ours.invoke, ours.session)
 PAIRS = {
-    "LangChain": ((ours.invoke, ours.session), (langchain_faiss(index).invoke, nullcontext)),
+    "LangChain": (OURS, (langchain_faiss(index, K).invoke, nullcontext)),
     "LlamaIndex": (
         (ours_llama.retrieve, ours_llama.session),
-        (llama_index_store(index).retrieve, nullcontext),
+        (llama_index_store(index, K).retrieve, nullcontext),
     ),
+    "LanceDB's hybrid search": (OURS, (lancedb_hybrid(), nullcontext)),
+    "Encoding the query alone": (OURS, (lambda q: index.encoder.encode_queries([q]), nullcontext)),
 }
 
 
@@ -57,12 +97,27 @@ def measure(pair, agents, block):
 for name, pair in PAIRS.items():
     (we, _), (they, _) = measure(pair, agents=1, block=20)
     print(f"{name}, one agent: {we:.1f} ms against {they:.1f} ms, {we / they:.2f} of its time")
-    (_, we), (_, they) = measure(pair, agents=16, block=100)
+    (_, we), (_, they) = measure(pair, agents=16, block=60)
     print(f"{name}, 16 agents: {we:.0f}/s against {they:.0f}/s, {we / they:.2f} x", flush=True)
 
-passages, model = stored(index)[0][:600], SentenceTransformer(index.model)
-start = time.perf_counter()
-Index.create(None, index.model).add(passages)
-middle = time.perf_counter()
-model.encode([passage.titled_text for passage in passages])
-print(f"Indexing: {(time.perf_counter() - middle) / (middle - start):.2f} x bare encode")
+
+def rate(work):
+    time.sleep(1)  # the threads of whatever ran before go to sleep
+    start = time.perf_counter()
+    work()
+    return INDEXED / (time.perf_counter() - start)
+
+
+model, empty = SentenceTransformer(index.model), Index.create(None, index.model)
+model.encode(["warm"]), empty.add([{"text": "warm"}])
+we = rate(lambda: empty.add(passages[:INDEXED]))
+bare = rate(lambda: model.encode([passage.titled_text for passage in passages[:INDEXED]]))
+command = [sys.executable, "-c", ALONE, index.path, str(INDEXED)]
+pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+processes = [subprocess.Popen(command, **pipes) for _ in range(usable_cpus())]
+for process in processes:
+    process.stdout.readline()
+for process in processes:
+    print(file=process.stdin, flush=True)
+ceiling = sum(float(process.communicate()[0]) for process in processes)
+print(f"Indexing: {we:.0f}/s, {we / bare:.2f} x bare encode, {we / ceiling:.2f} x a process a core")

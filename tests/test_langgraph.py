@@ -3,7 +3,6 @@ from typing import Annotated, TypedDict
 
 import pytest
 from conftest import QUESTION, ids
-from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain_classic.agents import AgentExecutor, create_react_agent, create_tool_calling_agent
 from langchain_core.language_models import FakeListLLM
@@ -94,7 +93,9 @@ def test_agents_fanned_out_by_send_have_their_own_histories(tools, log):
 def test_a_sub_agent_inherits_no_hits(tools, log):
     delegate = call("task", description="Sub", subagent_type="general-purpose")
     script = {QUESTION: [search("bridge"), delegate, search("bridge")], "Sub": TWICE[QUESTION]}
-    create_deep_agent(Scripted(script=script), tools).invoke(ask(QUESTION))
+    pytest.importorskip("deepagents").create_deep_agent(Scripted(script=script), tools).invoke(
+        ask(QUESTION)
+    )
     sub, main = read_log(log)
     assert_remembered(sub, "Sub")
     assert_remembered(main)

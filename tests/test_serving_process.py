@@ -101,3 +101,14 @@ def test_huge_filters_work_or_are_refused(index):
         rule = {"$and": [rule]}
     with pytest.raises(IterError, match="nested deeper"):
         Searcher(index, filter=rule)
+
+
+def test_kills_during_any_kind_of_write_lose_nothing(empty_index):
+    empty_index.close()
+    command = [
+        sys.executable,
+        Path(__file__).with_name("killing.py"),
+        empty_index.path.parent,
+        "15",
+    ]
+    assert subprocess.check_output(command, text=True) == "15\n"

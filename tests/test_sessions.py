@@ -108,6 +108,7 @@ def test_a_condition_in_every_branch_is_enough(index):
 
 
 def test_mypy_knows_every_option(tmp_path):
+    pytest.importorskip("mypy")
     calls = [
         "Searcher(index, {})",
         *(
