@@ -158,7 +158,7 @@ async def test_the_users_own_agents_take_its_place(index, replayed, tmp_path):
     async def by_hand(question):
         with searcher.session(question) as session:
             for step in script[question].searches:
-                session.search(step.query)
+                session.search(step.query, reasoning=step.reasoning)
         return "No idea"
 
     tools = llama_index.IterRetriever(index, 2).to_tool_list()

@@ -1,6 +1,5 @@
 """`session.tools()` in other SDKs' real loops, and a LlamaIndex agent restored from its context."""
 
-import asyncio
 import json
 
 import openai
@@ -8,7 +7,9 @@ import pytest
 from conftest import CORPUS, QUESTION
 from drivers import llama_model
 from llama_index.core.agent.workflow import FunctionAgent, ReActAgent, ToolCallResult
-from llama_index.core.workflow import Context
+from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.memory import ChatMemoryBuffer
+from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
 from loopback import serving
 from scripted import call, search
 
@@ -64,33 +65,35 @@ async def test_pydantic_ai(index, kind):
 
 @pytest.mark.parametrize("agent_class", [FunctionAgent, ReActAgent])
 async def test_a_llama_index_agent_restored_from_its_context_keeps_its_history(index, agent_class):
-    paused = asyncio.Event()
-
     def steps(*wanted):
         for step in wanted:
             [(name, arguments)] = step["calls"]
             as_text = f"Thought: So.\nAction: {name}\nAction Input: {json.dumps(arguments)}"
             yield step if agent_class is FunctionAgent else as_text
 
-    def agent_with(script, waits):
-        async def pause() -> str:
-            """Wait."""
-            paused.set()
-            await asyncio.sleep(waits)
-            return "Go on."
+    async def pause(ctx: Context) -> str:
+        """Ask a person."""
+        reply = await ctx.wait_for_event(HumanResponseEvent, InputRequiredEvent(), waiter_id="w")
+        return reply.response
 
+    def agent_with(script):
         tools = [*llama_index.IterRetriever(index, 3).to_tool_list(), pause]
         return agent_class(tools=tools, llm=llama_model(script), streaming=False)
 
-    running = agent_with(steps(search("bridge"), call("pause")), 60).run(QUESTION)
-    await paused.wait()
+    running = agent_with(steps(search("bridge"), call("pause"))).run(QUESTION)
+    async for event in running.stream_events():
+        if isinstance(event, InputRequiredEvent):
+            break
     saved = json.loads(json.dumps(running.ctx.to_dict()))
     await running.cancel_run()
-    agent = agent_with(steps(search("bridge")), 0)
+    agent = agent_with(steps(search("bridge")))
     resumed = agent.run(ctx=Context.from_dict(agent, saved))
+    # LlamaIndex cannot save this memory, and asks for it to be set again.
+    await resumed.ctx.store.set("memory", ChatMemoryBuffer.from_defaults([ChatMessage(QUESTION)]))
+    resumed.ctx.send_event(HumanResponseEvent(response="Go on."))
     results = [e async for e in resumed.stream_events() if isinstance(e, ToolCallResult)]
     await resumed
-    session = Searcher(index, 3).session(QUESTION)
-    first, second = session.tools()[0]("bridge"), results[-1].tool_output.content
+    first = Searcher(index, 3).session(QUESTION).tools()[0]("bridge")
+    second = results[-1].tool_output.content
     assert "Already seen" in second
     assert not set(ids_in(first)) & set(ids_in(second))

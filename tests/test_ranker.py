@@ -18,7 +18,7 @@ from iter_plugins.ranking.weights import shipped
 FILM = {"id": "film", "title": "Winter Ferry", "text": "A 1961 film by Ilse Varnhagen.", "t": "a"}
 MAKER = {"id": "maker", "title": "Ilse Varnhagen (director)", "text": "Born in Graz.", "t": "b"}
 OTHERS = [
-    {"id": n, "text": f"Ferry {n} sails in winter, as a film shows.", "t": "a"} for n in range(60)
+    {"id": n, "text": f"Pier {n} has a ferry timetable and a kiosk.", "t": "a"} for n in range(60)
 ]
 OTHERS += [{"id": f"r{n}", "text": f"Recipe {n} needs flour.", "t": "a"} for n in range(200)]
 
@@ -41,7 +41,7 @@ def test_a_mention_reaches_a_passage_that_no_search_finds_within_the_filter(empt
     assert "maker" not in ids(found(ranker="blend").hits)
     assert "maker" not in ids(found(filter={"t": "a"}).hits)
     empty_index.add({**MAKER, "id": f"namesake{n}", "text": f"Line {n}."} for n in range(4))
-    assert not any("link_from_best" in hit.signals for hit in found().hits)
+    assert [hit.id for hit in found().hits if "link_from_best" in hit.signals] == []
 
 
 @pytest.mark.parametrize(

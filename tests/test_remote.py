@@ -52,7 +52,7 @@ def test_openai_models_keep_to_openais_limits(server, monkeypatch):
     url, requests = server
     remote = load_encoder(EmbeddingServer("text-embedding-3-small", url))
     assert len(remote.encode_passages(["<|endoftext|>" + " word" * 9000] * 37)) == 37
-    assert [len(texts) for texts, _ in requests] == [36, 1]
+    assert [len(texts) for texts, _ in requests] == [29, 8]
     assert remote.tokens.count(requests[0][0][0]) == 8191
 
 

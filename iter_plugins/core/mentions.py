@@ -68,10 +68,9 @@ def addresses_in(passage: Passage) -> Names:
 
 
 def _address(text: str) -> int:
-    return crc32(
-        text.removeprefix("https://").removeprefix("http://").rstrip("/").encode(errors="replace"),
-        1,
-    )
+    """Marked, so that it is never the same as a term."""
+    bare = text.removeprefix("https://").removeprefix("http://").rstrip("/")
+    return crc32(f"://{bare}".encode(errors="replace"))
 
 
 def _hashed(terms: Sequence[Term]) -> int:
