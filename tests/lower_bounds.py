@@ -9,3 +9,4 @@ for requirement in [*project["dependencies"], *extras]:
     if ">=" in requirement and not requirement.startswith("torch"):
         # A bound such as 2 or 2.1 stands for that series, whose very first release may be missing.
         print(requirement.replace(">=", "==") + [".0.*", ".*", ""][requirement.count(".")])
+print("langgraph-prebuilt==1.0.7")  # later ones claim to fit the oldest LangGraph, and do not

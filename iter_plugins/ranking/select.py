@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
@@ -14,7 +15,8 @@ from iter_plugins.sources.base import Candidate
 
 _RETURNS_WITHIN = 2
 """A shown document comes back if another of its parts is among so many best new passages."""
-_OTHER_PARTS_WITHIN = 3
+_OTHER_PARTS_WITHIN = 2
+_HALF_RANK = 10
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,11 @@ def _take_documents(
     wanted: ByDocument,
 ) -> None:
     taken, passed_over = set[str](), list[int]()
+    further: dict[str, int] = {}
+    support = defaultdict[str, float](float)
     for rank, at in enumerate(new):
         document = documents[at]
-        if not chosen.missing and len(chosen.leads) >= wanted.leads:
-            break
+        support[document] += 1 / (_HALF_RANK + rank)
         if document in taken and rank < _OTHER_PARTS_WITHIN and wanted.leads:
             chosen.leads += [at] if _is_original(at, finder, chosen) else []
         elif document in taken or (document in wanted.shown and rank >= _RETURNS_WITHIN):
@@ -107,9 +110,12 @@ def _take_documents(
                 chosen.hits.append(at)
                 chosen.missing -= document not in wanted.shown
                 taken.add(document)
-        elif document not in wanted.listed and _is_original(at, finder, None):
-            chosen.leads.append(at)
-            taken.add(document)
+        elif document not in wanted.listed:
+            further.setdefault(document, at)
+    # A document with several fair parts is a better lead than one with a single such part.
+    for document in sorted(further, key=lambda document: -support[document]):
+        if len(chosen.leads) < wanted.leads and _is_original(further[document], finder, None):
+            chosen.leads.append(further[document])
     # With few documents, further parts of them take the places that are left.
     room = len(chosen.hits) + chosen.missing
     for at in passed_over:
