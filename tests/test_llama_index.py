@@ -8,7 +8,7 @@ from drivers import llama_model, llama_outputs
 from llama_index.core import Document, get_response_synthesizer
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActAgent
 from llama_index.core.chat_engine import CondensePlusContextChatEngine, ContextChatEngine
-from llama_index.core.llms import MockLLM
+from llama_index.core.llms import CompletionResponse, MockLLM
 from llama_index.core.memory import ChatMemoryBuffer
 from llama_index.core.postprocessor import PrevNextNodePostprocessor
 from llama_index.core.query_engine import RetrieverQueryEngine, SubQuestionQueryEngine
@@ -96,9 +96,13 @@ async def test_the_users_visit_tool(index, log):
 @pytest.mark.parametrize("use_async", [False, True])
 def test_sub_questions_use_the_main_question_and_hide_nothing(retriever, log, use_async):
     items = [{"sub_question": query, "tool_name": "search"} for query in ("bridge", "the bridge")]
-    planner = llama_model(iter([f"```json\n{json.dumps(items)}\n```"]))
+
+    class Planner(MockLLM):
+        def complete(self, prompt, **_):
+            return CompletionResponse(text=f"```json\n{json.dumps(items)}\n```")
+
     SubQuestionQueryEngine(
-        LLMQuestionGenerator.from_defaults(planner),
+        LLMQuestionGenerator.from_defaults(Planner()),
         get_response_synthesizer(llm=MockLLM()),
         [engine_tool(retriever)],
         verbose=False,

@@ -118,11 +118,13 @@ from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.vectorstores import InMemoryVectorStore
 from llama_index.core import MockEmbedding, VectorStoreIndex
 from llama_index.core.schema import TextNode
+import langchain_core.language_models.base  # older releases import torch themselves
+before = set(sys.modules)
 from iter_plugins import langchain, llama_index
 theirs = InMemoryVectorStore.from_texts(["a"], DeterministicFakeEmbedding(size=4))
 assert langchain.IterRetriever.wrap(theirs).invoke("a")
 theirs = VectorStoreIndex([TextNode(text="a")], embed_model=MockEmbedding(4))
 assert llama_index.IterRetriever.wrap(theirs).retrieve("a")
-print({"torch", "faiss"} & set(sys.modules))
+print({"torch", "faiss"} & set(sys.modules) - before)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -27,7 +27,7 @@ from iter_plugins.encoders.tokens import ModelTokens
 from iter_plugins.history.run import RunCache
 
 # On a CPU, a larger batch only falls out of the cache.
-_TOKENS_PER_PASS = 512
+_TOKENS_PER_PASS = 384
 _MOST_THREADS_A_PASS = 4
 INT8_FILE = "int8.onnx"
 Texts = Sequence[str] | Sequence[tuple[str, str]]

@@ -133,9 +133,17 @@ class Store:
         return Version(rows or 0, removals or 0)
 
     def passages_with_terms(self, rows: Sequence[int]) -> dict[int, tuple[Passage, bytes]]:
-        query = f"SELECT * FROM passages JOIN terms USING (row) WHERE row {_AMONG}"
-        found = self._db.execute(query, [json.dumps(rows)]).fetchall()
-        return {one[0]: (stored_passage(*one[1:-1]), one[-1]) for one in found}
+        columns = "row, length(terms), id, document, NULL, digest, metadata, title, text, part"
+        listed, terms = self._in_one_step(
+            f"SELECT json_group_array(json_array({columns})), {_joined('terms')} "
+            f"FROM passages JOIN terms USING (row) WHERE row {_AMONG}",
+            rows,
+        )
+        found, start = {}, 0
+        for row, size, *fields in listed:
+            found[row] = stored_passage(*fields), terms[start : start + size]
+            start += size
+        return found
 
     def passage(self, passage_id: str) -> Passage | None:
         return next((passage for _, passage in self._passages("id = ?", passage_id)), None)
@@ -187,8 +195,13 @@ class Store:
 
     def vectors(self, rows: Sequence[int]) -> tuple[Rows, Vectors]:
         """The vectors of those rows that still exist."""
-        query = f"SELECT row, vector FROM vectors WHERE row {_AMONG} ORDER BY row"
-        return _arrays(self._db.execute(query, [json.dumps(rows)]).fetchall())
+        query = f"SELECT json_group_array(row), {_joined('vector')} FROM vectors WHERE row {_AMONG}"
+        parts = [
+            self._in_one_step(query, rows[n : n + _BATCH]) for n in range(0, len(rows), _BATCH)
+        ]
+        found = np.array([row for some, _ in parts for row in some], np.int64)
+        vectors = np.frombuffer(b"".join(joined for _, joined in parts), "<f4")
+        return found, vectors.reshape(len(found), -1 if len(found) else 0)
 
     def vectors_by_digest(self, digests: Sequence[str]) -> dict[str, Vectors]:
         found = self._db.execute(
@@ -275,6 +288,11 @@ class Store:
         for row, *columns in self._db.execute(f"SELECT * FROM passages WHERE {condition}", values):
             yield row, stored_passage(*columns)
 
+    def _in_one_step(self, query: str, rows: Sequence[int]) -> tuple[list[Any], bytes]:
+        """Python gives up its lock for every row that it fetches, which stalls other searches."""
+        listed, joined = self._db.execute(query, [json.dumps(rows)]).fetchone()
+        return json.loads(listed), joined or b""
+
     def _rows(self, query: str, values: Sequence[object]) -> Rows:
         # One string instead of a tuple for each row: several times faster on large results.
         [joined] = self._db.execute(f"SELECT group_concat(row) FROM ({query})", values).fetchone()
@@ -300,6 +318,10 @@ def best_rows(ranked: Rows, limit: int, skipped: Rows) -> Rows:
     is_new = ~among(ranked, skipped)
     best: Rows = ranked[(is_new & (is_new.cumsum() <= limit)) | (np.arange(len(ranked)) < limit)]
     return best
+
+
+def _joined(column: str) -> str:
+    return f"CAST(group_concat({column}, '') AS BLOB)"
 
 
 def _fields(entry: Entry, row: int) -> Iterable[tuple[object, ...]]:

@@ -26,7 +26,7 @@ from iter_plugins.ranking.pool import Pool
 from iter_plugins.ranking.quality import is_weak, words_lacking
 from iter_plugins.ranking.query_terms import QueryTerms
 from iter_plugins.ranking.result import SearchResult
-from iter_plugins.ranking.score import score
+from iter_plugins.ranking.score import Scored, score
 from iter_plugins.ranking.select import ByDocument, Selection, mark_withheld, select, withheld_keys
 from iter_plugins.ranking.snippets import Focus
 from iter_plugins.ranking.weights import Weights
@@ -125,51 +125,33 @@ class Pipeline:
         request, terms = plan(
             query, history, profile, self.source, self.analyzer, k, wanted, rule, withheld
         )
-        uses_history = profile.context_weight > 0
-        while True:
-            candidates, has_more = await self._fetch(request, blocking)
-            pool = Pool(candidates, self.analyzer, self.source.term_statistics)
-            scored = score(
-                self.source, request, terms, pool, self.weights, history if uses_history else None
-            )
-            pool, scores = scored.pool, scored.scores
-            is_withheld = mark_withheld(pool.candidates, withheld, unrecorded)
-            order = np.argsort(-scores, kind="stable").tolist()
-            choose = partial(self._select, pool, terms, is_withheld, k, by_document)
-            chosen = choose(order)
-            deepest = (
-                _DEEPEST_FOR_COPIES if chosen.copies or not listing else _DEEPEST_FOR_DOCUMENTS
-            )
-            is_short = (
-                bool(chosen.missing) and request.limit < deepest and not self.source.is_metered
-            )
-            is_short |= is_withheld.count(False) < (1 if self.source.is_metered else k)
-            if not (is_short and has_more):
-                break
-            request = replace(request, limit=max(4 * request.limit, len(withheld) + wanted))
+        with self.source.turn_for(request):
+            while True:
+                candidates, has_more = await self._fetch(request, blocking)
+                pool = Pool(candidates, self.analyzer, self.source.term_statistics)
+                read = history if profile.context_weight else None
+                scored = score(self.source, request, terms, pool, self.weights, read)
+                is_withheld = mark_withheld(scored.pool.candidates, withheld, unrecorded)
+                order = np.argsort(-scored.scores, kind="stable").tolist()
+                choose = partial(self._select, scored.pool, terms, is_withheld, k, by_document)
+                chosen = choose(order)
+                if not (has_more and self._needs_more(request, chosen, is_withheld, listing)):
+                    break
+                request = replace(request, limit=max(4 * request.limit, len(withheld) + wanted))
         if self.reranker and chosen.hits:
-            places = [n for n, at in enumerate(order) if not is_withheld[at]]
-            best = [order[n] for n in places[: k + _EXTRA_RERANKED]]
-            texts = [pool.candidates[at].passage.titled_text for at in best]
-            scored.parts["reranker"] = np.zeros(len(order))
-            scored.parts["reranker"][best] = await off_loop(blocking, self.reranker, query, texts)
-            scores = scored.scores
-            for place, at in zip(places, sorted(best, key=lambda at: -scores[at]), strict=False):
-                order[place] = at
+            await off_loop(blocking, self._rerank, query, scored, order, is_withheld, k)
             chosen = choose(order)
-        shows_snippets = listing or history.keeps_details
+        weights = scored.pool.telling_weights(terms) if listing or history.keeps_details else {}
         result = SearchResult(
             scored.hits(chosen.hits),
             scored.hits(chosen.already_seen),
             request.encoded_query,
             scored.hits(chosen.copies),
             scored.hits(chosen.leads),
-            focus=Focus(
-                pool.telling_weights(terms) if shows_snippets else {}, query, self.analyzer
-            ),
+            focus=Focus(weights, query, self.analyzer),
             considered=scored.considered(order, is_withheld) if history.keeps_details else None,
         )
-        return self._assessed(result, pool, terms, rule) if listing else result
+        return self._assessed(result, scored.pool, terms, rule) if listing else result
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -197,6 +179,28 @@ class Pipeline:
         text_digest = digest(passage.titled_text)
         passage = replace(passage, id=str(passage.id or text_digest), text_digest=text_digest)
         return replace(candidate, passage=passage)
+
+    def _needs_more(
+        self, request: Request, chosen: Selection, is_withheld: list[bool], listing: Listing | None
+    ) -> bool:
+        if self.source.is_metered:
+            return all(is_withheld)
+        deepest = _DEEPEST_FOR_COPIES if chosen.copies or not listing else _DEEPEST_FOR_DOCUMENTS
+        is_crowded = chosen.missing > 0 and request.limit < deepest
+        return is_crowded or is_withheld.count(False) < request.k
+
+    def _rerank(
+        self, query: str, scored: Scored, order: list[int], is_withheld: Sequence[bool], k: int
+    ) -> None:
+        """Adds the model's logits to the best new candidates, and reorders those in place."""
+        assert self.reranker is not None
+        places = [n for n, at in enumerate(order) if not is_withheld[at]][: k + _EXTRA_RERANKED]
+        best = [order[n] for n in places]
+        texts = [scored.pool.candidates[at].passage.titled_text for at in best]
+        scored.parts["reranker"] = np.zeros(len(order))
+        scored.parts["reranker"][best] = self.reranker(query, texts)
+        for place, n in zip(places, np.argsort(-scored.scores[best], kind="stable"), strict=True):
+            order[place] = best[n]
 
     def _select(
         self,

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iter_plugins.core.mentions import Names
+from iter_plugins.core.passages import Passage
 from iter_plugins.core.term_sequences import HEADER, TITLE_WEIGHT, TermStatistics, term_sequence
 from iter_plugins.core.words import Analyzer, Term
 from iter_plugins.sources.base import Candidate
@@ -16,6 +17,8 @@ from iter_plugins.sources.base import Candidate
 Scores = NDArray[np.float64]
 _SATURATION, _LENGTH = 1.2, 0.75
 _USUAL_TITLE = 3
+_SEQUENCES_KEPT, _LONGEST_KEPT = 4_096, 4_096
+_sequences: dict[object, bytes] = {}
 _TITLE, _HEADING, _BODY = range(3)
 
 
@@ -25,7 +28,7 @@ class TermCounts:
     def __init__(
         self, candidates: Sequence[Candidate], analyzer: Analyzer, corpus: TermStatistics | None
     ) -> None:
-        self._sequences = [c.terms or term_sequence(c.passage, analyzer) for c in candidates]
+        self._sequences = [c.terms or _sequence_of(c.passage, analyzer) for c in candidates]
         self.size, self._corpus = len(candidates), corpus if corpus and corpus.passages else None
         numbers = np.frombuffer(b"".join(self._sequences), "<u4")
         self.lengths = np.array([len(one) // 4 - HEADER for one in self._sequences], np.int64)
@@ -121,3 +124,15 @@ class TermCounts:
 
 def _damping(lengths: NDArray[np.int64], mean: float) -> Scores:
     return np.asarray(_SATURATION * (1 + _LENGTH * (lengths[:, None] / max(mean, 1) - 1)))
+
+
+def _sequence_of(passage: Passage, analyzer: Analyzer) -> bytes:
+    """A store returns the same passages again and again."""
+    key = (passage.key, hash(passage.text), analyzer)
+    if (sequence := _sequences.get(key)) is None:
+        if len(_sequences) >= _SEQUENCES_KEPT:
+            _sequences.clear()
+        sequence = term_sequence(passage, analyzer)
+        if len(sequence) < _LONGEST_KEPT:
+            _sequences[key] = sequence
+    return sequence

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,6 +117,10 @@ class Source:
     async def asearch(self, request: Request) -> Sequence[Candidate]:
         """As `search`, which it calls in a thread unless you override it."""
         return await asyncio.to_thread(self.search, request)
+
+    def turn_for(self, request: Request) -> AbstractContextManager[object]:
+        """Held from the first fetch to the hits."""
+        return nullcontext()
 
     def get(self, passage_id: str) -> Passage | None:
         """The passage of this id, if there is one. Filters are checked afterwards."""

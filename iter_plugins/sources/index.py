@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Collection, Iterable, Sequence, Set
+from contextlib import AbstractContextManager
 
 from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.core.processes import in_forked_child, usable_cpus
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.core.words import Term
@@ -25,6 +28,8 @@ class IndexSource(Source):
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
         self.index, self.encoder = index, index.query_encoder(query_model)
         self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
+        self._new_places()
+        in_forked_child(self, IndexSource._new_places)
 
     @property
     def name(self) -> str:
@@ -33,6 +38,15 @@ class IndexSource(Source):
     @property
     def term_statistics(self) -> TermStatistics | None:
         return self.index.reader.statistics
+
+    def turn_for(self, request: Request) -> AbstractContextManager[object]:
+        """Waiting searches share the encoder's pass. After it, only a few go on at a time."""
+        query_vectors(request, self.encoder)
+        return self._places
+
+    def _new_places(self) -> None:
+        # More threads than this spend their time handing Python's own lock to each other.
+        self._places = threading.Semaphore(min(max(usable_cpus(), 2), 4))
 
     def search(self, request: Request) -> Sequence[Candidate]:
         return [Candidate(m.passage, m.scores, terms=m.terms) for m in self._matches(request)]
@@ -76,6 +90,9 @@ class LexicalSource(IndexSource):
     def __init__(self, index: Index) -> None:
         super().__init__(index, index.model)
         self.profile = Profile(repeats="show", context_weight=0, lexical_weight=0)
+
+    def turn_for(self, request: Request) -> AbstractContextManager[object]:
+        return self._places
 
     def _matches(self, request: Request) -> list[Match]:
         terms = dict.fromkeys(self.index.reader.analyzer.terms(request.query), 1.0)
