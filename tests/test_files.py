@@ -211,13 +211,16 @@ def test_long_records_that_stay_whole_are_mentioned(empty_index):
         ({"version": "1.10"}, ["a"]),
         ({"version": {"$ne": "1.1"}}, ["a"]),
         ({"price": {"$gt": 1000}}, ["a"]),
+        ({"fee": {"$gt": 1000}}, ["a"]),
         ({"day": {"$gt": "2024-01-15"}}, "'day'"),
+        ({"due": {"$gt": "2024-01-15"}}, "'due'"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*stay text")
 def test_filters_on_cells(empty_index, tmp_path, rule, expected):
-    rows = 'a,x,42,true,1.10,"1,200.5",31/01/2024\nb,y,7,false,1.1,9,01/01/2024'
-    path = write(tmp_path / "a.csv", f"id,text,code,secret,version,price,day\n{rows}")
+    rows = 'a,x,42,true,1.10,"1,200.5",31/01/2024,$1 200,5 May 2023\n'
+    rows += "b,y,7,false,1.1,9,01/01/2024,$9,"
+    path = write(tmp_path / "a.csv", f"id,text,code,secret,version,price,day,fee,due\n{rows}")
     empty_index.add_files(path)
     if isinstance(expected, str):
         with pytest.raises(IterError, match=expected):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+import unicodedata
 from collections.abc import Iterator
 from datetime import date, time
 from decimal import Decimal
@@ -16,7 +17,12 @@ from iter_plugins.core.errors import FilterError
 
 Scalar = str | int | float
 RANGES = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
-LOCAL_DATE = re.compile(r"\d{1,2}([./-])\d{1,2}\1\d{4}\b.*|\d\d?/\d\d?/\d\d\b.*")
+LOCAL_DATE = re.compile(
+    r"\d{1,2}([./-])\d{1,2}\1\d{4}\b.*|\d\d?/\d\d?/\d\d\b.*"
+    r"|(?:\d\d?\.?[ -][^\W\d]{3,9}\.?[ -]|[^\W\d]{3,9}\.? \d\d?, )\d{4}"
+)
+_YEAR_FIRST = re.compile(r"^(\d{4})[./](\d\d)[./](\d\d)\b")
+_AROUND_A_NUMBER = re.compile(r"^[$€£¥] ?| ?[$€£¥]$|(?<=\d)[ '](?=\d{3}\b)")
 GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBERS = {  # with the marks for thousands and for decimals
     re.compile(r"[-+]?\d{1,300}(\.\d+)?([eE][-+]\d\d?)?"): ("", "."),
@@ -71,14 +77,23 @@ def within(field: str, value: Scalar, name: str, bound: Scalar) -> bool | None:
     """Whether the value is in a range. None where the two cannot be compared."""
     if isinstance(value, str) and (
         LOCAL_DATE.fullmatch(value)
-        or (not isinstance(bound, str) and "," in value and GROUPED_OR_DECIMAL.fullmatch(value))
+        or (
+            not isinstance(bound, str)
+            and "," in value
+            and GROUPED_OR_DECIMAL.fullmatch(_bare(value))
+        )
     ):
         raise FilterError(
             f"The range on {field!r} is in doubt: the field holds dates such as 01/02/2024 or "
             "numbers such as 1,200, which can be read in two ways. Store dates as 2024-02-01, and "
             "numbers without a mark for thousands."
         )
-    if isinstance(value, str) == isinstance(bound, str):
-        return bool(RANGES[name](value, bound))
-    left, right = (number_in(one) if isinstance(one, str) else one for one in (value, bound))
+    if isinstance(value, str) and isinstance(bound, str):
+        return bool(RANGES[name](*(_YEAR_FIRST.sub(r"\1-\2-\3", one) for one in (value, bound))))
+    left, right = (number_in(_bare(one)) if isinstance(one, str) else one for one in (value, bound))
     return None if left is None or right is None else bool(RANGES[name](left, right))
+
+
+def _bare(number: str) -> str:
+    """Without a currency sign or spaces between thousands, and in ASCII's digits."""
+    return _AROUND_A_NUMBER.sub("", unicodedata.normalize("NFKC", number))

@@ -14,7 +14,10 @@ from iter_plugins.index.store import Rows, Store
 _COMPARISONS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 # SQLite sorts every number before every text.
 _IS_NUMBER, _IS_TEXT = "value < ''", "value >= ''"
-_MAY_BE_LOCAL_DATE = "value >= '0' AND value < ':' AND substr(value, 2, 2) GLOB '*[./-]*'"
+_MAY_BE_LOCAL_DATE = (
+    "value >= '' AND value GLOB '*[0-9][0-9]*' AND value GLOB '*[ ./-]*' "
+    "AND value NOT GLOB '[0-9][0-9][0-9][0-9]-*'"
+)
 
 
 def rows_matching(store: Store, rule: Filter | None, excluding: bool = False) -> Rows:
