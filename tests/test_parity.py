@@ -11,9 +11,11 @@ import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import DOCUMENTS, langchain_store, llama_store
 from langchain.agents import create_agent
+from langchain_classic.retrievers import EnsembleRetriever
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.tools import tool
+from langchain_core.runnables import ConfigurableField
+from langchain_core.tools import create_retriever_tool, tool
 from langchain_core.vectorstores import InMemoryVectorStore
 from langgraph.checkpoint.memory import InMemorySaver
 from llama_index.core.postprocessor import SimilarityPostprocessor
@@ -213,3 +215,46 @@ def test_a_source_that_can_give_nothing_new_says_so_once():
     with pytest.warns(UserWarning, match="nothing new") as caught:
         assert [session.search("a").hits for _ in range(2)] == [[], []]
     assert len(caught) == 1
+
+
+def tenants(documents):
+    return {document.metadata["tenant"] for document in documents}
+
+
+def test_one_calls_filter_never_gets_anothers_results():
+    configurable = LANGCHAIN["similarity"]({}).configurable_fields(
+        search_kwargs=ConfigurableField("s")
+    )
+    by_config, by_call = wrap(configurable), wrap(langchain_store())
+    with by_config.session(QUESTION), by_call.session(QUESTION):
+        for tenant in "ab":
+            settings = {"filter": lambda document, t=tenant: document.metadata["tenant"] == t}
+            assert tenants(by_config.invoke("a", {"configurable": {"s": settings}})) == {tenant}
+            assert tenants(by_call.invoke("a", **settings)) == {tenant}
+    with pytest.raises(IterError, match="a call cannot set it"):
+        wrap(langchain_store(), search_kwargs={"filter": is_of_a}).invoke("a", filter=bool)
+
+
+def test_a_filter_bound_above_a_configurable_member_holds():
+    member = LANGCHAIN["similarity"]({}).configurable_fields(search_kwargs=ConfigurableField("s"))
+    ensemble = EnsembleRetriever(retrievers=[member]).configurable_fields(
+        weights=ConfigurableField("w")
+    )
+    theirs = ensemble.with_config(configurable={"s": {"filter": is_of_a, "k": 3}})
+    assert tenants(wrap(theirs, k=8).invoke("bridge")) == {"a"}
+
+
+def test_a_functions_own_filter_and_a_tools_artifact():
+    def find(query, filter=None):
+        return iter([(Document(str(filter)), 0.5), {"id": "2", "text": ""}])
+
+    assert wrap(find).invoke("a", filter={"x": 1})[0].page_content == "{'x': 1}"
+    theirs = create_retriever_tool(
+        LANGCHAIN["similarity"]({}), "s", "S.", response_format="content_and_artifact"
+    )
+    assert ids(wrap(theirs).invoke("falcon"))[0] == "bird"
+
+
+def test_records_with_ids_of_their_own_may_share_a_page():
+    rows = [{"id": n, "url": f"https://a.example/#{n}", "text": f"Part {n}"} for n in "12"]
+    assert len(Searcher.wrap(lambda _: rows).search("part").hits) == 2

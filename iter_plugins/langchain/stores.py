@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables import Runnable
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.config import ensure_config
 from langchain_core.runnables.configurable import DynamicRunnable
+from langchain_core.tools import BaseTool
 from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.filters import FilterSpec, all_of
+from iter_plugins.core.filters import FilterSpec
 from iter_plugins.langchain import widening
 from iter_plugins.langchain.embeddings import IterEmbeddings
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.functions import SIZE_NAMES, FunctionStore, results_in
 from iter_plugins.sources.identity import Found
-from iter_plugins.sources.store import Store, Traits
+from iter_plugins.sources.store import Store, Traits, call_settings
 
 # Their `filter` reads {"field": "value"} as ours does.
 _SAME_FILTERS = {"Chroma", "FAISS", "PGVector", "PineconeVectorStore"}
@@ -63,7 +65,9 @@ class RunnableStore(Store):
             is_plain,
             takes_additions=kind in (None, "similarity")
             and not has_cutoff
+            and not self._is_configurable
             and not widening.members_of(core),
+            names_filter=widening.names_filter(runnable),
             encoder=encoder,
         )
 
@@ -75,11 +79,9 @@ class RunnableStore(Store):
         return None if size == self._own_size else size
 
     def divided(self, rule: Any) -> tuple[FilterSpec, dict[str, Any]]:
-        """One call's `filter=`: what we check, and what the store gets."""
-        try:
-            all_of(rule)
-        except InputError:
-            return None, {"filter": rule}
+        ours, theirs = super().divided(rule)
+        if theirs:
+            return ours, theirs
         core = _unbound(self._runnable)
         if isinstance(core, VectorStoreRetriever) and isinstance(rule, Mapping) and len(rule) == 1:
             is_understood = not _SAME_FILTERS.isdisjoint(
@@ -99,13 +101,16 @@ class RunnableStore(Store):
     async def ask(
         self, text: str, size: int | None, request: Request, *, blocking: bool
     ) -> Sequence[Found]:
-        runnable, settings = self._runnable, self._settings | (request.arguments or {})
+        runnable, settings = self._runnable, call_settings(self._settings, request)
         size = size or self._size or (self._own_size if self._is_configurable else None)
         if size or settings:
             config = ensure_config()
             factor = size / (widening.size_of(runnable, config) or 10) if size else 1
             runnable = widening.adjusted(runnable, factor, settings, config)
-        output = runnable.invoke(text) if blocking else await runnable.ainvoke(text)
+        given = widening.tool_call(runnable, text, {}) if isinstance(runnable, BaseTool) else text
+        output = runnable.invoke(given) if blocking else await runnable.ainvoke(given)
+        if isinstance(output, ToolMessage):
+            output = output.content if output.artifact is None else output.artifact
         return results_in(output, self.traits.name)
 
 

@@ -58,6 +58,10 @@ def is_configurable(runnable: Any) -> bool:
     return isinstance(runnable, DynamicRunnable) or any(map(is_configurable, members_of(runnable)))
 
 
+def names_filter(runnable: Any) -> bool:
+    return not members_of(runnable) and "filter" in _parameters(runnable)
+
+
 def is_metered(runnable: Any) -> bool:
     """Anything but a store or a search engine. A compressor pays for each document too."""
     if hasattr(runnable, "base_compressor"):
@@ -90,7 +94,9 @@ def members_of(runnable: Any) -> list[Any]:
 def adjusted(runnable: Any, factor: float, settings: Settings, config: RunnableConfig) -> Any:
     """With `factor` times its results. A setting that would not reach the search is refused."""
     if isinstance(runnable, DynamicRunnable):
-        return adjusted(runnable.prepare(config)[0], factor, settings, config)
+        prepared, config = runnable.prepare(config)
+        wider = adjusted(prepared, factor, settings, config)
+        return wider.with_config(configurable=config.get("configurable", {}))
     if isinstance(runnable, RunnableBindingBase):
         # As in a plain call, what it has bound reaches only a retriever that takes arguments.
         bound, config = runnable.bound, merge_configs(runnable.config, config)
@@ -128,7 +134,7 @@ def _adjusted_leaf(leaf: Any, factor: float, settings: Settings) -> Any:
         rest[parameter] = size
     parameters = _parameters(leaf)
     changes |= {name: rest.pop(name) for name in list(rest) if name in _own_fields(leaf)}
-    if "search_kwargs" in _own_fields(leaf):
+    if "search_kwargs" in _own_fields(leaf) and "**" not in parameters:
         changes["search_kwargs"] = (leaf.search_kwargs or {}) | {
             n: rest.pop(n) for n in list(rest) if n not in parameters
         }
@@ -136,8 +142,16 @@ def _adjusted_leaf(leaf: Any, factor: float, settings: Settings) -> Any:
         refuse_undelivered(leaf.get_name(), rest.keys() - parameters.keys())
     leaf = _with(leaf, changes)
     if isinstance(leaf, BaseTool) and rest:
-        return RunnableLambda(lambda text: {next(iter(leaf.args)): text, **rest}) | leaf
+        return RunnableLambda(lambda text: tool_call(leaf, text, rest)) | leaf
     return leaf.bind(**rest) if rest else leaf
+
+
+def tool_call(tool: BaseTool, text: str, settings: Settings) -> dict[str, Any]:
+    """A tool gives its artifact, which holds its documents, only to a whole tool call."""
+    arguments = {next(iter(tool.args)): text, **settings}
+    if tool.response_format != "content_and_artifact":
+        return arguments
+    return {"type": "tool_call", "id": "wrap", "name": tool.name, "args": arguments}
 
 
 def _dependent(retriever: Any, kwargs: Settings, own: int, factor: float) -> dict[str, int]:
@@ -145,7 +159,7 @@ def _dependent(retriever: Any, kwargs: Settings, own: int, factor: float) -> dic
     store = retriever.vectorstore
     search = (
         store.max_marginal_relevance_search
-        if retriever.search_type == "mmr"
+        if getattr(retriever, "search_type", None) == "mmr"
         else store.similarity_search
     )
     known = {**_defaults(search), **kwargs}

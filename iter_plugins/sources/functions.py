@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import TEXT_FIELDS
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.identity import URL_KEYS, Found
-from iter_plugins.sources.store import Store, Traits
+from iter_plugins.sources.store import Store, Traits, call_settings
 
 SIZE_NAMES = (
     "k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results", "n_results",
@@ -25,6 +25,7 @@ FREE_OF_CHARGE = re.compile(
 )
 """In the name of a retriever's class: a search engine that charges nothing for a longer list."""
 _TEXT_KEYS = (*TEXT_FIELDS, "snippet", "body", "description", "raw_content", "summary", "title")
+_EMPTY_RESPONSE_KEYS = {"searchInformation", "search_metadata", "query"}
 _LIST_KEYS = ("results", "organic", "organic_results", "items", "documents", "hits", "data", "web")
 
 
@@ -46,14 +47,17 @@ class FunctionStore(Store):
         known = defaults | self._settings
         self._size_name = next((one for one in SIZE_NAMES if one in known), None)
         size = known.get(self._size_name or "")
-        self.traits = Traits(name, size if isinstance(size, int) else None, bool(self._size_name))
+        self.traits = Traits(
+            name,
+            size if isinstance(size, int) else None,
+            bool(self._size_name),
+            names_filter="filter" in defaults,
+        )
 
     async def ask(
         self, text: str, size: int | None, request: Request, *, blocking: bool
     ) -> Sequence[Found]:
-        settings = self._settings | (
-            request.arguments if isinstance(request.arguments, dict) else {}
-        )
+        settings = call_settings(self._settings, request)
         if size and self._size_name:
             settings[self._size_name] = size
         function = self._coroutine if self._coroutine and not blocking else self._function
@@ -82,8 +86,10 @@ def results_in(output: Any, name: str) -> list[Found]:
         fields = _fields_of(output)
         if (key := next((key for key in _LIST_KEYS if key in fields), None)) is not None:
             output = fields[key]
-        elif inspect.isgenerator(output):
+        elif isinstance(output, Iterator):
             output = list(output)
+        elif fields and fields.keys() & _EMPTY_RESPONSE_KEYS and "error" not in fields:
+            output = []
         else:
             raise IterError(f"{name} returned no list of results, but: {output!r:.300}")
     results = [output] if isinstance(output, str) else output or []
@@ -91,6 +97,8 @@ def results_in(output: Any, name: str) -> list[Found]:
 
 
 def _found(result: Any, name: str) -> Found:
+    if isinstance(result, tuple) and len(result) == 2 and not hasattr(result, "_fields"):
+        result = result[0]  # with its score
     if isinstance(result, str):
         return Found(None, result, {}, result)
     if hasattr(result, "page_content"):  # LangChain's document
@@ -109,7 +117,7 @@ def _found(result: Any, name: str) -> Found:
         (key for key in _TEXT_KEYS if fields.get(key) and isinstance(fields[key], str)), None
     )
     has_url = any(fields.get(key) for key in URL_KEYS[:-1])
-    if key is None and not has_url:
+    if key is None and not has_url and fields.keys().isdisjoint(_TEXT_KEYS):
         raise IterError(
             f"{name} returned {result!r:.200}. A result is a document, a string, or a dict with "
             'its text under "content" or "text".'

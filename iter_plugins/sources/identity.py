@@ -36,7 +36,10 @@ class Identifier:
         """With `by_url`, a page is one result, until the source shows that it has chunks."""
         urls = [_url_of(one) if by_url else "" for one in results]
         texts: dict[str, str] = {}
+        ids: dict[str, str] = {}
         for one, url in zip(results, urls, strict=True):
+            if url and "://" not in (own := str(one.metadata.get("id", "://"))):
+                self._gives_chunks |= ids.setdefault(canonical_url(url), own) != own
             is_chunk = texts.setdefault(url, one.text) != one.text or "start_index" in one.metadata
             self._gives_chunks |= bool(url and is_chunk)
         met, candidates = Counter[str](), []

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from iter_plugins.core.blocking import off_loop, run_blocking
-from iter_plugins.core.errors import check_count
-from iter_plugins.core.filters import matches
+from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.filters import FilterSpec, all_of, matches
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.profile import Profile
@@ -44,6 +44,8 @@ class Traits:
     """A similarity search, which words and history may reorder."""
     takes_additions: bool = False
     """It has no cutoff and shows no scores, so the question's own results may be added."""
+    names_filter: bool = False
+    """Its search has a `filter` parameter of its own."""
     encoder: Encoder | None = None
     """Ours, if that is what the store embeds with."""
 
@@ -53,11 +55,27 @@ class Store:
 
     traits: Traits
 
+    def divided(self, rule: Any) -> tuple[FilterSpec, dict[str, Any]]:
+        """One call's `filter=`: what we check, and what the store gets."""
+        try:
+            all_of(rule)
+        except InputError:
+            return None, {"filter": rule}
+        return (None, {"filter": rule}) if self.traits.names_filter else (rule, {})
+
     async def ask(
         self, text: str, size: int | None, request: Request, *, blocking: bool
     ) -> Sequence[Found]:
         """So many results, or with None as many as the user has set."""
         raise NotImplementedError
+
+
+def call_settings(fixed: Mapping[str, Any], request: Request) -> dict[str, Any]:
+    """One call may add to the settings given to `wrap`. Replacing one could widen a filter."""
+    given = request.arguments if isinstance(request.arguments, dict) else {}
+    if both := sorted(given.keys() & fixed.keys()):
+        raise InputError(f"{', '.join(both)} is set in search_kwargs, so a call cannot set it too.")
+    return {**fixed, **given}
 
 
 class StoreSource(Source):
@@ -93,8 +111,10 @@ class StoreSource(Source):
         return await self._search(request, blocking=False)
 
     async def _search(self, request: Request, *, blocking: bool) -> list[Candidate]:
-        settings = request.arguments if isinstance(request.arguments, dict) else None
-        slot = ("question results", request.filter, repr(settings))
+        # One call's own settings may hold a filter, which the question's results have not passed.
+        has_settings = isinstance(request.arguments, dict)
+        slot = ("question results", request.filter, has_settings)
+        takes_additions = self._traits.takes_additions and not has_settings
         asks_question = bool(request.context_weight and not self.is_metered)
         if asks_question and slot not in request.cache:
             jobs = (self._for_query(request, blocking), self._for_question(request, blocking))
@@ -103,7 +123,7 @@ class StoreSource(Source):
             found = await self._for_query(request, blocking)
         scores = {one.passage.key: {"rank": float(rank)} for rank, one in enumerate(found)}
         for rank, one in enumerate(request.cache[slot] if asks_question else ()):
-            if one.passage.key not in scores and self._traits.takes_additions and found:
+            if one.passage.key not in scores and takes_additions and found:
                 found.append(one)
                 scores[one.passage.key] = {}
             scores.get(one.passage.key, {})["question_rank"] = rank
