@@ -14,7 +14,7 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.core.names import DATABASE
 from iter_plugins.evaluation import replay as replaying
 from iter_plugins.evaluation.usefulness import cited_in_answer, facts_of
-from iter_plugins.index.index import open_or_create
+from iter_plugins.index.opening import open_or_create
 from iter_plugins.runs.questions import normalised
 from iter_plugins.runs.recorded import RecordedRun, read_runs
 from iter_plugins.searcher import Searcher

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import logging
 import os
-import shutil
 import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -389,39 +388,6 @@ class Index:
         names = [folder.relative_to(self.path).as_posix() for folder in folders]
         with self._writing() as writer, writer.store.transaction(write=True):
             writer.store.save_settings(writer.store.settings() | {"query_models": names})
-
-
-@contextmanager
-def open_or_create(path: _Path | None, model: Model = "auto", **options: Any) -> Iterator[Index]:
-    """The index at `path`. One that is made here and is still empty after an error is undone."""
-    if path is not None and (Path(path).expanduser() / DATABASE).exists():
-        server = model if isinstance(model, EmbeddingServer) else None
-        opening: dict[str, Any] = {name: options.get(name) for name in ("device", "threads")}
-        index = Index.open(path, server=server, **opening)
-        names = ("auto", index.model)
-        if not server and str(model) not in names and str(Path(str(model)).resolve()) not in names:
-            if not Path(str(model)).is_dir():
-                raise InputError(
-                    f"The index {path} was built with {index.model}, not {model}. Leave the model "
-                    "out, or choose a new folder."
-                )
-            index = Index.open(path, model=str(model), **opening)
-            index.query_encoder(index.model)  # refuses another model's folder now
-        index.check_language(options.get("language"))
-        yield index
-        return
-    was_there = path is not None and Path(path).expanduser().exists()
-    index = Index.create(path, model, **options)
-    try:
-        yield index
-    except Exception:
-        if not len(index):
-            index.close()
-            for made in index.path.iterdir():
-                shutil.rmtree(made) if made.is_dir() else made.unlink()
-            if not was_there:
-                index.path.rmdir()
-        raise
 
 
 def _records(

@@ -23,7 +23,8 @@ from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
 from iter_plugins.history.reader import Tracker, VisitTools
-from iter_plugins.index.index import Index, open_or_create
+from iter_plugins.index.index import Index
+from iter_plugins.index.opening import open_or_create
 from iter_plugins.langchain.configurable import ConfigurableCopies
 from iter_plugins.langchain.context import ambient_context, call_context
 from iter_plugins.langchain.documents import document_of, passage_of
@@ -202,7 +203,7 @@ class IterRetriever(BaseRetriever):
         pipeline, query, store = self._searcher.pipeline, checked_query(query), self._store
         if arguments and store is None:
             raise TypeError(f"A search takes k= and filter=, not {', '.join(arguments)}.")
-        if filter is not None and isinstance(store, RunnableStore):
+        if filter is not None and store is not None:
             filter, theirs = store.divided(filter)
             arguments |= theirs
         with call_context(pipeline, self._tracker, manager, passed or {}, query) as (context, _):

@@ -24,7 +24,8 @@ from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import VisitTools
-from iter_plugins.index.index import Index, open_or_create
+from iter_plugins.index.index import Index
+from iter_plugins.index.opening import open_or_create
 from iter_plugins.llama_index.context import call_context, inherited_filters
 from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of

@@ -1,0 +1,51 @@
+"""Opening an index, or making it if it is not there yet."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.names import DATABASE
+from iter_plugins.encoders.loading import Model
+from iter_plugins.encoders.server import EmbeddingServer
+from iter_plugins.index.index import Index
+
+
+@contextmanager
+def open_or_create(
+    path: str | os.PathLike[str] | None, model: Model = "auto", **options: Any
+) -> Iterator[Index]:
+    """The index at `path`. One that is made here and is still empty after an error is undone."""
+    if path is not None and (Path(path).expanduser() / DATABASE).exists():
+        server = model if isinstance(model, EmbeddingServer) else None
+        opening: dict[str, Any] = {name: options.get(name) for name in ("device", "threads")}
+        index = Index.open(path, server=server, **opening)
+        names = ("auto", index.model)
+        if not server and str(model) not in names and str(Path(str(model)).resolve()) not in names:
+            if not Path(str(model)).is_dir():
+                raise InputError(
+                    f"The index {path} was built with {index.model}, not {model}. Leave the model "
+                    "out, or choose a new folder."
+                )
+            index = Index.open(path, model=str(model), **opening)
+            index.query_encoder(index.model)  # refuses another model's folder now
+        index.check_language(options.get("language"))
+        yield index
+        return
+    was_there = path is not None and Path(path).expanduser().exists()
+    index = Index.create(path, model, **options)
+    try:
+        yield index
+    except Exception:
+        if not len(index):
+            index.close()
+            for made in index.path.iterdir():
+                shutil.rmtree(made) if made.is_dir() else made.unlink()
+            if not was_there:
+                index.path.rmdir()
+        raise
