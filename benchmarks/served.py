@@ -99,7 +99,11 @@ async def main(folder):
         "-b",
         f"127.0.0.1:{port}",
     ]
-    with process_at(port, [*command, "-k", "uvicorn.workers.UvicornWorker"], cwd=folder) as (
+    with process_at(
+        port,
+        [*command, "--log-level", "warning", "-k", "uvicorn.workers.UvicornWorker"],
+        cwd=folder,
+    ) as (
         main,
         url,
     ):

@@ -112,9 +112,21 @@ class Pipeline:
         blocking: bool,
     ) -> SearchResult:
         """One query: plan, fetch, score, select. `taken` is withheld whatever the repeat policy."""
+        ranking = partial(self._rank, query, history, rule, k, taken, listing)
         if self.source.is_local and not blocking:  # one hop to a thread instead of several
-            search = self.rank(query, history, rule, k, taken, listing, blocking=True)
-            return await asyncio.to_thread(run_blocking, search)
+            return await asyncio.to_thread(lambda: run_blocking(ranking(True)))
+        return await ranking(blocking)
+
+    async def _rank(
+        self,
+        query: str,
+        history: History,
+        rule: Filter | None,
+        k: int,
+        taken: Set[PassageKey],
+        listing: Listing | None,
+        blocking: bool,
+    ) -> SearchResult:
         profile = self.profile
         if profile.reads_reasoning and history.turns and not history.reasoning.strip():
             self.warn_once(_NO_REASONING)
