@@ -52,6 +52,7 @@ def lancedb_hybrid():
 
 
 ours, ours_llama = langchain.IterRetriever(index, K), llama_index.IterRetriever(index, K)
+blend = langchain.IterRetriever(index, K, ranker="blend")
 OURS = (ours.invoke, ours.session)
 PAIRS = {
     "LangChain": (OURS, (langchain_faiss(index, K).invoke, nullcontext)),
@@ -60,6 +61,7 @@ PAIRS = {
         (llama_index_store(index, K).retrieve, nullcontext),
     ),
     "LanceDB's hybrid search": (OURS, (lancedb_hybrid(), nullcontext)),
+    "The blend without the ranker": (OURS, (blend.invoke, blend.session)),
     "Encoding the query alone": (OURS, (lambda q: index.encoder.encode_queries([q]), nullcontext)),
 }
 

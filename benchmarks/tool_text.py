@@ -9,6 +9,7 @@ from common import parser
 from iter_plugins import Index, Searcher
 from iter_plugins.core.blocking import run_blocking
 from iter_plugins.evaluation.replay import play_with_tool
+from iter_plugins.ranking.pipeline import Pipeline
 from iter_plugins.runs.metrics import names_of
 from iter_plugins.runs.recorded import read_runs
 from iter_plugins.tools.toolset import Toolset
@@ -25,12 +26,20 @@ def searches(run, tools):
     with searcher.session(run.question) as session:
         for step in run.searches:
             given = (session.next_call(step.reasoning or ""), {"query": step.query}, 5)
-            start = time.perf_counter()
+            start, ranking = time.perf_counter(), len(ranking_seconds)
             result = run_blocking(tools.search(searcher.pipeline, *given, blocking=True))
-            yield result, time.perf_counter() - start
+            yield result, time.perf_counter() - start - sum(ranking_seconds[ranking:])
 
 
-noted, seconds, shown = [], {"snippets": [], "paper": [], "no tool": []}, {}
+async def timed_rank(*values, **named):
+    start = time.perf_counter()
+    result = await rank(*values, **named)
+    ranking_seconds.append(time.perf_counter() - start)
+    return result
+
+
+rank, ranking_seconds, Pipeline.rank = Pipeline.rank, [], timed_rank
+noted, seconds, shown = [], {"snippets": [], "paper": []}, {}
 for run in own:
     evidence = {name for fact in run.evidence for name in fact}
     answer = run.answer.lower()
@@ -44,19 +53,9 @@ for run in own:
                     shown.setdefault(interface, []).append(
                         answer in block.partition("\n")[2].lower()
                     )
-    with searcher.session(run.question) as session:
-        for step in run.searches:
-            start = time.perf_counter()
-            session.search(step.query, reasoning=step.reasoning or "")
-            seconds["no tool"].append(time.perf_counter() - start)
 foreign = ["Nothing matches well" in t for run in other for t in play_with_tool(searcher, run)[1]]
 print(f"Noted: {statistics.fmean(foreign):.3f} of the other set's searches")
 print(f"Noted: {statistics.fmean(noted):.3f} of the searches that found evidence")
 for interface, verdicts in shown.items():
     print(f"{interface}: {statistics.fmean(verdicts):.3f} of the hits with the answer show it")
-extra = statistics.median(
-    a - b for a, b in zip(seconds["snippets"], seconds["no tool"], strict=True)
-)
-print(
-    f"The tool adds {1000 * extra:.2f} ms to {1000 * statistics.median(seconds['no tool']):.2f} ms"
-)
+print(f"Making the text takes {1000 * statistics.median(seconds['snippets']):.2f} ms")

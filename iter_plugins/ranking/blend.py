@@ -13,13 +13,16 @@ from iter_plugins.ranking.term_counts import Scores
 from iter_plugins.sources.base import Request
 
 # Stores disagree on what a score means, so only ranks count: this one is worth half the first.
-_HALF_RANK = 20
+_HALF_RANK = 8
+# A gentler slope leaves words and signals room to lift a later result.
+_HALF_RANK_WITH_WORDS = 20
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 
 def blend(request: Request, terms: QueryTerms, pool: Pool) -> tuple[Scores, float]:
     """The scores, and their unit: how far the best relevance lies above an average one."""
     candidates, named = pool.candidates, pool.named
+    half = _HALF_RANK_WITH_WORDS if request.lexical_weight else _HALF_RANK
     known = {name for candidate in candidates for name in candidate.scores}
     scores: Scores
     if "dense" in known:
@@ -28,7 +31,7 @@ def blend(request: Request, terms: QueryTerms, pool: Pool) -> tuple[Scores, floa
         scores = named("bm25", 0)
     else:
         scores = _by_rank(
-            named("rank", math.inf) if "rank" in known else np.arange(len(candidates))
+            named("rank", math.inf) if "rank" in known else np.arange(len(candidates)), half
         )
     # Models differ in how far apart their cosines lie, so all else is scaled to that spread.
     spread = (
@@ -38,12 +41,12 @@ def blend(request: Request, terms: QueryTerms, pool: Pool) -> tuple[Scores, floa
         lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(terms.weights)
         lexical = lexical / (lexical.max() or 1) + exact_match(terms, pool)
         scores = scores + request.lexical_weight * spread * lexical
-    scores += request.context_weight * _by_rank(named("question_rank", math.inf))
+    scores += request.context_weight * _by_rank(named("question_rank", math.inf), half)
     return scores, float(spread)
 
 
-def _by_rank(ranks: Scores | NDArray[np.int64]) -> Scores:
-    return np.asarray(_HALF_RANK / (_HALF_RANK + ranks), float)
+def _by_rank(ranks: Scores | NDArray[np.int64], half: int) -> Scores:
+    return np.asarray(half / (half + ranks), float)
 
 
 def exact_match(terms: QueryTerms, pool: Pool) -> Scores:

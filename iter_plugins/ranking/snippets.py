@@ -18,11 +18,14 @@ _OVERRUN = 1.4
 _IN_TITLE = 0.2
 """What is left of a word's weight if the reader sees it in the title anyway."""
 _WORTH_A_GAP = 0.25
+_WITHOUT_SECTION = 1.4
+"""A snippet that needs no section's heading in front of it has that room too."""
 _WITH_FIGURE = 1.25
 """Of two lines on one subject, that with a number more often answers."""
 _FIGURE = re.compile(r"(?<=\D\D)\d")
 _LONG_TEXT, _REGION = 3_000, 600
 _ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
+_MAY_BE_MARKUP = re.compile(r"[\]`*#<\\~=_]|://|--|\.\.")
 _LONG_URL = re.compile(r"<?(\w{2,9}://[^\s/]{1,60}/)[^\s>)]{30,}>?")
 _PADDING = re.compile(r"</?(?:br|b|i|p|a|em|div|span|img|su[bp]|strong)\b[^<>]{0,300}>|[-=.]{6,}")
 
@@ -68,7 +71,11 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
         weights[term] *= _IN_TITLE
     for unit in units:
         unit.terms = focus.held_by(unit.text)
-    best, chosen = _chosen(units, weights, focus, room)
+    opens_document = (
+        not start and not (passage.part and passage.part.start) and not units[0].heading
+    )
+    room = int(room * _WITHOUT_SECTION) if opens_document else room
+    best, chosen = _chosen(units, weights, focus, room, opens_document)
     if units[best].size > _OVERRUN * room:
         units[best].text = _cut(units[best].text, weights, focus, room)
     return Snippet(units[chosen[0]].heading, _joined(units, chosen, end < len(text)))
@@ -76,7 +83,7 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
 
 def best_offset(text: str, focus: Focus) -> int:
     """Where a long text matches best. Stretches are sifted by the words' first letters."""
-    words = {word.strip("\"'?!,.;:()").lower() for word in focus.query.split()[:64]}
+    words = [word.strip("\"'?!,.;:()").lower() for word in focus.query.split()[:64]]
     stems = {
         w if not w.isalpha() else w[:5]: sum(focus.weights[t] for t in focus.held_by(w))
         for w in words
@@ -142,13 +149,19 @@ def _units(text: str) -> Iterator[_Unit]:
 
 
 def _tidy(text: str) -> str:
+    if not _MAY_BE_MARKUP.search(text):
+        return " ".join(text.split())
     text = plain(text)
     text = _LONG_URL.sub(r"\1...", text) if "://" in text else text
     return " ".join(_PADDING.sub(" ", text).split())
 
 
 def _chosen(
-    units: Sequence[_Unit], weights: dict[Term, float], focus: Focus, room: int
+    units: Sequence[_Unit],
+    weights: dict[Term, float],
+    focus: Focus,
+    room: int,
+    opens_document: bool,
 ) -> tuple[int, list[int]]:
     """The unit that tells most, then those that add other words, then their neighbours."""
     of_heading = {heading: focus.held_by(heading) for heading in {u.heading for u in units}}
@@ -159,6 +172,8 @@ def _chosen(
 
     def gain_with_heading(at: int) -> float:
         above = of_heading[units[at].heading]
+        if not (above or units[at].terms):
+            return 0
         in_body = sum(left[term] for term in units[at].terms - above)
         has_figure = _FIGURE.search(units[at].text)
         return (in_body + 1.1 * sum(left[t] for t in above)) * (_WITH_FIGURE if has_figure else 1)
@@ -166,6 +181,9 @@ def _chosen(
     best = max(range(len(units)), key=gain_with_heading)
     chosen, least = [best], _WORTH_A_GAP * gain_with_heading(best)
     room -= units[best].size + min(len(units[best].header), room // 2)
+    # A document's first sentence says what it is about, and often holds what was asked.
+    if opens_document and best and not units[0].header and units[0].size <= room:
+        chosen, room = [0, best], room - units[0].size
     for term in of_heading[units[best].heading]:
         left[term] = 0
     while True:

@@ -21,7 +21,7 @@ def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str,
     for name in _USUAL_KEYS if fields is None else fields:
         keys = (*([] if fields is None else [name]), *_USUAL_KEYS.get(name, ()))
         values = [metadata[key] for key in keys if metadata.get(key) is not None]
-        if name == "section":
+        if name == "section" and not values:
             values.append(" > ".join(str(metadata[k]) for k in metadata if str(k)[:7] == "Header "))
         if values and values[0] not in ("", "/"):
             found[name] = json_safe(values[0])
