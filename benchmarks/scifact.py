@@ -10,7 +10,7 @@ from common import index_for, parser
 from iter_plugins import Searcher
 
 arguments = parser(__doc__).parse_args()
-searcher = Searcher(index_for(arguments), 10, lexical_weight=0)
+searcher = Searcher(index_for(arguments), 10, lexical_weight=0, repeats="show")
 with (arguments.data / "queries.jsonl").open() as lines:
     queries = {query["_id"]: query["text"] for query in map(json.loads, lines)}
 labels = defaultdict(dict)

@@ -35,7 +35,7 @@ simulated = log.exists()
 for data, index in indexes.items():
     passages, vectors = stored(index)
     pooled.add(passages, vectors=vectors)
-    searcher = Searcher(index, 10, log=log, repeats="show")
+    searcher = Searcher(index, 10, log=log, repeats="show", ranker="blend")
     for run in [] if simulated else read_runs(data / "train.jsonl"):
         simulate(searcher, run)
 
@@ -46,7 +46,7 @@ test_runs = {data: read_runs(data / "test.jsonl") for data in indexes}
 baselines = {}
 
 
-def measure(name, k, **options):
+def measure(name, k, ranker="blend", **options):
     """Prints recall, and the paired gain over the first setting that was measured at this k."""
     for data, runs in test_runs.items():
         searcher = Searcher(indexes[data], k, **options)
