@@ -44,9 +44,10 @@ def listed_under(title, text):
         ("今天下雨。" * 90 + "海象在冰上。" + "明天晴。" * 90, "海象", "海象在冰上。"),
         ("## Fees\n\nWalrus: none.\n\n## Limits\n\nSeal: two.", "walrus seal", "\nLimits: Seal"),
         (TABLE[:900], "card3 card30", "a year |\n...\n| Card30 |"),
+        (f"## Walrus\n\nIt sleeps. {FILLER}", "walrus", "It sleeps."),
         (FILLER, "walrus", PROSE[0][:60]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_snippet_shows_why_a_passage_matched(text, query, shown):
     focus = Focus(dict.fromkeys(analyzer_for().terms(query), 1.0), query)

@@ -175,7 +175,7 @@ def _chosen(
         if not (above or units[at].terms):
             return 0
         in_body = sum(left[term] for term in units[at].terms - above)
-        has_figure = _FIGURE.search(units[at].text)
+        has_figure = in_body and _FIGURE.search(units[at].text)
         return (in_body + 1.1 * sum(left[t] for t in above)) * (_WITH_FIGURE if has_figure else 1)
 
     best = max(range(len(units)), key=gain_with_heading)
