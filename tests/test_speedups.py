@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import langchain_store
@@ -41,7 +42,20 @@ def test_an_export_is_kept_only_if_it_matches(tmp_path, caplog):
     assert not export(model, "sentence_embedding", tmp_path / "export", 256, lambda _: False)
     assert "its results differ" in caplog.text
     assert not list(tmp_path.iterdir())
-    assert export(model, "sentence_embedding", tmp_path / "export", 256, lambda _: True)
+
+
+def test_an_export_is_fused_where_that_matches_and_leaves_the_model_alone(tmp_path):
+    model = load_encoder(SMALL_MODEL, device="cpu", runtime="torch").model
+
+    def steps(name, *verdicts):
+        left = iter(verdicts)
+        assert export(model, "sentence_embedding", tmp_path / name, 256, lambda _: next(left))
+        [file] = (tmp_path / name).glob("*.onnx")
+        return {node.op_type for node in onnx.load(file).graph.node}
+
+    assert "Attention" in steps("fused", True)
+    assert "Attention" not in steps("plain", False, True)
+    assert model[0].config._attn_implementation == "sdpa"
 
 
 def test_a_warm_search_imports_no_torch(index):

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import json
 import logging
+import subprocess
+import sys
 import tempfile
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from iter_plugins.encoders.exported import ExportedModel
 
 _MOST_PARAMETERS = 350_000_000
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 PROBES = ["a", "  Who wrote it?\n", "Wer schrieb «Der Prozeß»? 審判 1925", "A long text. " * 200]
+# In a process of its own: importing it puts dozens of top-level modules on the user's sys.path.
+_FUSING = """
+import sys
+from onnxruntime.transformers.optimizer import optimize_model
+plain, fused, heads, width = sys.argv[1:]
+optimize_model(plain, "bert", int(heads), int(width), opt_level=0).save_model_to_file(fused)
+"""
 _logger = logging.getLogger("iter_plugins")
 
 
@@ -40,14 +50,46 @@ def export(
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             unfinished = Path(scratch, "export")
-            _write(model, output, unfinished)
-            if not matches(ExportedModel(unfinished, limit)):
+            network = next(one for one in model.modules() if isinstance(one, PreTrainedModel))
+            with _plain_attention(network):
+                _write(model, output, unfinished)
+
+            def is_faithful(file: str) -> bool:
+                return matches(ExportedModel(unfinished, limit, file))
+
+            if not (_fuse(unfinished, network.config, is_faithful) or is_faithful("model.onnx")):
                 raise ValueError("its results differ from the model's")
             with suppress(OSError):  # another process was first
                 unfinished.rename(folder)
     except Exception as error:  # any model may be beyond the exporter, and still runs in torch
         _logger.warning("Running in torch, as the faster ONNX export failed: %.200s", error)
     return folder.is_dir()
+
+
+@contextmanager
+def _plain_attention(network: PreTrainedModel) -> Iterator[None]:
+    """ONNX Runtime recognises attention only where it is written out step by step."""
+    network.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        network.set_attn_implementation(network.get_correct_attn_implementation(None))
+
+
+def _fuse(folder: Path, config: Any, is_faithful: Callable[[str], bool]) -> bool:
+    """Each layer's many small steps become a few, which saves a fifth of a query's time."""
+    plain, fused = folder / "model.onnx", folder / "fused.onnx"
+    try:
+        arguments = map(str, [plain, fused, config.num_attention_heads, config.hidden_size])
+        command = [sys.executable, "-P", "-c", _FUSING, *arguments]
+        subprocess.run(command, input=b"", capture_output=True, check=True, timeout=300)
+        if is_faithful(fused.name):
+            fused.replace(plain)
+            return True
+    except Exception as error:  # the patterns are BERT's, and the plain export still serves
+        _logger.debug("The ONNX export stays unfused: %.200s", error)
+    fused.unlink(missing_ok=True)
+    return False
 
 
 def _write(model: Any, output: str, folder: Path) -> None:

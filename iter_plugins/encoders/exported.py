@@ -28,6 +28,8 @@ from iter_plugins.history.run import RunCache
 
 # On a CPU, a larger batch only falls out of the cache.
 _TOKENS_PER_PASS = 384
+# Reading the weights takes as long as this many tokens, so less padding beats a second pass.
+_COST_OF_A_PASS = 24
 _MOST_THREADS_A_PASS = 4
 INT8_FILE = "int8.onnx"
 Texts = Sequence[str] | Sequence[tuple[str, str]]
@@ -101,8 +103,10 @@ class ExportedModel:
 def _passes(shortest_first: Sequence[Any]) -> Iterator[list[Any]]:
     batch: list[Any] = []
     for encoding in shortest_first:
-        padded = (len(batch) + 1) * len(encoding)
-        if batch and (padded > _TOKENS_PER_PASS or len(encoding) > 1.5 * len(batch[0]) + 4):
+        padding = sum(len(encoding) - len(shorter) for shorter in batch)
+        if padding > _COST_OF_A_PASS or (
+            batch and (len(batch) + 1) * len(encoding) > _TOKENS_PER_PASS
+        ):
             yield batch
             batch = []
         batch.append(encoding)

@@ -21,7 +21,7 @@ from iter_plugins.encoders.server import EmbeddingServer
 
 Model = str | os.PathLike[str] | EmbeddingServer
 RUNTIMES = ("auto", "torch", "int8")
-_EXPORT_VERSION = 1
+_EXPORT_VERSION = 2
 _LEAST_COSINE = 0.9999
 _loaded: WeakValueDictionary[tuple[object, ...], Encoder] = WeakValueDictionary()
 _lock = threading.Lock()
@@ -104,10 +104,17 @@ def _load(
         if not exported:
             return local
     if runtime == "int8" and not (folder / INT8_FILE).exists():
+        from onnx import TensorProto
         from onnxruntime.quantization import quantize_dynamic
 
         unfinished = folder / f"{uuid.uuid4().hex}.onnx"
-        quantize_dynamic(folder / "model.onnx", unfinished, ["MatMul"], per_channel=True)
+        quantize_dynamic(
+            folder / "model.onnx",
+            unfinished,
+            ["MatMul", "Attention"],
+            per_channel=True,
+            extra_options={"DefaultTensorType": TensorProto.FLOAT},  # of fused steps' outputs
+        )
         unfinished.replace(folder / INT8_FILE)
     try:
         return ExportedEncoder(name, revision, profile, folder, runtime == "int8", threads)
