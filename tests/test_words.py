@@ -5,6 +5,8 @@ from typing import get_args
 
 import pytest
 from conftest import CORPUS, QUESTION, ids
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from iter_plugins import Index, IterError, Searcher
 from iter_plugins.core.words import Language, analyzer_for
@@ -53,3 +55,16 @@ def test_an_index_keeps_its_language(tmp_path, index):
 @pytest.mark.parametrize("language", get_args(Language))
 def test_every_language_reads_every_script(language):
     assert len(analyzer_for(language).terms("zebra завод σπίτι مصنع வீடு")) == 5
+
+
+WORDS = ["The", "(running),", "und", "HTTPServer", "camelCase", "12345.", "x" * 90]
+
+
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(
+    st.sampled_from(get_args(Language)),
+    st.text("aeSIsing019(\"'.,:)", max_size=12) | st.sampled_from(WORDS),
+)
+def test_the_shortcut_for_usual_words_gives_the_same_terms(language, word):
+    analyzer = analyzer_for(language)
+    assert analyzer.terms(word) == list(analyzer._terms_of_any(word))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterator
-from functools import cache, lru_cache
-from itertools import chain
-from typing import Literal, get_args
+from functools import cache, lru_cache, reduce
+from itertools import chain, filterfalse
+from typing import Any, Literal, NamedTuple, get_args
 from zlib import crc32
 
 import regex
@@ -28,6 +29,9 @@ _RUN = regex.compile(
     rf"([[{_UNSPACED}]&&[\p{{L}}\p{{M}}\p{{N}}]]+)|({_WORD}(?:(?:_+|::|[-./:]){_WORD})*(?:\+\+|#(?!\w))?)",
     regex.V1,
 )
+_USUAL_WORD = re.compile(r"""[("']*([A-Z]{0,20}[a-z]{0,40}|[0-9]{1,40})[)"'.,;:?!]*""")
+"""Most words are of this kind, which needs only its stem."""
+_NO_CODE = re.compile(r"""[("']*(?:[A-Z]*[a-z]*|[0-9]{1,4})[)"'.,;:?!]*""")
 # What a longer name holds: pg_class in pg_catalog.pg_class, 1.2.3 in lib-1.2.3.
 _INNER_NAMES = [
     regex.compile(pattern) for pattern in (r"[^/:]+", r"[^./:]+", r"[^-./:]+", r"\d+(?:\.\d+)+")
@@ -70,14 +74,17 @@ class Analyzer:
 
     def codes(self, text: str) -> list[Term]:
         """The terms for whole identifiers, codes and dotted numbers, such as `work_mem`."""
-        # Most words are plain letters, which are quick to rule out.
-        text = " ".join(
-            word for word in text.split() if not (word.isalpha() and word[1:].islower())
-        )
+        text = " ".join(filterfalse(_NO_CODE.fullmatch, text.split()))
         names = [name for _, name in _RUN.findall(_normalised(text)) if _CODE.search(name)]
         return [term for name in names for term in self._remembered(name)[-1:]]
 
     def _terms_of(self, word: str) -> tuple[Term, ...]:
+        if usual := _USUAL_WORD.fullmatch(word):
+            stems = _filters(self.language).both.analyze(usual[1].lower()) if usual[1] else ()
+            return (crc32(stems[0].encode()),) if stems else ()
+        return self._terms_of_any(word)
+
+    def _terms_of_any(self, word: str) -> tuple[Term, ...]:
         spellings: list[str] = []
         for unspaced, name in _RUN.findall(_normalised(word)):
             spellings += _pairs(unspaced) if unspaced else self._spellings(name)
@@ -97,7 +104,7 @@ class Analyzer:
     def _stems(self, word: str) -> Iterator[str]:
         """A word in a script that has a stemmer of its own gets that one."""
         script = None if word.isascii() else _OWN_STEMMERS.match(word)
-        stop_words, stemmer = _filters(str(script.lastgroup) if script else self.language)
+        stop_words, stemmer, _ = _filters(str(script.lastgroup) if script else self.language)
         if 0 < len(word) <= _LONGEST_WORD and stop_words.analyze(word):
             word = _folded(word)
             for form in dict.fromkeys([word, _PARTICLES.sub("", word)]):
@@ -110,17 +117,29 @@ def analyzer_for(language: str = "english") -> Analyzer:
     return Analyzer(language)
 
 
-@cache
-def _filters(language: str) -> tuple[tantivy.TextAnalyzer, tantivy.TextAnalyzer]:
-    def whole_words() -> tantivy.TextAnalyzerBuilder:
-        return tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.raw())
+class _Filters(NamedTuple):
+    stop_words: tantivy.TextAnalyzer
+    stemmer: tantivy.TextAnalyzer
+    both: tantivy.TextAnalyzer
+    """For a word in ASCII, which needs no folding between the two."""
 
+
+@cache
+def _filters(language: str) -> _Filters:
+    def chained(*filters: Any) -> tantivy.TextAnalyzer:
+        builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.raw())
+        return reduce(tantivy.TextAnalyzerBuilder.filter, filters, builder).build()
+
+    stop_words, stemmer = [tantivy.Filter.stopword(language)], tantivy.Filter.stemmer(language)
     try:
-        stop_words = whole_words().filter(tantivy.Filter.stopword(language))
+        chained(*stop_words)
     except ValueError:  # not every language has a list
-        stop_words = whole_words()
-    stemmer = whole_words().filter(tantivy.Filter.ascii_fold())
-    return stop_words.build(), stemmer.filter(tantivy.Filter.stemmer(language)).build()
+        stop_words = []
+    return _Filters(
+        chained(*stop_words),
+        chained(tantivy.Filter.ascii_fold(), stemmer),
+        chained(*stop_words, stemmer),
+    )
 
 
 def _normalised(text: str) -> str:
