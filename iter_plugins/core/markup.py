@@ -12,7 +12,8 @@ LINK = re.compile(
 HEADING = re.compile(r"^ {0,3}#{1,6} +(.*)$", re.MULTILINE)
 TABLE_RULE = re.compile(r"^ *\|?(?: *:?-+:? *\|)+(?: *:?-+:? *)?$\n?", re.MULTILINE)
 SENTENCE_END = re.compile(
-    r"(?<=[.!?])(?<!\b\w\.\w\.)(?<!\b[A-Z]\.)(?<!^\d\.)(?<!^\d\d\.)\s+(?=[^\sa-z])|(?<=[\u3002\uff01\uff1f])\s*"
+    r"(?<=[.!?\u3002\uff01\uff1f])(?:(?<=[.!?])(?<!\b\w\.\w\.)(?<!\b[A-Z]\.)(?<!^\d\.)(?<!^\d\d\.)"
+    r"\s+(?=[^\sa-z])|(?<![.!?])\s*)"
 )
 _DECORATION = re.compile(
     r"^ *(?:```|~~~)[\w+-]*$\n?|^ {0,3}#{1,6} +|^ *(?:[-=*_] *){3,}$|`+|<!--.{0,500}?-->"

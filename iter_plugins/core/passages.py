@@ -172,15 +172,15 @@ def content_id(passage: Passage) -> str:
 
 def json_safe(value: Any) -> Any:
     """A copy of a store's metadata that JSON and checkpoints can hold."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
     if isinstance(value, Mapping):
         return {str(key): json_safe(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple | set):
         return [json_safe(inner) for inner in value]
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         return json_safe(value.tolist())
-    if isinstance(value, date):
-        return value.isoformat()
-    return value if value is None or type(value) in (str, int, float, bool) else str(value)
+    return value.isoformat() if isinstance(value, date) else str(value)
 
 
 def _take(record: dict[str, Any], names: tuple[str, ...]) -> Any:

@@ -52,9 +52,8 @@ class _Unit:
     """For a row: the table's header."""
     terms: set[Term] = field(default_factory=set)
 
-    @property
-    def size(self) -> int:
-        return len(self.text.encode(errors="replace")) + 1
+    def __post_init__(self) -> None:
+        self.size = len(self.text.encode(errors="replace")) + 1
 
 
 def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Snippet:
@@ -165,18 +164,17 @@ def _chosen(
 ) -> tuple[int, list[int]]:
     """The unit that tells most, then those that add other words, then their neighbours."""
     of_heading = {heading: focus.held_by(heading) for heading in {u.heading for u in units}}
+    in_heading = {one: 1.1 * sum(weights[t] for t in held) for one, held in of_heading.items()}
     left = dict(weights)
 
     def gain(at: int) -> float:
-        return sum(left.get(term, 0) for term in units[at].terms)
+        return sum(map(left.__getitem__, units[at].terms))
 
     def gain_with_heading(at: int) -> float:
         above = of_heading[units[at].heading]
-        if not (above or units[at].terms):
-            return 0
-        in_body = sum(left[term] for term in units[at].terms - above)
+        in_body = sum(map(left.__getitem__, units[at].terms - above))
         has_figure = in_body and _FIGURE.search(units[at].text)
-        return (in_body + 1.1 * sum(left[t] for t in above)) * (_WITH_FIGURE if has_figure else 1)
+        return (in_body + in_heading[units[at].heading]) * (_WITH_FIGURE if has_figure else 1)
 
     best = max(range(len(units)), key=gain_with_heading)
     chosen, least = [best], _WORTH_A_GAP * gain_with_heading(best)
@@ -189,10 +187,12 @@ def _chosen(
     while True:
         left |= dict.fromkeys(units[chosen[-1]].terms, 0)
         fitting = [at for at, unit in enumerate(units) if unit.size <= room and at not in chosen]
+        if not fitting:
+            return best, sorted(chosen)
         beside = [at for step in (1, -1) for at in fitting if at - step in chosen]
-        further = max(fitting, key=gain, default=None)
+        further = max(fitting, key=gain)
         beside.sort(key=lambda at: units[at].heading != units[best].heading)
-        if further is None or gain(further) <= least:
+        if gain(further) <= least:
             if not beside:
                 return best, sorted(chosen)
             further = beside[0]

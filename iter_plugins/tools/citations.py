@@ -18,13 +18,14 @@ _USUAL_KEYS = {
 def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str, Any]:
     """The chosen fields that the passage has. By default its source, section and page."""
     metadata, found = passage.metadata, {}
-    for name in _USUAL_KEYS if fields is None else fields:
-        keys = (*([] if fields is None else [name]), *_USUAL_KEYS.get(name, ()))
-        values = [metadata[key] for key in keys if metadata.get(key) is not None]
-        if name == "section" and not values:
-            values.append(" > ".join(str(metadata[k]) for k in metadata if str(k)[:7] == "Header "))
-        if values and values[0] not in ("", "/"):
-            found[name] = json_safe(values[0])
+    for name in (_USUAL_KEYS if fields is None else fields) if metadata else ():
+        for key in (*(() if fields is None else (name,)), *_USUAL_KEYS.get(name, ())):
+            if (value := metadata.get(key)) is not None:
+                break
+        if name == "section" and value is None:
+            value = " > ".join(str(metadata[k]) for k in metadata if str(k)[:7] == "Header ")
+        if value not in (None, "", "/"):
+            found[name] = json_safe(value)
     if "source" in found and isinstance(anchor := metadata.get("anchor"), str):
         found["source"] = f"{found['source']}#{anchor}"
     return found
