@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from iter_plugins.core.errors import InputError, check_choice
+from iter_plugins.core.lazy import lazy
 from iter_plugins.core.limits import MAX_FILTER_DEPTH, MAX_FILTER_VALUES
 from iter_plugins.core.values import RANGES, Scalar, as_scalar, spellings, within
 
@@ -28,7 +28,7 @@ class Condition:
         verdict = within(self.field, value, self.operator, self.values[0])
         return excluding if verdict is None else verdict
 
-    @cached_property
+    @lazy
     def equals(self) -> dict[bool, frozenset[Scalar]]:
         """The values that `$in` accepts, by whether the filter excludes them."""
         return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,7 +32,7 @@ class TermStatistics:
     mean_length: float
     rarity: Callable[[Term], float]
     """BM25's inverse document frequency."""
-    bearers: Callable[[int], int]
-    """How many passages go by a name."""
+    bearers: Callable[[Iterable[int]], list[int]]
+    """How many passages go by each of the names."""
     known: Callable[[Names], Names]
     """Those of the names that some passage goes by."""

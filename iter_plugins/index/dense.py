@@ -7,6 +7,7 @@ removed rows, and filters are applied here because FAISS on a GPU ignores select
 from __future__ import annotations
 
 import math
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +18,11 @@ import numpy as np
 from iter_plugins.core.vectors import Vectors
 from iter_plugins.index import structures
 from iter_plugins.index.checksum import checksum
-from iter_plugins.index.store import Rows, Store, among, best_rows
+from iter_plugins.index.rows import Rows, among, best_rows, count_new
+from iter_plugins.index.store import Store
 
-_RESCORED = 110
+# A larger corpus has more passages that the codes cannot tell apart.
+_FEWEST_RESCORED, _MOST_RESCORED = 50, 110
 _FEW_ROWS = 2_000
 _WIDEST, _WIDEST_ON_GPU = 20_000, 2_048
 
@@ -84,13 +87,14 @@ class DenseIndex:
             old.unlink()
 
     def search(
-        self, store: Store, vector: Vectors, limit: int, allowed: Rows | None, skipped: Rows
-    ) -> Rows:
+        self, store: Store, vector: Vectors, limit: int, allowed: Rows | None, skipped: Set[int]
+    ) -> list[int]:
         """The rows of the best passages, best first, as `best_rows` picks them."""
         assert self._build is not None
-        size = self._faiss.ntotal
-        usable = store.count() if allowed is None else len(allowed)
-        pool = limit if self._build.structure == "exact" else max(_RESCORED, 2 * limit)
+        size, count = self._faiss.ntotal, store.count()
+        usable = count if allowed is None else len(allowed)
+        rescored = min(max(math.isqrt(count) // 2, _FEWEST_RESCORED), _MOST_RESCORED)
+        pool = limit if self._build.structure == "exact" else max(rescored, 2 * limit)
         widening = size / max(usable, 1)
         widest = _WIDEST_ON_GPU if self._is_on_gpu() else _WIDEST
         depth = pool + len(skipped)
@@ -99,16 +103,14 @@ class DenseIndex:
             rows = structures.nearest(self._faiss, self._padded(vector[None]), width, widening)
             rows = rows[rows >= 0] if allowed is None else rows[among(rows, allowed)]
             # Some of the rows may have been removed since the build.
-            spare = 1 if size == store.count() else 4
-            rows, vectors = store.vectors(best_rows(rows, spare * pool, skipped).tolist())
-            enough = min(usable - len(skipped), max(limit, pool // 2))
-            if np.count_nonzero(~among(rows, skipped)) >= enough:
-                return best_rows(
-                    rows[np.argsort(-(vectors @ vector), kind="stable")], limit, skipped
-                )
+            spare = 1 if size == count else 4
+            rows, vectors = store.vectors(best_rows(rows.tolist(), spare * pool, skipped))
+            ranked = rows[(vectors @ -vector).argsort(kind="stable")].tolist() if len(rows) else []
+            if count_new(ranked, skipped) >= min(usable - len(skipped), max(limit, pool // 2)):
+                return best_rows(ranked, limit, skipped)
             widening *= 4
         rows = store.all_rows() if allowed is None else allowed
-        return best_rows(_scan(store, vector, limit + len(skipped), rows), limit, skipped)
+        return best_rows(_scan(store, vector, limit + len(skipped), rows).tolist(), limit, skipped)
 
     def _suits(self, build: Build | None, store: Store) -> bool:
         """False once the corpus has outgrown the build, or a quarter of it has been removed."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from iter_plugins.core.filters import Combination, Condition, Filter
 from iter_plugins.core.values import number_in
-from iter_plugins.index.store import Rows, Store
+from iter_plugins.index.rows import Rows
+from iter_plugins.index.store import Store
 
 _COMPARISONS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 # SQLite sorts every number before every text.

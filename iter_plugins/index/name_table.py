@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
 
 from iter_plugins.core.mentions import MOST_BEARERS, NAME_SLOTS, Names
-from iter_plugins.index.store import Rows, Store, Version, among
+from iter_plugins.index.rows import Rows, among
+from iter_plugins.index.store import Store, Version
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,15 @@ class NameTable:
     def known(self, names: Names) -> Names:
         return names[among(names, self.names)]
 
-    def rows_of(self, name: int) -> Rows:
-        start, end = self.names.searchsorted(np.array([name, min(name + 1, 2**32 - 1)], np.uint32))
-        return self.rows[start:end]
-
-    def bearers(self, name: int) -> int:
-        return len(self.rows_of(name))
+    def bearers(self, names: Iterable[int]) -> list[int]:
+        return [end - start for start, end in self._spans(names)]
 
     def rows_named(self, names: Iterable[int]) -> list[int]:
         """In the order of the names, without those that many passages share."""
-        found = (rows.tolist() for rows in map(self.rows_of, names) if len(rows) <= MOST_BEARERS)
-        return list(dict.fromkeys(chain.from_iterable(found)))
+        spans = (range(*span) for span in self._spans(names) if span[1] - span[0] <= MOST_BEARERS)
+        return list(dict.fromkeys(self.rows[list(chain.from_iterable(spans))].tolist()))
+
+    def _spans(self, names: Iterable[int]) -> Iterator[tuple[int, int]]:
+        wanted = np.fromiter(names, np.uint32)
+        starts, ends = self.names.searchsorted(wanted), self.names.searchsorted(wanted, "right")
+        return zip(starts.tolist(), ends.tolist(), strict=True)

@@ -19,7 +19,8 @@ from iter_plugins.core.words import Term
 from iter_plugins.history.run import RunCache
 from iter_plugins.index.connections import Connections
 from iter_plugins.index.filtering import rows_matching
-from iter_plugins.index.store import Rows, Store, Version, among, best_rows
+from iter_plugins.index.rows import Rows, among, best_rows, count_new
+from iter_plugins.index.store import Store, Version
 
 if TYPE_CHECKING:
     from tantivy import Query
@@ -28,12 +29,14 @@ if TYPE_CHECKING:
 
 _FILTERS_KEPT = 63
 _FEW_ROWS = 2_000
+_SIMILARITIES = ("similarity", "question")
 
 
 class Match(NamedTuple):
     passage: Passage
     scores: dict[str, float]
-    terms: bytes | None
+    terms: bytes
+    row: int
 
 
 class Reader:
@@ -71,7 +74,7 @@ class Reader:
     ) -> list[Match]:
         """The best passages by vector and the best by terms.
 
-        Of two `vectors`, the first is searched by, and the second gives "similarity".
+        The first of the `vectors` is searched by. Further ones give "similarity" and "question".
         Either kind has `limit` that are not withheld. Withheld ones are read only if they are
         among the best `limit` of all, so the work does not grow with a run.
         """
@@ -84,11 +87,19 @@ class Reader:
                 self._derived.refresh_terms(version)
                 by_terms = self._by_terms(terms, limit, allowed, skipped)
             if vectors is None:
-                return _matches(store, {row: {"bm25": bm25} for row, bm25 in by_terms.items()})
+                found, _ = store.candidates(list(by_terms))
+                return [
+                    Match(found[row][0], {"bm25": bm25}, found[row][1], row)
+                    for row, bm25 in by_terms.items()
+                    if row in found
+                ]
             probes = np.atleast_2d(vectors)
             with self._derived.vectors(version) as dense:
-                rows = dense.search(store, probes[0], limit, allowed, skipped).tolist()
-            return _matches(store, self._dense_scores(store, [*rows, *by_terms], probes))
+                rows = dense.search(store, probes[0], limit, allowed, skipped)
+            matches = self._matches(store, list(dict.fromkeys([*rows, *by_terms])), probes)
+        for match in matches:
+            match.scores["found_by_terms"] = by_terms.get(match.row, 0.0)
+        return matches
 
     def named(
         self,
@@ -97,19 +108,20 @@ class Reader:
         limit: int,
         rule: Filter | None,
         withheld: Set[PassageKey],
-        known: Set[PassageKey],
+        known: Set[int],
+        cache: RunCache,
     ) -> list[Match]:
-        """The first passages that go by the names, apart from withheld and known ones."""
-        if not (rows := self._derived.names.rows_named(names)):
+        """The first passages that go by the names, apart from withheld ones and known rows."""
+        if not (rows := [row for row in self._derived.names.rows_named(names) if row not in known]):
             return []
         with self.snapshot() as store:
-            if (allowed := self._allowed(store, rule, store.version())) is not None:
+            version = store.version()
+            if (allowed := self._allowed(store, rule, version)) is not None:
                 rows = list(compress(rows, among(np.array(rows), allowed)))
-            keys = store.keys(rows)
-            new = [
-                r for r in rows if r in keys and keys[r] not in known and keys[r] not in withheld
-            ]
-            return _matches(store, self._dense_scores(store, new[:limit], vectors))
+            skipped = _rows_of(store, version, withheld, cache)
+            return self._matches(
+                store, [row for row in rows if row not in skipped][:limit], vectors
+            )
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> set[Term]:
         """Those that no passage within the filter holds."""
@@ -129,23 +141,28 @@ class Reader:
             self._allowed_rows = dict([*kept[-_FILTERS_KEPT:], ((rule, version), rows)])
         return rows
 
-    def _dense_scores(
-        self, store: Store, wanted: Sequence[int], probes: Vectors
-    ) -> dict[int, dict[str, float]]:
-        rows, vectors = store.vectors(wanted)
-        if not len(rows):
-            return {}
-        both = probes[[0, -1]]
-        (mean, own_mean), (dense, own) = (both @ self._derived.mean).tolist(), both @ vectors.T
+    def _matches(self, store: Store, rows: Sequence[int], probes: Vectors) -> list[Match]:
+        """With their dense scores, in the order of the rows."""
+        found, vectors = store.candidates(rows)
+        if not found:
+            return []
+        means = (probes @ self._derived.mean).tolist()
         # In a corpus of a few passages the mean is the passage itself.
-        own_mean *= min(1, store.count() / 20)
-        similarity = (own - own_mean) / max(1 - own_mean, 0.01)
-        found = zip(rows.tolist(), dense.tolist(), similarity.tolist(), strict=True)
-        scores = {row: {"dense": d, "dense_mean": mean, "similarity": s} for row, d, s in found}
-        return {row: scores[row] for row in wanted if row in scores}
+        shrinking = min(1, store.count() / 20)
+        centres = [mean * shrinking for mean in means[1:]]
+        columns = (probes @ vectors.T).tolist()
+        named = {"dense": columns[0], "dense_mean": [means[0]] * len(found)}
+        for name, column, centre in zip(_SIMILARITIES, columns[1:], centres, strict=False):
+            scale = max(1 - centre, 0.01)
+            named[name] = [(cosine - centre) / scale for cosine in column]
+        matches = {
+            row: Match(passage, dict(zip(named, scores, strict=True)), terms, row)
+            for (row, (passage, terms)), *scores in zip(found.items(), *named.values(), strict=True)
+        }
+        return [matches[row] for row in rows if row in matches]
 
     def _by_terms(
-        self, terms: Mapping[Term, float], limit: int, allowed: Rows | None, skipped: Rows
+        self, terms: Mapping[Term, float], limit: int, allowed: Rows | None, skipped: Set[int]
     ) -> dict[int, float]:
         from iter_plugins.index.lexical import lexical_query
 
@@ -153,10 +170,10 @@ class Reader:
         # Most of what a run has seen is far from this query, so a narrow search comes first.
         for depth in dict.fromkeys([limit + min(len(skipped), 2 * limit), limit + len(skipped)]):
             found = self._best_lexical(query, depth, allowed)
-            rows = best_rows(np.fromiter(found, np.int64, len(found)), limit, skipped)
-            if len(found) < depth or np.count_nonzero(~among(rows, skipped)) >= limit:
+            rows = best_rows(list(found), limit, skipped)
+            if len(found) < depth or count_new(rows, skipped) >= limit:
                 break
-        return {row: found[row] for row in rows.tolist()}
+        return {row: found[row] for row in rows}
 
     def _best_lexical(self, query: Query, depth: int, allowed: Rows | None) -> dict[int, float]:
         if allowed is None:
@@ -178,17 +195,11 @@ class Reader:
         return Derived(self._folder, self._connections, self.settings)
 
 
-def _matches(store: Store, scores: Mapping[int, dict[str, float]]) -> list[Match]:
-    found = store.passages_with_terms(list(scores)) if scores else {}
-    return [Match(found[r][0], named, found[r][1]) for r, named in scores.items() if r in found]
-
-
-def _rows_of(store: Store, version: Version, keys: Set[PassageKey], cache: RunCache) -> Rows:
-    """In ascending order. Each is looked up once for each run and state of the store."""
+def _rows_of(store: Store, version: Version, keys: Set[PassageKey], cache: RunCache) -> set[int]:
+    """Each is looked up once for each run and state of the store."""
     known_at, known = cache.get(store.path, (None, {}))
     if known_at != version:
         cache[store.path] = (version, known := {})
     if missing := keys - known.keys():
         known |= store.rows_of(missing)
-    rows = np.sort(np.fromiter(map(known.__getitem__, keys), np.int64, len(keys)))
-    return rows[rows > 0]
+    return set(map(known.__getitem__, keys)) - {0}

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from iter_plugins.core.errors import StorageError
 from iter_plugins.core.filters import field_values
@@ -23,9 +22,9 @@ from iter_plugins.core.term_sequences import HEADER, term_sequence
 from iter_plugins.core.values import Scalar
 from iter_plugins.core.vectors import Vectors
 from iter_plugins.core.words import Analyzer, analyzer_for
+from iter_plugins.index.rows import Rows
 from iter_plugins.index.schema import INDEX_VERSION, TO_VERSION_2, VERSION_1, Entry, stored_passage
 
-Rows = NDArray[np.int64]
 _BATCH = 8192
 _CACHE_KIB = 32_768
 _AMONG = "IN (SELECT value FROM json_each(?))"
@@ -132,18 +131,20 @@ class Store:
         ).fetchone()
         return Version(rows or 0, removals or 0)
 
-    def passages_with_terms(self, rows: Sequence[int]) -> dict[int, tuple[Passage, bytes]]:
+    def candidates(self, rows: Sequence[int]) -> tuple[dict[int, tuple[Passage, bytes]], Vectors]:
+        """Those rows that still exist, each with its passage and terms, and their vectors."""
         columns = "row, length(terms), id, document, NULL, digest, metadata, title, text, part"
-        listed, terms = self._in_one_step(
-            f"SELECT json_group_array(json_array({columns})), {_joined('terms')} "
-            f"FROM passages JOIN terms USING (row) WHERE row {_AMONG}",
+        listed, terms, vectors = self._in_one_step(
+            f"SELECT json_group_array(json_array({columns})), {_joined('terms')}, "
+            f"{_joined('vector')} FROM passages JOIN terms USING (row) JOIN vectors USING (row) "
+            f"WHERE row {_AMONG}",
             rows,
         )
         found, start = {}, 0
         for row, size, *fields in listed:
             found[row] = stored_passage(*fields), terms[start : start + size]
             start += size
-        return found
+        return found, _matrix(vectors, len(found))
 
     def passage(self, passage_id: str) -> Passage | None:
         return next((passage for _, passage in self._passages("id = ?", passage_id)), None)
@@ -168,10 +169,6 @@ class Store:
         query = "SELECT * FROM passages WHERE id = ?1 OR document = ?1 LIMIT 1"
         found = self._db.execute(query, [record_id]).fetchone()
         return Entry(*found[1:]) if found else None
-
-    def keys(self, rows: Sequence[int]) -> dict[int, PassageKey]:
-        query = f"SELECT row, id, digest FROM passages WHERE row {_AMONG}"
-        return {row: (key, text) for row, key, text in self._db.execute(query, [json.dumps(rows)])}
 
     def rows_of(self, keys: Collection[PassageKey]) -> dict[PassageKey, int]:
         """0 for a passage that is gone or has changed."""
@@ -200,8 +197,7 @@ class Store:
             self._in_one_step(query, rows[n : n + _BATCH]) for n in range(0, len(rows), _BATCH)
         ]
         found = np.array([row for some, _ in parts for row in some], np.int64)
-        vectors = np.frombuffer(b"".join(joined for _, joined in parts), "<f4")
-        return found, vectors.reshape(len(found), -1 if len(found) else 0)
+        return found, _matrix(b"".join(joined for _, joined in parts), len(found))
 
     def vectors_by_digest(self, digests: Sequence[str]) -> dict[str, Vectors]:
         found = self._db.execute(
@@ -288,10 +284,10 @@ class Store:
         for row, *columns in self._db.execute(f"SELECT * FROM passages WHERE {condition}", values):
             yield row, stored_passage(*columns)
 
-    def _in_one_step(self, query: str, rows: Sequence[int]) -> tuple[list[Any], bytes]:
+    def _in_one_step(self, query: str, rows: Sequence[int]) -> list[Any]:
         """Python gives up its lock for every row that it fetches, which stalls other searches."""
-        listed, joined = self._db.execute(query, [json.dumps(rows)]).fetchone()
-        return json.loads(listed), joined or b""
+        listed, *joined = self._db.execute(query, [str(list(rows))]).fetchone()
+        return [json.loads(listed), *(blob or b"" for blob in joined)]
 
     def _rows(self, query: str, values: Sequence[object]) -> Rows:
         # One string instead of a tuple for each row: several times faster on large results.
@@ -305,21 +301,6 @@ class Store:
         self._db.execute("UPDATE info SET value = ? WHERE key = ?", [value, key])
 
 
-def among(rows: NDArray[np.integer], ascending: NDArray[np.integer]) -> NDArray[np.bool_]:
-    """Which rows are in a sorted array. Unlike np.isin, it does not read all of it."""
-    if not len(ascending):
-        return np.zeros(len(rows), bool)
-    found: NDArray[np.bool_] = ascending.take(ascending.searchsorted(rows), mode="clip") == rows
-    return found
-
-
-def best_rows(ranked: Rows, limit: int, skipped: Rows) -> Rows:
-    """The first `limit` rows, and as many more as it takes to have `limit` that are not skipped."""
-    is_new = ~among(ranked, skipped)
-    best: Rows = ranked[(is_new & (is_new.cumsum() <= limit)) | (np.arange(len(ranked)) < limit)]
-    return best
-
-
 def _joined(column: str) -> str:
     return f"CAST(group_concat({column}, '') AS BLOB)"
 
@@ -330,8 +311,11 @@ def _fields(entry: Entry, row: int) -> Iterable[tuple[object, ...]]:
 
 def _arrays(found: list[tuple[int, bytes]]) -> tuple[Rows, Vectors]:
     rows = np.fromiter((row for row, _ in found), np.int64, len(found))
-    vectors = np.frombuffer(b"".join(vector for _, vector in found), "<f4")
-    return rows, vectors.reshape(len(rows), -1 if found else 0)
+    return rows, _matrix(b"".join(vector for _, vector in found), len(rows))
+
+
+def _matrix(joined: bytes, count: int) -> Vectors:
+    return np.frombuffer(joined, "<f4").reshape(count, -1 if count else 0)
 
 
 @contextmanager

@@ -39,6 +39,8 @@ class Access:
 
     def of_run(self, context: CallContext) -> Filter | None:
         """A doubtful filter is dropped only where a trusted one fixes each of its fields."""
+        if not context.inherited:
+            return all_of(self.bound, context.filter)
         trusted, doubtful = [self.bound, context.filter], list[Filter | None]()
         for inherited in context.inherited:
             (doubtful if inherited.is_doubtful() else trusted).append(inherited.rule)

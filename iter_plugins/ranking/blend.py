@@ -16,6 +16,7 @@ from iter_plugins.sources.base import Request
 _HALF_RANK = 8
 # A gentler slope leaves words and signals room to lift a later result.
 _HALF_RANK_WITH_WORDS = 20
+_UNFOUND = 0.7
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 
@@ -23,7 +24,7 @@ def blend(request: Request, terms: QueryTerms, pool: Pool) -> tuple[Scores, floa
     """The scores, and their unit: how far the best relevance lies above an average one."""
     candidates, named = pool.candidates, pool.named
     half = _HALF_RANK_WITH_WORDS if request.lexical_weight else _HALF_RANK
-    known = {name for candidate in candidates for name in candidate.scores}
+    known = set[str]().union(*(candidate.scores for candidate in candidates))
     scores: Scores
     if "dense" in known:
         scores = named("dense", 0)
@@ -33,16 +34,29 @@ def blend(request: Request, terms: QueryTerms, pool: Pool) -> tuple[Scores, floa
         scores = _by_rank(
             named("rank", math.inf) if "rank" in known else np.arange(len(candidates)), half
         )
-    # Models differ in how far apart their cosines lie, so all else is scaled to that spread.
-    spread = (
-        max(scores.max() - candidates[0].scores.get("dense_mean", 0), 0.01) if candidates else 1
-    )
+    spread = _spread(scores, pool)
     if request.lexical_weight and candidates:
         lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(terms.weights)
         lexical = lexical / (lexical.max() or 1) + exact_match(terms, pool)
         scores = scores + request.lexical_weight * spread * lexical
-    scores += request.context_weight * _by_rank(named("question_rank", math.inf), half)
-    return scores, float(spread)
+    if "question_rank" in known:
+        scores += request.context_weight * _by_rank(named("question_rank", math.inf), half)
+    return scores, spread
+
+
+def rough_blend(request: Request, pool: Pool) -> Scores:
+    """From the index's own scores alone, which is enough to tell whose links to follow."""
+    dense, lexical = pool.named("dense"), pool.named("found_by_terms")
+    # What only its vector found lies somewhere below the last that its terms found.
+    lexical[lexical == 0] = lexical.min(where=lexical > 0, initial=lexical.max()) * _UNFOUND
+    return dense + request.lexical_weight * _spread(dense, pool) * lexical / (lexical.max() or 1)
+
+
+def _spread(relevance: Scores, pool: Pool) -> float:
+    """Models differ in how far apart their cosines lie, so all else is scaled to this."""
+    if not pool.candidates:
+        return 1.0
+    return max(float(relevance.max()) - pool.candidates[0].scores.get("dense_mean", 0), 0.01)
 
 
 def _by_rank(ranks: Scores | NDArray[np.int64], half: int) -> Scores:

@@ -29,6 +29,7 @@ from iter_plugins.ranking.result import SearchResult
 from iter_plugins.ranking.score import Scored, score
 from iter_plugins.ranking.select import ByDocument, Selection, mark_withheld, select, withheld_keys
 from iter_plugins.ranking.snippets import Focus
+from iter_plugins.ranking.trail import findings_at
 from iter_plugins.ranking.weights import Weights
 from iter_plugins.sources.base import Candidate, Request, Source
 
@@ -153,6 +154,8 @@ class Pipeline:
         if self.reranker and chosen.hits:
             await off_loop(blocking, self._rerank, query, scored, order, is_withheld, k)
             chosen = choose(order)
+        if scored.signals:
+            findings_at(chosen.hits, scored.pool, request.cache)
         weights = scored.pool.telling_weights(terms) if listing or history.keeps_details else {}
         result = SearchResult(
             scored.hits(chosen.hits),

@@ -16,8 +16,9 @@ from iter_plugins.sources.base import Request, Source
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
 _USUAL_QUERY_BYTES = 40
 # Where words count too, a passage further down the source's order can still win.
-# Our index gives so many by vector and again by terms.
-_EXTRA_CANDIDATES, _EXTRA_OF_INDEX = 40, 20
+_EXTRA_CANDIDATES = 40
+# Our index gives the hits and so many more, by vector and again by terms.
+_EXTRA_OF_INDEX, _FEWEST_OF_INDEX = 10, 23
 
 
 def plan(
@@ -35,7 +36,7 @@ def plan(
     if question and question != query:
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
-    extra = _EXTRA_OF_INDEX if source.is_local else _EXTRA_CANDIDATES
+    extra = max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if source.is_local else _EXTRA_CANDIDATES
     extra *= bool(profile.lexical_weight or (weight and not source.is_local))
     terms = QueryTerms.of(query, question, weight, analyzer)
     request = Request(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from iter_plugins.core.lazy import lazy
 from iter_plugins.core.term_sequences import TermStatistics
 from iter_plugins.core.words import Analyzer, Term
 from iter_plugins.ranking.query_terms import QueryTerms
@@ -23,9 +23,12 @@ class Pool:
     analyzer: Analyzer
     corpus: TermStatistics | None
 
-    @cached_property
+    @lazy
     def counts(self) -> TermCounts:
         return TermCounts(self.candidates, self.analyzer, self.corpus)
+
+    def sequence(self, at: int) -> bytes:
+        return self.candidates[at].terms or self.counts.sequence(at)
 
     def named(self, name: str, default: float = 0) -> Scores:
         """Each candidate's score of this name."""

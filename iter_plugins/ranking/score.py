@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -13,13 +12,13 @@ from iter_plugins.core.filters import matches
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.history.considered import Considered
 from iter_plugins.history.context import History
-from iter_plugins.ranking.blend import blend
+from iter_plugins.ranking.blend import blend, rough_blend
 from iter_plugins.ranking.pool import Pool
 from iter_plugins.ranking.query_terms import QueryTerms
 from iter_plugins.ranking.signals import OF_SEARCH, SIGNALS
 from iter_plugins.ranking.situation import Situation
 from iter_plugins.ranking.term_counts import Scores
-from iter_plugins.ranking.trail import Finding, Trail, finding_of
+from iter_plugins.ranking.trail import Finding, Trail, findings_at
 from iter_plugins.ranking.weights import Weights
 from iter_plugins.sources.base import Request, Source
 
@@ -70,31 +69,21 @@ def score(
     history: History | None,
 ) -> Scored:
     """The pool may grow by candidates that links lead to. `history` is None if it is turned off."""
-    scores, spread = blend(request, terms, pool)
     # A store has no links to follow, and outside a run the other signals are not worth their time.
     is_lone = not source.is_local and not request.question
     if weights is None or not request.lexical_weight or not pool.candidates or is_lone:
-        return Scored(pool, {"blend": scores})
+        return Scored(pool, {"blend": blend(request, terms, pool)[0]})
 
     def with_text(passage: Passage) -> Passage | None:
         is_kept = isinstance(passage, Hit) and passage.text
         whole = source.get(passage.id) if source.is_local and not is_kept else passage
         return whole if whole and whole.text and matches(request.filter, whole.metadata) else None
 
-    def finding_at(at: int) -> Finding | None:
-        passage = pool.candidates[at].passage
-        make = partial(Finding.of, passage, pool, pool.counts.sequence(at))
-        return finding_of(passage, request.cache, make)
-
     trail = Trail.of(history, pool, with_text) if history else Trail()
-    best = list(filter(None, map(finding_at, np.argsort(-scores, kind="stable")[:_BEST].tolist())))
-    linking = [*best, *(one for one, _ in sorted(trail.given, key=lambda given: -given[1]))]
-    mentions = islice((name for finding in linking for name in finding.mentions), _MOST_MENTIONS)
-    known = {candidate.passage.key for candidate in pool.candidates}
-    linked = source.named(request, dict.fromkeys(mentions), known, _LINKED)
-    if linked := [one for one in linked if matches(request.filter, one.passage.metadata)]:
-        pool = Pool([*pool.candidates, *linked], pool.analyzer, pool.corpus)
-        scores, spread = blend(request, terms, pool)
+    if source.is_local:
+        pool = _with_linked(source, request, pool, trail)
+    scores, spread = blend(request, terms, pool)
+    best = _best(scores, pool, request)
     behind = (scores.max() - scores) / spread
     situation = Situation(pool, behind, pool.analyzer.terms(request.query), trail, best)
     signals = {
@@ -104,3 +93,17 @@ def score(
         name: spread * weights.relative(name) * values for name, values in signals.items()
     }
     return Scored(pool, parts, {"blend": -behind} | signals)
+
+
+def _best(scores: Scores, pool: Pool, request: Request) -> list[Finding]:
+    return findings_at((-scores).argsort(kind="stable")[:_BEST].tolist(), pool, request.cache)
+
+
+def _with_linked(source: Source, request: Request, pool: Pool, trail: Trail) -> Pool:
+    """Adds what this search's best, and the passages given before, point to."""
+    best = _best(rough_blend(request, pool), pool, request)
+    linking = [*best, *(one for one, _ in sorted(trail.given, key=lambda given: -given[1]))]
+    mentions = islice((name for finding in linking for name in finding.mentions), _MOST_MENTIONS)
+    linked = source.named(request, dict.fromkeys(mentions), _LINKED)
+    linked = [one for one in linked if matches(request.filter, one.passage.metadata)]
+    return Pool([*pool.candidates, *linked], pool.analyzer, pool.corpus)

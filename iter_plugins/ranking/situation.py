@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
+from iter_plugins.core.lazy import lazy
 from iter_plugins.core.mentions import MOST_BEARERS
 from iter_plugins.core.words import Term
 from iter_plugins.ranking.pool import Pool
@@ -32,16 +32,16 @@ class Situation:
     """This search's best two by the blend."""
     _meant: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
 
-    @cached_property
+    @lazy
     def distinct_query(self) -> list[Term]:
         return list(dict.fromkeys(self.query))[:128]
 
-    @cached_property
+    @lazy
     def brevity(self) -> Scores:
         """Below 1 for a long passage, which holds many words by chance."""
         return np.asarray(np.minimum(1, self.pool.counts.relative_lengths**-0.5))
 
-    @cached_property
+    @lazy
     def new_names(self) -> list[Term]:
         """The rarest words of the latest findings that the agent has not asked about."""
         asked = {*self.trail.question, *self.query, *chain(*self.trail.queries)}
@@ -50,7 +50,7 @@ class Situation:
         rarest = np.argsort(-self.pool.counts.rarity(new), kind="stable")[:_NEW_NAMES]
         return [new[at] for at in rarest.tolist()]
 
-    @cached_property
+    @lazy
     def codes(self) -> list[Term]:
         return [code for finding in self.trail.leading for code in finding.codes[:_CODES_EACH]]
 
@@ -64,33 +64,36 @@ class Situation:
 
     def named_by(self, mentions: Iterable[tuple[Set[int], float]]) -> Scores:
         """For each candidate, the greatest weight of a text that mentions one of its names."""
-        found = np.zeros(self.pool.counts.size)
-        for mentioned, weight in mentions:
-            for name in self._names & mentioned:
-                if name not in self._meant:
-                    self._meant[name] = list(self._meant_by(name))
-                for owner, certainty in self._meant[name]:
-                    found[owner] = max(found[owner], weight * certainty)
-        return found
+        held = [(self._names & mentioned, weight) for mentioned, weight in mentions]
+        if new := list(set().union(*(names for names, _ in held)) - self._meant.keys()):
+            in_corpus = self.pool.corpus.bearers(new) if self.pool.corpus else [0] * len(new)
+            self._meant.update(zip(new, map(self._meant_by, new, in_corpus), strict=True))
+        found = [0.0] * self.pool.counts.size
+        for names, weight in held:
+            for owner, certainty in chain.from_iterable(map(self._meant.__getitem__, names)):
+                found[owner] = max(found[owner], weight * certainty)
+        return np.array(found)
 
-    def _meant_by(self, name: int) -> Iterator[tuple[int, float]]:
+    def _meant_by(self, name: int, bearers_in_corpus: int) -> list[tuple[int, float]]:
         """The candidates that go by a name, each with how surely a mention means it."""
-        counts, corpus = self.pool.counts, self.pool.corpus
-        owners, slots = (found.tolist() for found in np.nonzero(counts.names == name))
-        bearers = max(corpus.bearers(name) if corpus else 0, len(set(owners)))
+        if bearers_in_corpus > MOST_BEARERS:
+            return []
+        counts, meant = self.pool.counts, []
+        owners, slots = (found.tolist() for found in (counts.names == name).nonzero())
+        bearers = max(bearers_in_corpus, len(set(owners)))
         for owner, slot in zip(owners, slots, strict=True) if bearers <= MOST_BEARERS else ():
             certainty = 1.0
             if slot == 0:  # a title, which may be an everyday word
-                start, length = counts.starts[owner], counts.title_lengths[owner] or 2
-                rarity = sum(counts.rarities(set(counts.terms[start : start + length].tolist())))
+                rarity = sum(counts.rarities(counts.title_terms(owner)))
                 certainty = min(1.0, rarity / (_TELLING_TITLE * counts.highest_rarity))
-            yield owner, certainty / bearers
+            meant.append((owner, certainty / bearers))
+        return meant
 
-    @cached_property
+    @lazy
     def _names(self) -> set[int]:
         return set(self.pool.counts.names.ravel().tolist()) - {0}
 
-    @cached_property
+    @lazy
     def _term_scores(self) -> tuple[dict[Term, int], Scores]:
         """One pass over the candidates for all signals."""
         wanted = dict.fromkeys(chain(self.trail.reasoning, self.new_names, self.codes))

@@ -30,16 +30,16 @@ class TermCounts:
     ) -> None:
         self._sequences = [c.terms or _sequence_of(c.passage, analyzer) for c in candidates]
         self.size, self._corpus = len(candidates), corpus if corpus and corpus.passages else None
-        numbers = np.frombuffer(b"".join(self._sequences), "<u4")
-        self.lengths = np.array([len(one) // 4 - HEADER for one in self._sequences], np.int64)
-        self.starts = np.cumsum(self.lengths) - self.lengths
-        in_headers = (self.starts + HEADER * np.arange(self.size))[:, None] + np.arange(HEADER)
-        headers = numbers[in_headers]
+        sequences, size = self._sequences, 4 * HEADER
+        headers = np.frombuffer(b"".join([one[:size] for one in sequences]), "<u4")
+        headers = headers.reshape(-1, HEADER)
         self.title_lengths, self.heading_lengths = headers[:, :2].astype(np.int64).T
         self.names: Names = headers[:, 2:]
-        self.terms = np.delete(numbers, in_headers.ravel())
-        self.owners = np.repeat(np.arange(self.size), self.lengths)
-        self._low_bits = (self.terms & 0xFFFF).astype(np.intp)
+        self.terms = np.frombuffer(b"".join([one[size:] for one in sequences]), "<u4")
+        self.lengths = np.array([len(one) // 4 - HEADER for one in sequences], np.int64)
+        self.starts = self.lengths.cumsum() - self.lengths
+        self.owners = np.arange(self.size).repeat(self.lengths)
+        self._low_bits = self.terms.view("<u2")[::2].astype(np.intp)
         mean = self._corpus.mean_length if self._corpus else self.lengths.sum() / max(self.size, 1)
         self._damping = _damping(self.lengths, mean)
         self._title_damping = _damping(self.title_lengths + self.heading_lengths, _USUAL_TITLE)
@@ -49,6 +49,11 @@ class TermCounts:
 
     def sequence(self, at: int) -> bytes:
         return self._sequences[at]
+
+    def title_terms(self, at: int) -> set[Term]:
+        """Without a title, its first two."""
+        start = self.starts[at]
+        return set(self.terms[start : start + (self.title_lengths[at] or 2)].tolist())
 
     def holding(self, phrase: Sequence[Term]) -> NDArray[np.bool_]:
         """Which candidates have these terms next to each other, outside their title."""
@@ -62,37 +67,43 @@ class TermCounts:
 
     def pairs_held(self, pairs: Sequence[tuple[Term, Term]]) -> NDArray[np.int64]:
         """How many of the pairs each candidate has."""
-        at, _ = self._find(list({term for pair in pairs for term in pair}))
-        at = at[:-1][(np.diff(at) == 1) & (np.diff(self.owners[at]) == 0)]
+        at = self._sieved([first for first, _ in pairs])
+        at = at[at < len(self.terms) - 1]
+        at = at[self.owners[at] == self.owners[at + 1]]
         firsts, seconds = np.array(pairs, np.uint32).reshape(-1, 2).T
-        found, which = np.nonzero(
-            (self.terms[at, None] == firsts) & (self.terms[at + 1, None] == seconds)
-        )
+        is_pair = (self.terms[at, None] == firsts) & (self.terms[at + 1, None] == seconds)
+        found, which = is_pair.nonzero()
         held = np.zeros((self.size, len(pairs)), np.int64)
         held[self.owners[at[found]], which] = 1
         return np.asarray(held.sum(1))
 
     def counts(self, terms: Collection[Term]) -> NDArray[np.int64]:
         """By candidate, by place (title, heading, the rest) and by term, which must be distinct."""
-        if (key := tuple(terms)) not in self._counted:
-            at, columns = self._find(key)
-            owners = self.owners[at]
-            past_title = at - self.starts[owners] - self.title_lengths[owners]
-            places = (past_title >= 0).astype(int) + (past_title >= self.heading_lengths[owners])
-            cells = (owners * 3 + places) * len(key) + columns
-            found = np.bincount(cells, minlength=self.size * 3 * len(key))
-            self._counted[key] = found.reshape(self.size, 3, len(key))
+        key = tuple(terms)
+        for counted, found in self._counted.items():
+            if counted[: len(key)] == key:  # BM25's terms start with the query's
+                return found[:, :, : len(key)]
+        at, columns = self._find(key)
+        owners = self.owners[at]
+        past_title = at - (self.starts + self.title_lengths)[owners]
+        cells = owners * 3 + (past_title >= 0) + (past_title >= self.heading_lengths[owners])
+        found = np.bincount(cells * len(key) + columns, minlength=self.size * 3 * len(key))
+        self._counted[key] = found.reshape(self.size, 3, len(key))
         return self._counted[key]
 
     def _find(self, terms: Sequence[Term]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where the terms occur, and which of them each is."""
-        wanted = np.array(terms, np.uint32)
-        order, sieve = np.argsort(wanted), np.zeros(2**16, bool)
-        sieve[wanted & 0xFFFF] = True
-        at = np.flatnonzero(sieve.take(self._low_bits))
-        columns = order[np.searchsorted(wanted[order], self.terms[at]) % max(len(terms), 1)]
-        is_match = wanted[columns] == self.terms[at]
+        wanted, at = np.array(terms, np.uint32), self._sieved(terms)
+        order, there = wanted.argsort(), self.terms[at]
+        columns = order.take(wanted[order].searchsorted(there), mode="clip")
+        is_match = wanted[columns] == there
         return at[is_match], columns[is_match]
+
+    def _sieved(self, terms: Sequence[Term]) -> NDArray[np.int64]:
+        """Where the terms may occur."""
+        sieve = np.zeros(2**16, bool)
+        sieve[[term & 0xFFFF for term in terms]] = True
+        return sieve.take(self._low_bits).nonzero()[0]
 
     def rarity(self, terms: Collection[Term]) -> Scores:
         """BM25's inverse document frequency."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, KeysView, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Self
 
 import numpy as np
 
-from iter_plugins.core.mentions import MOST_BEARERS, addresses_in, phrases_in, title_terms
+from iter_plugins.core.lazy import lazy
+from iter_plugins.core.mentions import MOST_BEARERS, Names, addresses_in, phrases_in, title_terms
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.term_sequences import HEADER, term_sequence
+from iter_plugins.core.term_sequences import HEADER, TermStatistics, term_sequence
 from iter_plugins.core.words import Analyzer, Term
 from iter_plugins.history.context import History
 from iter_plugins.history.run import RunCache
@@ -29,33 +30,51 @@ class Finding:
 
     passage: Passage
     analyzer: Analyzer
-    terms: list[Term]
-    title: list[Term]
-    """Empty if many passages share it."""
-    mentions: KeysView[int]
-    """Names other than its own, hyperlinks first."""
+    corpus: TermStatistics | None
+    numbers: Names
+    """The start of its term sequence."""
 
     @classmethod
     def of(cls, passage: Passage, pool: Pool, sequence: bytes | None = None) -> Self:
-        analyzer, corpus = pool.analyzer, pool.corpus
-        numbers = np.frombuffer(sequence or term_sequence(passage, analyzer), "<u4")
-        terms, own = numbers[HEADER : HEADER + _MOST_TERMS], numbers[2:HEADER].tolist()
-        names = np.concatenate([addresses_in(passage), phrases_in(terms[numbers[0] :])])
-        mentions = dict.fromkeys((corpus.known(names) if corpus else names).tolist())
+        numbers = np.frombuffer(sequence or term_sequence(passage, pool.analyzer), "<u4")
+        return cls(passage, pool.analyzer, pool.corpus, numbers[: HEADER + _MOST_TERMS].copy())
+
+    @lazy
+    def terms(self) -> list[Term]:
+        return list(self.numbers[HEADER:].tolist())
+
+    @lazy
+    def title(self) -> list[Term]:
+        """Empty if many passages share it."""
+        is_shared = self.corpus and self.corpus.bearers(self.numbers[2:3])[0] > MOST_BEARERS
+        return [] if is_shared else title_terms(self.passage, self.analyzer)
+
+    @lazy
+    def mentions(self) -> KeysView[int]:
+        """Names other than its own, hyperlinks first."""
+        title_length, _, *own = self.numbers[:HEADER].tolist()
+        phrases = phrases_in(self.numbers[HEADER + title_length :])
+        names = np.concatenate([addresses_in(self.passage), phrases])
+        mentions = dict.fromkeys((self.corpus.known(names) if self.corpus else names).tolist())
         for name in own:
             mentions.pop(name, None)
-        is_shared = corpus and corpus.bearers(own[0]) > MOST_BEARERS
-        title = [] if is_shared else title_terms(passage, analyzer)
-        return cls(passage, analyzer, terms.tolist(), title, mentions.keys())
+        return mentions.keys()
 
-    @cached_property
+    @lazy
     def codes(self) -> list[Term]:
         return self.analyzer.codes(self.passage.text[:_MOST_CHARS])
 
 
-def finding_of(
-    passage: Passage, cache: RunCache, make: Callable[[], Finding | None]
-) -> Finding | None:
+def findings_at(positions: Sequence[int], pool: Pool, cache: RunCache) -> list[Finding]:
+    """Of the first few candidates. The run keeps them, so their text is not read again."""
+    found = []
+    for at in positions[:_HITS]:
+        passage = pool.candidates[at].passage
+        found.append(_kept(passage, cache, partial(Finding.of, passage, pool, pool.sequence(at))))
+    return list(filter(None, found))
+
+
+def _kept(passage: Passage, cache: RunCache, make: Callable[[], Finding | None]) -> Finding | None:
     """Made once for each run."""
     if (slot := ("finding", passage.key)) not in cache:
         cache[slot] = make()
@@ -94,7 +113,7 @@ class Trail:
 
         def note(passages: Sequence[Passage], weight: float) -> None:
             for rank, passage in enumerate(passages[:_HITS], 1):
-                if finding := finding_of(passage, history.cache, partial(made, passage)):
+                if finding := _kept(passage, history.cache, partial(made, passage)):
                     trail.given.append((finding, weight / rank))
                     trail.leading += [finding] * (rank == 1)
 

@@ -63,7 +63,9 @@ class Candidate:
     - "dense": its similarity to the query. Without it, its place among the candidates counts.
     - "dense_mean": the similarity of an average passage, which gives "dense" its scale.
     - "similarity": that to the sub-query alone, from 0 for an average passage to 1.
+    - "question": the same for the main question. It helps to choose leads.
     - "bm25": its lexical score. Without it, BM25 is computed over the candidates.
+    - "found_by_terms": our index's rough lexical score, 0 if only its vector found it.
     - "rank", "question_rank": its place, from 0, in a search for the query or for the question.
     """
 
@@ -134,10 +136,8 @@ class Source:
         """The passages before and after one that is no piece, such as a thread's messages."""
         return None, None
 
-    def named(
-        self, request: Request, names: Iterable[int], known: Set[PassageKey], limit: int
-    ) -> Sequence[Candidate]:
-        """For our index: further candidates, which go by one of the names."""
+    def named(self, request: Request, names: Iterable[int], limit: int) -> Sequence[Candidate]:
+        """For our index: candidates beyond those of the search, which go by one of the names."""
         return ()
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> Collection[Term]:

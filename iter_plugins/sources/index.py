@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 
 from iter_plugins.core.filters import Filter
-from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.core.passages import Passage
 from iter_plugins.core.processes import in_forked_child, usable_cpus
 from iter_plugins.core.profile import Profile
 from iter_plugins.core.term_sequences import TermStatistics
@@ -49,7 +49,9 @@ class IndexSource(Source):
         self._places = threading.Semaphore(min(max(usable_cpus(), 2), 4))
 
     def search(self, request: Request) -> Sequence[Candidate]:
-        return [Candidate(m.passage, m.scores, terms=m.terms) for m in self._matches(request)]
+        matches = self._matches(request)
+        request.scratch["rows"] = {match.row for match in matches}
+        return _candidates(matches)
 
     def get(self, passage_id: str) -> Passage | None:
         return self.index.get(passage_id)
@@ -61,14 +63,13 @@ class IndexSource(Source):
         with self.index.reader.snapshot() as store:
             return store.neighbour(passage_id, -1), store.neighbour(passage_id, +1)
 
-    def named(
-        self, request: Request, names: Iterable[int], known: Set[PassageKey], limit: int
-    ) -> Sequence[Candidate]:
-        vectors = query_vectors(request, self.encoder)
-        found = self.index.reader.named(
-            names, vectors, limit, request.filter, request.withheld, known
+    def named(self, request: Request, names: Iterable[int], limit: int) -> Sequence[Candidate]:
+        vectors, known = query_vectors(request, self.encoder), request.scratch["rows"]
+        return _candidates(
+            self.index.reader.named(
+                names, vectors, limit, request.filter, request.withheld, known, request.cache
+            )
         )
-        return [Candidate(m.passage, m.scores, terms=m.terms) for m in found]
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> Collection[Term]:
         return self.index.reader.lacking(terms, rule)
@@ -97,3 +98,7 @@ class LexicalSource(IndexSource):
     def _matches(self, request: Request) -> list[Match]:
         terms = dict.fromkeys(self.index.reader.analyzer.terms(request.query), 1.0)
         return self.index.reader.search(None, terms, request.limit, request.filter)
+
+
+def _candidates(matches: Iterable[Match]) -> list[Candidate]:
+    return [Candidate(passage, scores, None, terms) for passage, scores, terms, _ in matches]

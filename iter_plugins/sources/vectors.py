@@ -10,7 +10,7 @@ from iter_plugins.sources.base import Request
 
 
 def query_vectors(request: Request, encoder: Encoder) -> Vectors:
-    """Two rows: the blend, and the query's own vector."""
+    """Rows: the blend, the query's own vector, and the question's if that counts."""
     if "vectors" not in request.scratch:
         cache, texts = request.cache, [request.encoded_query]
         if request.context_weight and request.encoded_question not in cache:
@@ -19,8 +19,10 @@ def query_vectors(request: Request, encoder: Encoder) -> Vectors:
             )
         else:
             [query] = encoder.encode_queries(texts, cache)
-        weight = request.context_weight
-        blend = query + weight * cache[request.encoded_question] if weight else query
-        request.scratch["vectors"] = np.array([blend, query], np.float32)
+        rows = [query, query]
+        if request.context_weight:
+            question = cache[request.encoded_question]
+            rows = [query + request.context_weight * question, query, question]
+        request.scratch["vectors"] = np.array(rows, np.float32)
     vectors: Vectors = request.scratch["vectors"]
     return vectors
