@@ -203,6 +203,18 @@ def test_the_papers_interface(index, encoder):
     assert text.startswith('Results for "kestrel hovers kubernetes":\n\n')
 
 
+def test_a_lead_that_bears_on_the_question_comes_first(empty_index):
+    subjects = ["parking", "a gym", "a library card", "a mortgage on a house", "a boat mooring"]
+    empty_index.add([{"id": one, "text": f"The yearly fee for {one}."} for one in subjects])
+
+    def first_lead(question):
+        search, _ = Searcher(empty_index, k=1).session(question).tools(leads=1)
+        return search("The yearly fee for parking").partition("Leads")[2]
+
+    assert "mortgage" in first_lead("What does a home loan cost?")
+    assert "mooring" in first_lead("Where can I keep my yacht?")
+
+
 @pytest.mark.parametrize("options", [{"leads": -1}, {"metadata": "page"}, {"interface": "old"}])
 def test_bad_tool_options_are_named(index, options):
     with pytest.raises(IterError, match=next(iter(options))):

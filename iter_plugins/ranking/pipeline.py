@@ -34,6 +34,7 @@ from iter_plugins.ranking.weights import Weights
 from iter_plugins.sources.base import Candidate, Request, Source
 
 _EXTRA_RERANKED = 11
+_MOST_LISTED_PASSED = 24
 _MOST_CANDIDATES = 100_000
 # How far a source is searched past copies, and past further parts of the same documents.
 _DEEPEST_FOR_COPIES, _DEEPEST_FOR_DOCUMENTS = 2_000, 100
@@ -135,6 +136,9 @@ class Pipeline:
         withheld = withheld_keys(history.seen, profile.repeats) | taken
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
         by_document = _by_document(history, withheld, listing) if listing else None
+        if by_document and by_document.leads and self.source.is_local:
+            # Earlier leads come up again, and fill no place.
+            wanted += min(len(by_document.listed), _MOST_LISTED_PASSED)
         request, terms = plan(
             query, history, profile, self.source, self.analyzer, k, wanted, rule, withheld
         )

@@ -17,6 +17,7 @@ _RETURNS_WITHIN = 2
 """A shown document comes back if another of its parts is among so many best new passages."""
 _OTHER_PARTS_WITHIN = 2
 _HALF_RANK = 10
+_QUESTION_IN_LEADS = 0.15
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,7 @@ def select(
             finder.keep(at)
     new = [at for at in order if not is_withheld[at]]
     if by_document is not None:
-        documents = [candidate.passage.document_id for candidate in candidates]
-        _take_documents(chosen, new, documents, finder, by_document)
+        _take_documents(chosen, new, candidates, finder, by_document)
         return chosen
     for at in new:
         if not chosen.missing:
@@ -91,10 +91,11 @@ def select(
 def _take_documents(
     chosen: Selection,
     new: Sequence[int],
-    documents: Sequence[str],
+    candidates: Sequence[Candidate],
     finder: CopyFinder | None,
     wanted: ByDocument,
 ) -> None:
+    documents = [candidate.passage.document_id for candidate in candidates]
     taken, passed_over = set[str](), list[int]()
     further: dict[str, int] = {}
     support = defaultdict[str, float](float)
@@ -112,7 +113,9 @@ def _take_documents(
                 taken.add(document)
         elif document not in wanted.listed:
             further.setdefault(document, at)
-    # A document with several fair parts is a better lead than one with a single such part.
+    # A good lead has several fair parts, and bears on the question even where the query is narrow.
+    for document, at in further.items():
+        support[document] += _QUESTION_IN_LEADS * candidates[at].scores.get("question", 0)
     for document in sorted(further, key=lambda document: -support[document]):
         if len(chosen.leads) < wanted.leads and _is_original(further[document], finder, None):
             chosen.leads.append(further[document])
