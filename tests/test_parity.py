@@ -97,6 +97,18 @@ def test_bm25s_excluded_nodes_never_come_however_long_the_run():
     assert {node.metadata["tenant"] for node in found} == {"a"}
 
 
+def test_a_search_engine_keeps_its_order_alone_and_is_ranked_within_a_run():
+    class OpenSearchRetriever(Listed):
+        def _get_relevant_documents(self, query, *, run_manager):
+            return [Document(text, id=str(n)) for n, text in enumerate(texts[: self.k])]
+
+    texts = ["Cables of a bridge, boosted.", "Bridge cables are spun from wire.", "Opening hours."]
+    retriever = wrap(OpenSearchRetriever(asked=[], k=2))
+    assert ids(retriever.invoke("bridge cables spun from wire")) == ["0", "1"]
+    with retriever.session(QUESTION) as session:
+        assert ids(session.search("bridge cables spun from wire").hits) == ["1", "0"]
+
+
 def test_a_cutoff_sees_the_stores_own_score():
     theirs = llama_store().as_retriever(similarity_top_k=24)
     scores = {node.node_id: node.score for node in theirs.retrieve("pasta recipes")}

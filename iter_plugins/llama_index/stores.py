@@ -64,13 +64,14 @@ class RetrieverStore(Store):
             is_plain = retriever._vector_store_query_mode in ("default", "hybrid")
             model = retriever._embed_model
             encoder = model.encoder if isinstance(model, IterEmbedding) else None
-        size = _size_of(retriever)
+        name, size = type(retriever).__name__, _size_of(retriever)
+        is_engine = bool(FREE_OF_CHARGE.search(name))
         is_metered = not all(
             isinstance(leaf, VectorIndexRetriever) or FREE_OF_CHARGE.search(type(leaf).__name__)
             for leaf in _leaves(retriever)
         )
         self.traits = Traits(
-            type(retriever).__name__, size, bool(size), is_metered, is_plain, encoder=encoder
+            name, size, bool(size), is_metered, is_plain, is_engine, encoder=encoder
         )
 
     async def ask(

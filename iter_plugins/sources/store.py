@@ -24,6 +24,8 @@ from iter_plugins.sources.caps import Cap
 from iter_plugins.sources.identity import Found, Identifier
 
 _QUESTION_RESULTS, _QUESTION_RESULTS_IF_PLAIN = 30, 100
+# An engine has weighed the words itself, so ours only break near ties. At 0 the ranker is off.
+_WORDS_OF_ENGINE = 0.01
 _NOTHING_NEW = (
     "{} cannot be asked for more results, so a search that repeats another gives nothing new. Wrap "
     "something that has a setting such as k, top_k or max_results."
@@ -42,6 +44,8 @@ class Traits:
     """It may charge for each result."""
     is_plain: bool = False
     """A similarity search, which words and history may reorder."""
+    is_engine: bool = False
+    """A search engine such as BM25, whose order only history may change."""
     takes_additions: bool = False
     """It has no cutoff and shows no scores, so the question's own results may be added."""
     names_filter: bool = False
@@ -87,13 +91,11 @@ class StoreSource(Source):
         self._cap, self._identifier = Cap(max_fetch), Identifier()
         self._has_warned = False
         self.is_metered = store.traits.is_metered if metered is None else metered
-        self.profile = Profile() if store.traits.is_plain else Profile(lexical_weight=0)
+        words = None if store.traits.is_plain else _WORDS_OF_ENGINE * store.traits.is_engine
+        profile = Profile()
         if encoder := store.traits.encoder:
-            words = None if store.traits.is_plain else 0
-            self.profile, self.tokens = (
-                encoder.profile.changed(lexical_weight=words),
-                encoder.tokens,
-            )
+            profile, self.tokens = encoder.profile, encoder.tokens
+        self.profile = profile.changed(lexical_weight=words)
 
     @property
     def name(self) -> str:
