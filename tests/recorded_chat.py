@@ -59,7 +59,8 @@ class RecordedChat:
         for step in runs[number].searches[len(played) :][:1]:
             call = tool_call("search", query=step.query, run=number)
             if fault:
-                return completion(f"<tool_call>{json.dumps(call['function'])}</tool_call>")
+                written = f"<tool_call>{json.dumps(call['function'])}</tool_call>"
+                return completion(f"{step.reasoning or ''}{written}")
             return completion(None, tool_calls=[call], reasoning_content=step.reasoning)
         return completion(f"<answer>{runs[number].answer}</answer>")
 
