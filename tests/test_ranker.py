@@ -7,8 +7,9 @@ import sys
 
 import pytest
 from conftest import CORPUS, QUESTION, ids
-from drivers import langchain_store
+from drivers import LangChain, LlamaIndex, langchain_store
 from loopback import serving
+from scripted import call, search
 
 from iter_plugins import Index, IterError, Searcher, read_log
 from iter_plugins.langchain import IterRetriever
@@ -93,6 +94,17 @@ def test_each_signal_picks_out_its_passage(empty_index, signal, passage):
     assert passage in having
     assert len(having) <= 3
     assert [hit.score for hit in hits] == pytest.approx([sum(h.signals.values()) for h in hits])
+
+
+@pytest.mark.parametrize("driver", [LangChain, LlamaIndex])
+async def test_turns_that_bring_no_passage_do_not_age_the_history(empty_index, log, driver):
+    outage, ticket = {"text": "The outage was OPS-4312."}, {"id": "OPS-4312", "text": "Bad keys."}
+    empty_index.add([outage, ticket, *CORPUS])
+    for between in ([], [call("get_document", docid="no such id")] * 7):
+        steps = [search("outage"), *between, search("bad keys")]
+        await driver(empty_index, k=1, log=log).play("Why?", steps)
+    direct, delayed = (signals_of(run.searches[-1], "OPS-4312") for run in read_log(log))
+    assert delayed.get("link_from_given") == direct["link_from_given"]
 
 
 def test_weights_of_zero_turn_off_what_reads_history_or_words(index):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, KeysView, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -117,7 +118,9 @@ class Trail:
                     trail.given.append((finding, weight / rank))
                     trail.leading += [finding] * (rank == 1)
 
-        for age, turn in enumerate(reversed(history.turns[-_TURNS:])):
+        # An agent may spend many turns on other tools, such as a plan or a calculator.
+        ours = (turn for turn in reversed(history.turns) if turn.searches or turn.visits)
+        for age, turn in enumerate(islice(ours, _TURNS)):
             note(turn.visits, _FADING**age)
             for search in turn.searches[-_HITS:]:
                 trail.queries.append(analyzer.terms(search.query))
