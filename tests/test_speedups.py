@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import langchain_store
@@ -53,8 +54,11 @@ def test_an_export_is_fused_where_that_matches_and_leaves_the_model_alone(tmp_pa
         [file] = (tmp_path / name).glob("*.onnx")
         return {node.op_type for node in onnx.load(file).graph.node}
 
-    assert "Attention" in steps("fused", True)
-    assert "Attention" not in steps("plain", False, True)
+    # ONNX Runtime 1.22, our lower bound, does not recognise this attention.
+    is_old = onnxruntime.__version__.startswith("1.22.")
+    merged = {"BiasGelu"} if is_old else {"BiasGelu", "Attention"}
+    assert merged <= steps("fused", True)
+    assert merged.isdisjoint(steps("plain", False, True))
     assert model[0].config._attn_implementation == "sdpa"
 
 
