@@ -18,7 +18,7 @@ from iter_plugins.core.filters import FilterSpec
 from iter_plugins.langchain import widening
 from iter_plugins.langchain.embeddings import IterEmbeddings
 from iter_plugins.sources.base import Request
-from iter_plugins.sources.functions import FREE_OF_CHARGE, SIZE_NAMES, FunctionStore, results_in
+from iter_plugins.sources.functions import SIZE_NAMES, FunctionStore, is_search_engine, results_in
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.store import Store, Traits, call_settings
 
@@ -63,7 +63,7 @@ class RunnableStore(Store):
             can_widen,
             widening.is_metered(runnable),
             is_plain,
-            is_engine=kind is None and bool(FREE_OF_CHARGE.search(type(core).__name__)),
+            is_engine=kind is None and is_search_engine(core),
             takes_additions=kind in (None, "similarity")
             and not has_cutoff
             and not self._is_configurable

@@ -17,7 +17,7 @@ from langchain_core.runnables.fallbacks import RunnableWithFallbacks
 from langchain_core.tools import BaseTool
 from langchain_core.vectorstores import VectorStore
 
-from iter_plugins.sources.functions import FREE_OF_CHARGE, SIZE_NAMES, refuse_undelivered
+from iter_plugins.sources.functions import SIZE_NAMES, is_search_engine, refuse_undelivered
 
 # Where composites keep their members. By name, as most live in optional packages.
 _MEMBERS = ("retrievers", "base_retriever", "retriever")
@@ -68,7 +68,7 @@ def is_metered(runnable: Any) -> bool:
         return True
     if members := members_of(runnable):
         return any(map(is_metered, members))
-    return not (_has_store(runnable) or FREE_OF_CHARGE.search(type(runnable).__name__))
+    return not (_has_store(runnable) or is_search_engine(runnable))
 
 
 def leaves_of(runnable: Any) -> Iterator[Any]:

@@ -20,8 +20,8 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.llama_index.embedding import IterEmbedding
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.functions import (
-    FREE_OF_CHARGE,
     FunctionStore,
+    is_search_engine,
     refuse_undelivered,
     results_in,
 )
@@ -65,13 +65,18 @@ class RetrieverStore(Store):
             model = retriever._embed_model
             encoder = model.encoder if isinstance(model, IterEmbedding) else None
         name, size = type(retriever).__name__, _size_of(retriever)
-        is_engine = bool(FREE_OF_CHARGE.search(name))
         is_metered = not all(
-            isinstance(leaf, VectorIndexRetriever) or FREE_OF_CHARGE.search(type(leaf).__name__)
+            isinstance(leaf, VectorIndexRetriever) or is_search_engine(leaf)
             for leaf in _leaves(retriever)
         )
         self.traits = Traits(
-            name, size, bool(size), is_metered, is_plain, is_engine, encoder=encoder
+            name,
+            size,
+            bool(size),
+            is_metered,
+            is_plain,
+            is_search_engine(retriever),
+            encoder=encoder,
         )
 
     async def ask(

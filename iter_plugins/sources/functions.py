@@ -20,13 +20,17 @@ SIZE_NAMES = (
     "k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results", "n_results",
     "num_search_results", "limit", "count", "num", "top_n",
 )  # fmt: skip
-FREE_OF_CHARGE = re.compile(
+_SEARCH_ENGINES = re.compile(
     "bm25|tfidf|knn|svm|elastic|opensearch|solr|vespa|qdrant|weaviate|milvus", re.IGNORECASE
 )
-"""In the name of a retriever's class: a search engine that charges nothing for a longer list."""
 _TEXT_KEYS = (*TEXT_FIELDS, "snippet", "body", "description", "raw_content", "summary", "title")
 _EMPTY_RESPONSE_KEYS = {"searchInformation", "search_metadata", "query"}
 _LIST_KEYS = ("results", "organic", "organic_results", "items", "documents", "hits", "data", "web")
+
+
+def is_search_engine(retriever: object) -> bool:
+    """By its class's name. An engine ranks for itself, and does not charge for each result."""
+    return bool(_SEARCH_ENGINES.search(type(retriever).__name__))
 
 
 class FunctionStore(Store):

@@ -45,7 +45,7 @@ class Traits:
     is_plain: bool = False
     """A similarity search, which words and history may reorder."""
     is_engine: bool = False
-    """A search engine such as BM25, whose order only history may change."""
+    """A search engine such as BM25, which only the ranker reorders, and only within a run."""
     takes_additions: bool = False
     """It has no cutoff and shows no scores, so the question's own results may be added."""
     names_filter: bool = False
@@ -91,11 +91,11 @@ class StoreSource(Source):
         self._cap, self._identifier = Cap(max_fetch), Identifier()
         self._has_warned = False
         self.is_metered = store.traits.is_metered if metered is None else metered
-        words = None if store.traits.is_plain else _WORDS_OF_ENGINE * store.traits.is_engine
+        words = _WORDS_OF_ENGINE if store.traits.is_engine else 0
         profile = Profile()
         if encoder := store.traits.encoder:
             profile, self.tokens = encoder.profile, encoder.tokens
-        self.profile = profile.changed(lexical_weight=words)
+        self.profile = profile if store.traits.is_plain else profile.changed(lexical_weight=words)
 
     @property
     def name(self) -> str:
