@@ -6,7 +6,7 @@ from pathlib import Path
 from common import index_for, parser
 
 from iter_plugins.cli.evaluate import evaluate
-from iter_plugins.runs.recorded import read_runs
+from iter_plugins.evaluation.questions import read_runs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from loopback import serving

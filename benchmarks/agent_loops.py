@@ -11,10 +11,10 @@ from llama_index.core.agent.workflow import FunctionAgent
 from iter_plugins import Searcher, llama_index
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
+from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import play
 from iter_plugins.history.guessing import ids_in
 from iter_plugins.langchain import IterRetriever
-from iter_plugins.runs.recorded import read_runs
 
 arguments = parser(__doc__).parse_args()
 index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")

@@ -7,8 +7,8 @@ import numpy as np
 
 from iter_plugins.cli.index import add_with_progress
 from iter_plugins.encoders.profiles import SMALL_MODEL
+from iter_plugins.evaluation.metrics import evidence_recall
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.runs.metrics import evidence_recall
 
 
 def parser(description):

@@ -9,8 +9,8 @@ from langchain.agents import create_agent
 
 from iter_plugins import Searcher
 from iter_plugins.demo.scripted import ScriptedChatModel
+from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.langchain import IterRetriever
-from iter_plugins.runs.recorded import read_runs
 
 SEARCHES = 102
 arguments = parser(__doc__).parse_args()

@@ -5,10 +5,10 @@ import re
 from common import parser
 
 from iter_plugins import Searcher
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.history.context import CallContext
 from iter_plugins.index.opening import open_or_create
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.toolset import Toolset
 
 PAGES = "runtime-config* explicit-locking* transaction-iso* mvcc* errcodes* wal* indexes* ddl* "

@@ -8,9 +8,9 @@ from transformers import Qwen3Config, Qwen3Model
 
 from iter_plugins.encoders.prefix_cache import PrefixCache
 from iter_plugins.encoders.profiles import ITER_MODEL, built_in_profile
-from iter_plugins.encoders.tokens import ModelTokens
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.ranking.formats import format_query
+from iter_plugins.text.tokens import ModelTokens
 
 torch.manual_seed(0)
 shape = Qwen3Config(

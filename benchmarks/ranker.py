@@ -10,12 +10,12 @@ import numpy as np
 from common import index_for
 
 from iter_plugins import Searcher
+from iter_plugins.evaluation.metrics import evidence_recall, labels_of
+from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import hits_of
 from iter_plugins.ranking.signals import SIGNALS
 from iter_plugins.ranking.weights import SHIPPED, Weights, shipped
-from iter_plugins.runs.metrics import evidence_recall, names_of
-from iter_plugins.runs.recorded import read_runs
-from iter_plugins.training.fitting import Example, fit, searches_of
+from iter_plugins.training.ranker import Example, fit, searches_of
 
 SETS = {"agents": 3, "musique": 3, "banking": 5}
 START, STIFFNESS = {"blend": 2.0}, 0.0003
@@ -43,7 +43,7 @@ def recall(name, weights):
     searcher = searchers[name].with_filter(None)
     searcher.pipeline = replace(searcher.pipeline, weights=Weights(weights=weights))
     return fmean(
-        evidence_recall(run.evidence, names_of(h for hits in hits_of(searcher, run) for h in hits))
+        evidence_recall(run.evidence, labels_of(h for hits in hits_of(searcher, run) for h in hits))
         for run in read_runs(arguments.data / name / "test.jsonl")
     )
 

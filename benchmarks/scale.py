@@ -12,10 +12,9 @@ import psutil
 from common import stored
 
 from iter_plugins import Index
-from iter_plugins.core.names import DATABASE
-from iter_plugins.core.vectors import unit
-from iter_plugins.index.checksum import checksum
-from iter_plugins.index.store import Store
+from iter_plugins.encoders.base import unit
+from iter_plugins.index.database import Database
+from iter_plugins.system.files import DATABASE, checksum
 
 QUERIES = 200
 
@@ -32,7 +31,7 @@ def build(folder, blocks, dimension, structure="auto"):
     if not folder.exists():
         folder.mkdir(parents=True)
         settings = {"id": "benchmark", "dimension": dimension, "structure": structure}
-        Store.create(folder / DATABASE, settings, dimension)
+        Database.create(folder / DATABASE, settings, dimension)
         vectors = np.concatenate(blocks)
         Index.open(folder).add(
             ({"id": n, "text": "-"} for n in range(len(vectors))), vectors=vectors
@@ -89,7 +88,7 @@ if __name__ == "__main__":
     options.add_argument("--queries", type=Path, help="Replay runs, to query the real vectors.")
     arguments = options.parse_args()
     if arguments.real:
-        from iter_plugins.runs.recorded import read_runs
+        from iter_plugins.evaluation.questions import read_runs
 
         indexes = [Index.open(path) for path in arguments.real]
         texts = [s.query for run in read_runs(arguments.queries) for s in run.searches]

@@ -12,7 +12,7 @@ from langchain.agents import create_agent
 from langchain.mcp import MCPAdapter
 
 from iter_plugins import Index, Searcher
-from iter_plugins.runs.recorded import read_runs
+from iter_plugins.evaluation.questions import read_runs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from mcp_servers import call, connected, free_port, handle_in, process_at, worker

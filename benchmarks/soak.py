@@ -16,8 +16,8 @@ from iter_plugins.demo.material import passages
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
 from iter_plugins.encoders.profiles import SMALL_MODEL
-from iter_plugins.ranking.pipeline import Pipeline
-from iter_plugins.runs.recorded import RecordedRun
+from iter_plugins.evaluation.questions import RecordedRun
+from iter_plugins.search.pipeline import Pipeline
 
 TENANTS = 3
 options = argparse.ArgumentParser(description=__doc__)

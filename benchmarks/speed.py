@@ -14,8 +14,8 @@ from common import index_for, langchain_faiss, llama_index_store, parser, stored
 from sentence_transformers import SentenceTransformer
 
 from iter_plugins import Index, langchain, llama_index
-from iter_plugins.core.processes import usable_cpus
-from iter_plugins.runs.recorded import read_runs
+from iter_plugins.evaluation.questions import read_runs
+from iter_plugins.system.processes import usable_cpus
 
 K, INDEXED = 10, 1_000
 ALONE = """

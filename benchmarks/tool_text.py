@@ -7,11 +7,11 @@ from pathlib import Path
 from common import parser
 
 from iter_plugins import Index, Searcher
-from iter_plugins.core.blocking import run_blocking
+from iter_plugins.evaluation.metrics import labels_of
+from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import play_with_tool
-from iter_plugins.ranking.pipeline import Pipeline
-from iter_plugins.runs.metrics import names_of
-from iter_plugins.runs.recorded import read_runs
+from iter_plugins.search.pipeline import Pipeline
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.toolset import Toolset
 
 options = parser(__doc__)
@@ -46,7 +46,7 @@ for run in own:
     for interface in ("snippets", "paper"):
         for result, elapsed in searches(run, Toolset(interface=interface)):
             seconds[interface].append(elapsed)
-            if interface == "snippets" and evidence.intersection(names_of(result.hits)):
+            if interface == "snippets" and evidence.intersection(labels_of(result.hits)):
                 noted.append("Nothing matches well" in result.text)
             for hit, block in zip(result.hits, result.text.split("\n\n")[1:], strict=False):
                 if answer not in ("", "yes", "no") and answer in hit.text.lower():

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from common import index_for, stored
 
 from iter_plugins import Index, Searcher, read_log
+from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import play, score, simulate
-from iter_plugins.runs.recorded import read_runs
 from iter_plugins.training.groups import group_of
 from iter_plugins.training.mining import Miner
 from iter_plugins.training.settings import Settings

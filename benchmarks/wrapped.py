@@ -7,8 +7,8 @@ from pathlib import Path
 from common import index_for, langchain_faiss, llama_index_store, mean_recall, parser
 
 from iter_plugins import langchain, llama_index
+from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import play
-from iter_plugins.runs.recorded import read_runs
 
 options = parser(__doc__)
 options.add_argument("--split", default="test")

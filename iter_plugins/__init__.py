@@ -2,17 +2,17 @@
 
 from iter_plugins.core.errors import FilterError, IterError
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.encoders.server import EmbeddingServer
+from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.evaluation.experiment import evaluate
+from iter_plugins.evaluation.metrics import Estimate
 from iter_plugins.evaluation.scores import Scores
+from iter_plugins.history.log import read_log
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
 from iter_plugins.index.writer import Changes
 from iter_plugins.ingest.records import Skipped
-from iter_plugins.ranking.result import SearchResult
-from iter_plugins.runs.log import read_log
-from iter_plugins.runs.statistics import Estimate
+from iter_plugins.search.pipeline import SearchResult
 from iter_plugins.searcher import Searcher
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Candidate, Request, Source

@@ -10,34 +10,62 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS
 from iter_plugins.core.passages import well_formed
-from iter_plugins.core.profile import QueryFormat, Repeats
-from iter_plugins.core.words import Language, analyzer_for
+from iter_plugins.encoders.profiles import QueryFormat, Repeats
 from iter_plugins.history.context import CallContext
+from iter_plugins.history.log import LogWriter
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
-from iter_plugins.options import SearchOptions
-from iter_plugins.ranking.access import Access
-from iter_plugins.ranking.lookup import passages_under
-from iter_plugins.ranking.pipeline import Pipeline
-from iter_plugins.ranking.result import SearchResult
 from iter_plugins.ranking.weights import RankerChoice, weights_for
-from iter_plugins.runs.log import LogWriter
+from iter_plugins.search.access import Access
+from iter_plugins.search.lookup import passages_under
+from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.session import Session, read_dump
 from iter_plugins.sources.base import Source
 from iter_plugins.sources.functions import FunctionStore
 from iter_plugins.sources.index import IndexSource
-from iter_plugins.sources.store import StoreSource
+from iter_plugins.sources.wrapped import StoreSource
+from iter_plugins.system.blocking import run_blocking
+from iter_plugins.text.words import Language, analyzer_for
 
 if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder
+
+
+class SearchOptions(TypedDict, total=False):
+    """A ranking option that is left out, or None, comes from the model's profile."""
+
+    repeats: Repeats | None
+    """"hide" withholds what the run was given, "hide-read" what it opened, "show" nothing."""
+    context_weight: float | None
+    """How much the main question counts beside the sub-query. 0 is off."""
+    lexical_weight: float | None
+    """How much BM25 counts beside the dense score. 0 is off."""
+    query_format: QueryFormat | None
+    """How history is written for the encoder; see docs/models.md."""
+    instruction: str | None
+    """Replaces the instruction of a model that takes one."""
+    use_reasoning: bool | None
+    """False leaves the agent's reasoning out."""
+    ranker: str | os.PathLike[str]
+    """"auto" ranks by the run's signals, "blend" without them. Or a file from `learn --ranker`."""
+    language: Language | None
+    """Whose stemmer and stop words BM25 uses. An index keeps the one that it was made with."""
+    query_model: str | os.PathLike[str] | None
+    """A query encoder trained against this index. By default, the one that `learn` adopted."""
+    reranker: str | os.PathLike[str] | CrossEncoder | None
+    """A cross-encoder, or its hub id or folder, to reorder the best unseen hits."""
+    require_filter: str | Sequence[str] | None
+    """Fields such as "tenant". A search or visit without a condition on each raises."""
+    log: str | os.PathLike[str] | None
+    """A file to which runs are appended."""
+
 
 _collected: ContextVar[list[Run] | None] = ContextVar("iter_plugins_runs", default=None)
 

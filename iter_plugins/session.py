@@ -7,15 +7,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar, Token
 from typing import Self, Unpack
 
-from iter_plugins.core.blocking import off_loop, run_blocking
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import Filter, FilterSpec, all_of, spec_of
 from iter_plugins.core.passages import Passage, as_id, well_formed
 from iter_plugins.history.context import CallContext, InheritedFilter
 from iter_plugins.history.run import Run
-from iter_plugins.ranking.lookup import find
-from iter_plugins.ranking.pipeline import Pipeline
-from iter_plugins.ranking.result import SearchResult
+from iter_plugins.search.lookup import find
+from iter_plugins.search.pipeline import Pipeline, SearchResult
+from iter_plugins.system.blocking import off_loop, run_blocking
 from iter_plugins.tools.functions import plain_functions
 from iter_plugins.tools.toolset import ToolOptions, Toolset
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from iter_plugins import Index
-from iter_plugins.core.vectors import unit
+from iter_plugins.encoders.base import unit
 
 KINDS = ("add", "replace", "delete", "add", "prune")
 

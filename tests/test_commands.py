@@ -5,8 +5,7 @@ from conftest import DEMO
 
 from iter_plugins import Index
 from iter_plugins.encoders.profiles import SMALL_MODEL
-from iter_plugins.runs.metrics import count_repeats, evidence_recall
-from iter_plugins.runs.statistics import mean_by_group
+from iter_plugins.evaluation.metrics import count_repeats, evidence_recall, mean_by_group
 
 
 def test_index_then_search(cli, tmp_path):

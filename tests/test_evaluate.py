@@ -12,12 +12,11 @@ from recorded_chat import RecordedChat, completion, tool_call
 from iter_plugins import IterError, Searcher, evaluate, langchain, llama_index
 from iter_plugins.demo.scripted import ScriptedChatModel
 from iter_plugins.demo.scripted_llm import scripted_llm
+from iter_plugins.evaluation.metrics import mcnemar
+from iter_plugins.evaluation.questions import read_questions, read_runs
 from iter_plugins.evaluation.replay import replay
+from iter_plugins.evaluation.run_files import read_trajectories
 from iter_plugins.evaluation.scores import final_answer
-from iter_plugins.runs.questions import read_questions
-from iter_plugins.runs.recorded import read_runs
-from iter_plugins.runs.run_files import read_trajectories
-from iter_plugins.runs.statistics import mcnemar
 
 QUESTIONS = DEMO / "test.jsonl"
 RUNS = read_runs(QUESTIONS)

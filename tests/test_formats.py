@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.core.profile import Profile, QueryFormat
-from iter_plugins.core.tokens import EstimatedTokens
-from iter_plugins.encoders.profiles import built_in_profile
+from iter_plugins.encoders.profiles import Profile, QueryFormat, built_in_profile
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.ranking.formats import format_query
+from iter_plugins.text.tokens import EstimatedTokens
 
 TOKENS = EstimatedTokens()
 TURNS = [

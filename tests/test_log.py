@@ -44,7 +44,7 @@ def test_a_torn_line_costs_only_itself(index, log):
 
 def test_processes_share_a_log(log):
     program = (
-        "import sys; from iter_plugins.runs.log import LogWriter; log = LogWriter(sys.argv[1])\n"
+        "import sys; from iter_plugins.history.log import LogWriter; log = LogWriter(sys.argv[1])\n"
         "for n in range(200):\n"
         "  log.write(f'{sys.argv[2]}{n}', dict(event='turn', turn='1', after=None, question='q', "
         "reasoning='r' * 30_000))"

@@ -8,11 +8,11 @@ from conftest import DEMO, QUESTION
 from loopback import serving
 
 from iter_plugins import EmbeddingServer, IterError, Passage, Searcher, read_log
-from iter_plugins.core.tokens import CautiousTokens
 from iter_plugins.encoders.loading import load_encoder
 from iter_plugins.encoders.profiles import built_in_profile
 from iter_plugins.evaluation.research_agent import _OVERFLOW
 from iter_plugins.evaluation.scores import holds_answer
+from iter_plugins.text.tokens import CautiousTokens
 
 
 @pytest.mark.parametrize(

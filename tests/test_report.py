@@ -7,10 +7,10 @@ from bs4 import BeautifulSoup
 
 from iter_plugins import Passage, Searcher
 from iter_plugins.core.passages import Hit
+from iter_plugins.evaluation.run_files import run_file_of
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.history.run import Run
 from iter_plugins.report.diagnostics import Diagnostics
-from iter_plugins.runs.run_files import run_file_of
 
 MARKUP = "</script><img src=x onerror=alert(1)> {{ 7 * 7 }} $x^$"
 

@@ -12,8 +12,8 @@ import pytest
 from conftest import CORPUS, ids
 
 from iter_plugins import Index, IterError, Searcher
-from iter_plugins.core.processes import usable_cpus
 from iter_plugins.encoders.checkpoints import find_checkpoint
+from iter_plugins.system.processes import usable_cpus
 
 FORKING = """
 import os, sys, numpy

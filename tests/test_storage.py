@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from iter_plugins import Index, IterError
 from iter_plugins.core.filters import all_of, matches
-from iter_plugins.core.vectors import unit
+from iter_plugins.encoders.base import unit
 
 VECTORS = unit(np.random.default_rng(0).standard_normal((6000, 384)))
 

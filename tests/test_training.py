@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from iter_plugins import Index, IterError, Searcher
 from iter_plugins.core.passages import as_passage
-from iter_plugins.core.profile import Profile
 from iter_plugins.encoders.checkpoints import find_checkpoint
 from iter_plugins.encoders.local import load_sentence_transformer
+from iter_plugins.encoders.profiles import Profile
 from iter_plugins.training.groups import Group, as_record, write_lines
 from iter_plugins.training.loss import TrajectoryLoss, weighted_loss
 

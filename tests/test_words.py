@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iter_plugins import Index, IterError, Searcher
-from iter_plugins.core.words import Language, analyzer_for
+from iter_plugins.text.words import Language, analyzer_for
 
 
 @pytest.mark.parametrize(

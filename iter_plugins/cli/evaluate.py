@@ -1,4 +1,4 @@
-"""`iter-plugins evaluate`."""
+"""`iter-plugins evaluate` and `iter-plugins report`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Annotated, Any, cast
 from typer import Argument, Option
 
 from iter_plugins.cli import options
-from iter_plugins.cli.output import progress, say, say_json, say_table
+from iter_plugins.cli.output import progress, read_reporting, say, say_json, say_table
 from iter_plugins.core.errors import InputError, check_choice, needs_extra
-from iter_plugins.core.profile import LEXICAL_WEIGHT
+from iter_plugins.encoders.profiles import LEXICAL_WEIGHT
 from iter_plugins.evaluation import experiment
 from iter_plugins.evaluation.replay import without_history
 from iter_plugins.evaluation.scores import Scores
@@ -59,7 +59,7 @@ def evaluate(
 ) -> None:
     """Run a research agent with each retriever, and compare. Run it again to resume."""
     with needs_extra("openai"):
-        from iter_plugins.encoders.client import connect
+        from iter_plugins.encoders.remote import connect
         from iter_plugins.evaluation.research_agent import ResearchAgent
 
     fields = options.json_object("--request", request)
@@ -126,3 +126,24 @@ def _print(scores: dict[str, Scores], out: Path) -> None:
         )
     say_table(["", *scores], rows)
     say(f"\nTo see the runs: iter-plugins report {out} --out report.html")
+
+
+def report(
+    runs: Annotated[list[Path], Argument(help="A log or a folder of runs for each setting.")],
+    out: Annotated[Path, Option(help="The HTML file to write.")] = Path("report.html"),
+    as_json: options.AsJson = False,
+) -> None:
+    """Show logged runs as one web page that works offline."""
+    with needs_extra("report"):
+        from iter_plugins.report.page import write_report
+
+    problems: list[str] = []
+    with progress("Reading runs") as advance:
+        figures = write_report(runs, out, lambda paths: read_reporting(paths, problems, advance))
+    if as_json:
+        say_json({"report": str(out), **figures, "problems": problems})
+        return
+    for name, one in figures["settings"].items():
+        counts = ", ".join(f"{one[key]:,} {key}" for key in ("runs", "searches", "visits"))
+        say(f"{name}: {counts}, {one['repeat_rate'] or 0:.1%} repeats")
+    say(f"Wrote {out}.")

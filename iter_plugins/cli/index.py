@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from iter_plugins.cli import options
 from iter_plugins.cli.output import progress, say, say_json
-from iter_plugins.encoders.server import EmbeddingServer
+from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
 from iter_plugins.index.writer import Changes

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from iter_plugins.evaluation.run_files import read_trajectories
 from iter_plugins.history.run import Run
-from iter_plugins.runs.run_files import read_trajectories
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

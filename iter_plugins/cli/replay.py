@@ -7,17 +7,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from iter_plugins.cli import mine, options
+from iter_plugins.cli import options, train
 from iter_plugins.cli.index import add_with_progress
 from iter_plugins.cli.output import progress, read_reporting, say, say_json, say_table
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.names import DATABASE
 from iter_plugins.evaluation import replay as replaying
+from iter_plugins.evaluation.questions import RecordedRun, normalised, read_runs
 from iter_plugins.evaluation.usefulness import cited_in_answer, facts_of
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.runs.questions import normalised
-from iter_plugins.runs.recorded import RecordedRun, read_runs
 from iter_plugins.searcher import Searcher
+from iter_plugins.system.files import DATABASE
 
 _FROM_LOG = (
     "Evidence here is what the agent opened or cited. It could only do that with what the log's "
@@ -49,12 +48,12 @@ def replay(
     reranker: options.Reranker = None,
     judge_model: options.JudgeModel = None,
     base_url: options.BaseUrl = None,
-    judge_cache: mine.JudgeCache = mine.CACHE,
+    judge_cache: train.JudgeCache = train.CACHE,
     device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Replay recorded searches, and show what each part of the retriever adds."""
-    judge = mine.verdicts(judge_model, base_url, judge_cache).ask if judge_model else None
+    judge = train.verdicts(judge_model, base_url, judge_cache).ask if judge_model else None
     if is_log := folder.is_file():
         if index is None or not (index / DATABASE).exists():
             raise InputError("To replay a log, give the index that it searched with --index.")

@@ -10,9 +10,9 @@ from typer import Argument, Option
 from iter_plugins.cli import options
 from iter_plugins.cli.output import say
 from iter_plugins.core.errors import InputError, needs_extra
-from iter_plugins.core.lines import open_text
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
+from iter_plugins.system.files import open_text
 
 
 def serve(
@@ -42,8 +42,7 @@ def serve(
     with needs_extra("mcp"):
         import uvicorn
 
-        from iter_plugins.mcp.http import create_app, is_loopback
-        from iter_plugins.mcp.server import build_service
+        from iter_plugins.mcp.server import build_service, create_app, is_loopback
 
     http, host = http or host is not None or port is not None, host or "127.0.0.1"
     if tokens is None and not is_loopback(host):

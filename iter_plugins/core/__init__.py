@@ -1,1 +1,1 @@
-"""History, ranking policy and logs. Nothing here imports a framework or torch."""
+"""Passages, filters, errors and limits."""

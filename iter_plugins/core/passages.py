@@ -12,7 +12,7 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_ID_CHARS, MAX_QUERY_CHARS
-from iter_plugins.core.markup import plain
+from iter_plugins.text.markup import plain
 
 ID_FIELDS = ("id", "_id", "docid")
 TEXT_FIELDS = ("text", "contents", "content", "page_content")

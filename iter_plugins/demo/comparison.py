@@ -14,9 +14,9 @@ from langchain_core.vectorstores import InMemoryVectorStore
 
 from iter_plugins.demo.material import passages, script
 from iter_plugins.demo.scripted import ScriptedChatModel
+from iter_plugins.evaluation.questions import RecordedRun
 from iter_plugins.langchain import IterRetriever
 from iter_plugins.langchain.embeddings import IterEmbeddings
-from iter_plugins.runs.recorded import RecordedRun
 
 _K = 2
 

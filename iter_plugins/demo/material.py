@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from iter_plugins.core.lines import json_lines
-from iter_plugins.runs.recorded import RecordedRun, read_runs
+from iter_plugins.evaluation.questions import RecordedRun, read_runs
+from iter_plugins.system.files import json_lines
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")
 QUESTIONS = Path(__file__).with_name("test.jsonl")

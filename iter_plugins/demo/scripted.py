@@ -10,7 +10,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from iter_plugins.runs.recorded import RecordedRun
+from iter_plugins.evaluation.questions import RecordedRun
 
 
 class ScriptedChatModel(BaseChatModel):

@@ -9,7 +9,7 @@ from typing import Any
 from llama_index.core.base.llms.types import ChatMessage, ToolCallBlock
 from llama_index.core.llms.mock import MockFunctionCallingLLM
 
-from iter_plugins.runs.recorded import RecordedRun
+from iter_plugins.evaluation.questions import RecordedRun
 
 
 def scripted_llm(runs: Mapping[str, RecordedRun], argument: str = "query") -> Any:

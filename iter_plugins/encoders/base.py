@@ -1,14 +1,29 @@
-"""What every encoder offers."""
+"""What every encoder offers, and where a remote one is."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import KW_ONLY, asdict, dataclass, field
+from typing import Any, Protocol
 
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import Tokens
-from iter_plugins.core.vectors import Vectors
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from iter_plugins.core.errors import ModelError
+from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.run import RunCache
+from iter_plugins.text.tokens import Tokens
+
+Vectors = NDArray[np.float32]
+
+
+def unit(vectors: ArrayLike) -> Vectors:
+    """Rows of length 1 in float32, whatever precision they came in."""
+    rows = np.asarray(vectors, dtype=np.float32)
+    if not np.isfinite(rows).all():
+        raise ModelError("A vector holds NaN or infinity. Check the model that made it.")
+    result: Vectors = rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
+    return result
 
 
 class Encoder(Protocol):
@@ -25,3 +40,30 @@ class Encoder(Protocol):
 
     def encode_passages(self, texts: Sequence[str]) -> Vectors:
         """Unit vectors of plain passage texts."""
+
+
+@dataclass(frozen=True)
+class EmbeddingServer:
+    """A model on an OpenAI-compatible server such as vLLM, TEI or OpenAI's own.
+
+    Args:
+        model: The name that the server knows. A known model gets its built-in profile.
+        base_url: By default the `openai` client's: `OPENAI_BASE_URL`, or OpenAI.
+        api_key: Never stored. `OPENAI_API_KEY` is sent to the client's default address only.
+        batch_size: The most texts in a request. TEI's default limit is 32.
+        max_tokens: The server's limit for one text, if it is below the model's.
+        tokenizer: A hub id or folder, to cut texts exactly. Without it, tokens are estimated.
+        timeout: Seconds to wait for each request.
+    """
+
+    model: str
+    base_url: str | None = None
+    _: KW_ONLY
+    api_key: str | None = field(default=None, repr=False)
+    batch_size: int | None = None
+    max_tokens: int | None = None
+    tokenizer: str | None = None
+    timeout: float = 30
+
+    def without_key(self) -> dict[str, Any]:
+        return asdict(self) | {"api_key": None}

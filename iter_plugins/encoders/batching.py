@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iter_plugins.core.processes import in_forked_child
-from iter_plugins.core.vectors import Vectors
+from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.run import RunCache
+from iter_plugins.system.processes import in_forked_child
 
 
 @dataclass

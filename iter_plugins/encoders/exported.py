@@ -18,13 +18,12 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer
 
-from iter_plugins.core.processes import in_forked_child, usable_cpus
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import Tokens
-from iter_plugins.core.vectors import Vectors, unit
+from iter_plugins.encoders.base import Vectors, unit
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
-from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.run import RunCache
+from iter_plugins.system.processes import in_forked_child, usable_cpus
+from iter_plugins.text.tokens import ModelTokens, Tokens
 
 # On a CPU, a larger batch only falls out of the cache.
 _TOKENS_PER_PASS = 384

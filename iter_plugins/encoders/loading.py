@@ -12,12 +12,9 @@ from weakref import WeakValueDictionary
 
 from iter_plugins.core.errors import ModelError, check_choice, check_count, needs_extra
 from iter_plugins.core.passages import digest
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.vectors import unit
-from iter_plugins.encoders.base import Encoder
+from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.checkpoints import find_checkpoint, loading
-from iter_plugins.encoders.profiles import profile_of
-from iter_plugins.encoders.server import EmbeddingServer
+from iter_plugins.encoders.profiles import Profile, profile_of
 
 Model = str | os.PathLike[str] | EmbeddingServer
 RUNTIMES = ("auto", "torch", "int8")

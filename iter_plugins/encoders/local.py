@@ -16,16 +16,14 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.auto import modeling_auto
 
-from iter_plugins.core.processes import in_forked_child, usable_cpus
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import Tokens
-from iter_plugins.core.vectors import Vectors, unit
+from iter_plugins.encoders.base import Vectors, unit
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.checkpoints import Checkpoint, loading
 from iter_plugins.encoders.prefix_cache import PrefixCache
-from iter_plugins.encoders.profiles import read_config
-from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.encoders.profiles import Profile, read_config
 from iter_plugins.history.run import RunCache
+from iter_plugins.system.processes import in_forked_child, usable_cpus
+from iter_plugins.text.tokens import ModelTokens, Tokens
 
 # Left to itself, sentence-transformers wraps text in the tokenizer's chat template.
 _TEXT_ONLY: Any = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}

@@ -1,7 +1,8 @@
-"""Encoding on an OpenAI-compatible server."""
+"""Calling an OpenAI-compatible server: its client, and encoding on it."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,23 @@ import openai
 import tiktoken
 
 from iter_plugins.core.errors import ModelError, check_count
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import CautiousTokens, EstimatedTokens, Tokens
-from iter_plugins.core.vectors import Vectors, unit
+from iter_plugins.encoders.base import EmbeddingServer, Vectors, unit
 from iter_plugins.encoders.checkpoints import loading
-from iter_plugins.encoders.client import connect, key_for_stored
-from iter_plugins.encoders.profiles import built_in_profile, profile_of
-from iter_plugins.encoders.server import EmbeddingServer
-from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.encoders.profiles import Profile, built_in_profile, profile_of
 from iter_plugins.history.run import RunCache
+from iter_plugins.text.tokens import CautiousTokens, EstimatedTokens, ModelTokens, Tokens
+
+
+def connect(base_url: str | None, api_key: str | None = None, retries: int = 4) -> openai.OpenAI:
+    api_key = api_key or os.environ.get("OPENAI_API_KEY")
+    return openai.OpenAI(base_url=base_url, api_key=api_key or "none", max_retries=retries)
+
+
+def key_for_stored(base_url: str | None) -> str | None:
+    """An address from a stored index is not the user's choice: it does not get their key."""
+    default = os.environ.get("OPENAI_BASE_URL", "https://api.openai.com/v1")
+    return None if (base_url or default).rstrip("/") == default.rstrip("/") else "none"
+
 
 _OPENAI_MODELS = ("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002")
 _OPENAI_TOKENS, _OPENAI_BATCH, _REQUEST_TOKENS = 8191, 2048, 300_000

@@ -1,1 +1,1 @@
-"""Measuring retrievers: on recorded searches, and in an agent."""
+"""Measuring retrievers, on recorded searches and in an agent, and the files that this reads."""

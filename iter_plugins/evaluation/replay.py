@@ -7,23 +7,29 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import Hit
-from iter_plugins.core.profile import CONTEXT_WEIGHT, LEXICAL_WEIGHT
+from iter_plugins.encoders.profiles import CONTEXT_WEIGHT, LEXICAL_WEIGHT
+from iter_plugins.evaluation.metrics import (
+    Estimate,
+    Results,
+    count_repeats,
+    evidence_recall,
+    labels_of,
+    mean_by_group,
+)
+from iter_plugins.evaluation.questions import RecordedRun
 from iter_plugins.evaluation.scores import Ask
 from iter_plugins.evaluation.usefulness import judged_facts
 from iter_plugins.index.index import Index
-from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, names_of
-from iter_plugins.runs.recorded import RecordedRun
-from iter_plugins.runs.statistics import Estimate, mean_by_group
 from iter_plugins.searcher import Searcher
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.text import COPIES_NAMED
 from iter_plugins.tools.toolset import Toolset
 
 
 @dataclass(frozen=True)
-class Row:
+class Replayed:
     setting: str
     recall: Estimate
     gain: Estimate
@@ -66,7 +72,7 @@ def simulate(searcher: Searcher, run: RecordedRun) -> None:
         for step in run.searches:
             result = session.search(step.query, reasoning=step.reasoning or "")
             ranked = sorted([*result.hits, *result.already_seen], key=lambda hit: -hit.score)
-            shown = [*names_of(ranked), *shown]
+            shown = [*labels_of(ranked), *shown]
             if best := next((i for i in shown if any(i in fact for fact in unread)), None):
                 session.visit(best)
                 unread = [fact for fact in unread if best not in fact]
@@ -75,12 +81,12 @@ def simulate(searcher: Searcher, run: RecordedRun) -> None:
 
 def score(
     runs: Sequence[RecordedRun], results: Mapping[str, Sequence[list[list[Hit]]]]
-) -> list[Row]:
+) -> list[Replayed]:
     groups = [run.group for run in runs]
     rows, baseline = [], None
     for setting, played in results.items():
         recalls = [
-            evidence_recall(run.evidence, names_of(hit for hits in found for hit in hits))
+            evidence_recall(run.evidence, labels_of(hit for hits in found for hit in hits))
             for run, found in zip(runs, played, strict=True)
         ]
         baseline = baseline or recalls
@@ -88,7 +94,7 @@ def score(
         returned = [[[hit.id for hit in hits] for hits in found] for found in played]
         repeats, totals = zip(*map(count_repeats, returned), strict=True)
         rows.append(
-            Row(
+            Replayed(
                 setting,
                 mean_by_group(recalls, groups),
                 mean_by_group(gains, groups),
@@ -100,7 +106,7 @@ def score(
 
 
 def _earliness(run: RecordedRun, found: list[list[Hit]]) -> float:
-    returned = [set(names_of(hits)) for hits in found]
+    returned = [set(labels_of(hits)) for hits in found]
     return fmean(
         next((1 / n for n, ids in enumerate(returned, 1) if not ids.isdisjoint(fact)), 0)
         for fact in run.evidence
@@ -121,7 +127,7 @@ def replay(
     advance: Callable[[], object] = lambda: None,
     with_parts: bool = True,
     judge: Ask | None = None,
-) -> list[Row]:
+) -> list[Replayed]:
     """Plain dense search, each part alone, and the default with `options` applied.
 
     With a judge, the evidence is what it accepts of all that the settings returned.
@@ -155,7 +161,7 @@ def replay(
         for name, searcher in searchers.items():
             results[name].append(hits_of(searcher, run))
         hits, texts = play_with_tool(default, run)
-        listed.append(names_of(hits))
+        listed.append(labels_of(hits))
         sizes += map(len, texts)
         advance()
     facts = judged_facts(runs, results, judge) if judge else [run.evidence for run in runs]

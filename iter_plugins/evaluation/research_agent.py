@@ -12,16 +12,23 @@ from typing import Any
 import openai
 from pydantic import BaseModel
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import ModelError, check_count
 from iter_plugins.core.passages import well_formed
-from iter_plugins.evaluation.attempts import Attempt
+from iter_plugins.evaluation.experiment import Attempt
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX, ids_in
 from iter_plugins.history.reader import TranscriptReader
-from iter_plugins.history.reasoning import REASONING_FIELDS, reasoning_in, split_thinking, text_in
-from iter_plugins.history.transcript import Call, Reply, Transcript
+from iter_plugins.history.transcript import (
+    REASONING_FIELDS,
+    Call,
+    Reply,
+    Transcript,
+    reasoning_in,
+    split_thinking,
+    text_in,
+)
 from iter_plugins.searcher import Searcher
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.arguments import DocumentArguments, SearchArguments
 from iter_plugins.tools.toolset import Toolset
 

@@ -6,11 +6,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from iter_plugins.history.reasoning import split_thinking
+from iter_plugins.evaluation.metrics import (
+    Estimate,
+    Results,
+    count_repeats,
+    evidence_recall,
+    labels_of,
+    mcnemar,
+    mean_by_group,
+    results_of,
+)
+from iter_plugins.evaluation.questions import Question, normalised
 from iter_plugins.history.run import Run
-from iter_plugins.runs.metrics import Results, count_repeats, evidence_recall, names_of, results_of
-from iter_plugins.runs.questions import Question, normalised
-from iter_plugins.runs.statistics import Estimate, mcnemar, mean_by_group
+from iter_plugins.history.transcript import split_thinking
 
 Ask = Callable[[Sequence[str]], Sequence[bool | None]]
 _MARKED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)|exact answer\W*:\**([^\n]*)", re.I | re.S)
@@ -41,7 +49,7 @@ class RunSummary:
         documents = {hit.document_id for hit in hits.values()}
         visited = [visit.id for visit in run.visits]
         visited += documents.intersection(name.rpartition("#")[0] for name in visited)
-        return cls(run.answer, results_of(run), visited, tokens, names_of(hits.values()))
+        return cls(run.answer, results_of(run), visited, tokens, labels_of(hits.values()))
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,88 @@
-"""Which passages of a logged run proved useful, for users who have no labels."""
+"""Which passages of a run were of use to the agent: by its visits, by labels, or by a model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.evaluation.metrics import labels_of
+from iter_plugins.evaluation.questions import Labels, RecordedRun
 from iter_plugins.evaluation.scores import Ask
 from iter_plugins.history.guessing import passages_shown
 from iter_plugins.history.run import Run
-from iter_plugins.runs.recorded import RecordedRun
+
+_PROMPT = """\
+A research agent is working on a question. It {how} the passage below, and then wrote the notes \
+that follow.
+
+<question>{question}</question>
+<passage>{passage}</passage>
+<notes>{notes}</notes>
+
+{task} End with the line "Verdict: yes" or "Verdict: no".\
+"""
+_IF_OPENED = (
+    "Was the passage of any use for the question? Say no only if the notes make it clear that it "
+    "was not."
+)
+_IF_SHOWN = "Do the notes draw on this passage? Say yes only if they use a fact that it gives."
+_SHOWN_CHARS = 3_000
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Run
+    passage: Passage
+    afterwards: str
+    """What the agent wrote next."""
+    opened: bool
+    """False in a run without visits, where every returned passage is a case."""
+
+
+Judge = Callable[[Sequence[Case]], Sequence[bool | None]]
+"""One verdict for each case. None leaves it unlabelled."""
+
+
+def every_visit(cases: Sequence[Case]) -> list[bool | None]:
+    return [case.opened for case in cases]
+
+
+def evidence_judge(labels: Labels) -> Judge:
+    def verdict(case: Case) -> bool | None:
+        question = labels.of(case.run)
+        if question is None or not question.evidence:
+            return None
+        return any(name in fact for name in labels_of([case.passage]) for fact in question.evidence)
+
+    return lambda cases: [verdict(case) for case in cases]
+
+
+def model_judge(ask: Callable[[Sequence[str]], Sequence[bool | None]]) -> Judge:
+    def prompt(case: Case) -> str:
+        notes = case.afterwards[:_SHOWN_CHARS]
+        if case.run.answer and not (case.opened and notes):
+            notes += f"\nFinal answer: {case.run.answer[:_SHOWN_CHARS]}"
+        return _PROMPT.format(
+            how="opened" if case.opened else "was shown",
+            question=case.run.question,
+            passage=case.passage.titled_text[:_SHOWN_CHARS],
+            notes=notes,
+            task=_IF_OPENED if case.opened else _IF_SHOWN,
+        )
+
+    return lambda cases: ask([prompt(case) for case in cases])
+
 
 Facts = list[list[str]]
 """As a replay set's evidence: any id of an inner list supplies that fact."""
-_PROMPT = """\
+_POOL_PROMPT = """\
 <question>{question}</question>
 <passage>{passage}</passage>
 
 Does the passage give a fact that is needed to answer the question? End with the line \
 "Verdict: yes" or "Verdict: no".\
 """
-_SHOWN_CHARS = 3_000
 
 
 def cited_in_answer(run: Run) -> list[Passage]:
@@ -52,7 +114,7 @@ def judged_facts(
         for n in range(len(runs))
     ]
     prompts = [
-        _PROMPT.format(question=run.question, passage=hit.titled_text[:_SHOWN_CHARS])
+        _POOL_PROMPT.format(question=run.question, passage=hit.titled_text[:_SHOWN_CHARS])
         for run, pool in zip(runs, pools, strict=True)
         for hit in pool.values()
     ]

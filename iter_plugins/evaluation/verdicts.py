@@ -14,8 +14,8 @@ import openai
 
 from iter_plugins.core.errors import ModelError, StorageError, check_count
 from iter_plugins.core.passages import digest
-from iter_plugins.encoders.client import connect
-from iter_plugins.history.reasoning import split_thinking
+from iter_plugins.encoders.remote import connect
+from iter_plugins.history.transcript import split_thinking
 
 _FATAL = (
     openai.APIConnectionError,

@@ -11,7 +11,7 @@ from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import Passage, digest
 from iter_plugins.history import guessing
 from iter_plugins.history.context import CallContext, Seen
-from iter_plugins.history.records import Record, Search, Turn, visit_from, visit_record
+from iter_plugins.history.records import Json, Search, Turn, visit_from, visit_record
 from iter_plugins.history.run import Run, run_lock
 from iter_plugins.history.transcript import Call, Transcript, queries_in
 
@@ -51,9 +51,7 @@ class Tracker:
         return record if self.is_ours(call) and record.get("version") == RECORD_VERSION else None
 
 
-def tool_record(
-    text: str, searches: Sequence[Search] = (), visits: Sequence[Passage] = ()
-) -> Record:
+def tool_record(text: str, searches: Sequence[Search] = (), visits: Sequence[Passage] = ()) -> Json:
     """What our tools put beside their text. History is read from this."""
     return {
         "version": RECORD_VERSION,

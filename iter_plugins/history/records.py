@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple, Self
 
-from iter_plugins.core.passages import Hit, Part, Passage, json_safe
-from iter_plugins.history.considered import Considered
+import numpy as np
+from numpy.typing import NDArray
 
-Record = dict[str, Any]
+from iter_plugins.core.passages import Hit, Part, Passage, json_safe
+
+
+@dataclass(frozen=True, eq=False)
+class Considered:
+    ids: list[str]
+    documents: list[str]
+    """For each, the document that it is a piece of, or nothing."""
+    signals: list[str]
+    values: NDArray[np.float64]
+    """By candidate and signal."""
+
+    def record(self) -> dict[str, Any]:
+        packed = base64.b64encode(self.values.astype("<f2").tobytes()).decode()
+        return vars(self) | {"values": packed, "documents": self.documents * any(self.documents)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        ids, signals = record["ids"], record["signals"]
+        values = np.frombuffer(base64.b64decode(record["values"]), "<f2").astype(float)
+        documents = record["documents"] or [""] * len(ids)
+        return cls(ids, documents, signals, values.reshape(len(ids), len(signals)))
+
+
+Json = dict[str, Any]
 _PLAIN_FIELDS = ("query", "already_seen", "encoded_query", "call")
 
 
@@ -43,8 +68,8 @@ class Search:
     def openable(self) -> list[Hit]:
         return [*self.hits, *self.leads, *self.copies]
 
-    def record(self, with_text: bool = False, with_metadata: bool = False) -> Record:
-        def listed(hits: Sequence[Hit], with_text: bool = with_text) -> list[Record]:
+    def record(self, with_text: bool = False, with_metadata: bool = False) -> Json:
+        def listed(hits: Sequence[Hit], with_text: bool = with_text) -> list[Json]:
             return [
                 {"id": hit.id, "title": hit.title, "score": round(hit.score, 5)}
                 | ({"text": hit.text} if with_text else {})
@@ -63,7 +88,7 @@ class Search:
         }
         return record | {name: value for name, value in further.items() if value}
 
-    def details(self) -> Record:
+    def details(self) -> Json:
         """What only a log needs: to explain the hits, to find citations and to fit the ranker."""
         places = {h.id: h.metadata.get("url") or h.metadata.get("source") for h in self.hits}
         return {
@@ -80,8 +105,8 @@ class Search:
         }
         signals, sources = dict(record.get("signals", {})), dict(record.get("sources", {}))
 
-        def hit(fields: Record, digest: str = "") -> Hit:
-            known: Record = {"text": "", "text_digest": digest, "part": parts.get(fields["id"])}
+        def hit(fields: Json, digest: str = "") -> Hit:
+            known: Json = {"text": "", "text_digest": digest, "part": parts.get(fields["id"])}
             known["signals"] = signals.get(fields["id"], {})
             known["metadata"] = {"source": sources[fields["id"]]} if fields["id"] in sources else {}
             return Hit(**known | fields)
@@ -132,7 +157,7 @@ class Turn:
         self.searches = [s.narrowed(ids) if s.call == call else s for s in self.searches]
 
 
-def visit_record(visit: Passage) -> Record:
+def visit_record(visit: Passage) -> Json:
     return {"id": visit.id, "title": visit.title, "text": visit.text, "digest": visit.text_digest}
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iter_plugins.core.passages import Passage
-from iter_plugins.history.records import Record, Search, Turn, visit_from, visit_record
+from iter_plugins.history.records import Json, Search, Turn, visit_from, visit_record
 
 RunCache = dict[Any, Any]
 """Work that later searches of one run can reuse. It is dropped with the run, and never stored."""
@@ -40,7 +40,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.cache: RunCache = {}
-        self.on_event: Callable[[Record], None] | None = None
+        self.on_event: Callable[[Json], None] | None = None
         self.records_text = False
         """Whether events hold the hits' text, as they must where no lookup gives it back."""
         self.keeps_details = False
@@ -110,7 +110,7 @@ class Run:
             self.answer = answer
             self._emit({"event": "answer", "text": answer})
 
-    def events(self) -> Iterator[Record]:
+    def events(self) -> Iterator[Json]:
         """The whole run as events."""
         whole = self.records_text
         for turn in self.turns:
@@ -153,14 +153,14 @@ class Run:
                     self._emit(self._turn_event(step))
         return turn
 
-    def _turn_event(self, turn: Turn) -> Record:
+    def _turn_event(self, turn: Turn) -> Json:
         fields = {"question": self.question, "after": turn.after, "reasoning": turn.reasoning}
         return _event("turn", turn, fields | ({"simulated": True} if self.simulated else {}))
 
-    def _emit(self, event: Record) -> None:
+    def _emit(self, event: Json) -> None:
         if self.on_event:
             self.on_event(event)
 
 
-def _event(name: str, turn: Turn, fields: Mapping[str, Any]) -> Record:
+def _event(name: str, turn: Turn, fields: Mapping[str, Any]) -> Json:
     return {"event": name, "turn": turn.id, **fields}

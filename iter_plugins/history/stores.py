@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from iter_plugins.core.errors import StorageError, needs_extra
 
 
-class RunStore(Protocol):
+class SavedRuns(Protocol):
     """Texts by key. Each lives for a time after its last change."""
 
     def get(self, key: str) -> str | None: ...
@@ -23,7 +23,7 @@ class RunStore(Protocol):
     def count(self, owner: str) -> int: ...
 
 
-def open_run_store(place: str | Path, seconds: float) -> RunStore:
+def open_saved_runs(place: str | Path, seconds: float) -> SavedRuns:
     scheme, is_url, rest = str(place).partition("://")
     if is_url:
         return RedisRuns(f"{scheme.replace('valkey', 'redis')}://{rest}", seconds)

@@ -1,4 +1,4 @@
-"""Vector search in FAISS, kept in step with the store.
+"""Vector search in FAISS, kept in step with the database.
 
 FAISS only proposes candidates. Their scores come from the stored vectors, which also drops
 removed rows, and filters are applied here because FAISS on a GPU ignores selectors.
@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import faiss
 import numpy as np
 
-from iter_plugins.core.vectors import Vectors
-from iter_plugins.index import structures
-from iter_plugins.index.checksum import checksum
-from iter_plugins.index.rows import Rows, among, best_rows, count_new
-from iter_plugins.index.store import Store
+from iter_plugins.encoders.base import Vectors
+from iter_plugins.index.database import Database
+from iter_plugins.index.rows import among, best_rows, count_new
+from iter_plugins.index.schema import Rows
+from iter_plugins.system.files import checksum
+from iter_plugins.system.processes import in_forked_child
 
 # A larger corpus has more passages that the codes cannot tell apart.
 _FEWEST_RESCORED, _MOST_RESCORED = 50, 110
@@ -56,24 +57,26 @@ class DenseIndex:
         self._faiss: Any = None
         self._build: Build | None = None
 
-    def update(self, store: Store) -> bool:
-        """Catch up with the store. True if everything had to be built anew."""
-        if not self._suits(self._build, store):
-            self._load(store)
+    def update(self, database: Database) -> bool:
+        """Catch up with the database. True if everything had to be built anew."""
+        if not self._suits(self._build, database):
+            self._load(database)
         if is_new := self._build is None:
-            self._start(store)
+            self._start(database)
         assert self._build is not None
-        for rows, vectors in store.vectors_after(self._build.last_row):
+        for rows, vectors in database.vectors_after(self._build.last_row):
             self._faiss.add_with_ids(self._padded(vectors), rows)
-        self._build = self._build._replace(size=self._faiss.ntotal, last_row=store.version().rows)
+        self._build = self._build._replace(
+            size=self._faiss.ntotal, last_row=database.version().rows
+        )
         return is_new
 
-    def save_is_due(self, store: Store) -> bool:
+    def save_is_due(self, database: Database) -> bool:
         """Readers catch up with a tenth of new rows by themselves."""
-        if structures.has_gpu() and self._structure(store.count()) == "exact":
+        if has_gpu() and self._structure(database.count()) == "exact":
             return False  # it lives on the GPU alone, and is never saved
-        saved = self._saved(store)
-        return saved is None or store.version().rows - saved.last_row > saved.size / 10
+        saved = self._saved(database)
+        return saved is None or database.version().rows - saved.last_row > saved.size / 10
 
     def save(self) -> None:
         if self._build is None or self._is_on_gpu():
@@ -87,11 +90,16 @@ class DenseIndex:
             old.unlink()
 
     def search(
-        self, store: Store, vector: Vectors, limit: int, allowed: Rows | None, skipped: Set[int]
+        self,
+        database: Database,
+        vector: Vectors,
+        limit: int,
+        allowed: Rows | None,
+        skipped: Set[int],
     ) -> list[int]:
         """The rows of the best passages, best first, as `best_rows` picks them."""
         assert self._build is not None
-        size, count = self._faiss.ntotal, store.count()
+        size, count = self._faiss.ntotal, database.count()
         usable = count if allowed is None else len(allowed)
         rescored = min(max(math.isqrt(count) // 2, _FEWEST_RESCORED), _MOST_RESCORED)
         pool = limit if self._build.structure == "exact" else max(rescored, 2 * limit)
@@ -100,23 +108,25 @@ class DenseIndex:
         depth = pool + len(skipped)
         while usable > (0 if allowed is None else _FEW_ROWS) and depth * widening <= widest:
             width = math.ceil(depth * widening)
-            rows = structures.nearest(self._faiss, self._padded(vector[None]), width, widening)
+            rows = nearest(self._faiss, self._padded(vector[None]), width, widening)
             rows = rows[rows >= 0] if allowed is None else rows[among(rows, allowed)]
             # Some of the rows may have been removed since the build.
             spare = 1 if size == count else 4
-            rows, vectors = store.vectors(best_rows(rows.tolist(), spare * pool, skipped))
+            rows, vectors = database.vectors(best_rows(rows.tolist(), spare * pool, skipped))
             ranked = rows[(vectors @ -vector).argsort(kind="stable")].tolist() if len(rows) else []
             if count_new(ranked, skipped) >= min(usable - len(skipped), max(limit, pool // 2)):
                 return best_rows(ranked, limit, skipped)
             widening *= 4
-        rows = store.all_rows() if allowed is None else allowed
-        return best_rows(_scan(store, vector, limit + len(skipped), rows).tolist(), limit, skipped)
+        rows = database.all_rows() if allowed is None else allowed
+        return best_rows(
+            _scan(database, vector, limit + len(skipped), rows).tolist(), limit, skipped
+        )
 
-    def _suits(self, build: Build | None, store: Store) -> bool:
+    def _suits(self, build: Build | None, database: Database) -> bool:
         """False once the corpus has outgrown the build, or a quarter of it has been removed."""
         if build is None or build.index_id != self._settings["id"]:
             return False
-        count, new_rows = store.count(), store.version().rows - build.last_row
+        count, new_rows = database.count(), database.version().rows - build.last_row
         return (
             new_rows >= 0
             and build.structure == self._structure(count)
@@ -124,17 +134,17 @@ class DenseIndex:
             and build.size + new_rows - count <= count / 3
         )
 
-    def _saved(self, store: Store) -> Build | None:
+    def _saved(self, database: Database) -> Build | None:
         for path in self._folder.glob("*.faiss"):
             with suppress(ValueError, TypeError):
-                if self._suits(build := Build.of_file(path), store):
+                if self._suits(build := Build.of_file(path), database):
                     return build
         return None
 
-    def _load(self, store: Store) -> None:
+    def _load(self, database: Database) -> None:
         self._faiss = self._build = None
-        build = self._saved(store)
-        if build is None or (build.structure == "exact" and structures.has_gpu()):
+        build = self._saved(database)
+        if build is None or (build.structure == "exact" and has_gpu()):
             return
         path = self._folder / build.file_name
         with suppress(OSError, RuntimeError), path.open("rb") as file:
@@ -144,31 +154,110 @@ class DenseIndex:
                     build,
                 )
 
-    def _start(self, store: Store) -> None:
-        count = store.count()
+    def _start(self, database: Database) -> None:
+        count = database.count()
         structure = self._structure(count)
         sample = np.empty((0, self._dimension), np.float32)
-        if size := min(count, structures.sample_size(structure, count)):
-            rows = np.random.default_rng(0).choice(store.all_rows(), size, replace=False)
-            sample = store.vectors(rows.tolist())[1]
-        self._faiss = structures.trained(structure, count, self._dimension, self._padded(sample))
+        if size := min(count, sample_size(structure, count)):
+            rows = np.random.default_rng(0).choice(database.all_rows(), size, replace=False)
+            sample = database.vectors(rows.tolist())[1]
+        self._faiss = trained(structure, count, self._dimension, self._padded(sample))
         self._build = Build(self._settings["id"], structure, count, 0, 0)
 
     def _structure(self, count: int) -> str:
-        return structures.structure_for(count, self._dimension, self._settings["structure"])
+        return structure_for(count, self._dimension, self._settings["structure"])
 
     def _is_on_gpu(self) -> bool:
-        return self._build is not None and self._build.structure == "exact" and structures.has_gpu()
+        return self._build is not None and self._build.structure == "exact" and has_gpu()
 
     def _padded(self, vectors: Vectors) -> Vectors:
-        missing = structures.padded_dimension(self._dimension) - self._dimension
+        missing = padded_dimension(self._dimension) - self._dimension
         return np.pad(vectors, [(0, 0), (0, missing)]) if missing else vectors
 
 
-def _scan(store: Store, vector: Vectors, limit: int, rows: Rows) -> Rows:
+def _scan(database: Database, vector: Vectors, limit: int, rows: Rows) -> Rows:
     """Exact search over the given rows, a batch at a time."""
     if not len(rows):
         return rows
     batches = np.array_split(rows, math.ceil(len(rows) / 8192))
-    scores = np.concatenate([store.vectors(batch.tolist())[1] @ vector for batch in batches])
+    scores = np.concatenate([database.vectors(batch.tolist())[1] @ vector for batch in batches])
     return rows[np.argsort(-scores, kind="stable")[:limit]]
+
+
+# Past this, a scan of float32 vectors also pushes the encoder out of the CPU's cache.
+_COMPRESSED_FROM = 10_000
+_IVF_FROM = 300_000
+_GPU_FLOATS = 2_000_000_000
+_FEWEST_TO_TRAIN_ON = 256
+# The scan adds up its 4-bit codes in 16 bits, so more of them could overflow.
+_MOST_CODES = 512
+_SCANNED = 120_000
+
+# A forked child would wait for ever for the OpenMP threads of its parent.
+in_forked_child(faiss, lambda _: faiss.omp_set_num_threads(1))
+
+
+def has_gpu() -> bool:
+    # On Apple silicon, a build without the GPU classes can report one.
+    return hasattr(faiss, "GpuMultipleClonerOptions") and bool(faiss.get_num_gpus())
+
+
+def structure_for(count: int, dimension: int, wanted: str) -> str:
+    if count < _FEWEST_TO_TRAIN_ON:
+        return "exact"
+    if wanted != "auto":
+        return wanted
+    if count < _COMPRESSED_FROM or (has_gpu() and count * dimension <= _GPU_FLOATS):
+        return "exact"
+    return "compressed" if count < _IVF_FROM else "ivf"
+
+
+def padded_dimension(dimension: int) -> int:
+    width = _code_width(dimension)
+    return math.ceil(dimension / width) * width
+
+
+def sample_size(structure: str, count: int) -> int:
+    return {"exact": 0, "compressed": 4_096, "ivf": max(4_096, 40 * _lists(count))}[structure]
+
+
+def trained(structure: str, count: int, dimension: int, sample: Vectors) -> Any:
+    """An empty FAISS index that takes rows as ids. `sample` is padded already."""
+    codes = f"PQ{math.ceil(dimension / _code_width(dimension))}x4fs"
+    recipe = {"exact": "Flat", "compressed": codes, "ivf": f"IVF{_lists(count)},{codes}"}[structure]
+    index = faiss.index_factory(padded_dimension(dimension), recipe, faiss.METRIC_INNER_PRODUCT)
+    if structure != "exact":
+        index.train(sample)
+    elif has_gpu():
+        options = faiss.GpuMultipleClonerOptions()
+        options.useFloat16 = True
+        index = faiss.index_cpu_to_all_gpus(index, options, ngpu=1)
+    return faiss.IndexIDMap(index)
+
+
+def nearest(index: Any, query: Vectors, count: int, widening: float) -> Any:
+    """On one thread: OpenMP's others would go on spinning, and slow the next query's encoding."""
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        return index.search(query, count, params=_search_options(index, widening))[1][0]
+    finally:
+        faiss.omp_set_num_threads(threads)
+
+
+def _search_options(index: Any, widening: float) -> Any:
+    """For IVF, enough lists to scan about as many codes as a small index would."""
+    ivf = faiss.try_extract_index_ivf(index)
+    if ivf is None:
+        return None
+    share = max(_SCANNED / max(index.ntotal, 1), 1 / 32) * widening
+    return faiss.SearchParametersIVF(nprobe=min(ivf.nlist, math.ceil(ivf.nlist * share)))
+
+
+def _code_width(dimension: int) -> int:
+    """Dimensions to a code. Long vectors keep their recall with coarser codes, and scan faster."""
+    return max(2 if dimension < 1024 else 4, math.ceil(dimension / _MOST_CODES))
+
+
+def _lists(count: int) -> int:
+    return max(1, min(math.isqrt(count), count // 40))

@@ -4,24 +4,63 @@ from __future__ import annotations
 
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from iter_plugins.core.errors import StorageError
-from iter_plugins.core.processes import in_forked_child, scratch_folder
-from iter_plugins.core.term_sequences import TermStatistics
-from iter_plugins.core.vectors import Vectors
-from iter_plugins.index.connections import Connections
+from iter_plugins.encoders.base import Vectors
+from iter_plugins.index.database import Connections, Database, Version
 from iter_plugins.index.dense import DenseIndex
 from iter_plugins.index.lexical import LexicalIndex
-from iter_plugins.index.locks import WRITE_LOCK, updating
-from iter_plugins.index.name_table import NameTable
-from iter_plugins.index.store import Store, Version
+from iter_plugins.index.rows import among
+from iter_plugins.index.schema import Rows
+from iter_plugins.index.writer import WRITE_LOCK, updating
+from iter_plugins.system.processes import in_forked_child, scratch_folder
+from iter_plugins.text.mentions import MOST_BEARERS, NAME_SLOTS, Names, TermStatistics
+
+
+@dataclass(frozen=True)
+class NameTable:
+    names: Names = field(default_factory=lambda: np.empty(0, np.uint32))
+    """In ascending order."""
+    rows: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    version: Version = field(default_factory=Version)
+
+    def updated(self, database: Database) -> NameTable:
+        if database.version() <= self.version:
+            return self
+        is_kept = ~np.isin(self.rows, database.removed_after(self.version.removals))
+        added = database.names_after(self.version.rows)
+        new_names = np.frombuffer(b"".join(names for _, names in added), "<u4")
+        new_rows = np.repeat(np.array([row for row, _ in added], np.int64), NAME_SLOTS)
+        names = np.concatenate([self.names[is_kept], new_names[new_names > 0]])
+        rows = np.concatenate([self.rows[is_kept], new_rows[new_names > 0]])
+        order = np.argsort(names, kind="stable")
+        return NameTable(names[order], rows[order], database.version())
+
+    def known(self, names: Names) -> Names:
+        return names[among(names, self.names)]
+
+    def bearers(self, names: Iterable[int]) -> list[int]:
+        return [end - start for start, end in self._spans(names)]
+
+    def rows_named(self, names: Iterable[int]) -> list[int]:
+        """In the order of the names, without those that many passages share."""
+        spans = (range(*span) for span in self._spans(names) if span[1] - span[0] <= MOST_BEARERS)
+        return list(dict.fromkeys(self.rows[list(chain.from_iterable(spans))].tolist()))
+
+    def _spans(self, names: Iterable[int]) -> Iterator[tuple[int, int]]:
+        wanted = np.fromiter(names, np.uint32)
+        starts, ends = self.names.searchsorted(wanted), self.names.searchsorted(wanted, "right")
+        return zip(starts.tolist(), ends.tolist(), strict=True)
 
 
 class Derived:
@@ -62,21 +101,21 @@ class Derived:
     def refresh_terms(self, version: Version) -> None:
         if self._statistics_of is not None and self._statistics_of >= version:
             return
-        with self._terms_lock, self._connections.snapshot() as store:
+        with self._terms_lock, self._connections.snapshot() as database:
             if self._lexical_folder == self._folder and self._connections.is_read_only:
                 self._move_lexical()
             self.lexical.load()
-            if self.lexical.version != store.version():
+            if self.lexical.version != database.version():
                 try:
                     self._update_lexical()
                 except (StorageError, OSError):
                     self._move_lexical()
                     self._update_lexical()
             if self._statistics_of != self.lexical.version:
-                self.names = names = self.names.updated(store)
+                self.names = names = self.names.updated(database)
                 rarity = lru_cache(maxsize=2**16)(self.lexical.rarity)
                 self.statistics = TermStatistics(
-                    len(self.lexical), store.mean_length(), rarity, names.bearers, names.known
+                    len(self.lexical), database.mean_length(), rarity, names.bearers, names.known
                 )
                 self._statistics_of = self.lexical.version
 
@@ -85,10 +124,10 @@ class Derived:
         with (
             suppress(Timeout),
             FileLock(self._lexical_folder / WRITE_LOCK, timeout=0),
-            self._connections.snapshot() as store,
+            self._connections.snapshot() as database,
             updating(self._lexical_folder),
         ):
-            self.lexical.update(store)
+            self.lexical.update(database)
 
     def _move_lexical(self) -> None:
         """Tantivy needs a folder that it can write to, even to search."""
@@ -100,14 +139,14 @@ class Derived:
         self.lexical = LexicalIndex(folder / "lexical", self._settings["id"])
 
     def _refresh_dense(self) -> None:
-        with self._connections.snapshot() as store:
-            if store.version() != self._dense_of:
-                self._catch_up(store)
+        with self._connections.snapshot() as database:
+            if database.version() != self._dense_of:
+                self._catch_up(database)
 
-    def _catch_up(self, store: Store) -> None:
+    def _catch_up(self, database: Database) -> None:
         self._dense_of = None  # a fork or a failure from here on must not keep half an update
         try:
-            is_new = self.dense.update(store)
+            is_new = self.dense.update(database)
         except BaseException:
             self.dense = DenseIndex(self._folder, self._settings)
             raise
@@ -115,7 +154,7 @@ class Derived:
             # Only spares the next reader the work, so a busy or full folder is no error.
             with suppress(OSError, RuntimeError), FileLock(self._folder / WRITE_LOCK, timeout=0):
                 self.dense.save()
-        self.mean, self._dense_of = store.mean_vector(), store.version()
+        self.mean, self._dense_of = database.mean_vector(), database.version()
 
     def _new_locks(self) -> None:
         self._changed, self._terms_lock = threading.Condition(), threading.Lock()

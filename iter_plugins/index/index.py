@@ -15,27 +15,28 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice, check_count
-from iter_plugins.core.lines import located
-from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import Passage, as_id, as_passage
-from iter_plugins.core.processes import remove_with
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import EstimatedTokens
-from iter_plugins.core.vectors import unit
-from iter_plugins.core.words import Language, analyzer_for
-from iter_plugins.encoders.base import Encoder
+from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
-from iter_plugins.encoders.server import EmbeddingServer
+from iter_plugins.encoders.profiles import Profile
+from iter_plugins.index.database import Database
 from iter_plugins.index.reader import Reader
 from iter_plugins.index.schema import Entry
-from iter_plugins.index.store import Store
-from iter_plugins.index.writer import Changes, Writer, writing
+from iter_plugins.index.writer import Changes, Writer, batches, writing
 from iter_plugins.ingest.files import Fields, FileReader
-from iter_plugins.ingest.records import Record, VectorsOrFile, checked_vectors, metadata_json
+from iter_plugins.ingest.records import (
+    Record,
+    StagedRecords,
+    VectorsOrFile,
+    checked_vectors,
+    metadata_json,
+)
 from iter_plugins.ingest.splitting import Splitter, UsersSplitter, joined
-from iter_plugins.ingest.staging import StagedRecords
+from iter_plugins.system.files import DATABASE, located
+from iter_plugins.system.processes import remove_with
+from iter_plugins.text.tokens import EstimatedTokens
+from iter_plugins.text.words import Language, analyzer_for
 
 BATCH_SIZE = 512
 _Path = str | os.PathLike[str]
@@ -129,7 +130,7 @@ class Index:
         }
         if isinstance(model, EmbeddingServer):
             settings["server"] = model.without_key()
-        Store.create(folder / DATABASE, settings, dimension)
+        Database.create(folder / DATABASE, settings, dimension)
         index = cls(folder, device=device, runtime=runtime, threads=threads)
         index.encoder = encoder
         if path is None:
@@ -269,9 +270,9 @@ class Index:
 
     def get(self, id: str) -> Passage | None:
         """The passage, or the whole of a document that was split."""
-        with self.reader.snapshot() as store:
-            passage = store.passage(as_id(id))
-            pieces = [] if passage else store.pieces(as_id(id))
+        with self.reader.snapshot() as database:
+            passage = database.passage(as_id(id))
+            pieces = [] if passage else database.pieces(as_id(id))
         return joined(pieces) if pieces else passage
 
     def delete(self, ids: Iterable[str]) -> int:
@@ -293,8 +294,8 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
-        with self.reader.snapshot() as store:
-            return store.count()
+        with self.reader.snapshot() as database:
+            return database.count()
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, model={self.model!r})"
@@ -306,9 +307,9 @@ class Index:
         if self._model_folder is None:
             return load_encoder(self._server or self.model, self.revision, *settings)
         encoder = load_encoder(Path(self._model_folder).expanduser().absolute(), None, *settings)
-        with self.reader.snapshot() as store:
-            sample = list(islice(store.passages_after(0), 1))
-            _, stored = store.vectors([row for row, _ in sample])
+        with self.reader.snapshot() as database:
+            sample = list(islice(database.passages_after(0), 1))
+            _, stored = database.vectors([row for row, _ in sample])
         if encoder.dimension != self.reader.settings["dimension"] or any(
             encoder.encode_passages([passage.indexed_text])[0] @ stored[0] < 0.99
             for _, passage in sample
@@ -381,13 +382,13 @@ class Index:
 
     def query_models(self) -> list[Path]:
         """Those that `learn` has adopted, oldest first."""
-        with self.reader.snapshot() as store:
-            return [self.path / name for name in store.settings().get("query_models", [])]
+        with self.reader.snapshot() as database:
+            return [self.path / name for name in database.settings().get("query_models", [])]
 
     def set_query_models(self, folders: Sequence[Path]) -> None:
         names = [folder.relative_to(self.path).as_posix() for folder in folders]
-        with self._writing() as writer, writer.store.transaction(write=True):
-            writer.store.save_settings(writer.store.settings() | {"query_models": names})
+        with self._writing() as writer, writer.database.transaction(write=True):
+            writer.database.save_settings(writer.database.settings() | {"query_models": names})
 
 
 def _records(

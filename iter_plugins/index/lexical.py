@@ -1,4 +1,4 @@
-"""Finding passages by their terms in Tantivy, which is kept in step with the store."""
+"""Finding passages by their terms in Tantivy, which is kept in step with the database."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import numpy as np
 import tantivy
 from tantivy import Occur, Query
 
-from iter_plugins.core.term_sequences import HEADER, TITLE_WEIGHT
-from iter_plugins.core.words import Term
-from iter_plugins.index.checksum import checksum
-from iter_plugins.index.store import Store, Version
+from iter_plugins.index.database import Database, Version
+from iter_plugins.system.files import checksum
+from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT
+from iter_plugins.text.words import Term
 
 _FORMAT = 2
 _SCHEMA = (
@@ -69,21 +69,21 @@ class LexicalIndex:
         except (OSError, ValueError, KeyError, TypeError):
             return
 
-    def update(self, store: Store) -> None:
+    def update(self, database: Database) -> None:
         self.load()
-        version = store.version()
+        version = database.version()
         if self.version == version:
             return
         if self.version is not None and self.version <= version:
             # A killed writer's leftovers can make Tantivy refuse. The rebuild below mends that.
             with suppress(OSError, ValueError):
-                self._write(store, self.version)
-        if self._searcher is None or self.version != version or len(self) != store.count():
+                self._write(database, self.version)
+        if self._searcher is None or self.version != version or len(self) != database.count():
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder.mkdir()
             self._verified = {}
             tantivy.Index(_SCHEMA, str(self._folder))
-            self._write(store, Version(0, version.removals))
+            self._write(database, Version(0, version.removals))
 
     def __len__(self) -> int:
         return self._searcher.num_docs if self._searcher else 0
@@ -111,11 +111,11 @@ class LexicalIndex:
         index.config_reader("manual")
         return index
 
-    def _write(self, store: Store, since: Version) -> None:
+    def _write(self, database: Database, since: Version) -> None:
         index = self._open()
-        self._change(index.writer(64_000_000, num_threads=1), store, since)
+        self._change(index.writer(64_000_000, num_threads=1), database, since)
         index.reload()
-        self._searcher, self.version = index.searcher(), store.version()
+        self._searcher, self.version = index.searcher(), database.version()
         manifest = {
             "index": self._index_id,
             "version": self.version,
@@ -126,13 +126,13 @@ class LexicalIndex:
         unfinished.replace(self._manifest)
 
     @staticmethod
-    def _change(writer: tantivy.IndexWriter, store: Store, since: Version) -> None:
-        for row in store.removed_after(since.removals).tolist():
+    def _change(writer: tantivy.IndexWriter, database: Database, since: Version) -> None:
+        for row in database.removed_after(since.removals).tolist():
             writer.delete_documents_by_term("row", row)
         # A crash may have come between Tantivy's commit and the manifest's.
         newer = Query.range_query(_SCHEMA, "row", tantivy.FieldType.Integer, since.rows + 1)
         writer.delete_documents_by_query(newer)
-        for row, sequence in store.terms_after(since.rows):
+        for row, sequence in database.terms_after(since.rows):
             numbers = np.frombuffer(sequence, "<u4").tolist()
             terms = list(map(str, numbers[HEADER:]))
             title = " ".join(terms[: sum(numbers[:2])])

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.names import DATABASE
+from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.encoders.loading import Model
-from iter_plugins.encoders.server import EmbeddingServer
 from iter_plugins.index.index import Index
+from iter_plugins.system.files import DATABASE
 
 
 @contextmanager

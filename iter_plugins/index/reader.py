@@ -1,4 +1,4 @@
-"""Searching an index folder: dense and lexical candidates from one state of the store."""
+"""Searching an index folder: dense and lexical candidates from one state of the database."""
 
 from __future__ import annotations
 
@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from iter_plugins.core.filters import Filter
-from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import Passage, PassageKey
-from iter_plugins.core.term_sequences import TermStatistics
-from iter_plugins.core.vectors import Vectors
-from iter_plugins.core.words import Term
+from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.run import RunCache
-from iter_plugins.index.connections import Connections
-from iter_plugins.index.filtering import rows_matching
-from iter_plugins.index.rows import Rows, among, best_rows, count_new
-from iter_plugins.index.store import Store, Version
+from iter_plugins.index.database import Connections, Database, Version
+from iter_plugins.index.rows import among, best_rows, count_new, rows_matching
+from iter_plugins.index.schema import Rows
+from iter_plugins.system.files import DATABASE
+from iter_plugins.text.mentions import TermStatistics
+from iter_plugins.text.words import Term
 
 if TYPE_CHECKING:
     from tantivy import Query
@@ -46,9 +45,9 @@ class Reader:
         self._folder, self._connections = folder, Connections(folder / DATABASE)
         self.snapshot = self._connections.snapshot
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
-        with self.snapshot() as store:
-            self.settings: dict[str, Any] = store.settings()
-            self.analyzer = store.analyzer()
+        with self.snapshot() as database:
+            self.settings: dict[str, Any] = database.settings()
+            self.analyzer = database.analyzer()
 
     @property
     def statistics(self) -> TermStatistics | None:
@@ -60,8 +59,8 @@ class Reader:
         vars(self).pop("_derived", None)
 
     def pieces(self, document: str) -> list[Passage]:
-        with self.snapshot() as store:
-            return store.pieces(document)
+        with self.snapshot() as database:
+            return database.pieces(document)
 
     def search(
         self,
@@ -78,16 +77,16 @@ class Reader:
         Either kind has `limit` that are not withheld. Withheld ones are read only if they are
         among the best `limit` of all, so the work does not grow with a run.
         """
-        with self.snapshot() as store:
-            version = store.version()
-            allowed = self._allowed(store, rule, version)
-            skipped = _rows_of(store, version, withheld, {} if cache is None else cache)
+        with self.snapshot() as database:
+            version = database.version()
+            allowed = self._allowed(database, rule, version)
+            skipped = _rows_of(database, version, withheld, {} if cache is None else cache)
             by_terms: dict[int, float] = {}
             if terms:
                 self._derived.refresh_terms(version)
                 by_terms = self._by_terms(terms, limit, allowed, skipped)
             if vectors is None:
-                found, _ = store.candidates(list(by_terms))
+                found, _ = database.candidates(list(by_terms))
                 return [
                     Match(found[row][0], {"bm25": bm25}, found[row][1], row)
                     for row, bm25 in by_terms.items()
@@ -95,8 +94,8 @@ class Reader:
                 ]
             probes = np.atleast_2d(vectors)
             with self._derived.vectors(version) as dense:
-                rows = dense.search(store, probes[0], limit, allowed, skipped)
-            matches = self._matches(store, list(dict.fromkeys([*rows, *by_terms])), probes)
+                rows = dense.search(database, probes[0], limit, allowed, skipped)
+            matches = self._matches(database, list(dict.fromkeys([*rows, *by_terms])), probes)
         for match in matches:
             match.scores["found_by_terms"] = by_terms.get(match.row, 0.0)
         return matches
@@ -114,41 +113,41 @@ class Reader:
         """The first passages that go by the names, apart from withheld ones and known rows."""
         if not (rows := [row for row in self._derived.names.rows_named(names) if row not in known]):
             return []
-        with self.snapshot() as store:
-            version = store.version()
-            if (allowed := self._allowed(store, rule, version)) is not None:
+        with self.snapshot() as database:
+            version = database.version()
+            if (allowed := self._allowed(database, rule, version)) is not None:
                 rows = list(compress(rows, among(np.array(rows), allowed)))
-            skipped = _rows_of(store, version, withheld, cache)
+            skipped = _rows_of(database, version, withheld, cache)
             return self._matches(
-                store, [row for row in rows if row not in skipped][:limit], vectors
+                database, [row for row in rows if row not in skipped][:limit], vectors
             )
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> set[Term]:
         """Those that no passage within the filter holds."""
         from iter_plugins.index.lexical import lexical_query
 
-        with self.snapshot() as store:
-            self._derived.refresh_terms(version := store.version())
-            allowed = self._allowed(store, rule, version)
+        with self.snapshot() as database:
+            self._derived.refresh_terms(version := database.version())
+            allowed = self._allowed(database, rule, version)
         return {t for t in terms if not self._best_lexical(lexical_query({t: 0.5}), 1, allowed)}
 
-    def _allowed(self, store: Store, rule: Filter | None, version: Version) -> Rows | None:
+    def _allowed(self, database: Database, rule: Filter | None, version: Version) -> Rows | None:
         if rule is None:
             return None
         if (rows := self._allowed_rows.get((rule, version))) is None:
-            rows = rows_matching(store, rule)
+            rows = rows_matching(database, rule)
             kept = [item for item in list(self._allowed_rows.items()) if item[0][1] == version]
             self._allowed_rows = dict([*kept[-_FILTERS_KEPT:], ((rule, version), rows)])
         return rows
 
-    def _matches(self, store: Store, rows: Sequence[int], probes: Vectors) -> list[Match]:
+    def _matches(self, database: Database, rows: Sequence[int], probes: Vectors) -> list[Match]:
         """With their dense scores, in the order of the rows."""
-        found, vectors = store.candidates(rows)
+        found, vectors = database.candidates(rows)
         if not found:
             return []
         means = (probes @ self._derived.mean).tolist()
         # In a corpus of a few passages the mean is the passage itself.
-        shrinking = min(1, store.count() / 20)
+        shrinking = min(1, database.count() / 20)
         centres = [mean * shrinking for mean in means[1:]]
         columns = (probes @ vectors.T).tolist()
         named = {"dense": columns[0], "dense_mean": [means[0]] * len(found)}
@@ -195,11 +194,13 @@ class Reader:
         return Derived(self._folder, self._connections, self.settings)
 
 
-def _rows_of(store: Store, version: Version, keys: Set[PassageKey], cache: RunCache) -> set[int]:
-    """Each is looked up once for each run and state of the store."""
-    known_at, known = cache.get(store.path, (None, {}))
+def _rows_of(
+    database: Database, version: Version, keys: Set[PassageKey], cache: RunCache
+) -> set[int]:
+    """Each is looked up once for each run and state of the database."""
+    known_at, known = cache.get(database.path, (None, {}))
     if known_at != version:
-        cache[store.path] = (version, known := {})
+        cache[database.path] = (version, known := {})
     if missing := keys - known.keys():
-        known |= store.rows_of(missing)
+        known |= database.rows_of(missing)
     return set(map(known.__getitem__, keys)) - {0}

@@ -6,6 +6,9 @@ import json
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from iter_plugins.core.passages import Part, Passage, digest
 from iter_plugins.ingest.records import metadata_json
 
@@ -106,3 +109,6 @@ def stored_passage(
         text_digest=text_digest,
         part=Part(document=document or key, **json.loads(part)) if part else None,
     )
+
+
+Rows = NDArray[np.int64]

@@ -9,19 +9,18 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from iter_plugins.core.errors import InputError, StorageError
-from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import well_formed
-from iter_plugins.core.vectors import Vectors
-from iter_plugins.index.locks import WRITE_LOCK, updating
+from iter_plugins.encoders.base import Vectors
+from iter_plugins.index.database import Database
 from iter_plugins.index.schema import Entry
-from iter_plugins.index.store import Store
 from iter_plugins.ingest.records import Skipped
+from iter_plugins.system.files import DATABASE
 
 _REFRESH_SECONDS = 30
 
@@ -40,15 +39,17 @@ class Changes:
 
 
 class Writer:
-    def __init__(self, store: Store, encode: Callable[[Sequence[str]], Vectors]) -> None:
+    def __init__(self, database: Database, encode: Callable[[Sequence[str]], Vectors]) -> None:
         from iter_plugins.index.lexical import LexicalIndex
 
-        self.store = store
+        self.database = database
         self.changes = Changes()
         self._encode = encode
         self._refreshed = time.monotonic()
-        with store.transaction():
-            self._lexical = LexicalIndex(store.path.parent / "lexical", store.settings()["id"])
+        with database.transaction():
+            self._lexical = LexicalIndex(
+                database.path.parent / "lexical", database.settings()["id"]
+            )
 
     def put(self, records: Sequence[Sequence[Entry]], vectors: Vectors | None = None) -> None:
         """Store records, each a passage or all pieces of a document, in place of their namesakes.
@@ -58,9 +59,9 @@ class Writer:
         last = {record[0].owner: n for n, record in enumerate(records)}
         entries = {entry.id: entry for n in last.values() for entry in records[n]}
         given = {} if vectors is None else {records[n][0].id: vectors[n] for n in last.values()}
-        with self.store.transaction():
-            stored = self.store.entries_of([*last, *entries])
-            known = self.store.vectors_by_digest([entry.digest for entry in entries.values()])
+        with self.database.transaction():
+            stored = self.database.entries_of([*last, *entries])
+            known = self.database.vectors_by_digest([entry.digest for entry in entries.values()])
         _check_owners([e for n in last.values() for e in records[n]], stored.values(), last)
         kept = {
             entry.id
@@ -77,9 +78,9 @@ class Writer:
         }
         if texts:
             known |= zip(texts, self._encode(list(texts.values())), strict=True)
-        with self.store.transaction(write=True):
-            self.store.remove(old)
-            self.store.insert(new, np.array([given.get(e.id, known.get(e.digest)) for e in new]))
+        with self.database.transaction(write=True):
+            self.database.remove(old)
+            self.database.insert(new, np.array([given.get(e.id, known.get(e.digest)) for e in new]))
         replaced = sum(entry.id in entries for entry in old.values())
         self.changes.added += len(new) - replaced
         self.changes.replaced += replaced
@@ -90,9 +91,9 @@ class Writer:
             self._refresh_lexical()
 
     def delete(self, ids: Sequence[str]) -> None:
-        with self.store.transaction(write=True):
-            entries = self.store.entries_of(ids)
-            self.store.remove(entries)
+        with self.database.transaction(write=True):
+            entries = self.database.entries_of(ids)
+            self.database.remove(entries)
         self.changes.removed += len(entries)
 
     def prune(self, roots: Sequence[Path], present: Container[str], spared: Set[str]) -> None:
@@ -104,14 +105,16 @@ class Writer:
             places = [Path(origin), *Path(origin).parents]
             return any(f in places for f in folders) and spared.isdisjoint(map(str, places))
 
-        with self.store.transaction():
-            gone = {i for i, origin in self.store.origins() if is_ours(origin) and i not in present}
+        with self.database.transaction():
+            gone = {
+                i for i, origin in self.database.origins() if is_ours(origin) and i not in present
+            }
         self.delete(sorted(gone))
 
     def is_anothers(self, tags: Mapping[str, Any], name: str, origin: Path) -> bool:
         """Whether an id belongs to another file. One that has moved here is the same file."""
-        with self.store.transaction():
-            entry = self.store.first_entry(name)
+        with self.database.transaction():
+            entry = self.database.first_entry(name)
         if entry is None or entry.origin in (None, well_formed(str(origin))):
             return False
         stored, other = entry.passage.metadata, Path(str(entry.origin))
@@ -123,16 +126,16 @@ class Writer:
         from iter_plugins.index.dense import DenseIndex
 
         self._refresh_lexical()
-        folder = self.store.path.parent
-        with self.store.transaction(), updating(folder):
-            dense = DenseIndex(folder, self.store.settings())
-            if dense.save_is_due(self.store):
-                dense.update(self.store)
+        folder = self.database.path.parent
+        with self.database.transaction(), updating(folder):
+            dense = DenseIndex(folder, self.database.settings())
+            if dense.save_is_due(self.database):
+                dense.update(self.database)
                 dense.save()
 
     def _refresh_lexical(self) -> None:
-        with self.store.transaction(), updating(self.store.path.parent):
-            self._lexical.update(self.store)
+        with self.database.transaction(), updating(self.database.path.parent):
+            self._lexical.update(self.database)
         self._refreshed = time.monotonic()
 
 
@@ -161,7 +164,40 @@ def writing(
         ) from None
     except OSError as error:
         raise StorageError(f"Cannot write to {folder}: {error}. Check its permissions.") from None
-    with held, closing(Store(folder / DATABASE)) as store:
-        writer = Writer(store, encode)
+    with held, closing(Database(folder / DATABASE)) as database:
+        writer = Writer(database, encode)
         yield writer
         writer.finish()
+
+
+WRITE_LOCK = "write.lock"
+
+
+@contextmanager
+def updating(folder: Path) -> Iterator[None]:
+    """Around writes of derived files. Tantivy reports I/O as ValueError, FAISS as RuntimeError."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        raise StorageError(
+            f"Cannot update the search files in {folder}: {error}. Check the free space and the "
+            "folder's permissions. The passages are safe, and the files will be rebuilt from them."
+        ) from error
+
+
+_Item = TypeVar("_Item")
+
+
+def batches(
+    items: Iterable[_Item], size: int, weight: Callable[[_Item], int] = lambda _: 1
+) -> Iterator[list[_Item]]:
+    """A batch ends as soon as its items weigh `size` together."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        total += weight(item)
+        if total >= size:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

@@ -11,8 +11,8 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-from iter_plugins.core.markup import plain
-from iter_plugins.ingest.structure import Mark
+from iter_plugins.ingest.records import Mark
+from iter_plugins.text.markup import plain
 
 _LONGEST_HEADING = 300
 _TERM_LEVEL = 6

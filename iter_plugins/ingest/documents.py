@@ -12,9 +12,9 @@ import yaml
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_DOCUMENT_CHARS
-from iter_plugins.core.lines import open_text
-from iter_plugins.core.markup import plain
-from iter_plugins.ingest.structure import StructuredText
+from iter_plugins.ingest.records import StructuredText
+from iter_plugins.system.files import open_text
+from iter_plugins.text.markup import plain
 
 _FRONT_MATTER = re.compile(
     r"\s*(---|\+\+\+) *\n(.{0,100000}?)\n(?:\1|\.\.\.) *(?:\n+|\Z)", re.DOTALL

@@ -11,13 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import InputError, MissingExtraError, needs_extra
-from iter_plugins.core.lines import json_lines, located
-from iter_plugins.core.names import DATABASE
 from iter_plugins.core.passages import ID_FIELDS, TEXT_FIELDS, Passage, as_passage, well_formed
 from iter_plugins.ingest import tables
-from iter_plugins.ingest.records import Record, Skipped
-from iter_plugins.ingest.staging import StagedRecords
-from iter_plugins.ingest.structure import StructuredText
+from iter_plugins.ingest.records import Record, Skipped, StagedRecords, StructuredText
+from iter_plugins.system.files import DATABASE, json_lines, located
 
 # By name, as most need the `files` extra.
 _DOCUMENTS = {

@@ -12,9 +12,9 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_DOCUMENT_CHARS
-from iter_plugins.core.lines import read_bytes
-from iter_plugins.core.markup import LINK
-from iter_plugins.ingest.structure import Mark, StructuredText
+from iter_plugins.ingest.records import Mark, StructuredText
+from iter_plugins.system.files import read_bytes
+from iter_plugins.text.markup import LINK
 
 _OPTIONS = ConversionOptions(
     compact_tables=True,

@@ -18,9 +18,9 @@ from selectolax.lexbor import LexborHTMLParser
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_UNPACKED_BYTES
-from iter_plugins.core.lines import read_bytes
 from iter_plugins.ingest.html import from_page
-from iter_plugins.ingest.structure import StructuredText, of_pages
+from iter_plugins.ingest.records import StructuredText, of_pages
+from iter_plugins.system.files import read_bytes
 
 _WORD_STYLES = "p[style-name='Title'] => h1:fresh\n" + "\n".join(
     f"p[style-name='toc {level}'] => !" for level in range(1, 10)

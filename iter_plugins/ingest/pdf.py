@@ -15,8 +15,8 @@ from pypdfium2 import raw
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_UNPACKED_BYTES
-from iter_plugins.core.lines import read_bytes
-from iter_plugins.ingest.structure import StructuredText, of_pages
+from iter_plugins.ingest.records import StructuredText, of_pages
+from iter_plugins.system.files import read_bytes
 
 _lock = threading.Lock()  # PDFium is not safe across threads
 _HEADING_SIZE, _HEADING_CHARS = 1.15, 120

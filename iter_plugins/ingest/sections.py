@@ -10,9 +10,9 @@ from itertools import groupby
 
 from semantic_text_splitter import TextSplitter
 
-from iter_plugins.core.markup import SENTENCE_END, plain
-from iter_plugins.core.tokens import Tokens
 from iter_plugins.ingest.blocks import Block
+from iter_plugins.text.markup import SENTENCE_END, plain
+from iter_plugins.text.tokens import Tokens
 
 SECTION_WORDS = 110
 _SHORT = 0.4

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote, urljoin
 
 from iter_plugins.core.errors import InputError, check_count
-from iter_plugins.core.markup import LINK
 from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY, Part, Passage
 from iter_plugins.encoders.base import Encoder
-from iter_plugins.ingest.structure import Mark
+from iter_plugins.ingest.records import Mark
+from iter_plugins.text.markup import LINK
 
 _MOST_LINKS = 50
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import InputError, needs_extra
+from iter_plugins.core.filters import GROUPED_OR_DECIMAL, LOCAL_DATE
 from iter_plugins.core.limits import MAX_JSON_BYTES, MAX_LINE_CHARS
-from iter_plugins.core.lines import bounded_lines, open_text
-from iter_plugins.core.values import GROUPED_OR_DECIMAL, LOCAL_DATE
+from iter_plugins.system.files import bounded_lines, open_text
 
 Records = Iterator[tuple[str, Any]]
 """Each record with its place in the file."""

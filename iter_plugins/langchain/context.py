@@ -18,7 +18,7 @@ from iter_plugins.langchain.handler import was_passed
 from iter_plugins.langchain.locate import callers_of, locate
 from iter_plugins.langchain.run_filters import filters_at, inherit_filters
 from iter_plugins.langchain.tree import TraceNode, tree
-from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.session import Session
 
 _NO_RUN = (

@@ -5,8 +5,8 @@ from __future__ import annotations
 from langchain_core.embeddings import Embeddings
 
 from iter_plugins.encoders.loading import Model, load_encoder
-from iter_plugins.encoders.prepared import prepared_vector
 from iter_plugins.ranking.formats import format_query
+from iter_plugins.sources.wrapped import prepared_vector
 
 
 class IterEmbeddings(Embeddings):

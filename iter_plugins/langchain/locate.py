@@ -13,7 +13,7 @@ from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.transcript import QUESTION_KEY, Call, Transcript
 from iter_plugins.langchain import messages as reading
-from iter_plugins.langchain.graph_state import message_lists
+from iter_plugins.langchain.messages import message_lists
 from iter_plugins.langchain.run_filters import remembered
 from iter_plugins.langchain.tree import ModelCall, TraceNode, tree
 

@@ -1,12 +1,14 @@
-"""Reading LangChain's messages and graph states."""
+"""Reading LangChain's messages, documents and graph states."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
+from langchain_core.documents import Document
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
@@ -14,9 +16,15 @@ from langchain_core.messages import (
     convert_to_messages,
 )
 
-from iter_plugins.core.passages import digest
-from iter_plugins.history.reasoning import reasoning_in, split_thinking
-from iter_plugins.history.transcript import QUESTION_FIELDS, Call, Reply, Transcript
+from iter_plugins.core.passages import EXTRAS_KEY, Hit, Passage, digest
+from iter_plugins.history.transcript import (
+    QUESTION_FIELDS,
+    Call,
+    Reply,
+    Transcript,
+    reasoning_in,
+    split_thinking,
+)
 
 ARTIFACT_KEY = "iter_plugins"
 # By name, as isinstance is slow on pydantic's classes and every search reads every message.
@@ -118,3 +126,46 @@ def _first(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:
 
 def _reasoning(reply: AIMessage) -> str:
     return reasoning_in(reply.content, reply.additional_kwargs, calls_tools=bool(reply.tool_calls))
+
+
+def message_lists(configurable: Mapping[str, Any]) -> list[list[BaseMessage]]:
+    """Every list of messages in the running graph's state, whatever its key."""
+    read: Any = configurable.get("__pregel_read")
+    try:
+        state = read(list(read.args[1]), False) if "checkpoint_ns" in configurable else {}
+    except (AttributeError, IndexError, TypeError):
+        _warn_once()
+        return []
+    return [
+        value
+        for value in state.values()
+        if isinstance(value, list) and value and all(isinstance(m, BaseMessage) for m in value)
+    ]
+
+
+@cache
+def _warn_once() -> None:
+    warnings.warn(
+        "This release of LangGraph does not show us a graph's state, so the first search after a "
+        "resume has no history. Upgrade iter-plugins, or go back to an earlier LangGraph.",
+        stacklevel=2,
+    )
+
+
+def passage_of(document: Document) -> Passage:
+    title = document.metadata.get("title")
+    return Passage(
+        id=document.id or "",
+        title=title if isinstance(title, str) else "",
+        text=document.page_content,
+        metadata=document.metadata,
+    )
+
+
+def document_of(hit: Hit, untouched: bool = False) -> Document:
+    """A wrapped store's own object, which gets our id if it has none."""
+    if isinstance(theirs := hit.original, Document):
+        return theirs if theirs.id or untouched else theirs.model_copy(update={"id": hit.id})
+    ours = {"score": hit.score} | ({"title": hit.title} if hit.title else {})
+    own = {key: value for key, value in hit.metadata.items() if key != EXTRAS_KEY}
+    return Document(hit.text, id=hit.id, metadata=ours | own)

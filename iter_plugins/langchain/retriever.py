@@ -12,12 +12,17 @@ from langchain_core.documents import Document
 from langchain_core.messages import BaseMessage
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableSerializable
-from langchain_core.runnables.utils import AnyConfigurableField
+from langchain_core.runnables.config import ensure_config
+from langchain_core.runnables.configurable import RunnableConfigurableFields
+from langchain_core.runnables.utils import (
+    AnyConfigurableField,
+    ConfigurableField,
+    ConfigurableFieldSingleOption,
+)
 from langchain_core.tools import BaseTool
 from langchain_core.vectorstores import VectorStore
 from pydantic import PrivateAttr
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import checked_query
@@ -25,17 +30,16 @@ from iter_plugins.encoders.loading import Model
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.langchain.configurable import ConfigurableCopies
 from iter_plugins.langchain.context import ambient_context, call_context
-from iter_plugins.langchain.documents import document_of, passage_of
 from iter_plugins.langchain.handler import register
+from iter_plugins.langchain.messages import document_of, passage_of
 from iter_plugins.langchain.stores import RunnableStore, store_for
 from iter_plugins.langchain.tools import make_tools
-from iter_plugins.options import SearchOptions
-from iter_plugins.searcher import Searcher
+from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
-from iter_plugins.sources.store import Store, StoreSource
+from iter_plugins.sources.wrapped import Store, StoreSource
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.toolset import ToolOptions, Toolset
 
 
@@ -214,3 +218,21 @@ class IterRetriever(BaseRetriever):
                 context, [query], self.k if k is None else k, blocking=blocking
             )
         return [document_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
+
+
+class ConfigurableCopies(RunnableConfigurableFields[str, list[Document]]):
+    """LangChain calls the constructor again for each run; this copies, and so keeps the history."""
+
+    def _prepare(
+        self, config: RunnableConfig | None = None
+    ) -> tuple[Runnable[str, list[Document]], RunnableConfig]:
+        full = ensure_config(config)
+        given, changes = full["configurable"], dict[str, Any]()
+        for name, spec in self.fields.items():
+            if isinstance(spec, ConfigurableField):
+                changes |= {name: given[spec.id]} if spec.id in given else {}
+            elif isinstance(spec, ConfigurableFieldSingleOption):
+                changes[name] = spec.options[given.get(spec.id) or spec.default]
+            else:
+                changes[name] = [spec.options[one] for one in given.get(spec.id, spec.default)]
+        return self.default.model_copy(update=changes), full

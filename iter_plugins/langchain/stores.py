@@ -20,7 +20,7 @@ from iter_plugins.langchain.embeddings import IterEmbeddings
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.functions import SIZE_NAMES, FunctionStore, is_search_engine, results_in
 from iter_plugins.sources.identity import Found
-from iter_plugins.sources.store import Store, Traits, call_settings
+from iter_plugins.sources.wrapped import Store, Traits, call_settings
 
 # Their `filter` reads {"field": "value"} as ours does.
 _SAME_FILTERS = {"Chroma", "FAISS", "PGVector", "PineconeVectorStore"}

@@ -15,14 +15,13 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import BaseModel
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.filters import all_of, spec_of
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.langchain.context import call_context
-from iter_plugins.langchain.documents import document_of
-from iter_plugins.langchain.messages import ARTIFACT_KEY
-from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.langchain.messages import ARTIFACT_KEY, document_of
+from iter_plugins.search.pipeline import Pipeline
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.arguments import DocumentArguments, SearchArguments, argument_error
 from iter_plugins.tools.toolset import ToolResult, Toolset
 

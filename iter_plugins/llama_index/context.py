@@ -15,7 +15,7 @@ from iter_plugins.history.reader import Tracker
 from iter_plugins.history.transcript import FILTER_KEY, Call, rival_calls
 from iter_plugins.llama_index.handler import OpenSpan, enclosing_step, running_calls, spans
 from iter_plugins.llama_index.nodes import filter_of
-from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.session import Session
 
 _NO_RUN = (

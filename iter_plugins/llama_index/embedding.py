@@ -10,8 +10,8 @@ from pydantic import PrivateAttr
 
 from iter_plugins.encoders.base import Encoder
 from iter_plugins.encoders.loading import Model, load_encoder
-from iter_plugins.encoders.prepared import prepared_vector
 from iter_plugins.ranking.formats import format_query
+from iter_plugins.sources.wrapped import prepared_vector
 
 
 class IterEmbedding(BaseEmbedding):

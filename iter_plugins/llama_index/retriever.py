@@ -17,7 +17,6 @@ from llama_index.core.schema import BaseNode, NodeWithScore
 from llama_index.core.tools import FunctionTool
 from llama_index.core.vector_stores.types import MetadataFilters
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import checked_query
@@ -31,11 +30,11 @@ from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
 from iter_plugins.llama_index.stores import store_for
 from iter_plugins.llama_index.tools import make_tools
-from iter_plugins.options import SearchOptions
-from iter_plugins.searcher import Searcher
+from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
-from iter_plugins.sources.store import StoreSource
+from iter_plugins.sources.wrapped import StoreSource
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.toolset import ToolOptions, Toolset
 
 # RetrieverTool turns the query "foo" into "\ninput is foo\n".

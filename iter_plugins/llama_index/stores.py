@@ -15,7 +15,6 @@ from llama_index.core.schema import NodeWithScore
 from llama_index.core.tools import FunctionTool
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
-from iter_plugins.core.blocking import off_loop
 from iter_plugins.core.errors import InputError
 from iter_plugins.llama_index.embedding import IterEmbedding
 from iter_plugins.sources.base import Request
@@ -26,7 +25,8 @@ from iter_plugins.sources.functions import (
     results_in,
 )
 from iter_plugins.sources.identity import Found
-from iter_plugins.sources.store import Store, Traits
+from iter_plugins.sources.wrapped import Store, Traits
+from iter_plugins.system.blocking import off_loop
 
 _SIZES = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k")
 _DEPENDENT = ("_sparse_top_k", "_hybrid_top_k")

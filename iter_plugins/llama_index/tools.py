@@ -11,12 +11,12 @@ from llama_index.core.tools import FunctionTool, ToolMetadata
 from llama_index_instrumentation import get_dispatcher
 from pydantic import BaseModel
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.history.reader import Tracker
-from iter_plugins.history.records import Record
+from iter_plugins.history.records import Json
 from iter_plugins.llama_index.context import call_context
 from iter_plugins.llama_index.nodes import node_of
-from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.search.pipeline import Pipeline
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.arguments import DocumentArguments, SearchArguments
 from iter_plugins.tools.toolset import ToolResult, Toolset
 
@@ -30,7 +30,7 @@ _dispatcher = get_dispatcher(__name__)
 class RecordedText(str):
     """A tool's raw output: its text, with the record that history is read from."""
 
-    iter_record: Record
+    iter_record: Json
     artifact: Mapping[str, Any]
     """The hits and leads, with their citations."""
 

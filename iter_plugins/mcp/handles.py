@@ -9,15 +9,15 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from iter_plugins.core.blocking import off_loop
 from iter_plugins.core.errors import StorageError
 from iter_plugins.core.limits import MAX_CALLS_A_HANDLE, MAX_OPEN_HANDLES
 from iter_plugins.history.context import CallContext
-from iter_plugins.history.records import Record
+from iter_plugins.history.records import Json
 from iter_plugins.history.run import RunCache
-from iter_plugins.history.stores import RunStore
+from iter_plugins.history.stores import SavedRuns
 from iter_plugins.mcp.clients import Client
 from iter_plugins.session import Session
+from iter_plugins.system.blocking import off_loop
 from iter_plugins.tools.toolset import ToolResult
 
 Action = Callable[[CallContext], Awaitable[ToolResult]]
@@ -27,7 +27,7 @@ _START = "To have repeats left out, pass the main question as `question`."
 
 @dataclass
 class Handles:
-    store: RunStore
+    store: SavedRuns
     _caches: OrderedDict[str, RunCache] = field(default_factory=OrderedDict)
 
     async def call(
@@ -80,7 +80,7 @@ class Handles:
         reasoning: str,
         action: Action,
     ) -> ToolResult | None:
-        key, context, events = _key(client, handle), session.next_call(reasoning), list[Record]()
+        key, context, events = _key(client, handle), session.next_call(reasoning), list[Json]()
         run, log = context.run, context.run.on_event
         run.cache = self._caches[key] = self._caches.pop(key, {})
         if len(self._caches) > _CACHES_KEPT:

@@ -1,24 +1,33 @@
 """The tools on the official SDK. The protocol has no sessions, so a handle names the run."""
 
+
 # No postponed annotations here: the SDK reads the tools' signatures.
 
+import asyncio
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Unpack
 
 from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types import CallToolResult, TextContent, ToolAnnotations
 from pydantic import Field
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from iter_plugins.core.errors import IterError, check_count
 from iter_plugins.core.filters import FilterSpec
+from iter_plugins.core.limits import MAX_REQUEST_BYTES
 from iter_plugins.encoders.loading import cache_folder
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX
-from iter_plugins.history.stores import open_run_store
+from iter_plugins.history.stores import open_saved_runs
 from iter_plugins.mcp.clients import Clients
 from iter_plugins.mcp.handles import Handles
 from iter_plugins.searcher import Searcher
@@ -59,7 +68,7 @@ def build_service(searcher: Searcher, **options: Unpack[ServerOptions]) -> Servi
     check_count("rate", rate := rest.pop("rate", 1200))
     clients = Clients(searcher, rest.pop("tokens", None), rate)
     place: str | Path = rest.pop("history", None) or cache_folder() / "history.sqlite"
-    handles, tools = Handles(open_run_store(place, expiry)), Toolset(**rest)
+    handles, tools = Handles(open_saved_runs(place, expiry)), Toolset(**rest)
 
     async def answer(
         ctx: Context, arguments: dict[str, Any], handle: str, question: str, reasoning: str
@@ -108,3 +117,48 @@ def build_service(searcher: Searcher, **options: Unpack[ServerOptions]) -> Servi
 
 def _error(text: str) -> CallToolResult:
     return CallToolResult(content=[TextContent(text=ERROR_PREFIX + text)], is_error=True)
+
+
+def create_app(searcher: Searcher, **options: Unpack[ServerOptions]) -> ASGIApp:
+    """An ASGI application for uvicorn or gunicorn. `ServerOptions` describes the options."""
+    service = build_service(searcher, **options)
+    needs_token = service.clients.needs_token
+    # Without tokens, the SDK's check of the Host header keeps web pages from calling us.
+    unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
+    inner = service.server.streamable_http_app(
+        json_response=True,
+        stateless_http=True,
+        max_request_body_size=MAX_REQUEST_BYTES,
+        transport_security=unchecked if needs_token else None,
+    )
+
+    def health() -> JSONResponse:
+        try:
+            service.handles.store.get("health")
+            searcher.pipeline.source.get("health")
+        except IterError as error:
+            logging.getLogger("iter_plugins").error("%s", error)
+            return JSONResponse({"status": "failing"}, 503)
+        return JSONResponse({"status": "ok"})
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        answer: ASGIApp = inner
+        if scope["type"] == "lifespan":
+            pass
+        elif scope["path"] == "/health":
+            answer = await asyncio.to_thread(health)
+        elif service.clients.of(Headers(scope=scope)) is None:
+            refusal = {"error": "Send a known token as 'Authorization: Bearer TOKEN'."}
+            answer = JSONResponse(refusal, 401, {"WWW-Authenticate": "Bearer"})
+        elif not needs_token and not is_loopback((scope.get("client") or ["localhost"])[0]):
+            answer = JSONResponse({"error": "Without tokens, only this machine is served."}, 403)
+        await answer(scope, receive, send)
+
+    return app
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

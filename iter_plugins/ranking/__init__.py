@@ -1,1 +1,1 @@
-"""One search: plan, fetch, score and select."""
+"""Floats: the blend, the signals and their weights, and the query formats."""

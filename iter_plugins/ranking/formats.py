@@ -7,9 +7,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.tokens import Tokens
+from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.records import Turn, search_behind
+from iter_plugins.text.tokens import Tokens
 
 _EMPTY = "<empty>"
 _DOCUMENT_TOKENS = 64

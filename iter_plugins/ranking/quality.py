@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from iter_plugins.core.words import Analyzer, Term
-from iter_plugins.ranking.term_counts import TermCounts
+from iter_plugins.ranking.terms import TermCounts
 from iter_plugins.sources.base import Candidate
+from iter_plugins.text.words import Analyzer, Term
 
 _MOST_NAMED = 8
 # Fitted on the train splits with two encoders; docs/results.md has the method.

@@ -10,14 +10,22 @@ from typing import Self
 
 import numpy as np
 
-from iter_plugins.core.lazy import lazy
-from iter_plugins.core.mentions import MOST_BEARERS, Names, addresses_in, phrases_in, title_terms
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.term_sequences import HEADER, TermStatistics, term_sequence
-from iter_plugins.core.words import Analyzer, Term
 from iter_plugins.history.context import History
 from iter_plugins.history.run import RunCache
-from iter_plugins.ranking.pool import Pool
+from iter_plugins.ranking.terms import Pool
+from iter_plugins.system.processes import lazy
+from iter_plugins.text.mentions import (
+    HEADER,
+    MOST_BEARERS,
+    Names,
+    TermStatistics,
+    addresses_in,
+    phrases_in,
+    term_sequence,
+    title_terms,
+)
+from iter_plugins.text.words import Analyzer, Term
 
 _TURNS, _HITS, _FADING = 6, 3, 0.85
 """Only the best hits of the latest turns count, and an older turn counts less."""

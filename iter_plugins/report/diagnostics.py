@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from iter_plugins.evaluation.metrics import mark_repeats, results_of
 from iter_plugins.history.records import Search, search_behind
 from iter_plugins.history.run import Run
-from iter_plugins.runs.metrics import mark_repeats, results_of
 
 OVERLAP_BINS = 10
 

@@ -11,11 +11,11 @@ from typing import Any
 from iter_plugins.core.errors import IterError
 from iter_plugins.core.filters import Filter, spec_of
 from iter_plugins.core.passages import Passage, PassageKey
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.term_sequences import TermStatistics
-from iter_plugins.core.tokens import EstimatedTokens, Tokens
-from iter_plugins.core.words import Term
+from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.run import RunCache
+from iter_plugins.text.mentions import TermStatistics
+from iter_plugins.text.tokens import EstimatedTokens, Tokens
+from iter_plugins.text.words import Term
 
 
 @dataclass(frozen=True, kw_only=True)

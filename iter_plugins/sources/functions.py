@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from iter_plugins.core.blocking import off_loop
 from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import TEXT_FIELDS
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.identity import URL_KEYS, Found
-from iter_plugins.sources.store import Store, Traits, call_settings
+from iter_plugins.sources.wrapped import Store, Traits, call_settings
+from iter_plugins.system.blocking import off_loop
 
 SIZE_NAMES = (
     "k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results", "n_results",

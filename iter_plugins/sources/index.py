@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
+import numpy as np
+
+from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.processes import in_forked_child, usable_cpus
-from iter_plugins.core.profile import Profile
-from iter_plugins.core.term_sequences import TermStatistics
-from iter_plugins.core.words import Term
+from iter_plugins.encoders.base import Encoder, Vectors
+from iter_plugins.encoders.profiles import Profile
 from iter_plugins.index.index import Index
-from iter_plugins.index.pieces import StoredPieces
-from iter_plugins.index.reader import Match
+from iter_plugins.index.reader import Match, Reader
 from iter_plugins.sources.base import Candidate, Request, Source
-from iter_plugins.sources.vectors import query_vectors
+from iter_plugins.system.processes import in_forked_child, usable_cpus
+from iter_plugins.text.mentions import TermStatistics
+from iter_plugins.text.words import Term
 
 
 class IndexSource(Source):
@@ -60,8 +63,8 @@ class IndexSource(Source):
         return StoredPieces(self.index.reader, document_id)
 
     def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
-        with self.index.reader.snapshot() as store:
-            return store.neighbour(passage_id, -1), store.neighbour(passage_id, +1)
+        with self.index.reader.snapshot() as database:
+            return database.neighbour(passage_id, -1), database.neighbour(passage_id, +1)
 
     def named(self, request: Request, names: Iterable[int], limit: int) -> Sequence[Candidate]:
         vectors, known = query_vectors(request, self.encoder), request.scratch["rows"]
@@ -102,3 +105,49 @@ class LexicalSource(IndexSource):
 
 def _candidates(matches: Iterable[Match]) -> list[Candidate]:
     return [Candidate(passage, scores, None, terms) for passage, scores, terms, _ in matches]
+
+
+def query_vectors(request: Request, encoder: Encoder) -> Vectors:
+    """Rows: the blend, the query's own vector, and the question's if that counts."""
+    if "vectors" not in request.scratch:
+        cache, texts = request.cache, [request.encoded_query]
+        if request.context_weight and request.encoded_question not in cache:
+            query, cache[request.encoded_question] = encoder.encode_queries(
+                [*texts, request.encoded_question]
+            )
+        else:
+            [query] = encoder.encode_queries(texts, cache)
+        rows = [query, query]
+        if request.context_weight:
+            question = cache[request.encoded_question]
+            rows = [query + request.context_weight * question, query, question]
+        request.scratch["vectors"] = np.array(rows, np.float32)
+    vectors: Vectors = request.scratch["vectors"]
+    return vectors
+
+
+class StoredPieces(Sequence[Passage]):
+    def __init__(self, reader: Reader, document: str) -> None:
+        self._reader, self._document = reader, document
+        self._read: dict[int, Passage] = {}
+        with reader.snapshot() as database:
+            self._numbers = range(1, database.piece_count(document) + 1)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator[Passage]:
+        return iter(self._reader.pieces(self._document))
+
+    def __getitem__(self, at: Any) -> Any:
+        numbers = self._numbers[at]
+        return list(map(self._piece, numbers)) if isinstance(at, slice) else self._piece(numbers)
+
+    def _piece(self, number: Any) -> Passage:
+        if number not in self._read:
+            with self._reader.snapshot() as database:
+                piece = database.passage(f"{self._document}#{number}")
+            if piece is None:
+                raise InputError(f"{self._document!r} has just changed. Ask for it again.")
+            self._read[number] = piece
+        return self._read[number]

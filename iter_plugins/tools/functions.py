@@ -5,9 +5,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.history.context import CallContext
-from iter_plugins.ranking.pipeline import Pipeline
+from iter_plugins.search.pipeline import Pipeline
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.arguments import Docid, JumpQuery, Page, Query
 from iter_plugins.tools.toolset import Toolset
 

@@ -7,10 +7,10 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from iter_plugins.core.filters import Filter, matches
-from iter_plugins.core.markup import HEADING
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.tokens import Tokens
 from iter_plugins.ingest.splitting import own_text
+from iter_plugins.text.markup import HEADING
+from iter_plugins.text.tokens import Tokens
 
 _SLACK = 0.4
 """How far back a page's end may move to a boundary. A last page shorter than that is none."""

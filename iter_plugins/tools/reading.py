@@ -11,13 +11,13 @@ from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage
 from iter_plugins.history.records import Search
 from iter_plugins.ingest.splitting import whole_of
-from iter_plugins.ranking.lookup import no_such_document
-from iter_plugins.ranking.pipeline import Pipeline
-from iter_plugins.ranking.snippets import Focus, best_offset
+from iter_plugins.search.lookup import no_such_document
+from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.tools.arguments import DocumentArguments
 from iter_plugins.tools.citations import citation
 from iter_plugins.tools.pages import Pages
 from iter_plugins.tools.quoting import defused, one_line, shown_id
+from iter_plugins.tools.snippets import Focus, best_offset
 from iter_plugins.tools.text import heading, opening_words, section_of
 
 

@@ -6,14 +6,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from iter_plugins.core.markup import plain
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.core.tokens import Tokens
 from iter_plugins.history.records import Snippet
-from iter_plugins.ranking.result import SearchResult
-from iter_plugins.ranking.snippets import snippet
+from iter_plugins.search.pipeline import SearchResult
+from iter_plugins.text.markup import plain
+from iter_plugins.text.tokens import Tokens
 from iter_plugins.tools.citations import citation
 from iter_plugins.tools.quoting import defused, one_line, shown_id
+from iter_plugins.tools.snippets import snippet
 
 COPIES_NAMED = 5
 _REMINDER_TOKENS = 28

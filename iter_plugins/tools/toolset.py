@@ -8,22 +8,21 @@ from typing import Any, Literal, TypedDict, get_args
 
 from pydantic import ValidationError
 
-from iter_plugins.core.blocking import off_loop
 from iter_plugins.core.errors import InputError, check_choice, check_count
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import Hit, as_id, checked_query, json_safe
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.history.reader import tool_record
-from iter_plugins.history.records import Record, Search
+from iter_plugins.history.records import Json, Search
 from iter_plugins.history.transcript import queries_in
-from iter_plugins.ranking.lookup import find
-from iter_plugins.ranking.pipeline import Listing, Pipeline
-from iter_plugins.ranking.result import SearchResult
-from iter_plugins.ranking.snippets import SNIPPET_TOKENS, Focus
+from iter_plugins.search.lookup import find
+from iter_plugins.search.pipeline import Listing, Pipeline, SearchResult
+from iter_plugins.system.blocking import off_loop
 from iter_plugins.tools.arguments import DocumentArguments, SearchArguments, argument_error
 from iter_plugins.tools.citations import citation
 from iter_plugins.tools.reading import PageReader
+from iter_plugins.tools.snippets import SNIPPET_TOKENS, Focus
 from iter_plugins.tools.text import describe, hit_block, paper_block
 
 Interface = Literal["snippets", "paper"]
@@ -56,7 +55,7 @@ class ToolOptions(TypedDict, total=False):
 class ToolResult:
     text: str
     """For the model."""
-    record: Record
+    record: Json
     """For the history."""
     hits: Sequence[Hit] = ()
     artifact: Mapping[str, Any] = field(default_factory=dict)

@@ -9,18 +9,17 @@ from datetime import date
 from pathlib import Path
 from statistics import fmean
 
-from iter_plugins.core.blocking import run_blocking
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import digest
+from iter_plugins.evaluation.metrics import Estimate, evidence_recall, labels_of, mean_by_group
+from iter_plugins.evaluation.questions import Labels, normalised
+from iter_plugins.evaluation.usefulness import every_visit
 from iter_plugins.history.context import History, Seen
 from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
-from iter_plugins.runs.metrics import evidence_recall, names_of
-from iter_plugins.runs.questions import Labels, normalised
-from iter_plugins.runs.statistics import Estimate, mean_by_group
 from iter_plugins.searcher import Searcher
+from iter_plugins.system.blocking import run_blocking
 from iter_plugins.training.groups import group_of
-from iter_plugins.training.judges import every_visit
 from iter_plugins.training.mining import JudgedVisit, Miner
 from iter_plugins.training.settings import Settings
 
@@ -120,7 +119,9 @@ def _recall(run: Run, evidence: list[list[str]], k: int) -> Measure:
                 for turn in run.turns
                 for search in turn.searches
             ]
-        return evidence_recall(evidence, names_of(hit for result in results for hit in result.hits))
+        return evidence_recall(
+            evidence, labels_of(hit for result in results for hit in result.hits)
+        )
 
     return measure
 

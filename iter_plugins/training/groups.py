@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.lines import json_lines
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.history.records import Search, Turn
+from iter_plugins.system.files import json_lines
 
 GROUPS_VERSION = 1
 TIER_WEIGHTS = {"redundancy": 3.0, "hard": 1.0, "weak": 0.3, "unvisited": 1.0}

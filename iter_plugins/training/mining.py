@@ -7,18 +7,18 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
-from iter_plugins.core.batches import batches
 from iter_plugins.core.errors import InputError, check_choice
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.core.tokens import EstimatedTokens
+from iter_plugins.evaluation.questions import Labels
 from iter_plugins.evaluation.scores import holds_answer
+from iter_plugins.evaluation.usefulness import Case, Judge, every_visit
 from iter_plugins.history.records import Search, Turn, search_behind
 from iter_plugins.history.run import Run
-from iter_plugins.runs.questions import Labels
+from iter_plugins.text.tokens import EstimatedTokens
 from iter_plugins.training.groups import Group, as_record, instance_weights
-from iter_plugins.training.judges import Case, Judge, every_visit
 
 RECIPES = ("iter", "iter-no-redundancy", "lrat", "lrat-no-weights", "lrat-no-judge")
 _RUNS_JUDGED_TOGETHER = 32
@@ -68,7 +68,8 @@ class Miner:
                 yield json.loads(line) | {"weight": weight}
 
     def judged(self, runs: Iterable[Run]) -> Iterator[tuple[Run, list[JudgedVisit]]]:
-        for batch in batches(filter(self._is_wanted, runs), _RUNS_JUDGED_TOGETHER):
+        wanted = filter(self._is_wanted, runs)
+        while batch := list(islice(wanted, _RUNS_JUDGED_TOGETHER)):
             cases = [list(self._cases(run)) for run in batch]
             verdicts = iter(self.judge([case for of_run in cases for _, case in of_run]))
             for run, of_run in zip(batch, cases, strict=True):

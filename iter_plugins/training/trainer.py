@@ -22,13 +22,12 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.profile import Profile
 from iter_plugins.encoders.checkpoints import find_checkpoint
 from iter_plugins.encoders.local import best_device, load_sentence_transformer
-from iter_plugins.encoders.profiles import PROFILE_FILE, profile_of
-from iter_plugins.encoders.tokens import ModelTokens
+from iter_plugins.encoders.profiles import PROFILE_FILE, Profile, profile_of
 from iter_plugins.index.index import Index
 from iter_plugins.ranking.formats import format_query
+from iter_plugins.text.tokens import ModelTokens
 from iter_plugins.training.groups import TIER_WEIGHTS, Group
 from iter_plugins.training.loss import FrozenPassageLoss, TrajectoryLoss
 from iter_plugins.training.settings import Settings
@@ -195,11 +194,11 @@ def _frozen_vectors(
     index: Index, ids: set[str], chance: random.Random
 ) -> tuple[np.ndarray, dict[str, int]]:
     """The groups' passages and a sample of the rest, with each passage's place among them."""
-    with index.reader.snapshot() as store:
-        own = {row: entry.id for row, entry in store.entries_of(sorted(ids)).items()}
-        others: Sequence[int] = store.all_rows().tolist()
+    with index.reader.snapshot() as database:
+        own = {row: entry.id for row, entry in database.entries_of(sorted(ids)).items()}
+        others: Sequence[int] = database.all_rows().tolist()
         sample = chance.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
-        rows, vectors = store.vectors([*own, *sample])
+        rows, vectors = database.vectors([*own, *sample])
     return vectors.copy(), {own[row]: n for n, row in enumerate(rows.tolist()) if row in own}
 
 

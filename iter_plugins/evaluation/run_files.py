@@ -1,0 +1,166 @@
+"""The run files of LRAT, ITER and BrowseComp-Plus, and folders of them and of our logs."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from iter_plugins.core.errors import InputError, StorageError
+from iter_plugins.core.passages import Hit, Part, Passage, as_id, well_formed
+from iter_plugins.evaluation.questions import holds_recorded_runs, read_runs
+from iter_plugins.history.guessing import ERROR_PREFIX
+from iter_plugins.history.log import read_log
+from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.run import Run
+from iter_plugins.history.transcript import queries_in
+from iter_plugins.system.files import OnProblem, open_text, refuse
+
+RUN_FILE_VERSION = 1
+RUN_SUFFIXES = (".json", ".jsonl", ".jsonl.gz")
+_SNIPPET_CHARS = 300
+_SEARCH_FIELDS = ("call", "encoded_query", "already_seen")
+# The papers' search output, and ours.
+_HIT = re.compile(r"^(?:DocID:\s*(\S+)\n(?:\[(.*)\]\n)?|\[docid: (.+?)\] ?(.*)\n)", re.MULTILINE)
+
+
+def read_trajectories(paths: Sequence[Path], on_problem: OnProblem = refuse) -> Iterator[Run]:
+    """A folder gives every .jsonl log and .json run file in it."""
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give a log, a run file or a folder of them.")
+        found = sorted(p for p in path.rglob("*") if p.name.endswith(RUN_SUFFIXES))
+        for file in found if path.is_dir() else [path]:
+            if file == path and file.suffix != ".json" and holds_recorded_runs(file):
+                yield from (run.as_run() for run in read_runs(file))
+                continue
+            if file.suffix != ".json":
+                yield from read_log(file, on_problem)
+                continue
+            try:
+                with open_text(file) as text:
+                    trajectory = trajectory_of(json.load(text), file.stem)
+            except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+                on_problem(f"{file}: not a readable run file ({error!r}).")
+            else:
+                yield trajectory
+
+
+def run_file_of(run: Run, tokens: int | None, error: str | None) -> dict[str, Any]:
+    """BrowseComp-Plus's format. Further fields keep what it has no place for, such as turns."""
+
+    def item(kind: str, output: Any, tool: str | None = None, **arguments: Any) -> dict[str, Any]:
+        given = json.dumps(arguments) if tool else None
+        output = json.dumps(output, ensure_ascii=False) if tool else output
+        return {"type": kind, "tool_name": tool, "arguments": given, "output": output}
+
+    items = []
+    for number, turn in enumerate(run.turns):
+        items += [item("reasoning", turn.reasoning)] if turn.reasoning else []
+        for search in turn.searches:
+            shown = [one.text for one in search.snippets] or [h.text for h in search.hits]
+            hits = [
+                {
+                    "docid": h.id,
+                    "score": h.score,
+                    "title": h.title,
+                    "snippet": text[:_SNIPPET_CHARS],
+                }
+                | ({"document": h.part.document} if h.part else {})
+                for h, text in zip(search.hits, shown, strict=True)
+            ]
+            ours = {name: getattr(search, name) for name in _SEARCH_FIELDS} | {"turn": number}
+            items.append(item("tool_call", hits, "search", query=search.query) | ours)
+        for visit in turn.visits:
+            document = {"docid": visit.id, "text": visit.titled_text}
+            items.append(
+                item("tool_call", document, "get_document", docid=visit.id) | {"turn": number}
+            )
+    items += [] if run.answer is None else [item("output_text", run.answer)]
+    return {
+        "iter_plugins_version": RUN_FILE_VERSION,
+        "query_id": run.id,
+        "query": run.question,
+        "answer": run.gold,
+        "status": "failed" if error else "incomplete" if run.answer is None else "completed",
+        "error": error,
+        "tool_call_counts": {"search": len(run.searches), "get_document": len(run.visits)},
+        "usage": {"total_tokens": tokens},
+        "retrieved_docids": sorted({hit.id for search in run.searches for hit in search.hits}),
+        "result": items,
+    }
+
+
+def trajectory_of(run: dict[str, Any], name: str) -> Run:
+    if run.get("iter_plugins_version", 0) > RUN_FILE_VERSION:
+        raise StorageError(f"The run {name} was written by a newer release. Upgrade iter-plugins.")
+    question = well_formed(run.get("query") or run.get("question") or "")
+    trajectory = Run(as_id(run.get("query_id", name)), question, gold=run.get("answer"))
+    thoughts: list[str] = []
+    number = None
+    for item in run["result"]:
+        output = item.get("output") or ""
+        if item["type"] == "reasoning":
+            thoughts.extend(output if isinstance(output, list) else [output])
+            continue
+        if number is None or item.get("turn") != number:
+            turn = Turn(str(len(trajectory.turns) + 1), reasoning=well_formed("\n".join(thoughts)))
+            trajectory.turns.append(turn)
+        thoughts, number = [], item.get("turn")
+        if item["type"] == "output_text":
+            trajectory.answer = output
+        elif item["type"] == "tool_call":
+            _add_call(turn, item, well_formed(output))
+    return trajectory
+
+
+def _add_call(turn: Turn, item: dict[str, Any], output: str) -> None:
+    tool, arguments = item["tool_name"] or "", item.get("arguments", "")
+    with suppress(ValueError, TypeError):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict) or output.startswith(ERROR_PREFIX):
+        return  # the agent's own malformed call is no fault of the file
+    if tool in ("visit", "get_document") and "docid" in arguments:
+        if output.startswith(("Document ", "[docid: ", "{")):
+            [docid, *_] = (
+                arguments["docid"] if isinstance(arguments["docid"], list) else [arguments["docid"]]
+            )
+            turn.visits.append(Passage(id=as_id(docid), text=_document_text(output)))
+    elif "search" in tool or "retrieval" in tool:
+        queries = queries_in(arguments.get("query") or arguments.get("user_query"))
+        if queries and isinstance(queries[0], str):  # of a list, only the first was run
+            ours = {name: item[name] for name in _SEARCH_FIELDS if name in item}
+            turn.searches.append(Search(well_formed(queries[0]), _hits(output), **ours))
+
+
+def _hits(output: str) -> list[Hit]:
+    if output.startswith("[{"):
+        return [
+            Hit(
+                id=as_id(h["docid"]),
+                title=h.get("title") or "",
+                text=h.get("snippet", ""),
+                part=Part(document=h["document"]) if "document" in h else None,
+            )
+            for h in json.loads(output)
+        ]
+    parts = _HIT.split(output)[1:]
+    hits = []
+    for at in range(0, len(parts), 5):
+        their_id, their_title, our_id, our_title, snippet = parts[at : at + 5]
+        title = their_title or our_title or ""
+        text = snippet.strip().partition("\n\n")[0].removeprefix(f"{title}\n")
+        hits.append(Hit(id=their_id or our_id, title=title, text=text))
+    return hits
+
+
+def _document_text(output: str) -> str:
+    """The text comes bare, or as the printed form of a dict."""
+    body = output if output.startswith("{") else output.partition("\n")[2]
+    with suppress(ValueError, SyntaxError, KeyError, TypeError, RecursionError):
+        return str(ast.literal_eval(body)["text"]) if body.startswith("{") else body
+    return body

@@ -1,0 +1,405 @@
+"""The SQLite database: the only source of truth.
+
+A row never changes. Replacing a passage removes its row and adds a new one, so anything derived
+catches up by reading the rows and the removals that are newer than itself.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shutil
+import sqlite3
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iter_plugins.core.errors import StorageError
+from iter_plugins.core.filters import Scalar, field_values
+from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.encoders.base import Vectors
+from iter_plugins.index.schema import (
+    INDEX_VERSION,
+    TO_VERSION_2,
+    VERSION_1,
+    Entry,
+    Rows,
+    stored_passage,
+)
+from iter_plugins.system.processes import before_fork, scratch_folder
+from iter_plugins.text.mentions import HEADER, term_sequence
+from iter_plugins.text.words import Analyzer, analyzer_for
+
+_BATCH = 8192
+_CACHE_KIB = 32_768
+_AMONG = "IN (SELECT value FROM json_each(?))"
+
+
+class NeedsUpgradeError(StorageError):
+    """The database is of an older format, and cannot be written."""
+
+
+class Version(NamedTuple):
+    rows: int = 0
+    removals: int = 0
+
+
+class Database:
+    """One connection. The caller keeps threads apart."""
+
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        self.path = path
+        # Without its log beside it, SQLite can open a read-only folder's database only as frozen.
+        mode = "?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1"
+        with _explained(path):
+            self._db = sqlite3.connect(
+                path.absolute().as_uri() + mode if read_only else path,
+                timeout=60,
+                isolation_level=None,
+                check_same_thread=False,
+                uri=read_only,
+            )
+            self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+        if version > INDEX_VERSION:
+            raise StorageError(
+                f"The index {path.parent} has format version {version}, and this release reads "
+                f"up to {INDEX_VERSION}. Upgrade iter-plugins."
+            )
+        if version == 1 and read_only:
+            raise NeedsUpgradeError(f"The index {path.parent} must be writable to be upgraded.")
+        if version == 1:
+            self._upgrade()
+
+    @classmethod
+    def create(cls, path: Path, settings: dict[str, Any], dimension: int) -> None:
+        """The database appears whole or not at all."""
+        unfinished = path.with_suffix(".new")
+        database = cls(unfinished)
+        with _explained(path):
+            database._db.executescript(VERSION_1)
+            database._db.executemany(
+                "INSERT INTO info VALUES (?, ?)",
+                [
+                    ("settings", json.dumps(settings)),
+                    ("count", 0),
+                    ("vector_sum", np.zeros(dimension).tobytes()),
+                ],
+            )
+            database._db.execute("COMMIT")
+            database._upgrade()
+            database.close()
+            unfinished.replace(path)
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[None]:
+        """Everything inside sees one state of the database, and is written whole or not at all."""
+        with _explained(self.path), self._db:
+            self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield
+
+    def settings(self) -> dict[str, Any]:
+        return dict(json.loads(self._info("settings")))
+
+    def save_settings(self, settings: dict[str, Any]) -> None:
+        self._set_info("settings", json.dumps(settings))
+
+    def analyzer(self) -> Analyzer:
+        return analyzer_for(self.settings().get("language", "english"))
+
+    def mean_length(self) -> float:
+        """Of a passage, in terms."""
+        return float(self._info("term_count") / max(self.count(), 1))
+
+    def terms(self, rows: Sequence[int]) -> dict[int, bytes]:
+        return dict(self._db.execute(f"SELECT * FROM terms WHERE row {_AMONG}", [json.dumps(rows)]))
+
+    def terms_after(self, row: int) -> Iterator[tuple[int, bytes]]:
+        return self._db.execute("SELECT * FROM terms WHERE row > ?", [row])
+
+    def names_after(self, row: int) -> list[tuple[int, bytes]]:
+        return self._db.execute("SELECT * FROM names WHERE row > ?", [row]).fetchall()
+
+    def count(self) -> int:
+        return int(self._info("count"))
+
+    def mean_vector(self) -> Vectors:
+        total = np.frombuffer(self._info("vector_sum"))
+        return (total / max(self.count(), 1)).astype(np.float32)
+
+    def version(self) -> Version:
+        rows, removals = self._db.execute(
+            "SELECT (SELECT seq FROM sqlite_sequence), (SELECT max(number) FROM removals)"
+        ).fetchone()
+        return Version(rows or 0, removals or 0)
+
+    def candidates(self, rows: Sequence[int]) -> tuple[dict[int, tuple[Passage, bytes]], Vectors]:
+        """Those rows that still exist, each with its passage and terms, and their vectors."""
+        columns = "row, length(terms), id, document, NULL, digest, metadata, title, text, part"
+        listed, terms, vectors = self._in_one_step(
+            f"SELECT json_group_array(json_array({columns})), {_joined('terms')}, "
+            f"{_joined('vector')} FROM passages JOIN terms USING (row) JOIN vectors USING (row) "
+            f"WHERE row {_AMONG}",
+            rows,
+        )
+        found, start = {}, 0
+        for row, size, *fields in listed:
+            found[row] = stored_passage(*fields), terms[start : start + size]
+            start += size
+        return found, _matrix(vectors, len(found))
+
+    def passage(self, passage_id: str) -> Passage | None:
+        return next((passage for _, passage in self._passages("id = ?", passage_id)), None)
+
+    def pieces(self, document: str) -> list[Passage]:
+        """In the order of the document."""
+        found = [passage for _, passage in self._passages("document = ?", document)]
+        return sorted(found, key=lambda piece: int(piece.id.rpartition("#")[2]))
+
+    def piece_count(self, document: str) -> int:
+        query = "SELECT count(*) FROM passages WHERE document = ?"
+        return int(self._db.execute(query, [document]).fetchone()[0])
+
+    def neighbour(self, passage_id: str, step: int) -> Passage | None:
+        """The record that was added next to this one, if they share their title and their file."""
+        own = "SELECT row + ?, title, origin FROM passages WHERE id = ? AND title != ''"
+        found = self._passages(f"(row, title, origin) IS ({own})", step, passage_id)
+        return next((passage for _, passage in found), None)
+
+    def first_entry(self, record_id: str) -> Entry | None:
+        """The passage of this id, or a piece of the document of this id."""
+        query = "SELECT * FROM passages WHERE id = ?1 OR document = ?1 LIMIT 1"
+        found = self._db.execute(query, [record_id]).fetchone()
+        return Entry(*found[1:]) if found else None
+
+    def rows_of(self, keys: Collection[PassageKey]) -> dict[PassageKey, int]:
+        """0 for a passage that is gone or has changed."""
+        query = f"SELECT row, id, digest FROM passages WHERE id {_AMONG}"
+        found = self._db.execute(query, [json.dumps([passage_id for passage_id, _ in keys])])
+        rows = {(key, known): row for row, key, digest in found for known in (digest, "")}
+        return {key: rows.get(key, 0) for key in keys}
+
+    def entries_of(self, ids: Sequence[str]) -> dict[int, Entry]:
+        """The stored passages that have one of these ids, or were split from one."""
+        found = self._db.execute(
+            f"SELECT * FROM passages WHERE id {_AMONG} OR document {_AMONG}", [json.dumps(ids)] * 2
+        )
+        return {row: Entry(*columns) for row, *columns in found}
+
+    def origins(self) -> Iterator[tuple[str, str]]:
+        """The id of each record that came from a file, with that file."""
+        return self._db.execute(
+            "SELECT coalesce(document, id), origin FROM passages WHERE origin IS NOT NULL"
+        )
+
+    def vectors(self, rows: Sequence[int]) -> tuple[Rows, Vectors]:
+        """The vectors of those rows that still exist."""
+        query = f"SELECT json_group_array(row), {_joined('vector')} FROM vectors WHERE row {_AMONG}"
+        parts = [
+            self._in_one_step(query, rows[n : n + _BATCH]) for n in range(0, len(rows), _BATCH)
+        ]
+        found = np.array([row for some, _ in parts for row in some], np.int64)
+        return found, _matrix(b"".join(joined for _, joined in parts), len(found))
+
+    def vectors_by_digest(self, digests: Sequence[str]) -> dict[str, Vectors]:
+        found = self._db.execute(
+            f"SELECT digest, vector FROM passages JOIN vectors USING (row) WHERE digest {_AMONG}",
+            [json.dumps(digests)],
+        )
+        return {digest: np.frombuffer(vector, "<f4") for digest, vector in found}
+
+    def vectors_after(self, row: int) -> Iterator[tuple[Rows, Vectors]]:
+        cursor = self._db.execute("SELECT row, vector FROM vectors WHERE row > ?", [row])
+        while batch := cursor.fetchmany(_BATCH):
+            yield _arrays(batch)
+
+    def passages_after(self, row: int) -> Iterator[tuple[int, Passage]]:
+        return self._passages("row > ?", row)
+
+    def removed_after(self, removal: int) -> Rows:
+        return self._rows("SELECT row FROM removals WHERE number > ?", [removal])
+
+    def all_rows(self) -> Rows:
+        return self._rows("SELECT row FROM passages INDEXED BY by_digest", [])
+
+    def rows_with(self, field: str, test: str, *values: object) -> Rows:
+        """The rows that have a value of the field which passes an SQL test, in ascending order."""
+        return self._rows(f"SELECT row FROM fields WHERE field = ? AND {test}", [field, *values])
+
+    def values_of(self, field: str, test: str) -> list[Scalar]:
+        query = f"SELECT DISTINCT value FROM fields WHERE field = ? AND {test}"
+        return [value for (value,) in self._db.execute(query, [field])]
+
+    def insert(self, entries: Sequence[Entry], vectors: Vectors) -> None:
+        rows = {}
+        for entry, vector in zip(entries, vectors.astype("<f4"), strict=True):
+            row = self._db.execute(
+                "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                list(vars(entry).values()),
+            ).lastrowid
+            assert row is not None
+            rows[row] = entry.passage
+            self._db.execute("INSERT INTO vectors VALUES (?, ?)", [row, vector.tobytes()])
+            self._db.executemany(
+                "INSERT OR IGNORE INTO fields VALUES (?, ?, ?)", _fields(entry, row)
+            )
+        self._insert_terms(rows.items())
+        self._adjust_totals(vectors, +1)
+
+    def remove(self, entries: dict[int, Entry]) -> None:
+        self._adjust_totals(self.vectors(list(entries))[1], -1)
+        lengths = (len(terms) // 4 - HEADER for terms in self.terms(list(entries)).values())
+        self._set_info("term_count", self._info("term_count") - sum(lengths))
+        for row, entry in entries.items():
+            self._db.execute("DELETE FROM terms WHERE row = ?", [row])
+            self._db.execute("DELETE FROM names WHERE row = ?", [row])
+            self._db.execute("DELETE FROM passages WHERE row = ?", [row])
+            self._db.execute("DELETE FROM vectors WHERE row = ?", [row])
+            self._db.execute("INSERT INTO removals VALUES (NULL, ?)", [row])
+            self._db.executemany(
+                "DELETE FROM fields WHERE field = ? AND value = ? AND row = ?", _fields(entry, row)
+            )
+
+    def _adjust_totals(self, vectors: Vectors, sign: int) -> None:
+        if len(vectors):
+            total = np.frombuffer(self._info("vector_sum")) + sign * vectors.sum(0, np.float64)
+            self._set_info("vector_sum", total.tobytes())
+            self._set_info("count", self.count() + sign * len(vectors))
+
+    def _insert_terms(self, passages: Iterable[tuple[int, Passage]]) -> None:
+        analyzer, total = self.analyzer(), self._info("term_count")
+        for row, passage in passages:
+            terms = term_sequence(passage, analyzer)
+            self._db.execute("INSERT INTO terms VALUES (?, ?)", [row, terms])
+            self._db.execute("INSERT INTO names VALUES (?, ?)", [row, terms[8 : 4 * HEADER]])
+            total += len(terms) // 4 - HEADER
+        self._set_info("term_count", total)
+
+    def _upgrade(self) -> None:
+        with self.transaction(write=True):
+            if self._db.execute("PRAGMA user_version").fetchone()[0] == 1:
+                for statement in TO_VERSION_2:
+                    self._db.execute(statement)
+                self._insert_terms(self.passages_after(0))
+
+    def _passages(self, condition: str, *values: object) -> Iterator[tuple[int, Passage]]:
+        for row, *columns in self._db.execute(f"SELECT * FROM passages WHERE {condition}", values):
+            yield row, stored_passage(*columns)
+
+    def _in_one_step(self, query: str, rows: Sequence[int]) -> list[Any]:
+        """Python gives up its lock for every row that it fetches, which stalls other searches."""
+        listed, *joined = self._db.execute(query, [str(list(rows))]).fetchone()
+        return [json.loads(listed), *(blob or b"" for blob in joined)]
+
+    def _rows(self, query: str, values: Sequence[object]) -> Rows:
+        # One string instead of a tuple for each row: several times faster on large results.
+        [joined] = self._db.execute(f"SELECT group_concat(row) FROM ({query})", values).fetchone()
+        return np.unique(np.fromstring(joined or "", np.int64, sep=","))
+
+    def _info(self, key: str) -> Any:
+        return self._db.execute("SELECT value FROM info WHERE key = ?", [key]).fetchone()[0]
+
+    def _set_info(self, key: str, value: object) -> None:
+        self._db.execute("UPDATE info SET value = ? WHERE key = ?", [value, key])
+
+
+def _joined(column: str) -> str:
+    return f"CAST(group_concat({column}, '') AS BLOB)"
+
+
+def _fields(entry: Entry, row: int) -> Iterable[tuple[object, ...]]:
+    return ((field, value, row) for field, value in field_values(json.loads(entry.metadata)))
+
+
+def _arrays(found: list[tuple[int, bytes]]) -> tuple[Rows, Vectors]:
+    rows = np.fromiter((row for row, _ in found), np.int64, len(found))
+    return rows, _matrix(b"".join(vector for _, vector in found), len(rows))
+
+
+def _matrix(joined: bytes, count: int) -> Vectors:
+    return np.frombuffer(joined, "<f4").reshape(count, -1 if count else 0)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.ProgrammingError as error:
+        raise StorageError(f"Cannot use the index {path.parent}: {error} Open it again.") from None
+    except sqlite3.DatabaseError as error:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            raise StorageError(
+                f"The database {path} is damaged ({error}). Restore it from a backup, or index "
+                "the corpus again into a new folder."
+            ) from error
+        raise StorageError(
+            f"Cannot use {path}: {error}. Check the free space and the folder's permissions. "
+            "Every finished batch is kept."
+        ) from error
+
+
+_MOST_IDLE = 4
+
+
+class Connections:
+    def __init__(self, path: Path) -> None:
+        self._path, self._is_closed = path, False
+        self.is_read_only = not (os.access(path.parent, os.W_OK) and os.access(path, os.W_OK))
+        self._files = self._state_of_files()
+        try:
+            self._idle = [Database(path, read_only=self.is_read_only)]
+        except NeedsUpgradeError:
+            logging.getLogger("iter_plugins").warning(
+                "%s is read-only and of an older format, so a temporary copy is upgraded. Open it "
+                "once where it is writable to spare this.",
+                path.parent,
+            )
+            folder = scratch_folder(self)
+            for file in path.parent.glob(f"{path.name}*"):
+                shutil.copyfile(file, folder / file.name)
+            self._path = folder / path.name
+            Database(self._path).close()
+            self._idle = []
+        # SQLite's locks do not survive a fork, though a child's connections believe that they do.
+        before_fork(self, Connections._close_idle)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Database]:
+        """One state of the database."""
+        if self._is_closed:
+            raise StorageError(f"The index {self._path.parent} is closed. Open it again.")
+        if self.is_read_only and (files := self._state_of_files()) != self._files:
+            self._close_idle()  # someone writes through another mount
+            self._files = files
+        try:
+            database = self._idle.pop()
+        except IndexError:
+            database = Database(self._path, read_only=self.is_read_only)
+        try:
+            with database.transaction():
+                yield database
+        finally:
+            if self._is_closed or len(self._idle) >= _MOST_IDLE:
+                database.close()
+            else:
+                self._idle.append(database)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _state_of_files(self) -> tuple[int, bool]:
+        return self._path.stat().st_mtime_ns, Path(f"{self._path}-wal").exists()

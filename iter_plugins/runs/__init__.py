@@ -1,1 +1,0 @@
-"""Logs, run files, questions and their metrics, for training, evaluation and reports."""

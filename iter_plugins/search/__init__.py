@@ -1,0 +1,1 @@
+"""One search, from its filter and its plan to its hits."""

@@ -1,0 +1,63 @@
+"""Opening a passage by its id, within the call's filter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from iter_plugins.core.errors import FilterError, InputError
+from iter_plugins.core.filters import Filter, matches
+from iter_plugins.core.passages import Passage, as_id
+from iter_plugins.history.context import CallContext, History
+from iter_plugins.search.pipeline import Pipeline
+from iter_plugins.system.blocking import off_loop
+
+_REFIND_DEPTH = 100
+
+
+async def find(
+    pipeline: Pipeline, context: CallContext, passage_id: object, *, blocking: bool
+) -> Passage:
+    """The passage, if this call may read it. Nothing is recorded."""
+    wanted, rule = as_id(passage_id), pipeline.access.filter_for(context)
+    if pipeline.source.has_lookup:
+        passage = await off_loop(blocking, pipeline.source.get, wanted)
+    else:
+        passage = await _returned_before(pipeline, context, wanted, rule, blocking)
+    # A filtered passage gets the same answer as a missing one, so ids cannot be probed.
+    if passage is None or not matches(rule, passage.metadata):
+        raise no_such_document(wanted)
+    return passage
+
+
+def no_such_document(wanted: str) -> InputError:
+    return InputError(f"There is no document with id {wanted!r}. Use an id from a search.")
+
+
+def passages_under(
+    pipeline: Pipeline, passage_id: object, rule: Filter | None
+) -> Sequence[Passage]:
+    """What a tool of the user's has read by this name: a passage, or a document's pieces."""
+    with suppress(InputError, FilterError):
+        wanted, source = as_id(passage_id), pipeline.source
+        rule = pipeline.access.filter_for(CallContext(filter=rule))
+        found = source.pieces(wanted) or filter(None, [source.get(wanted)])
+        return [passage for passage in found if matches(rule, passage.metadata)]
+    return []
+
+
+async def _returned_before(
+    pipeline: Pipeline, context: CallContext, wanted: str, rule: Filter | None, blocking: bool
+) -> Passage | None:
+    for search in reversed(context.run.searches):
+        for hit in search.openable:
+            if hit.id == wanted and hit.text:
+                return hit
+    # Returned before a restart or for an earlier question: ask the store the same again.
+    for query in context.queries_behind(wanted):
+        history = History(context.run.question)
+        result = await pipeline.rank(query, history, rule, _REFIND_DEPTH, blocking=blocking)
+        for hit in [*result.hits, *result.copies]:
+            if hit.id == wanted:
+                return hit
+    return None

@@ -1,0 +1,93 @@
+"""Reading and writing files, with errors that name the file and the remedy."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.limits import MAX_LINE_CHARS
+
+DATABASE = "passages.sqlite"
+"""A folder that holds this is an index."""
+
+
+OnProblem = Callable[[str], None]
+
+
+def refuse(problem: str) -> None:
+    raise InputError(problem)
+
+
+@contextmanager
+def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", newline=newline) as file:
+            yield file
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {error}. Check the path and the file.") from None
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            data = file.read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {error}. Check the path and the file.") from None
+    if len(data) > limit:
+        raise InputError(f"{path} is over the limit of {limit:,} bytes. Split it.")
+    return data
+
+
+def bounded_lines(file: TextIO, path: Path, limit: int = MAX_LINE_CHARS) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+        if len(line) > limit:
+            raise InputError(
+                f"{path}, line {number}: longer than the limit of {limit:,} characters. "
+                "Split the record."
+            )
+        yield line
+
+
+def json_lines(
+    path: Path, on_problem: OnProblem = refuse, limit: int = MAX_LINE_CHARS
+) -> Iterator[tuple[str, Any]]:
+    """Each value with its place, as "file, line 3"."""
+    with open_text(path) as file:
+        for number, line in enumerate(bounded_lines(file, path, limit), 1):
+            if not line.strip():
+                continue
+            place = f"{path}, line {number}"
+            try:
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", error)
+                on_problem(f"{place}: not valid JSON ({reason}). Fix or remove the line.")
+            else:
+                yield place, value
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the place in front of a complaint about a record."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc

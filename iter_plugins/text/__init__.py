@@ -1,0 +1,1 @@
+"""Words, markup, tokens and mentions."""

@@ -1,0 +1,62 @@
+"""Measuring text in tokens."""
+
+from __future__ import annotations
+
+import re
+from itertools import islice
+from typing import Protocol
+
+
+class Tokens(Protocol):
+    def count(self, text: str) -> int:
+        """How many tokens the encoder would read, its special tokens included."""
+
+    def head(self, text: str, limit: int) -> str:
+        """The start of the text, up to `limit` tokens."""
+
+
+class EstimatedTokens:
+    """For sources whose tokenizer we cannot see: four bytes of UTF-8 are about one token."""
+
+    def count(self, text: str) -> int:
+        return -(-len(text.encode()) // 4)
+
+    def head(self, text: str, limit: int) -> str:
+        size = limit * 4
+        return text[:size].encode()[:size].decode(errors="ignore")
+
+
+class CautiousTokens:
+    """For a server that refuses a text that is too long: digits and marks are a token each."""
+
+    _TOKEN = re.compile(r"[A-Z]?[a-z]{1,3}|\n|\S")
+    _SPECIAL = 2
+
+    def count(self, text: str) -> int:
+        return len(self._TOKEN.findall(text)) + self._SPECIAL
+
+    def head(self, text: str, limit: int) -> str:
+        beyond = next(islice(self._TOKEN.finditer(text), limit, None), None)
+        return text[: beyond.start()] if beyond else text
+
+
+class ModelTokens:
+    def __init__(self, tokenizer_json: str) -> None:
+        from tokenizers import Tokenizer
+
+        # A private copy: transformers changes the truncation of its tokenizer on every call.
+        self.tokenizer = Tokenizer.from_str(tokenizer_json)
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+
+    def count(self, text: str) -> int:
+        return len(self.tokenizer.encode(text))
+
+    def head(self, text: str, limit: int) -> str:
+        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        if len(offsets) <= limit:
+            return text
+        end = offsets[limit][0]
+        # Prefer the end of a word, where the script has spaces.
+        space = text.rfind(" ", max(end - 20, 1), end + 1)
+        return text[: space if space > 0 else end]

@@ -1,0 +1,233 @@
+"""The lines of a passage that show why it matched. No model is asked."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from iter_plugins.core.passages import Passage
+from iter_plugins.history.records import Snippet
+from iter_plugins.text.markup import HEADING, SENTENCE_END, TABLE_RULE, plain
+from iter_plugins.text.words import Analyzer, Term, analyzer_for
+
+SNIPPET_TOKENS = 64
+_BYTES_A_TOKEN = 3.75
+_OVERRUN = 1.4
+"""The best sentence may be this much longer than a snippet, rather than be cut."""
+_IN_TITLE = 0.2
+"""What is left of a word's weight if the reader sees it in the title anyway."""
+_WORTH_A_GAP = 0.25
+_WITHOUT_SECTION = 1.4
+"""A snippet that needs no section's heading in front of it has that room too."""
+_WITH_FIGURE = 1.25
+"""Of two lines on one subject, that with a number more often answers."""
+_FIGURE = re.compile(r"(?<=\D\D)\d")
+_LONG_TEXT, _REGION = 3_000, 600
+_ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
+_MAY_BE_MARKUP = re.compile(r"[\]`*#<\\~=_]|://|--|\.\.")
+_LONG_URL = re.compile(r"<?(\w{2,9}://[^\s/]{1,60}/)[^\s>)]{30,}>?")
+_PADDING = re.compile(r"</?(?:br|b|i|p|a|em|div|span|img|su[bp]|strong)\b[^<>]{0,300}>|[-=.]{6,}")
+
+
+@dataclass(frozen=True)
+class Focus:
+    """The words of a search, by how much each tells."""
+
+    weights: Mapping[Term, float] = field(default_factory=dict)
+    query: str = ""
+    analyzer: Analyzer = field(default_factory=analyzer_for)
+
+    def held_by(self, text: str) -> set[Term]:
+        return self.weights.keys() & self.analyzer.terms(text)
+
+
+@dataclass
+class _Unit:
+    """A sentence, a list item, a line of code or a table's row."""
+
+    text: str
+    heading: str
+    header: str = ""
+    """For a row: the table's header."""
+    terms: set[Term] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.size = len(self.text.encode(errors="replace")) + 1
+
+
+def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Snippet:
+    room, text = int(tokens * _BYTES_A_TOKEN), passage.text
+    start, end = 0, len(text)
+    if end > max(_LONG_TEXT, 4 * room):
+        at = best_offset(text, focus)
+        start, end = max(0, at - _REGION), at + 2 * max(_REGION, room)
+    units = list(_units(_region(text, start, end)))
+    if not units:
+        return Snippet("", " ".join(plain(text[:room]).split()))
+    weights = dict(focus.weights)
+    for term in focus.held_by(passage.title):
+        weights[term] *= _IN_TITLE
+    for unit in units:
+        unit.terms = focus.held_by(unit.text)
+    opens_document = (
+        not start and not (passage.part and passage.part.start) and not units[0].heading
+    )
+    room = int(room * _WITHOUT_SECTION) if opens_document else room
+    best, chosen = _chosen(units, weights, focus, room, opens_document)
+    if units[best].size > _OVERRUN * room:
+        units[best].text = _cut(units[best].text, weights, focus, room)
+    return Snippet(units[chosen[0]].heading, _joined(units, chosen, end < len(text)))
+
+
+def best_offset(text: str, focus: Focus) -> int:
+    """Where a long text matches best. Stretches are sifted by the words' first letters."""
+    words = [word.strip("\"'?!,.;:()").lower() for word in focus.query.split()[:64]]
+    stems = {
+        w if not w.isalpha() else w[:5]: sum(focus.weights[t] for t in focus.held_by(w))
+        for w in words
+    }
+    stems |= {w[n : n + 2]: 0.1 for w in words if not w.isascii() for n in range(min(len(w), 20))}
+    starts = range(0, len(text), _REGION)
+    stretches = [text[at : at + _REGION + 100].lower() for at in starts]
+    sifted = [0.0] * len(stretches)
+    for stem, weight in stems.items():
+        holders = [n for n, stretch in enumerate(stretches) if weight and stem in stretch]
+        for n in holders:
+            sifted[n] += weight / len(holders) ** 0.25
+    likely = sorted(range(len(starts)), key=lambda n: -sifted[n])[:4]
+    at = max(likely, key=lambda n: sum(focus.weights[t] for t in focus.held_by(stretches[n])))
+    found = [(weight, stretches[at].find(stem)) for stem, weight in stems.items()]
+    return starts[at] + max([one for one in found if one[0] and one[1] >= 0], default=(0, 0))[1]
+
+
+def _region(text: str, start: int, end: int) -> str:
+    """From a boundary on, under the heading and the table header that are in force there."""
+    if not start:
+        return text[:end]
+    boundary = re.search(r"\n|[.!?] |$", text[start : start + _REGION // 2])
+    start += boundary.end() if boundary else 0
+    above = []
+    if (heading := text.rfind("\n#", 0, start) + 1) or text.startswith("#"):
+        above = [
+            line for line in text[heading : heading + 300].split("\n")[:1] if HEADING.match(line)
+        ]
+    if text.startswith("|", start):
+        top = text.rfind("\n\n", 0, start) + 1
+        lines = text[top : min(start, top + 2_000)].split("\n")
+        rules = [n for n, line in enumerate(lines) if n and TABLE_RULE.match(line)]
+        above += lines[rules[0] - 1 : rules[0] + 1] if rules else []
+    return "\n".join([*above, text[start:end]])
+
+
+def _units(text: str) -> Iterator[_Unit]:
+    heading, header, prose, in_code = "", "", list[str](), False
+    lines = [*text.splitlines(), ""]
+    for number, line in enumerate(lines):
+        bare = line.strip()
+        is_fence, is_row = bare.startswith(("```", "~~~")), bare.startswith("|")
+        title = None if in_code else HEADING.match(line)
+        if prose and (not bare or title or is_fence or is_row or _ITEM.match(line)):
+            sentences = SENTENCE_END.split(_tidy(" ".join(prose)))
+            yield from (_Unit(one, heading) for one in sentences if one.strip("-*_=> "))
+            prose = []
+        in_code ^= is_fence
+        if title:
+            heading = _tidy(title[1])
+        elif is_row and not in_code:
+            if TABLE_RULE.match(lines[number + 1]) and not TABLE_RULE.match(line):
+                header = _tidy(line)
+            elif not TABLE_RULE.match(line):
+                yield _Unit(_tidy(line), heading, header or "|")
+        elif bare and not is_fence:
+            header = ""
+            if in_code:
+                yield _Unit(" ".join(line.split()), heading)
+            else:
+                prose.append(bare)
+
+
+def _tidy(text: str) -> str:
+    if not _MAY_BE_MARKUP.search(text):
+        return " ".join(text.split())
+    text = plain(text)
+    text = _LONG_URL.sub(r"\1...", text) if "://" in text else text
+    return " ".join(_PADDING.sub(" ", text).split())
+
+
+def _chosen(
+    units: Sequence[_Unit],
+    weights: dict[Term, float],
+    focus: Focus,
+    room: int,
+    opens_document: bool,
+) -> tuple[int, list[int]]:
+    """The unit that tells most, then those that add other words, then their neighbours."""
+    of_heading = {heading: focus.held_by(heading) for heading in {u.heading for u in units}}
+    in_heading = {one: 1.1 * sum(weights[t] for t in held) for one, held in of_heading.items()}
+    left = dict(weights)
+
+    def gain(at: int) -> float:
+        return sum(map(left.__getitem__, units[at].terms))
+
+    def gain_with_heading(at: int) -> float:
+        above = of_heading[units[at].heading]
+        in_body = sum(map(left.__getitem__, units[at].terms - above))
+        has_figure = in_body and _FIGURE.search(units[at].text)
+        return (in_body + in_heading[units[at].heading]) * (_WITH_FIGURE if has_figure else 1)
+
+    best = max(range(len(units)), key=gain_with_heading)
+    chosen, least = [best], _WORTH_A_GAP * gain_with_heading(best)
+    room -= units[best].size + min(len(units[best].header), room // 2)
+    # A document's first sentence says what it is about, and often holds what was asked.
+    if opens_document and best and not units[0].header and units[0].size <= room:
+        chosen, room = [0, best], room - units[0].size
+    for term in of_heading[units[best].heading]:
+        left[term] = 0
+    while True:
+        left |= dict.fromkeys(units[chosen[-1]].terms, 0)
+        fitting = [at for at, unit in enumerate(units) if unit.size <= room and at not in chosen]
+        if not fitting:
+            return best, sorted(chosen)
+        beside = [at for step in (1, -1) for at in fitting if at - step in chosen]
+        further = max(fitting, key=gain)
+        beside.sort(key=lambda at: units[at].heading != units[best].heading)
+        if gain(further) <= least:
+            if not beside:
+                return best, sorted(chosen)
+            further = beside[0]
+        chosen.append(further)
+        is_elsewhere = units[further].heading != units[best].heading
+        room -= units[further].size + is_elsewhere * len(units[further].heading)
+
+
+def _cut(text: str, weights: Mapping[Term, float], focus: Focus, room: int) -> str:
+    """The stretch of an over-long sentence that holds the most telling words."""
+    width = max(1, room * len(text) // len(text.encode(errors="replace")))
+    starts = range(0, len(text) - width // 2, max(1, width // 3))
+    start = max(
+        starts, key=lambda at: sum(weights[t] for t in focus.held_by(text[at : at + width]))
+    )
+    end = start + width
+    start = text.rfind(" ", max(0, start - 30), start) + 1 or start
+    end = space if (space := text.find(" ", end, end + 30)) >= 0 else end
+    return "... " * bool(start) + text[start:end] + " ..." * (end < len(text))
+
+
+def _joined(units: Sequence[_Unit], chosen: Sequence[int], goes_on: bool) -> str:
+    """Every gap is marked, and so is every change of section."""
+    text, header, heading = "", "", units[chosen[0]].heading
+    starts_section = not chosen[0] or units[chosen[0] - 1].heading != heading
+    for before, at in zip([chosen[0] - 2 + starts_section, *chosen], chosen, strict=False):
+        unit, gap = units[at], "" if at == before + 1 else "... "
+        if unit.heading != heading:
+            text, gap, header = f"{text}\n{gap}{unit.heading}:", "", ""
+        if unit.header:
+            is_new = unit.header not in (header, "|")
+            text += f"\n{unit.header}" if is_new else f"\n{gap}".rstrip()
+            text += f"\n{unit.text}"
+        else:
+            text += ("\n" if header else " ") + gap * (unit.text[:3] != "...") + unit.text
+        header, heading = unit.header, unit.heading
+    is_cut = (goes_on or chosen[-1] < len(units) - 1) and not text.endswith(" ...")
+    return text.strip() + " ..." * is_cut

@@ -1,0 +1,196 @@
+"""Fitting the ranker's weights on logged runs. It takes seconds, and needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.evaluation.metrics import mean_by_group
+from iter_plugins.evaluation.questions import RecordedRun
+from iter_plugins.evaluation.usefulness import Facts, cited_in_answer, every_visit, facts_of
+from iter_plugins.history.records import Search
+from iter_plugins.history.run import Run
+from iter_plugins.index.index import Index
+from iter_plugins.ranking.signals import SIGNALS
+from iter_plugins.ranking.terms import Floats
+from iter_plugins.ranking.weights import Weights, shipped
+from iter_plugins.searcher import Searcher
+from iter_plugins.training.flywheel import FOLDS, Comparison, fold_of, group_of_run
+from iter_plugins.training.mining import Miner
+
+NAMES = ("blend", *SIGNALS)
+_OTHER = -1
+_MOST_CAUGHT_UP = 0.9
+_HOPELESS = 0.003
+"""A fact with less chance than this stops pulling at the weights: its label may be wrong."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One run: the candidates of those searches that had a fact still to find."""
+
+    signals: list[Floats]
+    facts: list[NDArray[np.int64]]
+    """For each search and candidate, the number of the fact that it supplies, or -1."""
+    fact_count: int
+    group: str
+
+    @classmethod
+    def of(cls, searches: Iterable[Search], facts: Facts, group: str) -> Self:
+        example = cls([], [], len(facts), group)
+        missing = {name: number for number, fact in enumerate(facts) for name in fact}
+        for search in searches:
+            if (pool := search.considered) is None:
+                continue
+            named = zip(pool.ids, pool.documents, strict=True)
+            supplies = np.array(
+                [missing.get(one, missing.get(whole, _OTHER)) for one, whole in named]
+            )
+            if len(supplies) and supplies.min() == _OTHER < supplies.max():
+                columns = dict(zip(pool.signals, pool.values.T, strict=True))
+                absent = np.zeros(len(supplies))
+                example.signals.append(np.array([columns.get(n, absent) for n in NAMES]).T)
+                example.facts.append(supplies)
+            found = {missing.get(name) for hit in search.hits for name in (hit.id, hit.document_id)}
+            missing = {name: number for name, number in missing.items() if number not in found}
+        return example
+
+    def reciprocal_rank(self, weights: Mapping[str, float]) -> float:
+        """Of each fact in the search that ranks it best, beside the candidates that supply none."""
+        best, vector = np.zeros(self.fact_count), _vector(weights)
+        for signals, facts in zip(self.signals, self.facts, strict=True):
+            scores, is_useful = signals @ vector, facts != _OTHER
+            ranks = 1 + (scores[is_useful, None] <= scores[~is_useful]).sum(1)
+            np.maximum.at(best, facts[is_useful], 1 / ranks)
+        return float(best.mean())
+
+
+def searches_of(searcher: Searcher, run: RecordedRun) -> list[Search]:
+    """Play the run again, to see the candidates."""
+    with searcher.session(run.question) as session:
+        session.next_call().run.keeps_details = True
+        for step in run.searches:
+            session.search(step.query, reasoning=step.reasoning or "")
+    return session.trajectory.searches
+
+
+def fit(
+    sets: Sequence[Sequence[Example]], start: Mapping[str, float], stiffness: float
+) -> dict[str, float]:
+    """The weights under which each fact most likely beats the other candidates in some search.
+
+    Each set counts alike. `stiffness` holds the weights near `start`, and none goes below 0.
+    """
+    from scipy.optimize import minimize
+
+    searches, shares = list[tuple[Floats, NDArray[np.int64]]](), list[float]()
+    for examples in sets:
+        for one in examples:
+            numbered = [np.where(f == _OTHER, _OTHER, f + len(shares)) for f in one.facts]
+            searches += zip(one.signals, numbered, strict=True)
+            shares += [1 / one.fact_count / len(examples) / len(sets)] * one.fact_count
+    if not searches:
+        return dict(start)
+    signals, facts = (np.concatenate(column) for column in zip(*searches, strict=True))
+    search_of = np.repeat(np.arange(len(searches)), [len(facts) for _, facts in searches])
+    is_useful, prior, share = facts != _OTHER, _vector(start), np.array(shares)
+    useful, others = signals[is_useful], signals[~is_useful]
+    fact, of_useful, of_others = facts[is_useful], search_of[is_useful], search_of[~is_useful]
+    pull = stiffness * (np.arange(len(NAMES)) > 0)  # the blend sets the scale, and is free
+
+    def loss(weights: Floats) -> tuple[float, Floats]:
+        rivals = np.exp(np.clip(others @ weights, -200, 200))
+        field = np.bincount(of_others, rivals)
+        odds = np.exp(np.clip(useful @ weights, -200, 100)) / field[of_useful]
+        total = np.bincount(fact, odds, len(share))
+        chance = total / (1 + total) + _HOPELESS
+        slope = -(share / chance / (1 + total) / (1 + total))[fact] * odds
+        against = (np.bincount(of_useful, slope) / field)[of_others] * rivals
+        gradient = slope @ useful - against @ others + 2 * pull * (weights - prior)
+        return float(pull @ (weights - prior) ** 2 - share @ np.log(chance)), gradient
+
+    bounds = [(1, 20)] + [(0, 20)] * len(SIGNALS)
+    fitted = minimize(loss, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
+    # The loss does not mind which of two useful passages is first, but the reader does.
+    at = NAMES.index("link_from_best")
+    fitted[at] = min(fitted[at], _MOST_CAUGHT_UP * fitted[0])
+    return dict(zip(NAMES, fitted.round(3).tolist(), strict=True))
+
+
+def _vector(weights: Mapping[str, float]) -> Floats:
+    return np.array([weights.get(name, 0) for name in NAMES], float)
+
+
+_PRIOR_RUNS = 1.0
+"""The shipped weights hold against the data as firmly as this, divided by its number of runs."""
+
+
+def learn(
+    path: Path, runs: Iterable[Run], miner: Miner, index: Index | None, k: int, min_questions: int
+) -> Comparison:
+    """Fitting is quick, so every question is held out once. `path` gets the adopted weights."""
+    current = Weights.read(path) if path.exists() else shipped()
+    examples = [one for one in _examples(runs, miner, index, k) if one.facts]
+    groups = [one.group for one in examples]
+    if len(set(groups)) < min_questions:
+        raise InputError(
+            f"Only {len(set(groups))} questions have a useful passage among their candidates, and "
+            f"a comparison needs {min_questions}. {_remedy(miner, index)}"
+        )
+
+    def fitted_on(some: list[Example]) -> dict[str, float]:
+        return fit([some], shipped().weights, _PRIOR_RUNS / max(len(some), 1))
+
+    without = [fitted_on([e for e in examples if fold_of(e.group) != n]) for n in range(FOLDS)]
+    old = [one.reciprocal_rank(current.weights) for one in examples]
+    new = [one.reciprocal_rank(without[fold_of(one.group)]) for one in examples]
+    gain = mean_by_group([after - before for before, after in zip(old, new, strict=True)], groups)
+    if adopted := gain.low is not None and gain.low > 0:
+        Weights(weights=fitted_on(examples), previous=current).write(path)
+    elif index is None and not path.exists():
+        current.write(path)  # so that a program can name the file either way
+    return Comparison(
+        "reciprocal rank", len(examples), fmean(old), fmean(new), gain, str(path), adopted
+    )
+
+
+def roll_back(path: Path, *, is_in_index: bool) -> None:
+    previous = Weights.read(path).previous if path.exists() else None
+    if previous is None:
+        raise InputError(f"{path} holds no learnt weights: there is nothing to roll back.")
+    if is_in_index and previous.previous is None:
+        path.unlink()  # the shipped weights may have improved since
+    else:
+        previous.write(path)
+
+
+def _examples(runs: Iterable[Run], miner: Miner, index: Index | None, k: int) -> Iterator[Example]:
+    """A log that lacks the candidates, such as one of release 0.1, is played again on the index."""
+    searcher = None
+    for run, visits in miner.judged(runs):
+        useful = [visit.case.passage for visit in visits if visit.useful]
+        facts = facts_of(run, useful + (cited_in_answer(run) if miner.judge is every_visit else []))
+        question = miner.labels.of(run)
+        if question and question.evidence and miner.judge is not every_visit:
+            facts = question.evidence
+        miner.found["with_useful"] += bool(facts)
+        searches = run.searches
+        if facts and index is not None and not any(search.considered for search in searches):
+            searcher = searcher or Searcher(index, k)
+            searches = searches_of(searcher, RecordedRun.of(run, facts))
+        yield Example.of(searches, facts, group_of_run(run, miner.labels))
+
+
+def _remedy(miner: Miner, index: Index | None) -> str:
+    if not miner.found["with_useful"]:
+        return "No run opened or cited a passage: give --judge model, or --judge evidence."
+    if index is None:
+        return "Log more runs. The ranker must be on while they are logged, with a lexical_weight."
+    return "Log more runs."
