@@ -16,6 +16,8 @@ from iter_plugins.text.markup import plain
 
 ID_FIELDS = ("id", "_id", "docid")
 TEXT_FIELDS = ("text", "contents", "content", "page_content")
+URL_FIELDS = ("url", "link", "href")
+LOCATION_FIELDS = (*URL_FIELDS, "source")
 DOCUMENT_KEY = "document_id"
 """The metadata field by which a piece of a split document names the whole."""
 START_KEY = "start_index"
@@ -95,6 +97,11 @@ class Hit(Passage):
     """The object that a wrapped store returned."""
     signals: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
     """What the blend and each of the ranker's signals add to the score."""
+
+
+def locations_in(metadata: Mapping[str, Any]) -> list[str]:
+    """Where a passage is from: its URL first, then its source."""
+    return [v for v in map(metadata.get, LOCATION_FIELDS) if v and isinstance(v, str)]
 
 
 def digest(*parts: object) -> str:

@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import threading
-import uuid
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -15,6 +14,7 @@ from iter_plugins.core.passages import digest
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.checkpoints import find_checkpoint, loading
 from iter_plugins.encoders.profiles import Profile, profile_of
+from iter_plugins.system.files import replacing
 
 Model = str | os.PathLike[str] | EmbeddingServer
 RUNTIMES = ("auto", "torch", "int8")
@@ -104,15 +104,14 @@ def _load(
         from onnx import TensorProto
         from onnxruntime.quantization import quantize_dynamic
 
-        unfinished = folder / f"{uuid.uuid4().hex}.onnx"
-        quantize_dynamic(
-            folder / "model.onnx",
-            unfinished,
-            ["MatMul", "Attention"],
-            per_channel=True,
-            extra_options={"DefaultTensorType": TensorProto.FLOAT},  # of fused steps' outputs
-        )
-        unfinished.replace(folder / INT8_FILE)
+        with replacing(folder / INT8_FILE, has_rivals=True) as unfinished:
+            quantize_dynamic(
+                folder / "model.onnx",
+                unfinished,
+                ["MatMul", "Attention"],
+                per_channel=True,
+                extra_options={"DefaultTensorType": TensorProto.FLOAT},  # of fused steps' outputs
+            )
     try:
         return ExportedEncoder(name, revision, profile, folder, runtime == "int8", threads)
     except Exception as error:

@@ -31,6 +31,7 @@ from iter_plugins.evaluation.scores import Ask, RunSummary, Scores, score
 from iter_plugins.history.records import Turn
 from iter_plugins.history.run import Run
 from iter_plugins.searcher import runs_started
+from iter_plugins.system.files import replacing
 
 _MOST_FAILURES_IN_A_ROW = 20
 _Path = str | os.PathLike[str]
@@ -108,9 +109,8 @@ class _Runs:
 
     def save(self, question: Question, run: dict[str, Any]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        unfinished = self._path(question).with_suffix(".new")
-        unfinished.write_text(json.dumps({"metadata": self._settings} | run, indent=1))
-        unfinished.replace(self._path(question))
+        with replacing(self._path(question)) as unfinished:
+            unfinished.write_text(json.dumps({"metadata": self._settings} | run, indent=1))
 
     def outcome(self, question: Question) -> RunSummary:
         run = self._read(question)

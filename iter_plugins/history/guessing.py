@@ -12,7 +12,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from iter_plugins.core.passages import Hit, Part, Passage
+from iter_plugins.core.passages import Hit, Part, Passage, locations_in
 
 ERROR_PREFIX = "Error: "
 # In letters and digits. A passage that the call is known to have returned needs less proof.
@@ -20,7 +20,6 @@ _START_IF_RETURNED = 32
 _START_IF_UNKNOWN = 80
 _COMPARED = 2_000
 _MOST_PLACES = 64
-_LOCATION_FIELDS = ("url", "source", "link")
 _CODE_POINT = re.compile(r"\\+u([0-9a-fA-F]{4})")
 _NOT_WORDS = re.compile(r"\\+(?:[nrt]|x[0-9a-f]{2})|[^\w\\]+|[\\_]")
 # A heading opens a block. Text that only looks like one comes right under its own heading.
@@ -78,8 +77,7 @@ def _id_opening(line: str) -> str:
 
 
 def _names_of(passage: Passage) -> list[str]:
-    locations = map(passage.metadata.get, _LOCATION_FIELDS)
-    return [name for name in (passage.id, *locations) if name and isinstance(name, str)]
+    return list(filter(None, [passage.id, *locations_in(passage.metadata)]))
 
 
 def _is_named(name: str, output: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.passages import Hit, Part, Passage, json_safe
+from iter_plugins.core.passages import Hit, Part, Passage, json_safe, locations_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +90,9 @@ class Search:
 
     def details(self) -> Json:
         """What only a log needs: to explain the hits, to find citations and to fit the ranker."""
-        places = {h.id: h.metadata.get("url") or h.metadata.get("source") for h in self.hits}
         return {
             "signals": {h.id: {k: round(v, 3) for k, v in h.signals.items()} for h in self.hits},
-            "sources": {key: place for key, place in places.items() if isinstance(place, str)},
+            "sources": {h.id: place for h in self.hits for place in locations_in(h.metadata)[:1]},
         } | ({"considered": self.considered.record()} if self.considered else {})
 
     @classmethod

@@ -30,6 +30,7 @@ from iter_plugins.index.schema import (
     Rows,
     stored_passage,
 )
+from iter_plugins.system.files import replacing
 from iter_plugins.system.processes import before_fork, scratch_folder
 from iter_plugins.text.mentions import HEADER, term_sequence
 from iter_plugins.text.words import Analyzer, analyzer_for
@@ -78,9 +79,8 @@ class Database:
     @classmethod
     def create(cls, path: Path, settings: dict[str, Any], dimension: int) -> None:
         """The database appears whole or not at all."""
-        unfinished = path.with_suffix(".new")
-        database = cls(unfinished)
-        with _explained(path):
+        with _explained(path), replacing(path) as unfinished:
+            database = cls(unfinished)
             database._db.executescript(VERSION_1)
             database._db.executemany(
                 "INSERT INTO info VALUES (?, ?)",
@@ -93,7 +93,6 @@ class Database:
             database._db.execute("COMMIT")
             database._upgrade()
             database.close()
-            unfinished.replace(path)
 
     def close(self) -> None:
         self._db.close()

@@ -7,6 +7,7 @@ removed rows, and filters are applied here because FAISS on a GPU ignores select
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from iter_plugins.encoders.base import Vectors
 from iter_plugins.index.database import Database
 from iter_plugins.index.rows import among, best_rows, count_new
 from iter_plugins.index.schema import Rows
-from iter_plugins.system.files import checksum
+from iter_plugins.system.files import checksum, replacing
 from iter_plugins.system.processes import in_forked_child
 
 # A larger corpus has more passages that the codes cannot tell apart.
@@ -81,12 +82,19 @@ class DenseIndex:
     def save(self) -> None:
         if self._build is None or self._is_on_gpu():
             return
-        unfinished = self._folder / "vectors.new"
-        with unfinished.open("wb") as file:  # on Windows, FAISS itself opens only ASCII paths
+        crc = 0
+
+        def add_to_checksum(block: bytes) -> int:
+            nonlocal crc
+            crc = zlib.crc32(block, crc)
+            return len(block)
+
+        faiss.write_index(self._faiss, faiss.PyCallbackIOWriter(add_to_checksum))
+        path = self._folder / self._build._replace(crc=crc).file_name
+        # On Windows, FAISS itself opens only ASCII paths.
+        with replacing(path) as unfinished, unfinished.open("wb") as file:
             faiss.write_index(self._faiss, faiss.PyCallbackIOWriter(file.write))
-        path = self._folder / self._build._replace(crc=checksum(unfinished)).file_name
-        unfinished.replace(path)
-        for old in set(self._folder.glob("*.faiss")) - {path}:
+        for old in set(self._folder.glob("*.faiss*")) - {path}:
             old.unlink()
 
     def search(

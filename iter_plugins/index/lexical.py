@@ -14,7 +14,7 @@ import tantivy
 from tantivy import Occur, Query
 
 from iter_plugins.index.database import Database, Version
-from iter_plugins.system.files import checksum
+from iter_plugins.system.files import checksum, replacing
 from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT
 from iter_plugins.text.words import Term
 
@@ -121,9 +121,8 @@ class LexicalIndex:
             "version": self.version,
             "checksums": self._checksums(),
         }
-        unfinished = self._manifest.with_suffix(".new")
-        unfinished.write_text(json.dumps(manifest))
-        unfinished.replace(self._manifest)
+        with replacing(self._manifest) as unfinished:
+            unfinished.write_text(json.dumps(manifest))
 
     @staticmethod
     def _change(writer: tantivy.IndexWriter, database: Database, since: Version) -> None:

@@ -10,6 +10,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from iter_plugins.core.errors import InputError, StorageError
+from iter_plugins.system.files import replacing
 
 WEIGHTS_VERSION = 1
 SHIPPED = Path(__file__).with_name("weights.json")
@@ -51,9 +52,8 @@ class Weights(BaseModel):
         return found
 
     def write(self, path: Path) -> None:
-        unfinished = path.with_name(f"{path.name}.new")
-        unfinished.write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n")
-        unfinished.replace(path)
+        with replacing(path) as unfinished:
+            unfinished.write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n")
 
 
 @cache

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from iter_plugins.core.errors import InputError, IterError
-from iter_plugins.core.passages import TEXT_FIELDS
+from iter_plugins.core.passages import TEXT_FIELDS, URL_FIELDS
 from iter_plugins.sources.base import Request
-from iter_plugins.sources.identity import URL_KEYS, Found
+from iter_plugins.sources.identity import Found
 from iter_plugins.sources.wrapped import Store, Traits, call_settings
 from iter_plugins.system.blocking import off_loop
 
@@ -120,8 +120,8 @@ def _found(result: Any, name: str) -> Found:
     key = next(
         (key for key in _TEXT_KEYS if fields.get(key) and isinstance(fields[key], str)), None
     )
-    has_url = any(fields.get(key) for key in URL_KEYS[:-1])
-    if key is None and not has_url and fields.keys().isdisjoint(_TEXT_KEYS):
+    url = next(filter(None, map(fields.get, URL_FIELDS)), None)
+    if key is None and not url and fields.keys().isdisjoint(_TEXT_KEYS):
         raise IterError(
             f"{name} returned {result!r:.200}. A result is a document, a string, or a dict with "
             'its text under "content" or "text".'
@@ -129,9 +129,9 @@ def _found(result: Any, name: str) -> Found:
     text = "" if key is None else fields[key] if key == "title" else fields.pop(key)
     inner = fields.pop("metadata") if isinstance(fields.get("metadata"), Mapping) else {}
     metadata = {key: value for key, value in fields.items() if key != "raw_content"} | {**inner}
-    if has_url and "url" not in metadata:
-        metadata["url"] = fields.get("link") or fields.get("href")
-    return Found(None if has_url else fields.get("id"), text, metadata, result)
+    if url:
+        metadata.setdefault("url", url)
+    return Found(None if url else fields.get("id"), text, metadata, result)
 
 
 def _fields_of(value: Any) -> Mapping[str, Any]:

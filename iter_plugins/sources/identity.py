@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-from iter_plugins.core.passages import Part, Passage, digest, well_formed
+from iter_plugins.core.passages import Part, Passage, digest, locations_in, well_formed
 from iter_plugins.sources.base import Candidate
 
-URL_KEYS = ("url", "link", "href", "source")
 _DOCUMENT_KEYS = ("document_id", "doc_id", "parent_id", "url", "file_path", "file_name")
 _TRACKING = re.compile(r"utm_.*|[fg]b?clid|msclkid|srsltid|mc_[ce]id|ref_src|igshid|_ga")
 _ANY_TEXT = "page"
@@ -83,10 +82,8 @@ def canonical_url(url: str) -> str:
 
 
 def _url_of(found: Found) -> str:
-    values = map(found.metadata.get, () if found.id else URL_KEYS)
-    return next(
-        (v for v in values if isinstance(v, str) and v[:4].lower() == "http" and "://" in v), ""
-    )
+    locations = () if found.id else locations_in(found.metadata)
+    return next((one for one in locations if one[:4].lower() == "http" and "://" in one), "")
 
 
 def _document_named(metadata: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -86,8 +87,23 @@ def located(place: str) -> Iterator[None]:
 
 
 def checksum(path: Path) -> int:
+    """FAISS and Tantivy trust their files, so damage has to be found before they open them."""
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+@contextmanager
+def replacing(path: Path, *, has_rivals: bool = False) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is whole.
+
+    Without rival writers it has a fixed name, so what a killed one left is written over.
+    """
+    unfinished = path.with_name(f"{path.name}.{uuid.uuid4().hex if has_rivals else 'new'}")
+    try:
+        yield unfinished
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

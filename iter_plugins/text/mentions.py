@@ -13,7 +13,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.passages import Passage
+from iter_plugins.core.passages import Passage, locations_in
 from iter_plugins.text.words import Analyzer, Term
 
 Names = NDArray[np.uint32]
@@ -38,7 +38,7 @@ def names_of(passage: Passage, analyzer: Analyzer) -> list[int]:
     """Its title, its address, its anchor's address, and its identifier. 0 stands for none."""
     metadata, part = passage.metadata, passage.part
     is_first = part is None or not part.start or bool(part.before)
-    address = str(metadata.get("url") or metadata.get("source") or passage.document_id)
+    address = next(iter(locations_in(metadata)), passage.document_id)
     label = passage.document_id if is_first else ""
     if part and part.headings and passage.text.startswith("#"):
         label = part.headings[-1].partition(" ")[0]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from iter_plugins.core.passages import Passage, json_safe
+from iter_plugins.core.passages import LOCATION_FIELDS, Passage, json_safe
 
 _USUAL_KEYS = {
-    "source": ("url", "link", "source", "file_name", "filename", "file_path"),
+    "source": (*LOCATION_FIELDS, "file_name", "filename", "file_path"),
     "section": ("section", "header_path", "heading"),
     # LangChain's PDF loaders count `page` from 0, and give the printed number as the label.
     "page": ("page_label", "page_number", "page"),

@@ -13,7 +13,7 @@ from typing import Any
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.history.records import Search, Turn
-from iter_plugins.system.files import json_lines
+from iter_plugins.system.files import json_lines, replacing
 
 GROUPS_VERSION = 1
 TIER_WEIGHTS = {"redundancy": 3.0, "hard": 1.0, "weak": 0.3, "unvisited": 1.0}
@@ -112,8 +112,5 @@ def read_groups(path: Path) -> Iterator[Group]:
 
 
 def write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    """An existing file is replaced only once the new one is whole."""
-    unfinished = path.with_name(f"{path.name}.new")
-    with unfinished.open("w", encoding="utf-8") as file:
+    with replacing(path) as unfinished, unfinished.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
-    unfinished.replace(path)
