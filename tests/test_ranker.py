@@ -69,9 +69,6 @@ def test_hyperlinks_and_identifiers_are_links_from_given_passages(empty_index, t
         ("heading", "wire"),
         ("named_in_question", "bridge"),
         ("link_back", "owner"),
-        ("reasoning", "bird"),
-        ("new_names", "namesake"),
-        ("identifiers", "part"),
     ],
 )
 def test_each_signal_picks_out_its_passage(empty_index, signal, passage):
@@ -114,8 +111,8 @@ def test_weights_of_zero_turn_off_what_reads_history_or_words(index):
         hits = session.search("Tessmark Wire", reasoning="Cables.", k=20).hits
         return {name for hit in hits for name in hit.signals}
 
-    assert {"new_names", "reasoning", "phrase"} <= used()
-    assert {"new_names", "reasoning", "phrase"} & used(context_weight=0) == {"phrase"}
+    assert {"link_back", "phrase"} <= used()
+    assert {"link_back", "phrase"} & used(context_weight=0) == {"phrase"}
     assert used(lexical_weight=0) == used(ranker="blend") == {"blend"}
 
 

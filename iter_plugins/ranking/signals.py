@@ -14,7 +14,6 @@ from iter_plugins.system.processes import lazy
 from iter_plugins.text.mentions import MOST_BEARERS
 from iter_plugins.text.words import Term
 
-_NEW_NAMES, _CODES_EACH = 16, 8
 _TELLING_TITLE = 0.8
 """A title counts fully if its words together are this rare, beside the rarest word there can be."""
 
@@ -39,27 +38,6 @@ class Situation:
     def brevity(self) -> Floats:
         """Below 1 for a long passage, which holds many words by chance."""
         return np.asarray(np.minimum(1, self.pool.counts.relative_lengths**-0.5))
-
-    @lazy
-    def new_names(self) -> list[Term]:
-        """The rarest words of the latest findings that the agent has not asked about."""
-        asked = {*self.trail.question, *self.query, *chain(*self.trail.queries)}
-        met = dict.fromkeys(chain(*(one.terms for one in self.trail.leading[:2])))
-        new = [term for term in met if term not in asked]
-        rarest = np.argsort(-self.pool.counts.rarity(new), kind="stable")[:_NEW_NAMES]
-        return [new[at] for at in rarest.tolist()]
-
-    @lazy
-    def codes(self) -> list[Term]:
-        return [code for finding in self.trail.leading for code in finding.codes[:_CODES_EACH]]
-
-    def words(self, terms: Sequence[Term]) -> Floats:
-        """BM25, as a share of the best candidate's. Common words alone cannot reach 1."""
-        if not terms:
-            return np.zeros(self.pool.counts.size)
-        columns, matrix = self._term_scores
-        scores = matrix[:, [columns[term] for term in dict.fromkeys(terms)]].sum(1)
-        return np.asarray(scores / max(scores.max(), self.pool.counts.highest_rarity / 2))
 
     def named_by(self, mentions: Iterable[tuple[Set[int], float]]) -> Floats:
         """For each candidate, the greatest weight of a text that mentions one of its names."""
@@ -91,12 +69,6 @@ class Situation:
     @lazy
     def _names(self) -> set[int]:
         return set(self.pool.counts.names.ravel().tolist()) - {0}
-
-    @lazy
-    def _term_scores(self) -> tuple[dict[Term, int], Floats]:
-        """One pass over the candidates for all signals."""
-        wanted = dict.fromkeys(chain(self.trail.reasoning, self.new_names, self.codes))
-        return {term: n for n, term in enumerate(wanted)}, self.pool.counts.term_scores(wanted)
 
 
 Signal = Callable[[Situation], Floats]
@@ -158,21 +130,6 @@ def link_back(now: Situation) -> Floats:
     return np.asarray(found * np.minimum(1, 1.5 * now.brevity))
 
 
-def reasoning(now: Situation) -> Floats:
-    """BM25 of the last words that the agent wrote before this search."""
-    return now.words(now.trail.reasoning)
-
-
-def new_names(now: Situation) -> Floats:
-    """BM25 of rare words in the latest findings that the agent has not asked about."""
-    return now.words(now.new_names)
-
-
-def identifiers(now: Situation) -> Floats:
-    """BM25 of the codes and identifiers in earlier first hits and opened passages."""
-    return now.words(now.codes)
-
-
 def _shared_out(links: Floats) -> Floats:
     """A page that links to everything says little about each."""
     return np.asarray(links / max(1.0, links.sum()) ** 0.5)
@@ -183,6 +140,4 @@ def _by_name(*signals: Signal) -> dict[str, Signal]:
 
 
 OF_SEARCH = _by_name(coverage, phrase, heading, length, link_from_best)
-SIGNALS = OF_SEARCH | _by_name(
-    named_in_question, link_from_given, link_back, reasoning, new_names, identifiers
-)
+SIGNALS = OF_SEARCH | _by_name(named_in_question, link_from_given, link_back)

@@ -166,15 +166,12 @@ class TermCounts:
         return math.log1p(2 * self._corpus.passages + 1 if self._corpus else 8 * self.size)
 
     def bm25(self, weights: Mapping[Term, float]) -> Floats:
-        return np.asarray(self.term_scores(weights) @ list(weights.values()))
-
-    def term_scores(self, terms: Collection[Term]) -> Floats:
-        """What each term adds to each candidate's BM25."""
-        counts = self.counts(terms)
+        counts = self.counts(weights)
         on_top = counts[:, _TITLE] + counts[:, _HEADING]
         anywhere = on_top + counts[:, _BODY]
         in_title = TITLE_WEIGHT * on_top / (on_top + self._title_damping)
-        return np.asarray((anywhere / (anywhere + self._damping) + in_title) * self.rarity(terms))
+        by_term = (anywhere / (anywhere + self._damping) + in_title) * self.rarity(weights)
+        return np.asarray(by_term @ list(weights.values()))
 
 
 def _damping(lengths: NDArray[np.int64], mean: float) -> Floats:

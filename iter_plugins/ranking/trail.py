@@ -29,8 +29,7 @@ from iter_plugins.text.words import Analyzer, Term
 
 _TURNS, _HITS, _FADING = 6, 3, 0.85
 """Only the best hits of the latest turns count, and an older turn counts less."""
-_MOST_TERMS, _MOST_CHARS = 400, 3_000
-_REASONING_WORDS = 80
+_MOST_TERMS = 400
 
 
 @dataclass(frozen=True)
@@ -49,10 +48,6 @@ class Finding:
         return cls(passage, pool.analyzer, pool.corpus, numbers[: HEADER + _MOST_TERMS].copy())
 
     @lazy
-    def terms(self) -> list[Term]:
-        return list(self.numbers[HEADER:].tolist())
-
-    @lazy
     def title(self) -> list[Term]:
         """Empty if many passages share it."""
         is_shared = self.corpus and self.corpus.bearers(self.numbers[2:3])[0] > MOST_BEARERS
@@ -68,10 +63,6 @@ class Finding:
         for name in own:
             mentions.pop(name, None)
         return mentions.keys()
-
-    @lazy
-    def codes(self) -> list[Term]:
-        return self.analyzer.codes(self.passage.text[:_MOST_CHARS])
 
 
 def findings_at(positions: Sequence[int], pool: Pool, cache: RunCache) -> list[Finding]:
@@ -99,22 +90,15 @@ class Trail:
     """Each with how much it counts: an opened passage or a latest first hit counts 1."""
     leading: list[Finding] = field(default_factory=list)
     """First hits and opened passages."""
-    queries: list[list[Term]] = field(default_factory=list)
-    reasoning: list[Term] = field(default_factory=list)
-    question: Set[Term] = frozenset()
     question_mentions: Set[int] = frozenset()
 
     @classmethod
     def of(cls, history: History, pool: Pool, lookup: Callable[[Passage], Passage | None]) -> Self:
         """`lookup` gives a passage back with its text, which a resumed run has not kept."""
-        analyzer = pool.analyzer
-        words = history.reasoning[-20 * _REASONING_WORDS :].split()[-_REASONING_WORDS:]
-        trail = cls(reasoning=analyzer.terms(" ".join(words)))
-
         if "question names" not in history.cache:
-            terms = analyzer.terms(history.question)
-            history.cache["question names"] = set(terms), set(phrases_in(terms).tolist())
-        trail.question, trail.question_mentions = history.cache["question names"]
+            terms = pool.analyzer.terms(history.question)
+            history.cache["question names"] = set(phrases_in(terms).tolist())
+        trail = cls(question_mentions=history.cache["question names"])
 
         def made(passage: Passage) -> Finding | None:
             whole = lookup(passage)
@@ -131,6 +115,5 @@ class Trail:
         for age, turn in enumerate(islice(ours, _TURNS)):
             note(turn.visits, _FADING**age)
             for search in turn.searches[-_HITS:]:
-                trail.queries.append(analyzer.terms(search.query))
                 note(search.hits, _FADING**age)
         return trail

@@ -24,7 +24,7 @@ class Weights(BaseModel):
 
     version: int = WEIGHTS_VERSION
     weights: dict[str, float]
-    """By signal. One that is missing counts 0."""
+    """By signal. One that is missing counts 0, and one that no longer exists is ignored."""
     previous: Weights | None = None
     """What a rollback returns to."""
 
