@@ -33,6 +33,7 @@ from iter_plugins.sources.index import IndexSource
 from iter_plugins.sources.wrapped import StoreSource
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.text.words import Language, analyzer_for
+from iter_plugins.tools.snippets import snippet
 
 if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder
@@ -133,7 +134,9 @@ class Searcher:
             analyzer = source.index.reader.analyzer
         weights = weights_for(ranker, None if self.index is None else self.index.path)
         access = Access.of(filter, require_filter)
-        self.pipeline = Pipeline(source, profile, access, analyzer, weights)
+        self.pipeline = Pipeline(
+            source, profile, access, analyzer, weights, snippet_for_log=snippet if log else None
+        )
         self._log = LogWriter(log) if log else None
         if reranker is not None:
             from iter_plugins.encoders.reranker import Reranker
@@ -236,8 +239,7 @@ class Searcher:
     ) -> SearchResult:
         context = CallContext().within(rule, *Session.enclosing(self.pipeline)[1])
         k = self.k if k is None else k
-        [(result, _)] = await self.pipeline.search(context, [query], k, blocking=blocking)
-        return result
+        return await self.pipeline.search(context, query, k, blocking=blocking)
 
 
 @contextmanager

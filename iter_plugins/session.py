@@ -12,10 +12,9 @@ from iter_plugins.core.filters import Filter, FilterSpec, all_of, spec_of
 from iter_plugins.core.passages import Passage, as_id, well_formed
 from iter_plugins.history.context import CallContext, InheritedFilter
 from iter_plugins.history.run import Run
-from iter_plugins.search.lookup import find
+from iter_plugins.search.lookup import open_passage
 from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.system.blocking import off_loop, run_blocking
-from iter_plugins.tools.functions import plain_functions
 from iter_plugins.tools.toolset import ToolOptions, Toolset
 
 DUMP_VERSION = 1
@@ -85,13 +84,13 @@ class Session:
 
     def tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., str]]:
         """`search` and `get_document` as plain typed functions, for any agent SDK."""
-        parts = (Toolset(**options), self._pipeline, self.next_call, self._default_k)
-        return plain_functions(*parts, asynchronous=False)
+        tools = Toolset(self._pipeline, **options)
+        return [tools.function(one, self.next_call, self._default_k, True) for one in tools]
 
     def async_tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., Awaitable[str]]]:
         """As `tools`, as coroutine functions."""
-        parts = (Toolset(**options), self._pipeline, self.next_call, self._default_k)
-        return plain_functions(*parts, asynchronous=True)
+        tools = Toolset(self._pipeline, **options)
+        return [tools.function(one, self.next_call, self._default_k, False) for one in tools]
 
     def finish(self, answer: str, *, reasoning: str = "") -> None:
         """Record the answer."""
@@ -142,12 +141,11 @@ class Session:
         self, query: str, reasoning: str, k: int | None, rule: FilterSpec, *, blocking: bool
     ) -> SearchResult:
         context, k = self.next_call(reasoning).within(rule), self._default_k() if k is None else k
-        [(result, _)] = await self._pipeline.search(context, [query], k, blocking=blocking)
-        return result
+        return await self._pipeline.search(context, query, k, blocking=blocking)
 
     async def _visit(self, passage_id: str, reasoning: str, *, blocking: bool) -> Passage:
         context, source = self.next_call(reasoning), self._pipeline.source
-        passage = await find(self._pipeline, context, passage_id, blocking=blocking)
+        passage = await open_passage(self._pipeline, context, passage_id, blocking=blocking)
         pieces = await off_loop(blocking, source.pieces, passage.id) if source.has_lookup else ()
         context.add_visits(pieces or [passage])
         return passage

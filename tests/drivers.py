@@ -64,44 +64,47 @@ async def llama_outputs(agent, question, **options):
 
 
 class Plain:
-    def __init__(self, index, **options):
+    def __init__(self, index, tools=None, **options):
+        self.tools = tools or {}
         self.retriever = Searcher(index, **options)
 
     async def play(self, question, steps, rule=None):
-        texts, pipeline, tools = [], self.retriever.pipeline, Toolset()
+        texts, tools = [], Toolset(self.retriever.pipeline, **self.tools)
         with self.retriever.session(question, filter=rule) as session:
             for step in steps:
                 [(name, arguments)] = step["calls"]
-                given = (pipeline, session.next_call(step["content"]), arguments)
-                if name == "search":
-                    result = await tools.search(*given, self.retriever.k, blocking=False)
-                else:
-                    result = await tools.read(*given, blocking=False)
+                [tool] = [one for one in tools if one.name == name]
+                given = (tool, session.next_call(step["content"]), arguments, self.retriever.k)
+                result = await tools.run(*given, blocking=False)
                 texts.append(result.text)
             session.finish("done")
         return texts
 
 
 class LangChain:
-    def __init__(self, index, wrapped=False, **options):
+    def __init__(self, index, wrapped=False, tools=None, **options):
+        self.tools = tools or {}
         make = langchain.IterRetriever
         self.retriever = (
             make.wrap(langchain_store(), **options) if wrapped else make(index, **options)
         )
 
     async def play(self, question, steps, rule=None):
-        agent = create_agent(Scripted(script={question: steps}), self.retriever.get_tools())
+        agent = create_agent(
+            Scripted(script={question: steps}), self.retriever.get_tools(**self.tools)
+        )
         return outputs(await agent.ainvoke(ask(question), {"configurable": {"iter_filter": rule}}))
 
 
 class LlamaIndex:
-    def __init__(self, index, wrapped=False, **options):
+    def __init__(self, index, wrapped=False, tools=None, **options):
+        self.tools = tools or {}
         make = llama_index.IterRetriever
         self.retriever = make.wrap(llama_store(), **options) if wrapped else make(index, **options)
 
     async def play(self, question, steps, rule=None):
         agent = FunctionAgent(
-            tools=self.retriever.to_tool_list(), llm=llama_model({question: steps})
+            tools=self.retriever.to_tool_list(**self.tools), llm=llama_model({question: steps})
         )
         with instrument_tags({"iter_filter": rule}):
             return await llama_outputs(agent, question)

@@ -138,13 +138,16 @@ def test_a_bad_ranker_file_is_explained(index, tmp_path, text, message):
         Searcher(index, ranker=tmp_path / "r.json")
 
 
+QUERY = "cables of the bridge and the tolls that drivers pay for crossing the river by car"
+
+
 def log_runs(searcher, cites=False):
-    """What proves useful is what the agent was thinking of, which the shipped weights underrate."""
+    """What proves useful is what the question names, which the shipped weights underrate."""
     chance = random.Random(0)
     for number in range(40):
         wanted = chance.choice(CORPUS)
-        with searcher.session(f"Question {number}") as session:
-            session.search("bridge", reasoning=wanted["text"])
+        with searcher.session(f"Question {number}: {wanted['title']}") as session:
+            session.search(QUERY)
             session.finish(f"See [{wanted['id']}].") if cites else session.visit(wanted["id"])
 
 
@@ -158,7 +161,7 @@ def test_learning_the_ranker_adopts_and_rolls_back_without_torch(cli, empty_inde
     done = subprocess.run([sys.executable, "-c", program, *command], capture_output=True, text=True)
     assert (json.loads(done.stdout)["adopted"], done.stderr) == (True, "False\n")
     learnt = Searcher(Index.open(empty_index.path)).pipeline.weights
-    assert learnt.relative("reasoning") > 2 * shipped().relative("reasoning")
+    assert learnt.relative("named_in_question") > 2 * shipped().relative("named_in_question")
     assert not cli(*command)["adopted"]
     cli("learn", "--index", empty_index.path, "--ranker", "--rollback")
     assert Searcher(empty_index).pipeline.weights == shipped()
@@ -168,9 +171,9 @@ def test_a_wrapped_store_learns_from_what_answers_cite(cli, log, tmp_path):
     store, out = langchain_store(), tmp_path / "ranker.json"
     log_runs(IterRetriever.wrap(store, k=24, log=log), cites=True)
     assert cli("learn", log, "--ranker", "--out", out, "--json")["adopted"]
-    session = IterRetriever.wrap(store, k=3, ranker=out).session("Question")
-    assert "bird" in ids(session.search("bridge", reasoning=CORPUS[14]["text"]).hits)
-    assert any("reasoning" in hit.signals for hit in next(read_log(log)).searches[0].hits)
+    session = IterRetriever.wrap(store, k=3, ranker=out).session(CORPUS[14]["title"])
+    assert "bird" in ids(session.search(QUERY).hits)
+    assert any("named_in_question" in hit.signals for hit in next(read_log(log)).searches[0].hits)
 
 
 def test_a_log_without_candidates_is_played_again_on_the_index(cli, empty_index, log):

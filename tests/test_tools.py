@@ -11,9 +11,10 @@ from langchain_core.vectorstores import InMemoryVectorStore
 from iter_plugins import IterError, Passage, Searcher, read_log
 from iter_plugins.history.guessing import ids_in
 from iter_plugins.langchain import IterRetriever
+from iter_plugins.ranking.terms import Focus
 from iter_plugins.search.copies import says_the_same, words_of
 from iter_plugins.text.words import analyzer_for
-from iter_plugins.tools.snippets import Focus, snippet
+from iter_plugins.tools.snippets import snippet
 
 PROSE = [p["text"] for p in CORPUS]
 FILLER = " ".join(PROSE[:6])

@@ -21,7 +21,8 @@ from iter_plugins.evaluation.scores import Scores
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
 from iter_plugins.sources.index import LexicalSource
-from iter_plugins.tools.toolset import Interface, Toolset
+from iter_plugins.tools.base import Interface
+from iter_plugins.tools.toolset import ToolOptions
 
 _BUILT_IN = ("bm25", "dense", "hybrid", "ours")
 _OPTIONS = [name for name in inspect.signature(Searcher).parameters if "filter" not in name]
@@ -64,7 +65,7 @@ def evaluate(
 
     fields = options.json_object("--request", request)
     client, opened = connect(base_url, retries=_RETRIES), cache(Index.open)
-    agents, settings, tools = {}, {}, Toolset(interface=cast(Interface, interface))
+    agents, settings, tools = {}, {}, ToolOptions(interface=cast(Interface, interface))
     for text in retriever or ["dense", "ours"]:
         name, chosen = _parsed(text)
         if name in agents:

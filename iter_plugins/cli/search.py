@@ -14,8 +14,8 @@ from iter_plugins.core.passages import Hit, checked_query
 from iter_plugins.index.index import Index
 from iter_plugins.search.pipeline import SearchResult
 from iter_plugins.searcher import Searcher
-from iter_plugins.tools.citations import citation
 from iter_plugins.tools.snippets import snippet
+from iter_plugins.tools.text import citation
 
 _HIT_FIELDS = ("id", "title", "text", "metadata", "score", "signals")
 

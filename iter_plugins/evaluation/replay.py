@@ -24,7 +24,7 @@ from iter_plugins.evaluation.usefulness import judged_facts
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
 from iter_plugins.system.blocking import run_blocking
-from iter_plugins.tools.text import COPIES_NAMED
+from iter_plugins.tools.search import COPIES_NAMED, SEARCH
 from iter_plugins.tools.toolset import Toolset
 
 
@@ -54,11 +54,11 @@ def hits_of(searcher: Searcher, run: RecordedRun) -> list[list[Hit]]:
 
 def play_with_tool(searcher: Searcher, run: RecordedRun) -> tuple[list[Hit], list[str]]:
     """What the search tool listed, and its texts."""
-    tools, texts = Toolset(), []
+    tools, texts = Toolset(searcher.pipeline), []
     with searcher.session(run.question) as session:
         for step in run.searches:
             context, arguments = session.next_call(step.reasoning or ""), {"query": step.query}
-            call = tools.search(searcher.pipeline, context, arguments, searcher.k, blocking=True)
+            call = tools.run(SEARCH, context, arguments, searcher.k, blocking=True)
             texts.append(run_blocking(call).text)
     searches = session.trajectory.searches
     return [hit for s in searches for hit in (*s.hits, *s.leads, *s.copies[:COPIES_NAMED])], texts

@@ -1,4 +1,4 @@
-"""A small research agent with our two tools, on any OpenAI-compatible endpoint."""
+"""A small research agent with our tools, on any OpenAI-compatible endpoint."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import openai
-from pydantic import BaseModel
 
 from iter_plugins.core.errors import ModelError, check_count
 from iter_plugins.core.passages import well_formed
@@ -29,10 +28,9 @@ from iter_plugins.history.transcript import (
 )
 from iter_plugins.searcher import Searcher
 from iter_plugins.system.blocking import run_blocking
-from iter_plugins.tools.arguments import DocumentArguments, SearchArguments
-from iter_plugins.tools.toolset import Toolset
+from iter_plugins.tools.base import Tool
+from iter_plugins.tools.toolset import ToolOptions, Toolset
 
-_TOOLS = Toolset()
 _SYSTEM = (
     "You answer questions from a knowledge base. Search it as often as you need, and read the "
     "passages that look useful with get_document. Before each tool call, say briefly what you "
@@ -54,16 +52,10 @@ _FATAL = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFo
 Message = dict[str, Any]
 
 
-def _offer(name: str, description: str, schema: type[BaseModel]) -> dict[str, Any]:
-    parameters = schema.model_json_schema()
-    function = {"name": name, "description": description, "parameters": parameters}
+def _offer(tool: Tool) -> dict[str, Any]:
+    parameters = tool.arguments.model_json_schema()
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
-
-
-_OFFERED = [
-    _offer(_TOOLS.search_name, _TOOLS.search_description, SearchArguments),
-    _offer(_TOOLS.document_name, _TOOLS.document_description, DocumentArguments),
-]
 
 
 @dataclass
@@ -74,13 +66,15 @@ class ResearchAgent:
     max_turns: int = 50
     request: Mapping[str, Any] = field(default_factory=dict)
     """Further fields for each request, such as the temperature."""
-    tools: Toolset = _TOOLS
+    options: ToolOptions = field(default_factory=ToolOptions)
     _was_reached: bool = False
 
     def __post_init__(self) -> None:
         check_count("max_turns", self.max_turns)
         self._tracker = self.searcher.tracker()
-        self._tracker.add_tools(_TOOLS.search_name, _TOOLS.document_name)
+        self._tools = Toolset(self.searcher.pipeline, **self.options)
+        for tool in self._tools:
+            self._tracker.add_tool(tool.name, tool.query_argument)
 
     def research(self, question: str, attempt: Attempt) -> None:
         reader = TranscriptReader(self._tracker, uuid.uuid4().hex, question)
@@ -108,7 +102,7 @@ class ResearchAgent:
                 return
             messages.append(_assistant(text, calls, reply) | (kept or _as_reasoning(thinking)))
             for position, call in enumerate(calls):
-                _answer(call, self.tools, self.searcher, reader.context(transcript, position))
+                _answer(call, self._tools, self.searcher.k, reader.context(transcript, position))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": call.output})
             if not calls:
                 messages.append({"role": "user", "content": _GO_ON})
@@ -135,7 +129,7 @@ class ResearchAgent:
 
     def _complete(self, messages: list[Message], attempt: Attempt, is_last: bool) -> Message:
         sent: Any = [*messages, {"role": "user", "content": _ANSWER_NOW}] if is_last else messages
-        body = {**({} if is_last else {"tools": _OFFERED}), **self.request}
+        body = {**({} if is_last else {"tools": list(map(_offer, self._tools))}), **self.request}
         try:
             completion = self.client.chat.completions.create(
                 model=self.model, messages=sent, extra_body=body
@@ -201,18 +195,16 @@ def _as_reasoning(thinking: str) -> Message:
     return {"reasoning_content": thinking} if thinking else {}
 
 
-def _answer(call: Call, tools: Toolset, searcher: Searcher, context: CallContext) -> None:
+def _answer(call: Call, tools: Toolset, k: int, context: CallContext) -> None:
     """Run the call, and give it its output."""
-    pipeline, arguments = searcher.pipeline, call.arguments
-    if call.name == _TOOLS.search_name:
-        result = run_blocking(tools.search(pipeline, context, arguments, searcher.k, blocking=True))
-    elif call.name in (_TOOLS.document_name, "visit"):
-        result = run_blocking(tools.read(pipeline, context, arguments, blocking=True))
+    named = {tool.name: tool for tool in tools}
+    # Models trained on the papers' agents call it "visit".
+    if tool := named.get("get_document" if call.name == "visit" else call.name):
+        result = run_blocking(tools.run(tool, context, call.arguments, k, blocking=True))
+        call.output, call.record = result.text, result.record
     else:
-        names = f"{_TOOLS.search_name} and {_TOOLS.document_name}"
+        names = " and ".join(named)
         call.output = f"{ERROR_PREFIX}There is no tool {call.name!r}. The tools are {names}."
-        return
-    call.output, call.record = result.text, result.record
 
 
 def _shorten(messages: list[Message]) -> bool:

@@ -38,9 +38,12 @@ class Tracker:
     search_tools: dict[str, str | None] = field(default_factory=dict)
     our_visit_tools: set[str] = field(default_factory=set)
 
-    def add_tools(self, search_name: str, document_name: str) -> None:
-        self.search_tools[search_name] = "query"
-        self.our_visit_tools.add(document_name)
+    def add_tool(self, name: str, query_argument: str | None) -> None:
+        """One of ours. Without a query, it opens passages."""
+        if query_argument:
+            self.search_tools[name] = query_argument
+        else:
+            self.our_visit_tools.add(name)
 
     def is_ours(self, call: Call) -> bool:
         return call.name in self.search_tools or call.name in self.our_visit_tools

@@ -34,7 +34,7 @@ from iter_plugins.langchain.context import ambient_context, call_context
 from iter_plugins.langchain.handler import register
 from iter_plugins.langchain.messages import document_of, passage_of
 from iter_plugins.langchain.stores import RunnableStore, store_for
-from iter_plugins.langchain.tools import make_tools
+from iter_plugins.langchain.tools import make_tool
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
@@ -160,9 +160,8 @@ class IterRetriever(BaseRetriever):
 
     def get_tools(self, **options: Unpack[ToolOptions]) -> list[BaseTool]:
         """The tools `search` and `get_document`. `ToolOptions` describes the options."""
-        toolset = Toolset(**options)
-        self._tracker.add_tools(toolset.search_name, toolset.document_name)
-        return make_tools(self, self._searcher.pipeline, self._tracker, toolset)
+        tools = Toolset(self._searcher.pipeline, **options)
+        return [make_tool(one, tools, self._tracker, self, lambda: self.k) for one in tools]
 
     def configurable_fields(
         self, **kwargs: AnyConfigurableField
@@ -214,8 +213,8 @@ class IterRetriever(BaseRetriever):
             if k is None and self._follows_config and isinstance(store, RunnableStore):
                 k = store.size_now()
             context = replace(context.within(filter), arguments=arguments or None)
-            [(result, _record)] = await pipeline.search(
-                context, [query], self.k if k is None else k, blocking=blocking
+            result = await pipeline.search(
+                context, query, self.k if k is None else k, blocking=blocking
             )
         return [document_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
 

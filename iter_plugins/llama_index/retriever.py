@@ -29,7 +29,7 @@ from iter_plugins.llama_index.context import call_context, inherited_filters
 from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
 from iter_plugins.llama_index.stores import store_for
-from iter_plugins.llama_index.tools import make_tools
+from iter_plugins.llama_index.tools import make_tool
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
@@ -153,9 +153,11 @@ class IterRetriever(BaseRetriever):
 
     def to_tool_list(self, **options: Unpack[ToolOptions]) -> list[FunctionTool]:
         """The tools `search` and `get_document`. `ToolOptions` describes the options."""
-        toolset = Toolset(**options)
-        self._tracker.add_tools(toolset.search_name, toolset.document_name)
-        return make_tools(self, self._searcher.pipeline, self._tracker, toolset)
+        tools = Toolset(self._searcher.pipeline, **options)
+        return [
+            make_tool(one, tools, self._tracker, self.callback_manager, lambda: self.k)
+            for one in tools
+        ]
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return run_blocking(self._search(query_bundle, blocking=True))
@@ -167,5 +169,5 @@ class IterRetriever(BaseRetriever):
         pipeline = self._searcher.pipeline
         query = checked_query(_TOOL_WRAPPING.sub(r"\1", bundle.query_str))
         context = replace(call_context(pipeline, self._tracker, query), arguments=bundle)
-        [(result, _)] = await pipeline.search(context, [query], self.k, blocking=blocking)
+        result = await pipeline.search(context, query, self.k, blocking=blocking)
         return [node_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]

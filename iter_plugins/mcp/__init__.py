@@ -1,4 +1,4 @@
-"""The two tools as an MCP server."""
+"""The tools as an MCP server."""
 
 from iter_plugins.core.errors import needs_extra
 

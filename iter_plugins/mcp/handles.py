@@ -18,7 +18,7 @@ from iter_plugins.history.stores import SavedRuns
 from iter_plugins.mcp.clients import Client
 from iter_plugins.session import Session
 from iter_plugins.system.blocking import off_loop
-from iter_plugins.tools.toolset import ToolResult
+from iter_plugins.tools.base import ToolResult
 
 Action = Callable[[CallContext], Awaitable[ToolResult]]
 _CACHES_KEPT = 256

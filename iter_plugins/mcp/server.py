@@ -1,14 +1,18 @@
-"""The tools on the official SDK. The protocol has no sessions, so a handle names the run."""
+"""The tools on the official SDK, over stdio or HTTP.
 
+The protocol has no sessions, so a handle names the run.
+"""
 
-# No postponed annotations here: the SDK reads the tools' signatures.
+from __future__ import annotations
 
 import asyncio
 import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
+from inspect import Parameter
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Unpack
@@ -25,20 +29,20 @@ from iter_plugins.core.errors import IterError, check_count
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_REQUEST_BYTES
 from iter_plugins.encoders.loading import cache_folder
-from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.history.stores import open_saved_runs
 from iter_plugins.mcp.clients import Clients
 from iter_plugins.mcp.handles import Handles
 from iter_plugins.searcher import Searcher
-from iter_plugins.tools.arguments import Docid, JumpQuery, Page, Query
-from iter_plugins.tools.toolset import ToolOptions, ToolResult, Toolset
+from iter_plugins.tools.base import Tool
+from iter_plugins.tools.toolset import ToolOptions, Toolset, disguised, parameters_of
 
-Question = Annotated[
-    str, Field(description="In the first search: the user's whole question. You get a handle.")
-]
-Handle = Annotated[str, Field(description="From the first search for this question.")]
-Reasoning = Annotated[str, Field(description="What you have learnt, and what is still missing.")]
+_RUN_ARGUMENTS = {
+    "question": "In the first search: the user's whole question. You get a handle.",
+    "handle": "From the first search for this question.",
+    "reasoning": "What you have learnt, and what is still missing.",
+}
+_HOW = " Give `question` in your first search, and the `handle` that it returns in later calls."
 _READS_ONLY = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 
 
@@ -68,50 +72,52 @@ def build_service(searcher: Searcher, **options: Unpack[ServerOptions]) -> Servi
     check_count("rate", rate := rest.pop("rate", 1200))
     clients = Clients(searcher, rest.pop("tokens", None), rate)
     place: str | Path = rest.pop("history", None) or cache_folder() / "history.sqlite"
-    handles, tools = Handles(open_saved_runs(place, expiry)), Toolset(**rest)
-
-    async def answer(
-        ctx: Context, arguments: dict[str, Any], handle: str, question: str, reasoning: str
-    ) -> CallToolResult:
-        if (client := clients.of(ctx.headers)) is None or not client.may_call():
-            return _error(f"The limit is {rate:,} calls a minute. Wait, and call again.")
-        pipeline, is_search = client.searcher.pipeline, "docid" not in arguments
-
-        async def action(context: CallContext) -> ToolResult:
-            if is_search:
-                return await tools.search(pipeline, context, arguments, searcher.k, blocking=False)
-            return await tools.read(pipeline, context, arguments, blocking=False)
-
-        try:
-            result, note = await handles.call(client, handle, question, reasoning[-4000:], action)
-        except IterError as error:
-            return _error(str(error))
-        return CallToolResult(
-            content=[TextContent(text=text) for text in (result.text, note) if text],
-            is_error=result.text.startswith(ERROR_PREFIX),
-            _meta={"iter_plugins": dict(result.artifact)},
-        )
-
-    async def search(
-        ctx: Context,
-        query: Query,
-        question: Question = "",
-        handle: Handle = "",
-        reasoning: Reasoning = "",
-    ) -> CallToolResult:
-        return await answer(ctx, {"query": query}, handle, question, reasoning)
-
-    async def get_document(
-        ctx: Context, docid: Docid, handle: Handle = "", page: Page = None, query: JumpQuery = None
-    ) -> CallToolResult:
-        return await answer(ctx, {"docid": docid, "page": page, "query": query}, handle, "", "")
-
+    handles = Handles(open_saved_runs(place, expiry))
     server = MCPServer("iter-plugins", version=version("iter-plugins"), log_level="WARNING")
-    how = " Give `question` in your first search, and the `handle` that it returns in later calls."
-    server.add_tool(search, tools.search_name, None, tools.search_description + how, _READS_ONLY)
-    server.add_tool(
-        get_document, tools.document_name, None, tools.document_description, _READS_ONLY
-    )
+
+    def add(tool: Tool) -> None:
+        async def answer(
+            ctx: Context,
+            question: str = "",
+            handle: str = "",
+            reasoning: str = "",
+            **arguments: Any,
+        ) -> CallToolResult:
+            if (client := clients.of(ctx.headers)) is None or not client.may_call():
+                return _error(f"The limit is {rate:,} calls a minute. Wait, and call again.")
+            tools = Toolset(client.searcher.pipeline, **rest)
+            action = partial(tools.run, tool, arguments=arguments, k=searcher.k, blocking=False)
+            try:
+                result, note = await handles.call(
+                    client, handle, question, reasoning[-4000:], action
+                )
+            except IterError as error:
+                return _error(str(error))
+            return CallToolResult(
+                content=[TextContent(text=text) for text in (result.text, note) if text],
+                is_error=result.text.startswith(ERROR_PREFIX),
+                _meta={"iter_plugins": dict(result.artifact)},
+            )
+
+        further = [
+            Parameter(
+                name,
+                Parameter.KEYWORD_ONLY,
+                default="",
+                annotation=Annotated[str, Field(description=text)],
+            )
+            for name, text in _RUN_ARGUMENTS.items()
+            if tool.query_argument or name == "handle"
+        ]
+        context = Parameter("ctx", Parameter.POSITIONAL_OR_KEYWORD, annotation=Context)
+        function = disguised(
+            answer, tool, [context, *parameters_of(tool), *further], CallToolResult
+        )
+        description = tool.description + _HOW * bool(tool.query_argument)
+        server.add_tool(function, tool.name, None, description, _READS_ONLY)
+
+    for tool in Toolset(searcher.pipeline, **rest):
+        add(tool)
     return Service(server, clients, handles)
 
 
@@ -120,7 +126,10 @@ def _error(text: str) -> CallToolResult:
 
 
 def create_app(searcher: Searcher, **options: Unpack[ServerOptions]) -> ASGIApp:
-    """An ASGI application for uvicorn or gunicorn. `ServerOptions` describes the options."""
+    """An ASGI application for uvicorn or gunicorn, with MCP at /mcp and a check at /health.
+
+    `ServerOptions` describes the options.
+    """
     service = build_service(searcher, **options)
     needs_token = service.clients.needs_token
     # Without tokens, the SDK's check of the Host header keeps web pages from calling us.

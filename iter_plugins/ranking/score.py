@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -15,10 +15,11 @@ from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Considered
 from iter_plugins.ranking.signals import OF_SEARCH, SIGNALS, Situation
-from iter_plugins.ranking.terms import Floats, Pool, QueryTerms
+from iter_plugins.ranking.terms import Floats, Pool
 from iter_plugins.ranking.trail import Finding, Trail, findings_at
 from iter_plugins.ranking.weights import Weights
-from iter_plugins.sources.base import Request, Source
+from iter_plugins.sources.base import Request
+from iter_plugins.sources.index import Probe
 
 _LINKED, _BEST, _MOST_MENTIONS, _LOGGED = 10, 2, 100, 40
 
@@ -59,28 +60,27 @@ class Scored:
 
 
 def score(
-    source: Source,
     request: Request,
-    terms: QueryTerms,
     pool: Pool,
     weights: Weights | None,
     history: History | None,
+    probe: Probe | None,
 ) -> Scored:
-    """The pool may grow by candidates that links lead to. `history` is None if it is turned off."""
+    """`history` is None if it is turned off. With a `probe`, links may add to the pool."""
     # A store has no links to follow, and outside a run the other signals are not worth their time.
-    is_lone = not source.is_local and not request.question
+    is_lone = probe is None and not request.question
     if weights is None or not request.lexical_weight or not pool.candidates or is_lone:
-        return Scored(pool, {"blend": blend(request, terms, pool)[0]})
+        return Scored(pool, {"blend": blend(request, pool)[0]})
 
     def with_text(passage: Passage) -> Passage | None:
         is_kept = isinstance(passage, Hit) and passage.text
-        whole = source.get(passage.id) if source.is_local and not is_kept else passage
+        whole = probe.source.get(passage.id) if probe and not is_kept else passage
         return whole if whole and whole.text and matches(request.filter, whole.metadata) else None
 
     trail = Trail.of(history, pool, with_text) if history else Trail()
-    if source.is_local:
-        pool = _with_linked(source, request, pool, trail)
-    scores, spread = blend(request, terms, pool)
+    if probe:
+        pool = _with_linked(probe, request, pool, trail)
+    scores, spread = blend(request, pool)
     best = _best(scores, pool, request)
     behind = (scores.max() - scores) / spread
     situation = Situation(pool, behind, pool.analyzer.terms(request.query), trail, best)
@@ -97,14 +97,14 @@ def _best(scores: Floats, pool: Pool, request: Request) -> list[Finding]:
     return findings_at((-scores).argsort(kind="stable")[:_BEST].tolist(), pool, request.cache)
 
 
-def _with_linked(source: Source, request: Request, pool: Pool, trail: Trail) -> Pool:
+def _with_linked(probe: Probe, request: Request, pool: Pool, trail: Trail) -> Pool:
     """Adds what this search's best, and the passages given before, point to."""
     best = _best(rough_blend(request, pool), pool, request)
     linking = [*best, *(one for one, _ in sorted(trail.given, key=lambda given: -given[1]))]
     mentions = islice((name for finding in linking for name in finding.mentions), _MOST_MENTIONS)
-    linked = source.named(request, dict.fromkeys(mentions), _LINKED)
+    linked = probe.named(dict.fromkeys(mentions), _LINKED)
     linked = [one for one in linked if matches(request.filter, one.passage.metadata)]
-    return Pool([*pool.candidates, *linked], pool.analyzer, pool.corpus)
+    return replace(pool, candidates=[*pool.candidates, *linked])
 
 
 # Stores disagree on what a score means, so only ranks count: this one is worth half the first.
@@ -115,7 +115,7 @@ _UNFOUND = 0.7
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 
-def blend(request: Request, terms: QueryTerms, pool: Pool) -> tuple[Floats, float]:
+def blend(request: Request, pool: Pool) -> tuple[Floats, float]:
     """The scores, and their unit: how far the best relevance lies above an average one."""
     candidates, named = pool.candidates, pool.named
     half = _HALF_RANK_WITH_WORDS if request.lexical_weight else _HALF_RANK
@@ -131,8 +131,8 @@ def blend(request: Request, terms: QueryTerms, pool: Pool) -> tuple[Floats, floa
         )
     spread = _spread(scores, pool)
     if request.lexical_weight and candidates:
-        lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(terms.weights)
-        lexical = lexical / (lexical.max() or 1) + exact_match(terms, pool)
+        lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(pool.terms.weights)
+        lexical = lexical / (lexical.max() or 1) + exact_match(pool)
         scores = scores + request.lexical_weight * spread * lexical
     if "question_rank" in known:
         scores += request.context_weight * _by_rank(named("question_rank", math.inf), half)
@@ -158,13 +158,13 @@ def _by_rank(ranks: Floats | NDArray[np.int64], half: int) -> Floats:
     return np.asarray(half / (half + ranks), float)
 
 
-def exact_match(terms: QueryTerms, pool: Pool) -> Floats:
+def exact_match(pool: Pool) -> Floats:
     """A bonus for holding the query's exact terms, and more for being headed by them.
 
     Encoders cannot tell KLM-4312 from KLM-4313, so it outweighs the dense score where such terms
     are most of the query.
     """
-    counts = pool.counts
+    counts, terms = pool.counts, pool.terms
     if not terms.exact:
         return np.zeros(counts.size)
     rarity = counts.rarity(terms.exact)

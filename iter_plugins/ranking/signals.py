@@ -31,10 +31,6 @@ class Situation:
     _meant: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
 
     @lazy
-    def distinct_query(self) -> list[Term]:
-        return list(dict.fromkeys(self.query))[:128]
-
-    @lazy
     def brevity(self) -> Floats:
         """Below 1 for a long passage, which holds many words by chance."""
         return np.asarray(np.minimum(1, self.pool.counts.relative_lengths**-0.5))
@@ -77,7 +73,7 @@ _MOST_PAIRS = 16
 
 def coverage(now: Situation) -> Floats:
     """The share of the sub-query's words that the candidate holds, rare ones counting more."""
-    counts, terms = now.pool.counts, now.distinct_query
+    counts, terms = now.pool.counts, now.pool.terms.query
     rarity = counts.rarity(terms)
     share = counts.counts(terms).any(1) @ rarity / max(rarity.sum(), 1e-9)
     return np.asarray(share * np.minimum(1, 1.5 * now.brevity))
@@ -92,7 +88,7 @@ def phrase(now: Situation) -> Floats:
 def heading(now: Situation) -> Floats:
     """The share of the candidate's title or heading that the sub-query asks for, squared."""
     counts = now.pool.counts
-    title, own, _ = counts.counts(now.distinct_query).sum(2).T
+    title, own, _ = counts.counts(now.pool.terms.query).sum(2).T
     shares = (
         title / np.maximum(counts.title_lengths, 1),
         own / np.maximum(counts.heading_lengths, 1),

@@ -17,7 +17,7 @@ from iter_plugins.core.passages import Passage
 from iter_plugins.sources.base import Candidate
 from iter_plugins.system.processes import lazy
 from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT, Names, TermStatistics, term_sequence
-from iter_plugins.text.words import Analyzer, Term
+from iter_plugins.text.words import Analyzer, Term, analyzer_for
 
 _QUESTION_SHARE = 0.75
 # A longer question is scaled down to weigh as much as one of this many terms.
@@ -28,6 +28,7 @@ _EXACT_BOOST = 4
 
 @dataclass(frozen=True)
 class QueryTerms:
+    text: str
     query: list[Term] = field(default_factory=list)
     """Each once, as are the others."""
     exact: list[Term] = field(default_factory=list)
@@ -46,7 +47,7 @@ class QueryTerms:
         weights = dict.fromkeys(own, 1.0)
         for term in of_question:
             weights[term] = weights.get(term, 0) + context_weight * _QUESTION_SHARE * share
-        return cls(own, exact, of_question, weights)
+        return cls(query, own, exact, of_question, weights)
 
     @property
     def fetched_by(self) -> dict[Term, float]:
@@ -69,12 +70,9 @@ _TITLE, _HEADING, _BODY = range(3)
 class TermCounts:
     """All candidates' terms in one array, so that a question about them takes microseconds."""
 
-    def __init__(
-        self, candidates: Sequence[Candidate], analyzer: Analyzer, corpus: TermStatistics | None
-    ) -> None:
-        self._sequences = [c.terms or _sequence_of(c.passage, analyzer) for c in candidates]
-        self.size, self._corpus = len(candidates), corpus if corpus and corpus.passages else None
-        sequences, size = self._sequences, 4 * HEADER
+    def __init__(self, sequences: Sequence[bytes], corpus: TermStatistics | None) -> None:
+        self.size, self._corpus = len(sequences), corpus if corpus and corpus.passages else None
+        size = 4 * HEADER
         headers = np.frombuffer(b"".join([one[:size] for one in sequences]), "<u4")
         headers = headers.reshape(-1, HEADER)
         self.title_lengths, self.heading_lengths = headers[:, :2].astype(np.int64).T
@@ -90,9 +88,6 @@ class TermCounts:
         self.relative_lengths: Floats = self._damping[:, 0] / _SATURATION
         """1 for a passage of the mean length, and 0.25 for an empty one."""
         self._counted: dict[tuple[Term, ...], NDArray[np.int64]] = {}
-
-    def sequence(self, at: int) -> bytes:
-        return self._sequences[at]
 
     def title_terms(self, at: int) -> set[Term]:
         """Without a title, its first two."""
@@ -190,30 +185,51 @@ def _sequence_of(passage: Passage, analyzer: Analyzer) -> bytes:
     return sequence
 
 
-_QUESTION_IN_SNIPPETS = 0.3
+_QUESTION_IN_FOCUS = 0.3
+
+
+@dataclass(frozen=True)
+class Focus:
+    """The words of a search, by how much each tells."""
+
+    weights: Mapping[Term, float] = field(default_factory=dict)
+    query: str = ""
+    analyzer: Analyzer = field(default_factory=analyzer_for)
+
+    def held_by(self, text: str) -> set[Term]:
+        return self.weights.keys() & self.analyzer.terms(text)
 
 
 @dataclass
 class Pool:
+    """The candidates of one search."""
+
     candidates: Sequence[Candidate]
+    terms: QueryTerms
     analyzer: Analyzer
-    corpus: TermStatistics | None
+    corpus: TermStatistics | None = None
+    """Without it, the candidates stand in for the corpus."""
+    stored: Mapping[str, bytes] = field(default_factory=dict)
+    """The term sequences that need not be made from the text, by id."""
 
     @lazy
     def counts(self) -> TermCounts:
-        return TermCounts(self.candidates, self.analyzer, self.corpus)
+        return TermCounts(list(map(self.sequence, range(len(self.candidates)))), self.corpus)
+
+    @lazy
+    def focus(self) -> Focus:
+        """Rare words count most, and the query's more than the question's."""
+        terms = self.terms
+        share = _QUESTION_IN_FOCUS * min(1, _QUESTION_TERMS / max(len(terms.question), 1))
+        weights = dict.fromkeys(terms.question, share) | dict.fromkeys(terms.query, 1.0)
+        weights |= dict.fromkeys(terms.exact, 2.0)
+        rarities = zip(weights, self.counts.rarities(weights), strict=True)
+        return Focus({t: weights[t] * rarity for t, rarity in rarities}, terms.text, self.analyzer)
 
     def sequence(self, at: int) -> bytes:
-        return self.candidates[at].terms or self.counts.sequence(at)
+        passage = self.candidates[at].passage
+        return self.stored.get(passage.id) or _sequence_of(passage, self.analyzer)
 
     def named(self, name: str, default: float = 0) -> Floats:
         """Each candidate's score of this name."""
         return np.array([one.scores.get(name, default) for one in self.candidates], float)
-
-    def telling_weights(self, terms: QueryTerms) -> dict[Term, float]:
-        """For snippets: rare words count most, and the query's more than the question's."""
-        share = _QUESTION_IN_SNIPPETS * min(1, 12 / max(len(terms.question), 1))
-        weights = dict.fromkeys(terms.question, share) | dict.fromkeys(terms.query, 1.0)
-        weights |= dict.fromkeys(terms.exact, 2.0)
-        rarity = self.counts.rarity(weights).tolist()
-        return {term: weights[term] * rare for term, rare in zip(weights, rarity, strict=True)}

@@ -10,8 +10,7 @@ import numpy as np
 import regex
 
 from iter_plugins.core.passages import Passage
-from iter_plugins.ranking.terms import TermCounts
-from iter_plugins.sources.base import Candidate
+from iter_plugins.ranking.terms import Pool
 from iter_plugins.text.words import Analyzer, Term
 
 _MOST_ADDED, _MOST_REWORDED = 0.2, 0.05
@@ -31,14 +30,9 @@ _MIXERS = np.random.default_rng(0).integers(2**31, size=(12, 1)).astype(np.uint3
 class CopyFinder:
     """Only candidates that share a MinHash band of their terms are compared word by word."""
 
-    def __init__(
-        self,
-        candidates: Sequence[Candidate],
-        counts: TermCounts,
-        analyzer: Analyzer,
-        asked: Collection[Term],
-    ) -> None:
-        self._candidates, self._analyzer, self._asked = candidates, analyzer, asked
+    def __init__(self, pool: Pool) -> None:
+        self._candidates, self._analyzer = pool.candidates, pool.analyzer
+        self._asked, counts = pool.terms.weights, pool.counts
         hashes = np.zeros((len(_MIXERS), counts.size), np.uint32)
         if (filled := counts.lengths > 0).any():
             mixed = _MIXERS * counts.terms

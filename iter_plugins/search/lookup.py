@@ -10,12 +10,13 @@ from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage, as_id
 from iter_plugins.history.context import CallContext, History
 from iter_plugins.search.pipeline import Pipeline
+from iter_plugins.search.select import Selector
 from iter_plugins.system.blocking import off_loop
 
 _REFIND_DEPTH = 100
 
 
-async def find(
+async def open_passage(
     pipeline: Pipeline, context: CallContext, passage_id: object, *, blocking: bool
 ) -> Passage:
     """The passage, if this call may read it. Nothing is recorded."""
@@ -56,7 +57,9 @@ async def _returned_before(
     # Returned before a restart or for an earlier question: ask the store the same again.
     for query in context.queries_behind(wanted):
         history = History(context.run.question)
-        result = await pipeline.rank(query, history, rule, _REFIND_DEPTH, blocking=blocking)
+        result, _ = await pipeline.rank(
+            query, history, rule, Selector(_REFIND_DEPTH), blocking=blocking
+        )
         for hit in [*result.hits, *result.copies]:
             if hit.id == wanted:
                 return hit

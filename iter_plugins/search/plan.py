@@ -9,9 +9,8 @@ from iter_plugins.core.passages import PassageKey
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.context import History
 from iter_plugins.ranking.formats import format_query
-from iter_plugins.ranking.terms import QueryTerms
 from iter_plugins.sources.base import Request, Source
-from iter_plugins.text.words import Analyzer
+from iter_plugins.sources.index import IndexSource
 
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
 _USUAL_QUERY_BYTES = 40
@@ -26,20 +25,19 @@ def plan(
     history: History,
     profile: Profile,
     source: Source,
-    analyzer: Analyzer,
     k: int,
     wanted: int,
     rule: Filter | None,
     withheld: Set[PassageKey],
-) -> tuple[Request, QueryTerms]:
+) -> Request:
     question, weight, tokens = history.question, 0.0, source.tokens
     if question and question != query:
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
-    extra = max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if source.is_local else _EXTRA_CANDIDATES
-    extra *= bool(profile.lexical_weight or (weight and not source.is_local))
-    terms = QueryTerms.of(query, question, weight, analyzer)
-    request = Request(
+    is_index = isinstance(source, IndexSource)
+    extra = max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if is_index else _EXTRA_CANDIDATES
+    extra *= bool(profile.lexical_weight or (weight and not is_index))
+    return Request(
         query=query,
         limit=k if source.is_metered else wanted + extra,
         k=k,
@@ -51,9 +49,7 @@ def plan(
         encoded_question=format_query(profile, tokens, question) if weight else "",
         context_weight=weight,
         lexical_weight=profile.lexical_weight,
-        terms=terms.fetched_by if profile.lexical_weight else {},
         filter=rule,
         withheld=withheld,
         cache=history.cache,
     )
-    return request, terms

@@ -1,91 +1,119 @@
-"""Our own index as a source."""
+"""Our own index as a source. Beyond any other, it knows its terms, its names and its links."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import Passage
-from iter_plugins.encoders.base import Encoder, Vectors
+from iter_plugins.encoders.base import Vectors
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.index.index import Index
 from iter_plugins.index.reader import Match, Reader
 from iter_plugins.sources.base import Candidate, Request, Source
 from iter_plugins.system.processes import in_forked_child, usable_cpus
-from iter_plugins.text.mentions import TermStatistics
 from iter_plugins.text.words import Term
 
 
+@dataclass
+class Probe:
+    """One search of the index, which may ask again for more, and follow links.
+
+    Its candidates have these scores:
+
+    - "dense": the similarity to the query, and "dense_mean", that of an average passage.
+    - "similarity": that to the sub-query alone, from 0 for an average passage to 1.
+    - "question": the same for the main question.
+    - "found_by_terms": a rough lexical score, 0 if only its vector found it.
+    """
+
+    source: IndexSource
+    request: Request
+    vectors: Vectors | None
+    terms: Mapping[Term, float]
+    sequences: dict[str, bytes] = field(default_factory=dict)
+    """The stored term sequence of each candidate."""
+    _rows: set[int] = field(default_factory=set)
+
+    def candidates(self, limit: int) -> list[Candidate]:
+        """The best passages by vector, and the best by terms."""
+        asked = self.request
+        matches = self.source.reader.search(
+            self.vectors, self.terms, limit, asked.filter, asked.withheld, asked.cache
+        )
+        self._rows = {match.row for match in matches}
+        return self._candidates(matches)
+
+    def named(self, names: Iterable[int], limit: int) -> list[Candidate]:
+        """Further candidates, which go by one of the names."""
+        assert self.vectors is not None
+        asked = self.request
+        return self._candidates(
+            self.source.reader.named(
+                names, self.vectors, limit, asked.filter, asked.withheld, self._rows, asked.cache
+            )
+        )
+
+    def _candidates(self, matches: Sequence[Match]) -> list[Candidate]:
+        self.sequences.update((match.passage.id, match.terms) for match in matches)
+        return [Candidate(match.passage, match.scores) for match in matches]
+
+
 class IndexSource(Source):
-    """The best passages by vector and the best by terms, each with its dense score."""
+    """The pipeline searches it through `probe`."""
 
     is_local = True
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
-        self.index, self.encoder = index, index.query_encoder(query_model)
+        self.index, self.reader = index, index.reader
+        self.encoder = index.query_encoder(query_model)
         self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
         self._new_places()
         in_forked_child(self, IndexSource._new_places)
 
     @property
     def name(self) -> str:
-        return str(self.index.reader.settings["id"])
+        return str(self.reader.settings["id"])
 
-    @property
-    def term_statistics(self) -> TermStatistics | None:
-        return self.index.reader.statistics
-
-    def turn_for(self, request: Request) -> AbstractContextManager[object]:
+    @contextmanager
+    def probe(self, request: Request, terms: Mapping[Term, float]) -> Iterator[Probe]:
         """Waiting searches share the encoder's pass. After it, only a few go on at a time."""
-        query_vectors(request, self.encoder)
-        return self._places
-
-    def _new_places(self) -> None:
-        # More threads than this spend their time handing Python's own lock to each other.
-        self._places = threading.Semaphore(min(max(usable_cpus(), 2), 4))
-
-    def search(self, request: Request) -> Sequence[Candidate]:
-        matches = self._matches(request)
-        request.scratch["rows"] = {match.row for match in matches}
-        return _candidates(matches)
+        probe = Probe(self, request, self._vectors(request), terms)
+        with self._places:
+            yield probe
 
     def get(self, passage_id: str) -> Passage | None:
         return self.index.get(passage_id)
 
     def pieces(self, document_id: str) -> Sequence[Passage]:
-        return StoredPieces(self.index.reader, document_id)
+        return StoredPieces(self.reader, document_id)
 
     def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
-        with self.index.reader.snapshot() as database:
+        with self.reader.snapshot() as database:
             return database.neighbour(passage_id, -1), database.neighbour(passage_id, +1)
 
-    def named(self, request: Request, names: Iterable[int], limit: int) -> Sequence[Candidate]:
-        vectors, known = query_vectors(request, self.encoder), request.scratch["rows"]
-        return _candidates(
-            self.index.reader.named(
-                names, vectors, limit, request.filter, request.withheld, known, request.cache
-            )
-        )
+    def _vectors(self, request: Request) -> Vectors:
+        """Rows: the query's with the question's blended in, its own, and the question's."""
+        cache, query, question = request.cache, request.encoded_query, request.encoded_question
+        if request.context_weight and question not in cache:
+            own, cache[question] = self.encoder.encode_queries([query, question])
+        else:
+            [own] = self.encoder.encode_queries([query], cache)
+        if not request.context_weight:
+            return np.array([own, own], np.float32)
+        blended = own + request.context_weight * cache[question]
+        return np.array([blended, own, cache[question]], np.float32)
 
-    def lacking(self, terms: Sequence[Term], rule: Filter | None) -> Collection[Term]:
-        return self.index.reader.lacking(terms, rule)
-
-    def _matches(self, request: Request) -> list[Match]:
-        return self.index.reader.search(
-            query_vectors(request, self.encoder),
-            request.terms,
-            request.limit,
-            request.filter,
-            request.withheld,
-            request.cache,
-        )
+    def _new_places(self) -> None:
+        # More threads than this spend their time handing Python's own lock to each other.
+        self._places = threading.Semaphore(min(max(usable_cpus(), 2), 4))
 
 
 class LexicalSource(IndexSource):
@@ -95,38 +123,16 @@ class LexicalSource(IndexSource):
         super().__init__(index, index.model)
         self.profile = Profile(repeats="show", context_weight=0, lexical_weight=0)
 
-    def turn_for(self, request: Request) -> AbstractContextManager[object]:
-        return self._places
-
-    def _matches(self, request: Request) -> list[Match]:
-        terms = dict.fromkeys(self.index.reader.analyzer.terms(request.query), 1.0)
-        return self.index.reader.search(None, terms, request.limit, request.filter)
-
-
-def _candidates(matches: Iterable[Match]) -> list[Candidate]:
-    return [Candidate(passage, scores, None, terms) for passage, scores, terms, _ in matches]
-
-
-def query_vectors(request: Request, encoder: Encoder) -> Vectors:
-    """Rows: the blend, the query's own vector, and the question's if that counts."""
-    if "vectors" not in request.scratch:
-        cache, texts = request.cache, [request.encoded_query]
-        if request.context_weight and request.encoded_question not in cache:
-            query, cache[request.encoded_question] = encoder.encode_queries(
-                [*texts, request.encoded_question]
-            )
-        else:
-            [query] = encoder.encode_queries(texts, cache)
-        rows = [query, query]
-        if request.context_weight:
-            question = cache[request.encoded_question]
-            rows = [query + request.context_weight * question, query, question]
-        request.scratch["vectors"] = np.array(rows, np.float32)
-    vectors: Vectors = request.scratch["vectors"]
-    return vectors
+    @contextmanager
+    def probe(self, request: Request, terms: Mapping[Term, float]) -> Iterator[Probe]:
+        yield Probe(
+            self, request, None, dict.fromkeys(self.reader.analyzer.terms(request.query), 1)
+        )
 
 
 class StoredPieces(Sequence[Passage]):
+    """The pieces of a split document, read one at a time, so that its length does not matter."""
+
     def __init__(self, reader: Reader, document: str) -> None:
         self._reader, self._document = reader, document
         self._read: dict[int, Passage] = {}

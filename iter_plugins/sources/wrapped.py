@@ -86,7 +86,10 @@ def call_settings(fixed: Mapping[str, Any], request: Request) -> dict[str, Any]:
 
 
 class StoreSource(Source):
-    """It has no `get`: a lookup by id would go round the filters that the user set on the store."""
+    """It has no `get`: a lookup by id would go round the filters that the user set on the store.
+
+    A candidate's scores are its "rank" for the query and its "question_rank", both from 0.
+    """
 
     def __init__(self, store: Store, max_fetch: int = MAX_K, metered: bool | None = None) -> None:
         check_count("max_fetch", max_fetch)
@@ -144,9 +147,13 @@ class StoreSource(Source):
 
     async def _for_query(self, request: Request, blocking: bool) -> list[Candidate]:
         """Ask for more until enough new passages pass the filter, or the store runs out."""
-        size, before = self._first_size(request), -1
+        size, before, vector = self._first_size(request), -1, None
+        if encoder := self._traits.encoder:
+            texts = [request.encoded_query]
+            [vector] = await off_loop(blocking, encoder.encode_queries, texts, request.cache)
         while True:
-            found, is_capped = await self._ask(request.query, size, request, blocking)
+            with prepared_query(request.query, vector):
+                found, is_capped = await self._ask(request.query, size, request, blocking)
             kept = [one for one in found if matches(request.filter, one.passage.metadata)]
             new = [one for one in kept if not _is_withheld(one.passage.key, request)]
             if len(new) == len(found) and size == self._traits.size:
@@ -181,17 +188,11 @@ class StoreSource(Source):
         self, text: str, size: int, request: Request, blocking: bool
     ) -> tuple[list[Candidate], bool]:
         """The candidates, and whether asking for more is impossible."""
-        traits, vector = self._traits, None
-        if traits.encoder and request.encoded_query:
-            if "vector" not in request.scratch:
-                encode, texts = traits.encoder.encode_queries, [request.encoded_query]
-                [request.scratch["vector"]] = await off_loop(blocking, encode, texts, request.cache)
-            vector = request.scratch["vector"]
+        traits = self._traits
 
         async def ask(count: int) -> Sequence[Found]:
             wanted = count if traits.can_widen and count != traits.size else None
-            with prepared_query(text, vector):
-                return await self._store.ask(text, wanted, request, blocking=blocking)
+            return await self._store.ask(text, wanted, request, blocking=blocking)
 
         if traits.can_widen:
             found = await self._cap.ask_within(size, traits.size or request.k, ask)
@@ -225,6 +226,7 @@ _prepared: ContextVar[tuple[str, Vectors | None]] = ContextVar("iter_query", def
 
 @contextmanager
 def prepared_query(text: str, vector: Vectors | None) -> Iterator[None]:
+    """Hands a query's vector, which holds its history, to our embeddings inside the store."""
     token = _prepared.set((text, vector))
     try:
         yield
@@ -245,6 +247,8 @@ _KEPT_SECONDS = 600
 
 
 class Cap:
+    """Learns how many results a store will give, instead of failing on its limit."""
+
     def __init__(self, max_fetch: int) -> None:
         self._max_fetch, self._learnt, self._until = max_fetch, max_fetch, -math.inf
         self._worked = 0

@@ -26,3 +26,8 @@ def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
 async def off_loop(blocking: bool, work: Callable[..., _Result], *arguments: Any) -> _Result:
     """Do slow sync work: right here for a blocking caller, in a thread for an async one."""
     return work(*arguments) if blocking else await asyncio.to_thread(work, *arguments)
+
+
+async def in_a_thread(work: Callable[[bool], Coroutine[Any, Any, _Result]]) -> _Result:
+    """Do a whole coroutine as a blocking one, in one hop to a thread instead of several."""
+    return await asyncio.to_thread(lambda: run_blocking(work(True)))

@@ -1,1 +1,1 @@
-"""The agent's two tools: their schemas and their text, once for every framework."""
+"""The agent's tools: their schemas and their text, once for every framework."""

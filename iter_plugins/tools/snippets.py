@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from iter_plugins.core.passages import Passage
 from iter_plugins.history.records import Snippet
+from iter_plugins.ranking.terms import Focus
 from iter_plugins.text.markup import HEADING, SENTENCE_END, TABLE_RULE, plain
-from iter_plugins.text.words import Analyzer, Term, analyzer_for
+from iter_plugins.text.words import Term
 
 SNIPPET_TOKENS = 64
 _BYTES_A_TOKEN = 3.75
@@ -28,18 +29,6 @@ _ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
 _MAY_BE_MARKUP = re.compile(r"[\]`*#<\\~=_]|://|--|\.\.")
 _LONG_URL = re.compile(r"<?(\w{2,9}://[^\s/]{1,60}/)[^\s>)]{30,}>?")
 _PADDING = re.compile(r"</?(?:br|b|i|p|a|em|div|span|img|su[bp]|strong)\b[^<>]{0,300}>|[-=.]{6,}")
-
-
-@dataclass(frozen=True)
-class Focus:
-    """The words of a search, by how much each tells."""
-
-    weights: Mapping[Term, float] = field(default_factory=dict)
-    query: str = ""
-    analyzer: Analyzer = field(default_factory=analyzer_for)
-
-    def held_by(self, text: str) -> set[Term]:
-        return self.weights.keys() & self.analyzer.terms(text)
 
 
 @dataclass

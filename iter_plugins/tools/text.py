@@ -1,80 +1,17 @@
-"""What the search tool says. `quoting.py` must know how each of its notes starts."""
+"""How every tool writes a passage: its heading, where it is from, and its text.
+
+Documents' text must not pass for one of our headings or notes, so `_NOTE` knows how each starts.
+"""
 
 from __future__ import annotations
 
-import json
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.history.records import Snippet
-from iter_plugins.search.pipeline import SearchResult
+from iter_plugins.core.passages import LOCATION_FIELDS, Passage, json_safe
 from iter_plugins.text.markup import plain
-from iter_plugins.text.tokens import Tokens
-from iter_plugins.tools.citations import citation
-from iter_plugins.tools.quoting import defused, one_line, shown_id
-from iter_plugins.tools.snippets import snippet
-
-COPIES_NAMED = 5
-_REMINDER_TOKENS = 28
-
-
-def describe(query: str, result: SearchResult, hits: Sequence[str], document_name: str) -> str:
-    """`hits` are the blocks that show each hit."""
-    quoted = json.dumps(query, ensure_ascii=False)
-    if hits:
-        opening = [f"Results for {quoted}:"]
-    elif result.already_seen or result.copies:
-        opening = [f"No new results for {quoted}: you have seen its best matches. Try other words."]
-    else:
-        opening = [f"No results for {quoted}."]
-    if result.is_weak:
-        opening.append("Nothing matches well: the answer may not be here, or be in other words.")
-    if result.lacking:
-        opening.append(f"No passage holds: {one_line(', '.join(result.lacking), 400)}")
-    copies = f"{len(result.copies)} {'copy' if len(result.copies) == 1 else 'copies'}"
-    shown = {hit.document_id for hit in result.hits}
-    lists = {
-        f"Leads, readable with {document_name}:": [
-            entry(lead, "(as above)" if lead.document_id in shown else lead.title, section_of(lead))
-            for lead in result.leads
-        ],
-        f"{copies} of what you were given, folded:": [
-            entry(copy, copy.title) for copy in result.copies[:COPIES_NAMED]
-        ],
-        f"Already seen, and still readable with {document_name}:": _seen_entries(result),
-    }
-    blocks = ["\n".join([title, *lines]) for title, lines in lists.items() if lines]
-    return "\n\n".join(["\n".join(opening), *hits, *blocks])
-
-
-def _seen_entries(result: SearchResult) -> list[str]:
-    """One for each document. If the best match of all is here, it shows why, as it may not have."""
-    documents = {hit.document_id: hit for hit in reversed(result.already_seen)}
-    best_first = [hit for hit in result.already_seen if documents[hit.document_id] is hit]
-    lines = [entry(hit, hit.title) for hit in best_first]
-    if lines and result.focus.weights and all(h.score < best_first[0].score for h in result.hits):
-        reminder = snippet(best_first[0], result.focus, _REMINDER_TOKENS).text
-        lines[0] += f' ("{one_line(reminder)}")'
-    return lines
-
-
-def hit_block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None) -> str:
-    """Its heading, then the section that the snippet is from, then the snippet."""
-    cited = citation(hit, fields)
-    path = str(cited.pop("section", "")).split(" > ")
-    if snippet.heading and snippet.heading not in path[-1] and snippet.heading not in hit.title:
-        path = [snippet.heading]  # a later section of the same piece
-    section = one_line(" > ".join(path[-2:]))
-    separator = ":\n" if snippet.text.startswith("|") else ": "
-    text = defused(section + separator + snippet.text if section else snippet.text)
-    return f"{heading(hit, cited)}\n{text}".rstrip()
-
-
-def paper_block(hit: Hit, tokens: Tokens, size: int) -> str:
-    text = " ".join(hit.text[: size * 32].split())
-    start = tokens.head(text, size)
-    return f"{heading(hit, {})}\n{defused(start)}{' ...' if len(start) < len(text) else ''}"
 
 
 def heading(passage: Passage, cited: Mapping[str, Any]) -> str:
@@ -100,3 +37,56 @@ def section_of(passage: Passage) -> str:
 
 def opening_words(passage: Passage) -> str:
     return one_line(plain(passage.text[:400]), 70)
+
+
+_USUAL_KEYS = {
+    "source": (*LOCATION_FIELDS, "file_name", "filename", "file_path"),
+    "section": ("section", "header_path", "heading"),
+    # LangChain's PDF loaders count `page` from 0, and give the printed number as the label.
+    "page": ("page_label", "page_number", "page"),
+}
+
+
+def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str, Any]:
+    """The chosen fields that the passage has. By default its source, section and page."""
+    metadata, found = passage.metadata, {}
+    for name in (_USUAL_KEYS if fields is None else fields) if metadata else ():
+        for key in (*(() if fields is None else (name,)), *_USUAL_KEYS.get(name, ())):
+            if (value := metadata.get(key)) is not None:
+                break
+        if name == "section" and value is None:
+            value = " > ".join(str(metadata[k]) for k in metadata if str(k)[:7] == "Header ")
+        if value not in (None, "", "/"):
+            found[name] = json_safe(value)
+    if "source" in found and isinstance(anchor := metadata.get("anchor"), str):
+        found["source"] = f"{found['source']}#{anchor}"
+    return found
+
+
+_INVISIBLE = dict.fromkeys([0xAD, *range(0x200B, 0x2010), *range(0x2060, 0x2065), 0xFEFF])
+_HEADING = re.compile(r"\[(?=\s*docid\s*:)", re.IGNORECASE)
+_NOTE = re.compile(
+    r"\W*(?:(?:no )?(?:new )?results for|already seen|leads,|nothing matches|no passage holds"
+    r"|\d+ (?:near-)?cop(?:y|ies) |page \d+ of|this is part of|comes (?:before|after) this|error:)",
+    re.IGNORECASE,
+)
+
+
+def defused(text: str) -> str:
+    """Lines that start like a note of ours are marked as quoted."""
+    lines = []
+    for line in text.splitlines():
+        seen = line if line.isascii() else unicodedata.normalize("NFKC", line).translate(_INVISIBLE)
+        if _HEADING.search(seen):
+            line = _HEADING.sub("(", seen)
+        lines.append(f"> {line}" if _NOTE.match(seen) else line)
+    return "\n".join(lines)
+
+
+def one_line(value: object, most: int = 200) -> str:
+    text = " ".join(str(value)[: 4 * most].split())
+    return defused(text if len(text) <= most else f"{text[:most]}...")
+
+
+def shown_id(passage_id: str) -> str:
+    return _HEADING.sub("(", " ".join(passage_id.splitlines()))

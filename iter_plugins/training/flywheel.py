@@ -17,6 +17,7 @@ from iter_plugins.evaluation.usefulness import every_visit
 from iter_plugins.history.context import History, Seen
 from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
+from iter_plugins.search.select import Selector
 from iter_plugins.searcher import Searcher
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.training.groups import group_of
@@ -139,9 +140,9 @@ def _reciprocal_rank(run: Run, useful: Sequence[JudgedVisit]) -> Measure:
             )
             for search in turn.searches if unread else []:
                 rank = searcher.pipeline.rank(
-                    search.query, history, None, _RANKS_COUNTED, blocking=True
+                    search.query, history, None, Selector(_RANKS_COUNTED), blocking=True
                 )
-                hits = run_blocking(rank).hits
+                hits = run_blocking(rank)[0].hits
                 ranks.append(next((1 / n for n, h in enumerate(hits, 1) if h.id in unread), 0.0))
         return fmean(ranks or [0.0])
 

@@ -1,24 +1,74 @@
-"""What `get_document` shows: a page, where it is from, and what lies beside it."""
+"""The tool `get_document`: a page, where it is from, and what lies beside it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
+
+from pydantic import BaseModel, Field
 
 from iter_plugins.core.errors import check_count
 from iter_plugins.core.filters import Filter, matches
-from iter_plugins.core.passages import Passage
+from iter_plugins.core.passages import Passage, as_id, checked_query
 from iter_plugins.history.records import Search
 from iter_plugins.ingest.splitting import whole_of
-from iter_plugins.search.lookup import no_such_document
+from iter_plugins.ranking.terms import Focus
+from iter_plugins.search.lookup import no_such_document, open_passage
 from iter_plugins.search.pipeline import Pipeline
-from iter_plugins.tools.arguments import DocumentArguments
-from iter_plugins.tools.citations import citation
+from iter_plugins.system.blocking import off_loop
+from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.pages import Pages
-from iter_plugins.tools.quoting import defused, one_line, shown_id
-from iter_plugins.tools.snippets import Focus, best_offset
-from iter_plugins.tools.text import heading, opening_words, section_of
+from iter_plugins.tools.snippets import best_offset
+from iter_plugins.tools.text import (
+    citation,
+    defused,
+    heading,
+    one_line,
+    opening_words,
+    section_of,
+    shown_id,
+)
+
+
+class DocumentArguments(BaseModel):
+    docid: Annotated[str | int, Field(description="The docid of a search result.")]
+    page: Annotated[
+        int | None, Field(description="For a long document. Default: where it matched.")
+    ] = None
+    query: Annotated[str | None, Field(description="Words to jump to, within a long document.")] = (
+        None
+    )
+
+
+async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
+    pipeline, context, style, blocking = call.pipeline, call.context, call.style, call.blocking
+    if wanted.page is not None:
+        check_count("page", wanted.page)
+    wanted.query = checked_query(wanted.query) if wanted.query and wanted.query.strip() else None
+    rule, opened = pipeline.access.filter_for(context), None
+    is_paper = style.interface == "paper"
+    pieces = await off_loop(blocking, pipeline.source.pieces, as_id(wanted.docid))
+    if not pieces:
+        opened = await open_passage(pipeline, context, wanted.docid, blocking=blocking)
+        if opened.document_id != opened.id and not is_paper:
+            pieces = await off_loop(blocking, pipeline.source.pieces, opened.document_id)
+        pieces = pieces or [opened]
+    searches, fields = ((), ()) if is_paper else (context.run.searches, style.metadata)
+    reader = PageReader(pipeline, rule, searches, style.page_tokens, fields)
+    text, visits = await off_loop(blocking, reader.read, opened, pieces, wanted)
+    context.add_visits(visits)
+    return ToolResult(text, visits=visits)
+
+
+GET_DOCUMENT = Tool(
+    "document",
+    "get_document",
+    "Read a search result or a lead in full, by its docid.",
+    DocumentArguments,
+    get_document,
+)
 
 
 @dataclass(frozen=True)

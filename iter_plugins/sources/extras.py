@@ -1,0 +1,65 @@
+"""What `Source` and `Request` have beyond their documented part.
+
+Our own sources need most of it. Release 0.2 exported all of it, so all of it stays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.encoders.profiles import Profile
+from iter_plugins.history.run import RunCache
+from iter_plugins.text.tokens import EstimatedTokens, Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestExtras:
+    k: int = 1
+    """How many of the candidates become hits."""
+    arguments: Any = None
+    """What the caller passed beside the query, for a wrapped store."""
+    encoded_query: str = ""
+    """The text for the encoder, in the profile's query format."""
+    encoded_question: str = ""
+    context_weight: float = 0.0
+    """How much the main question counts beside this query. 0 is not at all."""
+    lexical_weight: float = 0.0
+    withheld: Set[PassageKey] = frozenset()
+    """Passages that will not be hits. A source may add candidates to make up for them."""
+    cache: RunCache = field(default_factory=dict)
+    # Only programs written against release 0.2 use these two.
+    terms: Any = field(default_factory=dict)
+    scratch: Any = field(default_factory=dict)
+
+
+class SourceExtras:
+    profile: Profile = Profile(lexical_weight=0)
+    """The default ranking options. An unknown source may be lexical or reranked already."""
+    tokens: Tokens = EstimatedTokens()
+    is_local: bool = False
+    """True if searching is work for this process, so that async callers do it all in a thread."""
+
+    def turn_for(self, request: Any) -> AbstractContextManager[object]:
+        """Held from the first fetch to the hits."""
+        return nullcontext()
+
+    def pieces(self, document_id: str) -> Sequence[Passage]:
+        """The passages that a document was split into, in order."""
+        return ()
+
+    def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
+        """The passages before and after one that is no piece, such as a thread's messages."""
+        return None, None
+
+    # Only programs written against release 0.2 use these three.
+    term_statistics = None
+
+    def named(self, request: Any, names: Any, limit: int) -> Sequence[Any]:
+        return ()
+
+    def lacking(self, terms: Any, rule: Any) -> Sequence[Any]:
+        return ()
