@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
@@ -20,11 +18,11 @@ from iter_plugins.encoders.profiles import QueryFormat, Repeats
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.log import LogWriter
 from iter_plugins.history.reader import Tracker, VisitTools
-from iter_plugins.history.run import Run
+from iter_plugins.history.run import Run, collect
 from iter_plugins.index.index import Index
 from iter_plugins.ranking.weights import RankerChoice, weights_for
 from iter_plugins.search.access import Access
-from iter_plugins.search.lookup import passages_under
+from iter_plugins.search.lookup import visit_under
 from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.session import Session, read_dump
 from iter_plugins.sources.base import Source
@@ -66,9 +64,6 @@ class SearchOptions(TypedDict, total=False):
     """Fields such as "tenant". A search or visit without a condition on each raises."""
     log: str | os.PathLike[str] | None
     """A file to which runs are appended."""
-
-
-_collected: ContextVar[list[Run] | None] = ContextVar("iter_plugins_runs", default=None)
 
 
 class Searcher:
@@ -220,7 +215,7 @@ class Searcher:
         return Tracker(
             self.pipeline.source.name,
             self.start_run,
-            partial(passages_under, self.pipeline),
+            partial(visit_under, self.pipeline),
             is_logged=self._log is not None,
             choose_question=choose_question,
             users_visit_tools=dict(names if isinstance(names, Mapping) else dict.fromkeys(names)),
@@ -230,8 +225,7 @@ class Searcher:
         run.records_text = not self.pipeline.source.has_lookup
         if self._log:
             run.on_event, run.keeps_details = partial(self._log.write, run.id), True
-        if (collected := _collected.get()) is not None:
-            collected.append(run)
+        collect(run)
         return run
 
     async def _search(
@@ -240,16 +234,6 @@ class Searcher:
         context = CallContext().within(rule, *Session.enclosing(self.pipeline)[1])
         k = self.k if k is None else k
         return await self.pipeline.search(context, query, k, blocking=blocking)
-
-
-@contextmanager
-def runs_started() -> Iterator[list[Run]]:
-    """Collects the runs that start within the block, whichever framework starts them."""
-    token = _collected.set(runs := list[Run]())
-    try:
-        yield runs
-    finally:
-        _collected.reset(token)
 
 
 def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Source:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar, Token
+from dataclasses import replace
 from typing import Self, Unpack
 
 from iter_plugins.core.errors import InputError
@@ -12,7 +13,7 @@ from iter_plugins.core.filters import Filter, FilterSpec, all_of, spec_of
 from iter_plugins.core.passages import Passage, as_id, well_formed
 from iter_plugins.history.context import CallContext, InheritedFilter
 from iter_plugins.history.run import Run
-from iter_plugins.search.lookup import open_passage
+from iter_plugins.search.lookup import open_passage, whole_visit
 from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.system.blocking import off_loop, run_blocking
 from iter_plugins.tools.toolset import ToolOptions, Toolset
@@ -146,9 +147,10 @@ class Session:
     async def _visit(self, passage_id: str, reasoning: str, *, blocking: bool) -> Passage:
         context, source = self.next_call(reasoning), self._pipeline.source
         passage = await open_passage(self._pipeline, context, passage_id, blocking=blocking)
-        pieces = await off_loop(blocking, source.pieces, passage.id) if source.has_lookup else ()
-        context.add_visits(pieces or [passage])
-        return passage
+        rule = self._pipeline.access.filter_for(context)
+        visit = await off_loop(blocking, whole_visit, source, passage, rule)
+        context.add_visits([visit])
+        return replace(passage, text=visit.text)
 
 
 def read_dump(state: str | bytes) -> tuple[Run, FilterSpec]:

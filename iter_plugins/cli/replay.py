@@ -113,7 +113,7 @@ def replay(
 def _logged_runs(log: Path, *, needs_useful: bool) -> list[RecordedRun]:
     runs = [
         RecordedRun.of(
-            run, facts_of(run, run.visits + cited_in_answer(run)), normalised(run.question)
+            run, facts_of(run, [*run.visits, *cited_in_answer(run)]), normalised(run.question)
         )
         for run in read_reporting([log], [])
     ]

@@ -74,7 +74,7 @@ def mine(
         named = {
             passage.id
             for run in read_trajectories(runs, lambda _: None)
-            for passage in [*run.visits, *(hit for s in run.searches for hit in s.hits)]
+            for passage in [*run.visits, *(hit for s in run.searches for hit in s.openable)]
         }
         passages = (record.passage for record in read_records([corpus]))
         miner.lookup = {passage.id: passage for passage in passages if passage.id in named}.get

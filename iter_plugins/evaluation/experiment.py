@@ -29,8 +29,7 @@ from iter_plugins.evaluation.questions import Question, read_questions
 from iter_plugins.evaluation.run_files import run_file_of, trajectory_of
 from iter_plugins.evaluation.scores import Ask, RunSummary, Scores, score
 from iter_plugins.history.records import Turn
-from iter_plugins.history.run import Run
-from iter_plugins.searcher import runs_started
+from iter_plugins.history.run import Run, runs_started
 from iter_plugins.system.files import replacing
 
 _MOST_FAILURES_IN_A_ROW = 20

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_LOG_LINE_CHARS
-from iter_plugins.core.passages import Passage, checked_query
-from iter_plugins.history.records import Search, Turn
+from iter_plugins.core.passages import checked_query
+from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.history.run import Run
 from iter_plugins.system.files import bounded_lines, json_lines, located, open_text
 
@@ -57,7 +57,7 @@ class RecordedRun(BaseModel):
                 Turn(str(len(turns)), None, step.reasoning or "", [Search(step.query, [])])
             )
             if step.opened:
-                visits = [Passage(id=str(name), text="") for name in step.opened]
+                visits = [Visit(id=str(name), text="") for name in step.opened]
                 turns.append(Turn(str(len(turns)), visits=visits))
         return Run(self.id, self.question, turns)
 

@@ -7,15 +7,16 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import InputError, StorageError
-from iter_plugins.core.passages import Hit, Part, Passage, as_id, well_formed
+from iter_plugins.core.passages import Hit, Part, as_id, well_formed
 from iter_plugins.evaluation.questions import holds_recorded_runs, read_runs
 from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.history.log import read_log
-from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.history.run import Run
 from iter_plugins.history.transcript import queries_in
 from iter_plugins.system.files import OnProblem, open_text, refuse
@@ -24,6 +25,7 @@ RUN_FILE_VERSION = 1
 RUN_SUFFIXES = (".json", ".jsonl", ".jsonl.gz")
 _SNIPPET_CHARS = 300
 _SEARCH_FIELDS = ("call", "encoded_query", "already_seen")
+_VISIT_FIELDS = ("document", "covers", "listed")
 # The papers' search output, and ours.
 _HIT = re.compile(r"^(?:DocID:\s*(\S+)\n(?:\[(.*)\]\n)?|\[docid: (.+?)\] ?(.*)\n)", re.MULTILINE)
 
@@ -39,7 +41,7 @@ def read_trajectories(paths: Sequence[Path], on_problem: OnProblem = refuse) -> 
                 yield from (run.as_run() for run in read_runs(file))
                 continue
             if file.suffix != ".json":
-                yield from read_log(file, on_problem)
+                yield from map(_with_whole_reads, read_log(file, on_problem))
                 continue
             try:
                 with open_text(file) as text:
@@ -47,7 +49,29 @@ def read_trajectories(paths: Sequence[Path], on_problem: OnProblem = refuse) -> 
             except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
                 on_problem(f"{file}: not a readable run file ({error!r}).")
             else:
-                yield trajectory
+                yield _with_whole_reads(trajectory)
+
+
+def _with_whole_reads(run: Run) -> Run:
+    """Release 0.2 wrote a visit for each piece of a page. Neighbours in one turn were one read."""
+    split = {hit.document_id for search in run.searches for hit in search.openable if hit.part}
+    for turn in run.turns:
+        reads: list[list[Visit]] = []
+        for visit in turn.visits:
+            document, _, number = visit.id.rpartition("#")
+            if not visit.covers and document in split and number.isdecimal():
+                visit = replace(visit, part=Part(document=document))
+                if reads and reads[-1][-1].id == f"{document}#{int(number) - 1}":
+                    reads[-1].append(visit)
+                    continue
+            reads.append([visit])
+        turn.visits = [
+            Visit.of(read[0], read, text="\n\n".join(piece.text for piece in read))
+            if read[1:]
+            else read[0]
+            for read in reads
+        ]
+    return run
 
 
 def run_file_of(run: Run, tokens: int | None, error: str | None) -> dict[str, Any]:
@@ -74,12 +98,13 @@ def run_file_of(run: Run, tokens: int | None, error: str | None) -> dict[str, An
                 for h, text in zip(search.hits, shown, strict=True)
             ]
             ours = {name: getattr(search, name) for name in _SEARCH_FIELDS} | {"turn": number}
+            ours["listed"] = {h.id: h.document_id for h in [*search.leads, *search.copies]}
             items.append(item("tool_call", hits, "search", query=search.query) | ours)
         for visit in turn.visits:
             document = {"docid": visit.id, "text": visit.titled_text}
-            items.append(
-                item("tool_call", document, "get_document", docid=visit.id) | {"turn": number}
-            )
+            ours = {key: v for key, v in visit.record().items() if key in _VISIT_FIELDS}
+            ours["turn"] = number
+            items.append(item("tool_call", document, "get_document", docid=visit.id) | ours)
     items += [] if run.answer is None else [item("output_text", run.answer)]
     return {
         "iter_plugins_version": RUN_FILE_VERSION,
@@ -129,11 +154,17 @@ def _add_call(turn: Turn, item: dict[str, Any], output: str) -> None:
             [docid, *_] = (
                 arguments["docid"] if isinstance(arguments["docid"], list) else [arguments["docid"]]
             )
-            turn.visits.append(Passage(id=as_id(docid), text=_document_text(output)))
+            read = {"id": as_id(docid), "title": "", "text": _document_text(output)}
+            ours = {name: item[name] for name in _VISIT_FIELDS if name in item}
+            turn.visits.append(Visit.from_record(read | ours))
     elif "search" in tool or "retrieval" in tool:
         queries = queries_in(arguments.get("query") or arguments.get("user_query"))
         if queries and isinstance(queries[0], str):  # of a list, only the first was run
             ours = {name: item[name] for name in _SEARCH_FIELDS if name in item}
+            ours["leads"] = [
+                Hit(id=name, text="", part=Part(document=document))
+                for name, document in item.get("listed", {}).items()
+            ]
             turn.searches.append(Search(well_formed(queries[0]), _hits(output), **ours))
 
 

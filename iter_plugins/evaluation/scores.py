@@ -47,7 +47,7 @@ class RunSummary:
     def of(cls, run: Run, tokens: int | None) -> RunSummary:
         hits = {hit.id: hit for search in run.searches for hit in search.hits}
         documents = {hit.document_id for hit in hits.values()}
-        visited = [visit.id for visit in run.visits]
+        visited = [label for visit in run.visits for label in visit.labels]
         visited += documents.intersection(name.rpartition("#")[0] for name in visited)
         return cls(run.answer, results_of(run), visited, tokens, labels_of(hits.values()))
 

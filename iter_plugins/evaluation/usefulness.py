@@ -10,6 +10,7 @@ from iter_plugins.evaluation.metrics import labels_of
 from iter_plugins.evaluation.questions import Labels, RecordedRun
 from iter_plugins.evaluation.scores import Ask
 from iter_plugins.history.guessing import passages_shown
+from iter_plugins.history.records import Visit
 from iter_plugins.history.run import Run
 
 _PROMPT = """\
@@ -36,8 +37,12 @@ class Case:
     passage: Passage
     afterwards: str
     """What the agent wrote next."""
-    opened: bool
-    """False in a run without visits, where every returned passage is a case."""
+    visit: Visit | None
+    """None in a run without visits, where every returned passage is a case."""
+
+    @property
+    def opened(self) -> bool:
+        return self.visit is not None
 
 
 Judge = Callable[[Sequence[Case]], Sequence[bool | None]]
@@ -53,7 +58,8 @@ def evidence_judge(labels: Labels) -> Judge:
         question = labels.of(case.run)
         if question is None or not question.evidence:
             return None
-        return any(name in fact for name in labels_of([case.passage]) for fact in question.evidence)
+        names = labels_of([case.passage]) + (case.visit.labels if case.visit else [])
+        return any(name in fact for name in names for fact in question.evidence)
 
     return lambda cases: [verdict(case) for case in cases]
 
@@ -91,7 +97,7 @@ def cited_in_answer(run: Run) -> list[Passage]:
     if not run.answer:
         return []
     by_title = [replace(hit, text="") for hit in hits if len(hit.title.split()) > 1]
-    return passages_shown(run.answer, hits) + passages_shown(run.answer, by_title)
+    return [*passages_shown(run.answer, hits), *passages_shown(run.answer, by_title)]
 
 
 def facts_of(run: Run, useful: Iterable[Passage]) -> Facts:
@@ -101,7 +107,8 @@ def facts_of(run: Run, useful: Iterable[Passage]) -> Facts:
     for passage in useful:
         whole = passage.id.rpartition("#")[0]
         name = documents.get(passage.id, whole if whole in known else passage.id)
-        facts.setdefault(name, {})[passage.id] = None
+        on_page = dict(passage.covers) if isinstance(passage, Visit) else {}
+        facts.setdefault(name, {}).update(dict.fromkeys([passage.id, *on_page]))
     return [list(ids) for ids in facts.values()]
 
 

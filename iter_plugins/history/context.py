@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
-from iter_plugins.core.passages import Passage, PassageKey
-from iter_plugins.history.records import Search, Turn
-from iter_plugins.history.run import Run, RunCache, run_lock
+from iter_plugins.core.passages import PassageKey
+from iter_plugins.history.records import Search, Turn, Visit
+from iter_plugins.history.run import Run, RunCache, collect, run_lock
 
 
 @dataclass
@@ -29,7 +29,11 @@ class Seen:
     def everything_in(cls, turns: Sequence[Turn]) -> Self:
         given = {hit.key for turn in turns for search in turn.searches for hit in search.hits}
         listed = {lead.document_id for t in turns for s in t.searches for lead in s.leads}
-        return cls(given, {visit.key for turn in turns for visit in turn.visits}, listed=listed)
+        return cls(
+            given,
+            {key for turn in turns for visit in turn.visits for key in visit.keys},
+            listed=listed,
+        )
 
 
 @dataclass(frozen=True)
@@ -100,13 +104,15 @@ class CallContext:
             turn = self._placed_turn()
             for search in searches:
                 self.run.add_search(turn, search)
+        if not self.run.id:
+            collect(self.run)
         return True
 
-    def add_visits(self, passages: Sequence[Passage]) -> None:
+    def add_visits(self, visits: Sequence[Visit]) -> None:
         with run_lock:
             turn = self._placed_turn()
-            for passage in passages:
-                self.run.add_visit(turn, passage)
+            for visit in visits:
+                self.run.add_visit(turn, visit)
 
     def add_answer(self, answer: str) -> None:
         with run_lock:

@@ -11,9 +11,11 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from iter_plugins.core.passages import Hit, Part, Passage, locations_in
 
+_Shown = TypeVar("_Shown", bound=Passage)
 ERROR_PREFIX = "Error: "
 # In letters and digits. A passage that the call is known to have returned needs less proof.
 _START_IF_RETURNED = 32
@@ -27,7 +29,7 @@ _HEADING = re.compile(r"(?:\A|\n\n)\[docid: (.+)")
 _RESULTS_FOR = re.compile(r'^Results for ("(?:[^"\\\x00-\x1f]|\\["\\bfnrt])*"):$', re.MULTILINE)
 
 
-def passages_shown(output: str, returned: Sequence[Passage]) -> list[Passage]:
+def passages_shown(output: str, returned: Sequence[_Shown]) -> list[_Shown]:
     """Of the passages that a call returned, those whose text, id or URL is in its output."""
     if headed := set(ids_in(output)).intersection(passage.id for passage in returned):
         return [passage for passage in returned if passage.id in headed]

@@ -11,7 +11,7 @@ from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import Passage, digest
 from iter_plugins.history import guessing
 from iter_plugins.history.context import CallContext, Seen
-from iter_plugins.history.records import Json, Search, Turn, visit_from, visit_record
+from iter_plugins.history.records import Json, Search, Turn, Visit
 from iter_plugins.history.run import Run, run_lock
 from iter_plugins.history.transcript import Call, Transcript, queries_in
 
@@ -28,8 +28,8 @@ class Tracker:
     source_name: str
     start_run: Callable[[str, str], Run]
     """From a run's id and its question."""
-    lookup: Callable[[str, Filter | None], Sequence[Passage]]
-    """The passages under an id, within a filter."""
+    lookup: Callable[[str, Filter | None], Visit | None]
+    """All that is under an id, within a filter."""
     is_logged: bool = False
     auto_attach: bool = True
     choose_question: Callable[[Sequence[Any]], str] | None = None
@@ -54,13 +54,13 @@ class Tracker:
         return record if self.is_ours(call) and record.get("version") == RECORD_VERSION else None
 
 
-def tool_record(text: str, searches: Sequence[Search] = (), visits: Sequence[Passage] = ()) -> Json:
+def tool_record(text: str, searches: Sequence[Search] = (), visits: Sequence[Visit] = ()) -> Json:
     """What our tools put beside their text. History is read from this."""
     return {
         "version": RECORD_VERSION,
         "checksum": _checksum(text),
         "searches": [replace(s, encoded_query="", snippets=[]).record() for s in searches],
-        "visits": [visit_record(visit) for visit in visits],
+        "visits": [visit.record() for visit in visits],
     }
 
 
@@ -163,7 +163,7 @@ class TranscriptReader:
             return False
         if record := tracker.record_of(call):
             searches = [Search.from_record(search) for search in record["searches"]]
-            visits = [visit_from(visit) for visit in record["visits"]]
+            visits = [Visit.from_record(visit) for visit in record["visits"]]
         elif call.name in tracker.search_tools:
             hits = guessing.hits_in(call.output)
             if not hits:
@@ -173,7 +173,7 @@ class TranscriptReader:
             searches, visits = [Search(query, hits, call=position) for query in queries], []
         elif call.name in tracker.our_visit_tools:
             text, opened = call.output.partition("\n")[2], guessing.ids_in(call.output)[:1]
-            searches, visits = [], [Passage(id=one, text=text) for one in opened]
+            searches, visits = [], [Visit(id=one, text=text) for one in opened]
         elif call.name in tracker.users_visit_tools:
             searches, visits = [], self._opened_by(call, turn, None)
         else:
@@ -205,33 +205,37 @@ class TranscriptReader:
         if known is not None and known[0] == output:
             return known[1]
         given: Sequence[Passage] = turn.hits_of(position)
-        read: Sequence[Passage] = []
+        read: Sequence[Visit] = []
         leads = [lead for s in turn.searches if s.call == position for lead in s.leads]
         record = tracker.record_of(call)
         if record and record["checksum"] == _checksum(output):
-            read = [visit_from(visit) for visit in record["visits"]]
+            read = [Visit.from_record(visit) for visit in record["visits"]]
         else:
             given = guessing.passages_shown(output, given) if given else []
             if call.name in tracker.our_visit_tools or call.name in tracker.users_visit_tools:
                 read = guessing.passages_shown(output, turn.visits)
-        seen = Seen({hit.key for hit in given}, {visit.key for visit in read})
+        seen = Seen({hit.key for hit in given}, {key for visit in read for key in visit.keys})
         seen.listed = {lead.document_id for lead in leads if lead.id in output}
         if turn.searches or turn.visits:
             self._seen_by_call[turn.id, position] = (output, seen)
         return seen
 
-    def _opened_by(self, call: Call, turn: Turn, rule: Filter | None) -> list[Passage]:
+    def _opened_by(self, call: Call, turn: Turn, rule: Filter | None) -> list[Visit]:
         """The user's tool may name a passage by its id, or by its title, URL or other metadata."""
         wanted = call.argument(self._tracker.users_visit_tools[call.name])
-        hits = [h for t in self.run.before(turn) for s in t.searches for h in s.hits]
-        opened: list[Passage] = []
+        hits = [h for t in self.run.before(turn) for s in t.searches for h in s.openable]
+        visits = []
         for name in wanted if isinstance(wanted, list) else [wanted]:
-            opened += (
-                self._tracker.lookup(name, rule)
-                or [hit for hit in hits if hit.id == str(name)]
-                or [hit for hit in hits if name in (hit.title, *hit.metadata.values())]
-            )
-        return list({passage.id: passage for passage in opened}.values())
+            named = [hit for hit in hits if hit.id == str(name)] or [
+                hit for hit in hits if name in (hit.title, *hit.metadata.values())
+            ]
+            named = list({hit.id: hit for hit in named}.values())
+            if visit := self._tracker.lookup(name, rule):
+                visits.append(visit)
+            elif named:
+                text = "\n\n".join(hit.text for hit in named)
+                visits.append(Visit.of(named[0], named if named[1:] else (), text=text))
+        return visits
 
     def _queries_behind(self, transcript: Transcript, wanted: str) -> Iterator[str]:
         calls = [call for reply in transcript.replies for call in reply.calls]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple, Self
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.passages import Hit, Part, Passage, json_safe, locations_in
+from iter_plugins.core.passages import Hit, Part, Passage, PassageKey, json_safe, locations_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +129,52 @@ class Search:
         return replace(self, hits=hits, snippets=snippets)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Visit(Passage):
+    """One read: the id that was opened, and the text that was shown."""
+
+    covers: Sequence[PassageKey] = ()
+    """The passages in that text, if they are not just the one that was opened."""
+    listed: Sequence[str] = ()
+    """The ids that it only named, such as those of its neighbours."""
+
+    @classmethod
+    def of(cls, opened: Passage, covered: Sequence[Passage] = (), **changes: Any) -> Self:
+        fields = {name: getattr(opened, name) for name in Passage.__dataclass_fields__}
+        return cls(**fields | changes, covers=[passage.key for passage in covered])
+
+    @property
+    def keys(self) -> Sequence[PassageKey]:
+        """What counts as read."""
+        return self.covers or [self.key]
+
+    @property
+    def labels(self) -> list[str]:
+        """What evidence may call the things that were read."""
+        return list(dict.fromkeys([self.id, *(name for name, _ in self.covers), self.document_id]))
+
+    def record(self) -> Json:
+        record = {"id": self.id, "title": self.title, "text": self.text, "digest": self.text_digest}
+        further = {
+            "document": self.part and self.part.document,
+            "covers": [list(key) for key in self.covers],
+            "listed": list(self.listed),
+        }
+        return record | {name: value for name, value in further.items() if value}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return cls(
+            id=record["id"],
+            title=record["title"],
+            text=record["text"],
+            text_digest=record.get("digest", ""),
+            part=Part(document=record["document"]) if "document" in record else None,
+            covers=[(name, digest) for name, digest in record.get("covers", ())],
+            listed=record.get("listed", ()),
+        )
+
+
 @dataclass
 class Turn:
     """One reply of the model: its reasoning, and the searches and visits that it asked for."""
@@ -138,15 +184,17 @@ class Turn:
     """The id of the turn before it."""
     reasoning: str = ""
     searches: list[Search] = field(default_factory=list)
-    visits: list[Passage] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
 
     def add_search(self, search: Search) -> None:
         """Record a search in call order. A retried call replaces its earlier record."""
         others = [s for s in self.searches if (s.call, s.query) != (search.call, search.query)]
         self.searches = sorted([*others, search], key=lambda s: s.call)
 
-    def add_visit(self, passage: Passage) -> None:
-        self.visits = [*(visit for visit in self.visits if visit.id != passage.id), passage]
+    def add_visit(self, visit: Visit) -> None:
+        """A retried call replaces its earlier record. Another page is another visit."""
+        page = (visit.id, visit.covers)
+        self.visits = [*(other for other in self.visits if (other.id, other.covers) != page), visit]
 
     def hits_of(self, call: int) -> list[Hit]:
         return [hit for search in self.searches if search.call == call for hit in search.hits]
@@ -156,19 +204,40 @@ class Turn:
         self.searches = [s.narrowed(ids) if s.call == call else s for s in self.searches]
 
 
-def visit_record(visit: Passage) -> Json:
-    return {"id": visit.id, "title": visit.title, "text": visit.text, "digest": visit.text_digest}
+class Origin(NamedTuple):
+    search: Search
+    passage: Passage
+    """What the search surfaced: the opened passage itself, or a piece of the opened document."""
 
 
-def visit_from(record: Mapping[str, Any]) -> Passage:
-    digest = record.get("digest", "")
-    return Passage(id=record["id"], title=record["title"], text=record["text"], text_digest=digest)
+def origin_of(turns: Sequence[Turn], visit: Visit) -> Origin | None:
+    """The latest search that showed or listed what was opened, or led to a page that named it."""
+    surfaced = [
+        (search, hit)
+        for turn in reversed(turns)
+        for kind in ("hits", "leads", "copies")
+        for search in turn.searches
+        for hit in getattr(search, kind)
+    ]
 
+    def first(fits: Callable[[Hit], bool]) -> Origin | None:
+        for search, hit in surfaced:
+            if fits(hit):
+                is_whole = hit.id == visit.id or not hit.text
+                return Origin(search, replace(visit, id=hit.id, part=hit.part) if is_whole else hit)
+        return None
 
-def search_behind(turns: Sequence[Turn], passage_id: str) -> Search | None:
-    """The search that a visit belongs to: that of the latest turn that returned the passage."""
-    for turn in reversed(turns):
-        for search in turn.searches:
-            if any(hit.id == passage_id for hit in search.hits):
-                return search
-    return None
+    def through_a_page() -> Origin | None:
+        for at, turn in enumerate(turns):
+            for page in turn.visits:
+                if page.id != visit.id and visit.id in (*page.listed, *dict(page.covers)):
+                    return (found := origin_of(turns[:at], page)) and Origin(found.search, visit)
+        return None
+
+    on_page = dict(visit.covers)
+    return (
+        first(lambda hit: hit.id == visit.id)
+        or first(lambda hit: hit.id in on_page and hit.document_id == visit.document_id)
+        or through_a_page()
+        or first(lambda hit: hit.document_id == visit.document_id)
+    )

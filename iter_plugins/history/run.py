@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from iter_plugins.core.passages import Passage
-from iter_plugins.history.records import Json, Search, Turn, visit_from, visit_record
+from iter_plugins.history.records import Json, Search, Turn, Visit
 
 RunCache = dict[Any, Any]
 """Work that later searches of one run can reuse. It is dropped with the run, and never stored."""
@@ -53,7 +54,7 @@ class Run:
         return [search for turn in self.turns for search in turn.searches]
 
     @property
-    def visits(self) -> list[Passage]:
+    def visits(self) -> list[Visit]:
         return [visit for turn in self.turns for visit in turn.visits]
 
     @property
@@ -94,10 +95,10 @@ class Run:
                 fields |= search.details() if self.keeps_details else {}
                 self.on_event(_event("search", turn, fields))
 
-    def add_visit(self, turn: Turn, visit: Passage) -> None:
+    def add_visit(self, turn: Turn, visit: Visit) -> None:
         with run_lock:
             self._enter(turn).add_visit(visit)
-            self._emit(_event("visit", turn, visit_record(visit)))
+            self._emit(_event("visit", turn, visit.record()))
 
     def narrow(self, turn: Turn, call: int, ids: Sequence[str]) -> None:
         with run_lock:
@@ -118,7 +119,7 @@ class Run:
             for search in turn.searches:
                 yield _event("search", turn, search.record(with_text=whole, with_metadata=whole))
             for visit in turn.visits:
-                yield _event("visit", turn, visit_record(visit))
+                yield _event("visit", turn, visit.record())
         if self.answer is not None:
             yield {"event": "answer", "text": self.answer}
 
@@ -137,7 +138,7 @@ class Run:
             case "shown":
                 self._known[event["turn"]].narrow(event["call"], event["ids"])
             case "visit":
-                self._known[event["turn"]].add_visit(visit_from(event))
+                self._known[event["turn"]].add_visit(Visit.from_record(event))
             case "answer":
                 self.answer = event["text"]
 
@@ -164,3 +165,21 @@ class Run:
 
 def _event(name: str, turn: Turn, fields: Mapping[str, Any]) -> Json:
     return {"event": name, "turn": turn.id, **fields}
+
+
+_collected: ContextVar[dict[int, Run] | None] = ContextVar("iter_plugins_runs", default=None)
+
+
+@contextmanager
+def runs_started() -> Iterator[Collection[Run]]:
+    """Collects the runs of the block, whichever framework starts them. A lone search is one."""
+    token = _collected.set(runs := dict[int, Run]())
+    try:
+        yield runs.values()
+    finally:
+        _collected.reset(token)
+
+
+def collect(run: Run) -> None:
+    if (collected := _collected.get()) is not None:
+        collected[id(run)] = run

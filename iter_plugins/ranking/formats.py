@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from iter_plugins.encoders.profiles import Profile
-from iter_plugins.history.records import Turn, search_behind
+from iter_plugins.history.records import Turn, origin_of
 from iter_plugins.text.tokens import Tokens
 
 _EMPTY = "<empty>"
@@ -120,7 +120,7 @@ def _history(name: str, tokens: Tokens, turns: Sequence[Turn], reasoning: str) -
     for position, turn in enumerate(turns, 1):
         afterwards = turns[position].reasoning if position < len(turns) else reasoning
         for visit in turn.visits:
-            search = id(search_behind(turns[:position], visit.id))
+            search = id((origin := origin_of(turns[:position], visit)) and origin.search)
             documents[search].append(tokens.head(_collapse(visit.titled_text), _DOCUMENT_TOKENS))
             if note := tokens.head(_findings(afterwards), _NOTE_TOKENS):
                 label = "" if "documents" in name else f"[docs_id:{visit.id}] "

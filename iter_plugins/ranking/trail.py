@@ -12,6 +12,7 @@ import numpy as np
 
 from iter_plugins.core.passages import Passage
 from iter_plugins.history.context import History
+from iter_plugins.history.records import Visit
 from iter_plugins.history.run import RunCache
 from iter_plugins.ranking.terms import Pool
 from iter_plugins.system.processes import lazy
@@ -113,7 +114,13 @@ class Trail:
         # An agent may spend many turns on other tools, such as a plan or a calculator.
         ours = (turn for turn in reversed(history.turns) if turn.searches or turn.visits)
         for age, turn in enumerate(islice(ours, _TURNS)):
-            note(turn.visits, _FADING**age)
+            note([one for visit in turn.visits for one in _first_read(visit)], _FADING**age)
             for search in turn.searches[-_HITS:]:
                 note(search.hits, _FADING**age)
         return trail
+
+
+def _first_read(visit: Visit) -> list[Passage]:
+    """A page of one passage has its text, and others are looked up piece by piece."""
+    pieces = [Passage(id=name, text="", text_digest=own) for name, own in visit.covers[:_HITS]]
+    return pieces or [visit]

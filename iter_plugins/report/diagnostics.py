@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from iter_plugins.evaluation.metrics import mark_repeats, results_of
-from iter_plugins.history.records import Search, search_behind
+from iter_plugins.history.records import Search, origin_of
 from iter_plugins.history.run import Run
 
 OVERLAP_BINS = 10
@@ -64,22 +64,22 @@ class Diagnostics:
                     if hit.id in visited:
                         self.comeback_ranks[rank] += 1
                         came_back.add(hit.id)
-            visited.update(visit.id for visit in turn.visits)
+            visited.update(name for visit in turn.visits for name, _ in visit.keys)
         self.totals.update(visited=len(visited), came_back=len(came_back))
 
     def _add_visits(self, run: Run) -> None:
         opened, led_to = set[str](), Counter[int]()
         for at, turn in enumerate(run.turns):
+            searched = [list(map(id, past.searches)) for past in run.turns[:at] if past.searches]
             for visit in turn.visits:
-                searched = [past for past in run.turns[:at] if past.searches]
-                search = search_behind(searched, visit.id)
-                if search is None or visit.id in opened:
+                search, passage = origin_of(run.turns[:at], visit) or (None, visit)
+                if search is None or passage.id in opened:
                     continue
-                opened.add(visit.id)
+                opened.add(passage.id)
                 led_to[id(search)] += 1
-                self.visited_ranks[[hit.id for hit in search.hits].index(visit.id) + 1] += 1
-                holds = [search_behind([past], visit.id) is search for past in reversed(searched)]
-                self.delays[holds.index(True)] += 1
+                self.delays[[id(search) in past for past in reversed(searched)].index(True)] += 1
+                if passage.id in (listed := [hit.id for hit in search.openable]):
+                    self.visited_ranks[listed.index(passage.id) + 1] += 1
         self.visits_per_search.update(led_to[id(search)] for search in run.searches)
 
 

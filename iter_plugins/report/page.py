@@ -109,7 +109,8 @@ class Timelines:
 
 
 def _steps(run: Run) -> Iterator[dict[str, Any]]:
-    marks, opened = iter(mark_repeats(results_of(run))), {visit.id for visit in run.visits}
+    marks = iter(mark_repeats(results_of(run)))
+    opened = {label for visit in run.visits for label in visit.labels}
     for turn in run.turns:
         if turn.reasoning:
             yield {"kind": "reasoning", "text": turn.reasoning}

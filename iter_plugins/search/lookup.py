@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from iter_plugins.core.errors import FilterError, InputError
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage, as_id
 from iter_plugins.history.context import CallContext, History
+from iter_plugins.history.records import Visit
+from iter_plugins.ingest.splitting import own_text
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.search.select import Selector
+from iter_plugins.sources.base import Source
 from iter_plugins.system.blocking import off_loop
 
 _REFIND_DEPTH = 100
@@ -35,16 +38,23 @@ def no_such_document(wanted: str) -> InputError:
     return InputError(f"There is no document with id {wanted!r}. Use an id from a search.")
 
 
-def passages_under(
-    pipeline: Pipeline, passage_id: object, rule: Filter | None
-) -> Sequence[Passage]:
-    """What a tool of the user's has read by this name: a passage, or a document's pieces."""
+def whole_visit(source: Source, opened: Passage, rule: Filter | None) -> Visit:
+    """The reading of a passage, or of all the pieces of a document."""
+    pieces = source.pieces(opened.id) if source.has_lookup else ()
+    allowed = [piece for piece in pieces if matches(rule, piece.metadata)]
+    if len(allowed) < len(pieces):
+        opened = replace(opened, text="".join(map(own_text, allowed)))
+    return Visit.of(opened, allowed)
+
+
+def visit_under(pipeline: Pipeline, passage_id: object, rule: Filter | None) -> Visit | None:
+    """What a tool of the user's has read by this name."""
     with suppress(InputError, FilterError):
-        wanted, source = as_id(passage_id), pipeline.source
         rule = pipeline.access.filter_for(CallContext(filter=rule))
-        found = source.pieces(wanted) or filter(None, [source.get(wanted)])
-        return [passage for passage in found if matches(rule, passage.metadata)]
-    return []
+        opened = pipeline.source.get(as_id(passage_id))
+        if opened and matches(rule, opened.metadata):
+            return whole_visit(pipeline.source, opened, rule)
+    return None
 
 
 async def _returned_before(

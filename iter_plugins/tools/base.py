@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from iter_plugins.core.errors import InputError, check_choice, check_count
 from iter_plugins.core.limits import MAX_K
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import Hit
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import tool_record
-from iter_plugins.history.records import Json, Search
+from iter_plugins.history.records import Json, Search, Visit
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.tools.snippets import SNIPPET_TOKENS
 
@@ -59,7 +59,7 @@ class ToolResult:
     text: str
     """For the model."""
     searches: Sequence[Search] = ()
-    visits: Sequence[Passage] = ()
+    visits: Sequence[Visit] = ()
     artifact: Mapping[str, Any] = field(default_factory=dict)
     """For the application: the hits and leads as plain JSON, with their citations."""
 

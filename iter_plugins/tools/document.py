@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from iter_plugins.core.errors import check_count
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage, as_id, checked_query
-from iter_plugins.history.records import Search
+from iter_plugins.history.records import Search, Visit
 from iter_plugins.ingest.splitting import whole_of
 from iter_plugins.ranking.terms import Focus
 from iter_plugins.search.lookup import no_such_document, open_passage
@@ -57,9 +57,10 @@ async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
         pieces = pieces or [opened]
     searches, fields = ((), ()) if is_paper else (context.run.searches, style.metadata)
     reader = PageReader(pipeline, rule, searches, style.page_tokens, fields)
-    text, visits = await off_loop(blocking, reader.read, opened, pieces, wanted)
-    context.add_visits(visits)
-    return ToolResult(text, visits=visits)
+    read = reader.opening if is_paper and not (wanted.page or wanted.query) else reader.read
+    text, visit = await off_loop(blocking, read, opened, pieces, wanted)
+    context.add_visits([visit])
+    return ToolResult(text, visits=[visit])
 
 
 GET_DOCUMENT = Tool(
@@ -82,8 +83,8 @@ class PageReader:
 
     def read(
         self, opened: Passage | None, pieces: Sequence[Passage], wanted: DocumentArguments
-    ) -> tuple[str, list[Passage]]:
-        """The text, and the passages that it lets the model read.
+    ) -> tuple[str, Visit]:
+        """The text of a page, and its visit.
 
         `opened` is None if the id is that of a split document. An unsplit one is its only piece.
         """
@@ -115,11 +116,25 @@ class PageReader:
         if from_piece:
             whole = shown_id(subject.document_id)
             lines.append(f"(This is part of a longer document, whose docid is {whole}.)")
-        lines += self._neighbours(pages, start, end)
-        if not pages.is_split:
-            return "\n".join(lines), [replace(subject, text=text)]
-        read = [p for p in touched if start <= pages.start_of(p) + len(p.text) / 2 < end]
-        return "\n".join(lines), read or [replace(touched[0], text=text)]
+        beside = self._neighbours(pages, start, end)
+        for side, one in beside.items():
+            about = one_line(section_of(one)) or opening_words(one)
+            lines.append(f"(Comes {side} this: {shown_id(one.id)}, {about})")
+        listed = [one.id for one in beside.values()]
+        return "\n".join(lines), Visit.of(subject, pages.read(start, end), text=text, listed=listed)
+
+    def opening(
+        self, opened: Passage | None, pieces: Sequence[Passage], wanted: DocumentArguments
+    ) -> tuple[str, Visit]:
+        """As the papers' agents read: the first tokens, and no word of the rest."""
+        tokens = self.pipeline.source.tokens
+        pages = Pages(pieces, self.rule, tokens, self.page_tokens)
+        text = tokens.head(pages.text(0, 32 * self.page_tokens), self.page_tokens)
+        if not pages.is_split or any(map(pages.allows, pages.overlapping(0, len(text)))):
+            subject = opened or whole_of(pieces[0])
+            visit = Visit.of(subject, pages.read(0, len(text)), text=text)
+            return f"{heading(subject, {})}\n{defused(text)}", visit
+        raise no_such_document(str(wanted.docid))
 
     def _page_for(self, pages: Pages, document: str, query: str | None) -> int:
         """That of the query's best match, or else of the part that the run's search hit."""
@@ -141,18 +156,12 @@ class PageReader:
         text = pages.text(0, pages.length)
         return best_offset(text, Focus(weights, query, analyzer))
 
-    def _neighbours(self, pages: Pages, start: int, end: int) -> list[str]:
+    def _neighbours(self, pages: Pages, start: int, end: int) -> dict[str, Passage]:
         if pages.is_split:
             first, last = pages.position(start), pages.position(max(start, end - 1))
             before = pages.pieces[first - 1] if first else None
             after = pages.pieces[last + 1] if last + 1 < len(pages.pieces) else None
         else:
             before, after = self.pipeline.source.neighbours(pages.pieces[0].id)
-        lines = []
-        for side, one in [("before", before), ("after", after)]:
-            if one is not None and matches(self.rule, one.metadata):
-                section = one_line(section_of(one))
-                lines.append(
-                    f"(Comes {side} this: {shown_id(one.id)}, {section or opening_words(one)})"
-                )
-        return lines
+        sides = {"before": before, "after": after}
+        return {side: p for side, p in sides.items() if p and matches(self.rule, p.metadata)}

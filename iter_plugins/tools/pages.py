@@ -70,6 +70,12 @@ class Pages:
             shares.append(share if self.allows(piece) else "\n" * len(share))
         return "".join(shares)
 
+    def read(self, start: int, end: int) -> list[Passage]:
+        """The pieces that count as read on a page: those whose middle is on it, or else one."""
+        touched = list(filter(self.allows, self.overlapping(start, end))) * self.is_split
+        read = [p for p in touched if start <= self.start_of(p) + len(p.text) / 2 < end]
+        return read or touched[:1]
+
     def overlapping(self, start: int, end: int) -> Sequence[Passage]:
         return self.pieces[self.position(start) : self.position(max(start, end - 1)) + 1]
 

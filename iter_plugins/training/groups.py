@@ -12,7 +12,7 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import Hit, Passage
-from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.system.files import json_lines, replacing
 
 GROUPS_VERSION = 1
@@ -26,6 +26,8 @@ _NOT_STORED = (
     "copies",
     "snippets",
     "considered",
+    "covers",
+    "listed",
 )
 _FLAG_NAMES = {
     "redundancy": "neg_diversity",
@@ -75,7 +77,10 @@ def as_flagembedding(record: dict[str, Any], query: str) -> dict[str, Any]:
         return {name: [p.titled_text for p in parsed], f"{name}_id": [p.id for p in parsed]}
 
     line: dict[str, Any] = {"query": query, **columns("pos", [record["positive"]])}
-    for tier, passages in record["negatives"].items():
+    negatives = record["negatives"]
+    if "unvisited" in negatives:  # LRAT's file has one kind
+        negatives = {"unvisited": negatives.get("hard", []) + negatives["unvisited"]}
+    for tier, passages in negatives.items():
         line |= columns(_FLAG_NAMES[tier], passages)
     return line | {"reasoning_len": record["reasoning_tokens"], "reweight_rate": record["weight"]}
 
@@ -83,7 +88,7 @@ def as_flagembedding(record: dict[str, Any], query: str) -> dict[str, Any]:
 def group_of(record: dict[str, Any]) -> Group:
     def turn(stored: dict[str, Any]) -> Turn:
         searches = [Search(s["query"], [Hit(**h) for h in s["hits"]]) for s in stored["searches"]]
-        visits = [Passage(**visit) for visit in stored["visits"]]
+        visits = [Visit(**visit) for visit in stored["visits"]]
         return Turn(stored["id"], None, stored["reasoning"], searches, visits)
 
     return Group(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -15,7 +16,7 @@ from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.evaluation.questions import Labels
 from iter_plugins.evaluation.scores import holds_answer
 from iter_plugins.evaluation.usefulness import Case, Judge, every_visit
-from iter_plugins.history.records import Search, Turn, search_behind
+from iter_plugins.history.records import Search, Turn, origin_of
 from iter_plugins.history.run import Run
 from iter_plugins.text.tokens import EstimatedTokens
 from iter_plugins.training.groups import Group, as_record, instance_weights
@@ -32,6 +33,8 @@ class JudgedVisit:
 
     turn: int
     case: Case
+    search: Search | None
+    """The one that surfaced it."""
     useful: bool | None
 
 
@@ -71,9 +74,9 @@ class Miner:
         wanted = filter(self._is_wanted, runs)
         while batch := list(islice(wanted, _RUNS_JUDGED_TOGETHER)):
             cases = [list(self._cases(run)) for run in batch]
-            verdicts = iter(self.judge([case for of_run in cases for _, case in of_run]))
+            verdicts = iter(self.judge([case for of_run in cases for _, case, _ in of_run]))
             for run, of_run in zip(batch, cases, strict=True):
-                judged = [JudgedVisit(turn, case, next(verdicts)) for turn, case in of_run]
+                judged = [JudgedVisit(*found, next(verdicts)) for found in of_run]
                 # A passage that was only shown, and not used, counts as never visited.
                 yield run, [r for r in judged if r.case.opened or r.useful is not False]
 
@@ -91,38 +94,39 @@ class Miner:
         ] += 1
         return False
 
-    def _cases(self, run: Run) -> Iterator[tuple[int, Case]]:
-        opened, met = bool(run.visits), set()
+    def _cases(self, run: Run) -> Iterator[tuple[int, Case, Search | None]]:
+        has_visits, met = bool(run.visits), set()
         for number, turn in enumerate(run.turns):
             later = [turn.reasoning for turn in run.turns[number + 1 :]]
-            afterwards = "\n".join(later[:1] if opened else later).strip()
-            for passage in turn.visits if opened else [h for s in turn.searches for h in s.hits]:
-                if passage.id not in met:
-                    met.add(passage.id)
-                    # Without a visit tool, reading comes between this turn and the next.
-                    when = number if opened else number + 1
-                    yield when, Case(run, self._whole(passage), afterwards, opened)
-                elif opened:
+            afterwards = "\n".join(later[:1] if has_visits else later).strip()
+            for visit in turn.visits:
+                search, passage = origin_of(run.turns[:number], visit) or (None, visit)
+                if passage.id in met:
                     self.dropped["repeated visit"] += 1
+                else:
+                    met.add(passage.id)
+                    yield number, Case(run, self._whole(passage), afterwards, visit), search
+            for search in () if has_visits else turn.searches:
+                for hit in (hit for hit in search.hits if hit.id not in met):
+                    met.add(hit.id)
+                    # Without a visit tool, reading comes between this turn and the next.
+                    yield number + 1, Case(run, self._whole(hit), afterwards, None), search
 
     def _groups(self, run: Run, judged: Sequence[JudgedVisit]) -> Iterator[Group]:
         for visit in judged:
-            positive = visit.case.passage
-            before = run.turns[: visit.turn]
-            source = search_behind(before, positive.id)
             if not visit.useful:
                 unclear = visit.useful is None
                 self.dropped["failed or unclear verdict" if unclear else "useless visit"] += 1
-            elif source is None:
+            elif (search := visit.search) is None:
                 self.dropped["visit to a passage that no search returned"] += 1
-            elif not positive.titled_text:
+            elif not visit.case.passage.titled_text:
                 self.dropped["passage without text (give an index or a corpus)"] += 1
             else:
-                search = source
+                latest = next(turn for turn in reversed(run.turns[: visit.turn]) if turn.searches)
                 if self.recipe.startswith("iter"):
-                    latest = next(turn for turn in reversed(before) if turn.searches)
-                    search = search_behind([latest], positive.id) or latest.searches[-1]
-                    self.found["delayed"] += positive.id not in [hit.id for hit in search.hits]
+                    is_delayed = not any(one is search for one in latest.searches)
+                    self.found["delayed"] += is_delayed
+                    search = latest.searches[-1] if is_delayed else search
                 yield self._group(run, search, visit, judged)
 
     def _group(
@@ -130,7 +134,8 @@ class Miner:
     ) -> Group:
         at = next(n for n, t in enumerate(run.turns) if any(s is search for s in t.searches))
         read = {other.case.passage.id for other in judged}
-        unvisited = [self._whole(hit) for hit in search.hits if hit.id not in read]
+        read |= {label for opened in run.visits for label in opened.labels}
+        unvisited = [self._whole(h) for h in search.hits if read.isdisjoint([h.id, h.document_id])]
         earlier = [r for r in judged if r.turn < at + (not r.case.opened)]
         negatives = {
             "redundancy": [r.case.passage for r in earlier if r.useful],
@@ -140,7 +145,7 @@ class Miner:
         if self.recipe == "iter-no-redundancy":
             negatives["redundancy"] = []
         elif self.recipe.startswith("lrat"):
-            negatives = {"unvisited": unvisited}
+            negatives = {"hard": _useless_on_the_way(run, visit, judged), "unvisited": unvisited}
         negatives = {tier: [p for p in found if p.titled_text] for tier, found in negatives.items()}
         self.found["positives"] += 1
         self.found.update({f"{tier}_negatives": len(found) for tier, found in negatives.items()})
@@ -171,6 +176,22 @@ class Miner:
         return f"No usable training groups in {found}. {reasons.lstrip('. ')}."
 
 
+def _useless_on_the_way(
+    run: Run, visit: JudgedVisit, judged: Sequence[JudgedVisit]
+) -> list[Passage]:
+    """As in LRAT's code: those after the last search that was of use, up to the next one."""
+    searched = [at for at, turn in enumerate(run.turns) if turn.searches]
+
+    def stretch(one: JudgedVisit) -> int:
+        return bisect_left(searched, one.turn)
+
+    own = stretch(visit)
+    since = max((stretch(one) for one in judged if one.useful and stretch(one) < own), default=-1)
+    return [
+        one.case.passage for one in judged if one.useful is False and since < stretch(one) <= own
+    ]
+
+
 def _queries_before(turn: Turn, search: Search) -> list[Search]:
     """A list of queries in one call is run in order, each with the ones before it as history."""
     same_call = [other for other in turn.searches if other.call == search.call]
@@ -180,7 +201,11 @@ def _queries_before(turn: Turn, search: Search) -> list[Search]:
 def _as_history(turns: Sequence[Turn], same_call: Sequence[Search]) -> list[Turn]:
     """Only what a query format can read, so that long runs make small groups."""
     turns = turns[-_HISTORY_TURNS:]
-    visited = {visit.id for turn in turns for visit in turn.visits}
+    led_to = defaultdict[int, list[Hit]](list)
+    for at, turn in enumerate(turns, 1):
+        for visit in turn.visits:
+            if origin := origin_of(turns[:at], visit):
+                led_to[id(origin.search)].append(Hit(id=visit.id, text=""))
     turns = [*turns, Turn("", searches=list(same_call))] if same_call else turns
     return [
         Turn(
@@ -188,10 +213,7 @@ def _as_history(turns: Sequence[Turn], same_call: Sequence[Search]) -> list[Turn
             reasoning=turn.reasoning[: 2 * _HISTORY_CHARS]
             if number and turns[number - 1].visits
             else "",
-            searches=[
-                Search(s.query, [Hit(id=hit.id, text="") for hit in s.hits if hit.id in visited])
-                for s in turn.searches
-            ],
+            searches=[Search(s.query, led_to[id(s)]) for s in turn.searches],
             visits=[replace(visit, text=visit.text[:_HISTORY_CHARS]) for visit in turn.visits],
         )
         for number, turn in enumerate(turns)

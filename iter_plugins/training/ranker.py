@@ -175,7 +175,7 @@ def _examples(runs: Iterable[Run], miner: Miner, index: Index | None, k: int) ->
     """A log that lacks the candidates, such as one of release 0.1, is played again on the index."""
     searcher = None
     for run, visits in miner.judged(runs):
-        useful = [visit.case.passage for visit in visits if visit.useful]
+        useful = [one.case.visit or one.case.passage for one in visits if one.useful]
         facts = facts_of(run, useful + (cited_in_answer(run) if miner.judge is every_visit else []))
         question = miner.labels.of(run)
         if question and question.evidence and miner.judge is not every_visit:
