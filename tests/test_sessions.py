@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from conftest import CORPUS, QUESTION, ids
@@ -130,3 +131,34 @@ def test_mypy_knows_every_option(tmp_path):
         int(error.split(":")[1]) for error in errors if "program.py" in error and "error:" in error
     }
     assert flagged == set(range(len(lines) + 1, len(lines + bad) + 1))
+
+
+@pytest.mark.parametrize("source", [Words, SlowWords])
+async def test_the_filter_is_checked_on_a_source_that_ignores_it(source):
+    def with_tenant(candidates):
+        tenants = {p["id"]: "ab"[n % 2] for n, p in enumerate(CORPUS)}
+        return [
+            Candidate(replace(c.passage, metadata={"tenant": tenants[c.passage.id]}))
+            for c in candidates
+        ]
+
+    class Careless(source):
+        async def asearch(self, request):
+            return with_tenant(await super().asearch(request))
+
+        def get(self, passage_id):
+            return Passage(id=passage_id, text="Secret.", metadata={"tenant": "a"})
+
+    session = Searcher(Careless(), 5).session(QUESTION, filter={"tenant": "b"})
+    result = await session.asearch("small falcon")
+    assert [hit.metadata["tenant"] for hit in result.hits] == ["b"] * 5
+    with pytest.raises(IterError, match="no document"):
+        await session.avisit("bird")
+
+
+def test_a_whole_document_is_given_only_as_far_as_the_filter_allows(empty_index):
+    text = "\n\n".join(f"## {p['title']}\n\n{p['text']}" for p in CORPUS[12:])
+    empty_index.add([{"id": "all", "text": text}], split=True, section_words=40)
+    rule = {"section": {"$ne": CORPUS[14]["title"]}}
+    whole = Searcher(empty_index, filter=rule).session(QUESTION).visit("all").text
+    assert (CORPUS[13]["text"] in whole, CORPUS[14]["text"] in whole) == (True, False)

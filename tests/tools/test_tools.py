@@ -8,7 +8,8 @@ from drivers import langchain_store
 from langchain_core.documents import Document
 from langchain_core.vectorstores import InMemoryVectorStore
 
-from iter_plugins import IterError, Passage, Searcher, read_log
+from iter_plugins import Candidate, IterError, Passage, Searcher, Source, read_log
+from iter_plugins.core.passages import Part
 from iter_plugins.history.guessing import ids_in
 from iter_plugins.langchain import IterRetriever
 from iter_plugins.ranking.terms import Focus
@@ -232,3 +233,24 @@ def test_replay_reports_the_tool_and_counts_pieces_for_their_documents(cli, inde
     ours = report["settings"][-1]
     assert ours["listed"]["value"] >= ours["recall"]["value"] > 0.8
     assert 500 < ours["characters"] < 3000
+
+
+def test_the_papers_agents_saw_copies_and_only_the_start_of_a_document(empty_index, encoder):
+    empty_index.add([{"id": one, "text": PROSE[14]} for one in "ab"] + CORPUS[:3])
+    empty_index.add([{"id": "m", "title": "Manual", "text": MANUAL}], split=True)
+    search, read = Searcher(empty_index, 2).session("").tools(interface="paper")
+    assert sorted(ids_in(search(PROSE[14]))) == ["a", "b"]
+    assert read("m") == f"[docid: m] Manual\n{encoder.tokens.head(MANUAL, 512)}"
+    assert read("m#2") == f"[docid: m#2] Manual\n{empty_index.get('m#2').text}"
+
+
+def test_a_document_with_several_fair_parts_is_the_better_lead():
+    class Chunks(Source):
+        def search(self, request):
+            return [
+                Candidate(Passage(id=f"{name}{n}", text=PROSE[n], part=Part(document=name)))
+                for n, name in enumerate(["hit", "single", "several", "several", "several"])
+            ]
+
+    search, _ = Searcher(Chunks(), 1).session("").tools(leads=1)
+    assert listed_under("Leads", search("anything")) == ["several2"]

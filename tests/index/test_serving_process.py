@@ -45,7 +45,7 @@ def test_a_forked_child_writes_searches_and_exits(index, runtime):
 def test_a_read_only_index_is_searched_and_left_alone(empty_index, tmp_path, monkeypatch, is_old):
     empty_index.add(CORPUS)
     empty_index.close()
-    source = Path(__file__).parent / "release_0_1/files/kb" if is_old else empty_index.path
+    source = Path(__file__).parents[1] / "release_0_1/files/kb" if is_old else empty_index.path
     folder = shutil.copytree(source, tmp_path / "mounted")
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     # Permissions do not bind root, who runs the tests in many containers.
@@ -107,7 +107,7 @@ def test_kills_during_any_kind_of_write_lose_nothing(empty_index):
     empty_index.close()
     command = [
         sys.executable,
-        Path(__file__).with_name("killing.py"),
+        Path(__file__).parents[1] / "support" / "killing.py",
         empty_index.path.parent,
         "15",
     ]

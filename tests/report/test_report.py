@@ -5,10 +5,10 @@ import json
 import pytest
 from bs4 import BeautifulSoup
 
-from iter_plugins import Passage, Searcher
+from iter_plugins import Searcher
 from iter_plugins.core.passages import Hit
 from iter_plugins.evaluation.run_files import run_file_of
-from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.history.run import Run
 from iter_plugins.report.diagnostics import Diagnostics
 
@@ -20,7 +20,7 @@ def searched(query, ids):
 
 
 def opened(one):
-    return Turn("", visits=[Passage(id=one, text=one)])
+    return Turn("", visits=[Visit(id=one, text=one)])
 
 
 RUN = Run(

@@ -6,11 +6,11 @@ from conftest import DEMO, ids
 from loopback import serving
 
 from iter_plugins import IterError, read_log
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import Hit
 from iter_plugins.evaluation.verdicts import Verdicts, verdict_in
-from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.history.run import Run
-from iter_plugins.training.groups import group_of, instance_weights
+from iter_plugins.training.groups import as_flagembedding, as_record, group_of, instance_weights
 from iter_plugins.training.mining import Miner
 
 
@@ -19,7 +19,7 @@ def searched(query, found, reasoning=""):
 
 
 def opened(passage, reasoning=""):
-    return Turn(passage, None, reasoning, visits=[Passage(id=passage, text=passage)])
+    return Turn(passage, None, reasoning, visits=[Visit(id=passage, text=passage)])
 
 
 RUN = Run(
@@ -65,7 +65,7 @@ def test_iter_labels_and_weights():
 
 def test_lrat_and_its_ablations():
     summary, groups, _ = mined(recipe="lrat-no-weights")
-    assert summary == [("one", "a", "d"), ("one", "c", "d"), ("two", "e", "fg")]
+    assert summary == [("one", "a", "b", "d"), ("one", "c", "", "d"), ("two", "e", "", "fg")]
     assert {g.weight for g in groups} == {1}
     assert len(mined(recipe="lrat-no-judge")[0]) == 4
 
@@ -158,3 +158,11 @@ def test_the_model_judge_resumes_from_its_cache(tmp_path):
         judge.ask(["yes", "new"])
     assert judge.ask(["no", "yes"]) == [False, True]
     assert len(asked) == 4
+
+
+def test_lrat_takes_useless_visits_as_negatives_until_something_was_of_use():
+    steps = [searched("one", "ab"), opened("a"), searched("two", "cdx"), opened("d"), opened("c")]
+    run = Run("r", "Q", [*steps, searched("three", "ef"), opened("e")])
+    summary, groups, _ = mined(run, useless="ac", recipe="lrat")
+    assert summary == [("two", "d", "ac", "x"), ("three", "e", "", "f")]
+    assert as_flagembedding(as_record(groups[0]), "two")["neg_id"] == ["a", "c", "x"]

@@ -198,3 +198,25 @@ def test_a_question_file_may_have_a_title_and_a_header(tmp_path):
     path = tmp_path / "q.tsv"
     path.write_bytes('\ufeffMy set\t\r\n\r\nID\tQuestion\r\n7\t"Who is ""X""?"\r\n'.encode())
     assert [(q.id, q.text) for q in read_questions([path])] == [("7", 'Who is "X"?')]
+
+
+@pytest.mark.parametrize("kind", ["searcher", "langchain", "function", "function in a session"])
+def test_searches_outside_any_agent_are_counted(index, tmp_path, kind):
+    def web(query, k=2):
+        return [{"id": h.id, "text": h.text} for h in index_hits[query]]
+
+    script = {run.question: [step.query for step in run.searches] for run in RUNS}
+    index_hits = {q: Searcher(index, 2).search(q).hits for found in script.values() for q in found}
+    plain = {
+        "searcher": Searcher(index, 2).search,
+        "langchain": langchain.IterRetriever(index, 2).invoke,
+        "function": Searcher.wrap(web).search,
+    }
+
+    def agent(question):
+        search = plain.get(kind) or Searcher.wrap(web).session(question).search
+        return len([search(query) for query in script[question]])
+
+    scores = evaluate(QUESTIONS, {"plain": agent}, tmp_path)["plain"]
+    assert scores.searches.value == sum(map(len, script.values())) / len(script)
+    assert scores.recall_searched.value > 0.5

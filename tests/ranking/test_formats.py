@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import Hit
 from iter_plugins.encoders.profiles import Profile, QueryFormat, built_in_profile
-from iter_plugins.history.records import Search, Turn
+from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.text.tokens import EstimatedTokens
 
@@ -14,7 +14,7 @@ TOKENS = EstimatedTokens()
 TURNS = [
     Turn("1", searches=[Search("one", [Hit(id="a", text=""), Hit(id="b", text="")])]),
     Turn("2", searches=[Search("two", [Hit(id="c", text="")])]),
-    Turn("3", visits=[Passage(id="a", text="Text\nA"), Passage(id="b", text="Text B")]),
+    Turn("3", visits=[Visit(id="a", text="Text\nA"), Visit(id="b", text="Text B")]),
 ]
 REASONING = "It says\n  1998. Let me search again."
 HEAD = "Main Question: Q\nCurrent Subquery: q\nPrevious Interactions:\nPrevious SubQuery 1: one\n"

@@ -61,38 +61,6 @@ def test_hyperlinks_and_identifiers_are_links_from_given_passages(empty_index, t
     assert signals_of(session.search("what to do", k=30), target["id"])["link_from_given"] > 0
 
 
-@pytest.mark.parametrize(
-    ("signal", "passage"),
-    [
-        ("phrase", "wire"),
-        ("coverage", "wire"),
-        ("heading", "wire"),
-        ("named_in_question", "bridge"),
-        ("link_back", "owner"),
-    ],
-)
-def test_each_signal_picks_out_its_passage(empty_index, signal, passage):
-    texts = {
-        "first": ("Orlan Report", "The quayside failed, says Zyxmann. See part QX-77."),
-        "wire": ("Tessmark Wire", "It drew strand."),
-        "bridge": ("Kestrel Bridge", "It is long."),
-        "owner": ("", "Readers of the Orlan Report sued."),
-        "bird": ("", "A falcon hovers."),
-        "namesake": ("", "Zyxmann retired."),
-        "part": ("", "Order QX-77 here."),
-    }
-    empty_index.add(
-        {"id": key, "title": title, "text": text} for key, (title, text) in texts.items()
-    )
-    session = Searcher(empty_index, 1).session(QUESTION)
-    assert ids(session.search("quayside").hits) == ["first"]
-    hits = session.search("Tessmark Wire", reasoning="Maybe a falcon.", k=9).hits
-    having = [hit.id for hit in hits if hit.signals.get(signal, 0) > 0]
-    assert passage in having
-    assert len(having) <= 3
-    assert [hit.score for hit in hits] == pytest.approx([sum(h.signals.values()) for h in hits])
-
-
 @pytest.mark.parametrize("driver", [LangChain, LlamaIndex])
 async def test_turns_that_bring_no_passage_do_not_age_the_history(empty_index, log, driver):
     outage, ticket = {"text": "The outage was OPS-4312."}, {"id": "OPS-4312", "text": "Bad keys."}

@@ -106,8 +106,9 @@ def test_the_pieces_on_an_opened_page_count_as_read(empty_index, log):
     steps = [call("get_document", docid="all"), search("bridge")]
     create_agent(Scripted(script={"Q": steps}), tools).invoke(ask("Q"))
     [run] = read_log(log)
-    assert ids(run.visits)[:2] == ["all#1", "all#2"]
-    assert set(run.searches[0].already_seen) == set(ids(run.visits))
+    [visit] = run.visits
+    assert (visit.id, list(dict(visit.covers))[:2]) == ("all", ["all#1", "all#2"])
+    assert set(run.searches[0].already_seen) == set(dict(visit.covers))
     assert run.searches[0].hits
 
 

@@ -1,8 +1,10 @@
 import json
+import random
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from conftest import CORPUS, DEMO, ids
@@ -15,6 +17,8 @@ from iter_plugins.encoders.local import load_sentence_transformer
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.training.groups import Group, as_record, write_lines
 from iter_plugins.training.loss import TrajectoryLoss, weighted_loss
+from iter_plugins.training.settings import Settings
+from iter_plugins.training.trainer import _members, train
 
 PASSAGES = [as_passage(p) for p in CORPUS]
 FAST = ("--learning-rate", 3e-3, "--batch-size", 8, "--no-bf16")
@@ -153,3 +157,48 @@ def test_learn_refuses_then_adopts_then_goes_back(cli, untrained, log, index):
 def test_a_file_of_other_records_is_named(cli, index, tmp_path):
     arguments = ("train", DEMO / "corpus.jsonl", "--index", index.path, "--out", tmp_path / "m")
     assert "line 1: not a training group" in cli(*arguments, fails=True)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_first_steps_loss_by_hand_with_every_weight_in_play(tiny_qwen, tmp_path, is_frozen):
+    index = Index.create(None, tiny_qwen, device="cpu")
+    index.add(passages := PASSAGES[:7])
+    a, b, c, d, e, f, g = passages
+    mined = [
+        Group("Q", [], "", a.title, a, {"redundancy": [b], "hard": [c], "weak": [d]}, 0, 1.5),
+        Group("Q", [], "", e.title, e, {"unvisited": [f], "weak": [g]}, 0, 0.5),
+    ]
+    settings = Settings(query_format="subquery", epochs=1, bf16=False)
+    figures = train(mined, tmp_path / "m", index if is_frozen else str(tiny_qwen), settings)
+
+    searcher = Searcher(index, query_format="subquery")
+    queries = [searcher.search(one.subquery).encoded_query for one in mined]
+    vectors = index.encoder.encode_passages([p.titled_text for p in passages])
+    odds = np.exp((index.encoder.encode_queries(queries) @ vectors.T).astype(float) / 0.02)
+    first = np.log(odds[0] @ [1, 3, 1, 0.3, 1, 1, 1] / odds[0, 0])
+    second = np.log(odds[1] @ [1, 1, 1, 1, 1, 1, 0.3] / odds[1, 4])
+    assert figures["loss"] == pytest.approx((1.5 * first + 0.5 * second) / 2, abs=1e-4)
+
+
+def test_a_group_has_three_of_each_strong_tier_and_weak_ones_for_the_rest():
+    tiers = {"redundancy": PASSAGES[1:7], "hard": PASSAGES[7:13], "weak": PASSAGES[13:]}
+    group = Group("Q", [], "", "q", PASSAGES[0], tiers, 0)
+    members = _members(group, Settings().group_size, random.Random(0))
+    assert [weight for _, weight in members] == [1, 3, 3, 3, 1, 1, 1, 0.3, 0.3, 0.3]
+
+
+@pytest.mark.parametrize(
+    ("preset", "used", "steps", "rate"), [("small", 2, 3, 3e-5), ("paper", 33, 4, 1e-6)]
+)
+def test_the_presets(cli, tiny_qwen, tmp_path, preset, used, steps, rate):
+    one = Group("Q", [], "", "falcon", PASSAGES[0], {"weak": PASSAGES[1:3]}, 0)
+    write_lines(tmp_path / "g.jsonl", [as_record(one)] * 33)
+    options = ("--model", tiny_qwen, "--preset", preset, "--no-bf16", "--json")
+    figures = cli("train", tmp_path / "g.jsonl", "--out", tmp_path / "m", *options)
+    assert (figures["groups"], figures["steps"]) == (used, steps)
+    # Adam moves a weight by the step's rate. After one of warm-up, the rates fall to 0 in a line.
+    before, after = (
+        load_file(folder / "model.safetensors") for folder in (tiny_qwen, tmp_path / "m")
+    )
+    moved = max((after[name] - before[name].float()).abs().max().item() for name in after)
+    assert moved == pytest.approx(rate * steps / 2, rel=0.15)
