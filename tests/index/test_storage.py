@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from conftest import ids
+from conftest import as_a_script, ids
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -156,7 +156,7 @@ def test_a_second_writer_is_told(empty_index):
 
 
 def write_until_stopped(path, *limit):
-    command = [sys.executable, __file__, path, *limit]
+    command = [*as_a_script(__file__), path, *limit]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

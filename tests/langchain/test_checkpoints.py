@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import QUESTION, ids
+from conftest import QUESTION, as_a_script, ids
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
@@ -58,7 +58,7 @@ def test_a_run_resumed_in_a_new_process_goes_on_and_is_logged_once(index, log, k
         agent.invoke(ask(QUESTION), THREAD)
         assert "__interrupt__" in agent.invoke(APPROVE, THREAD)
     assert next(read_log(log)).answer is None
-    subprocess.run([sys.executable, __file__, index.path, log, kind, tmp_path / "db"], check=True)
+    subprocess.run([*as_a_script(__file__), index.path, log, kind, tmp_path / "db"], check=True)
     [run] = read_log(log)
     first, second = run.searches
     assert second.encoded_query.endswith("Previous SubQuery 1: bridge")

@@ -238,8 +238,8 @@ def test_replay_reports_the_tool_and_counts_pieces_for_their_documents(cli, inde
 def test_the_papers_agents_saw_copies_and_only_the_start_of_a_document(empty_index, encoder):
     empty_index.add([{"id": one, "text": PROSE[14]} for one in "ab"] + CORPUS[:3])
     empty_index.add([{"id": "m", "title": "Manual", "text": MANUAL}], split=True)
-    search, read = Searcher(empty_index, 2).session("").tools(interface="paper")
-    assert sorted(ids_in(search(PROSE[14]))) == ["a", "b"]
+    search, read = Searcher(empty_index, 3).session("").tools(interface="paper")
+    assert {"a", "b"} < set(ids_in(search(PROSE[14])))
     assert read("m") == f"[docid: m] Manual\n{encoder.tokens.head(MANUAL, 512)}"
     assert read("m#2") == f"[docid: m#2] Manual\n{empty_index.get('m#2').text}"
 

@@ -42,7 +42,7 @@ def pairs(groups):
 async def test_an_opened_lead_is_a_positive_of_the_query_that_listed_it(
     index, log, mine, driver, recipe
 ):
-    queries = ["small falcon", "bridge closure"]
+    queries = ["small falcon", "tramway"]
     rehearsal = Searcher(index, 1).session(QUESTION)
     rehearsal.tools(leads=1)[0](queries)
     lead = rehearsal.trajectory.searches[0].leads[0].id
