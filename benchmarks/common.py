@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,9 @@ from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.evaluation.metrics import evidence_recall
 from iter_plugins.index.opening import open_or_create
 
+# Some scripts use the tests' servers and scripted models.
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+
 
 def parser(description):
     arguments = argparse.ArgumentParser(description=description)
@@ -18,9 +22,9 @@ def parser(description):
     return arguments
 
 
-def index_for(arguments):
+def index_for(arguments, split=None):
     with open_or_create(arguments.index, SMALL_MODEL) as index:
-        add_with_progress(index, [arguments.data / "corpus.jsonl"])
+        add_with_progress(index, [arguments.data / "corpus.jsonl"], split=split)
     return index
 
 
@@ -34,9 +38,9 @@ def mean_recall(runs, results):
 
 def stored(index):
     """An index's passages and vectors, so that a peer need not encode the corpus again."""
-    with index.reader.snapshot() as store:
-        passages = [passage for _, passage in store.passages_after(0)]
-        return passages, np.concatenate([vectors for _, vectors in store.vectors_after(0)])
+    with index.reader.snapshot() as database:
+        passages = [passage for _, passage in database.passages_after(0)]
+        return passages, np.concatenate([vectors for _, vectors in database.vectors_after(0)])
 
 
 def langchain_faiss(index, k=3):

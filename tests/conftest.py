@@ -1,4 +1,6 @@
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,8 @@ QUESTION = "Who now owns the firm whose faulty cables closed the Kestrel Bridge?
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="How often to kill a writer.")
+    parser.addoption("--device", default="cpu", help="Where tests/devices runs.")
+    parser.addoption("--model", help="Real weights for tests/devices.")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,44 +62,16 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def tiny_qwen(tmp_path_factory):
-    """A random Qwen3 saved as ITER ships: bfloat16, a chat template, no pooling settings."""
-    import torch
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-    from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3Model
+    from random_qwen import save_random_qwen
 
-    folder = tmp_path_factory.mktemp("models") / "ITER-Qwen3-Embedding-0.6B"
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=600,
-        special_tokens=["<|endoftext|>", "<|im_end|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator([p["text"] for p in CORPUS], trainer)
-    backend.post_processor = processors.TemplateProcessing(
-        single="$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)]
-    )
-    PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        pad_token="<|endoftext|>",
-        eos_token="<|im_end|>",
-        chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}",
-    ).save_pretrained(folder)
-    torch.manual_seed(0)
-    config = Qwen3Config(
-        vocab_size=600,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=8,
-        initializer_range=0.2,
-    )
-    Qwen3Model(config).to(torch.bfloat16).save_pretrained(folder)
-    return folder
+    return save_random_qwen(tmp_path_factory.mktemp("models"))
+
+
+def as_a_script(file):
+    """The command that runs a test file's own main block."""
+    folder = Path(__file__).parent
+    start = f"import runpy, sys; sys.path += {[str(folder), str(folder / 'support')]}; "
+    return [sys.executable, "-c", start + f"runpy.run_path({file!r}, run_name='__main__')"]
 
 
 def ids(hits):

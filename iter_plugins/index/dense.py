@@ -52,8 +52,8 @@ class Build(NamedTuple):
 class DenseIndex:
     """Only the holder of the index's write lock may call `save`."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self._folder, self._settings = folder, settings
+    def __init__(self, folder: Path, settings: dict[str, Any], device: str | None) -> None:
+        self._folder, self._settings, self._gpu = folder, settings, gpu_named(device)
         self._dimension: int = settings["dimension"]
         self._faiss: Any = None
         self._build: Build | None = None
@@ -74,7 +74,7 @@ class DenseIndex:
 
     def save_is_due(self, database: Database) -> bool:
         """Readers catch up with a tenth of new rows by themselves."""
-        if has_gpu() and self._structure(database.count()) == "exact":
+        if self._gpu is not None and self._structure(database.count()) == "exact":
             return False  # it lives on the GPU alone, and is never saved
         saved = self._saved(database)
         return saved is None or database.version().rows - saved.last_row > saved.size / 10
@@ -152,7 +152,7 @@ class DenseIndex:
     def _load(self, database: Database) -> None:
         self._faiss = self._build = None
         build = self._saved(database)
-        if build is None or (build.structure == "exact" and has_gpu()):
+        if build is None or (build.structure == "exact" and self._gpu is not None):
             return
         path = self._folder / build.file_name
         with suppress(OSError, RuntimeError), path.open("rb") as file:
@@ -169,14 +169,21 @@ class DenseIndex:
         if size := min(count, sample_size(structure, count)):
             rows = np.random.default_rng(0).choice(database.all_rows(), size, replace=False)
             sample = database.vectors(rows.tolist())[1]
-        self._faiss = trained(structure, count, self._dimension, self._padded(sample))
+        self._faiss = trained(structure, count, self._dimension, self._padded(sample), self._gpu)
         self._build = Build(self._settings["id"], structure, count, 0, 0)
 
     def _structure(self, count: int) -> str:
-        return structure_for(count, self._dimension, self._settings["structure"])
+        if count < _FEWEST_TO_TRAIN_ON:
+            return "exact"
+        if (wanted := self._settings["structure"]) != "auto":
+            return str(wanted)
+        fits_gpu = self._gpu is not None and count * self._dimension <= _GPU_FLOATS
+        if count < _COMPRESSED_FROM or fits_gpu:
+            return "exact"
+        return "compressed" if count < _IVF_FROM else "ivf"
 
     def _is_on_gpu(self) -> bool:
-        return self._build is not None and self._build.structure == "exact" and has_gpu()
+        return self._gpu is not None and bool(self._build and self._build.structure == "exact")
 
     def _padded(self, vectors: Vectors) -> Vectors:
         missing = padded_dimension(self._dimension) - self._dimension
@@ -205,19 +212,13 @@ _SCANNED = 120_000
 in_forked_child(faiss, lambda _: faiss.omp_set_num_threads(1))
 
 
-def has_gpu() -> bool:
-    # On Apple silicon, a build without the GPU classes can report one.
-    return hasattr(faiss, "GpuMultipleClonerOptions") and bool(faiss.get_num_gpus())
-
-
-def structure_for(count: int, dimension: int, wanted: str) -> str:
-    if count < _FEWEST_TO_TRAIN_ON:
-        return "exact"
-    if wanted != "auto":
-        return wanted
-    if count < _COMPRESSED_FROM or (has_gpu() and count * dimension <= _GPU_FLOATS):
-        return "exact"
-    return "compressed" if count < _IVF_FROM else "ivf"
+def gpu_named(device: str | None) -> int | None:
+    """The number of the first GPU that `device` names, if this build of FAISS can use it."""
+    kind, _, number = (device or "cuda").split(",")[0].partition(":")
+    # On Apple silicon, a build without the GPU classes can report a GPU.
+    if kind != "cuda" or not hasattr(faiss, "GpuMultipleClonerOptions"):
+        return None
+    return int(number or 0) if int(number or 0) < faiss.get_num_gpus() else None
 
 
 def padded_dimension(dimension: int) -> int:
@@ -229,17 +230,17 @@ def sample_size(structure: str, count: int) -> int:
     return {"exact": 0, "compressed": 4_096, "ivf": max(4_096, 40 * _lists(count))}[structure]
 
 
-def trained(structure: str, count: int, dimension: int, sample: Vectors) -> Any:
+def trained(structure: str, count: int, dimension: int, sample: Vectors, gpu: int | None) -> Any:
     """An empty FAISS index that takes rows as ids. `sample` is padded already."""
     codes = f"PQ{math.ceil(dimension / _code_width(dimension))}x4fs"
     recipe = {"exact": "Flat", "compressed": codes, "ivf": f"IVF{_lists(count)},{codes}"}[structure]
     index = faiss.index_factory(padded_dimension(dimension), recipe, faiss.METRIC_INNER_PRODUCT)
     if structure != "exact":
         index.train(sample)
-    elif has_gpu():
+    elif gpu is not None:
         options = faiss.GpuMultipleClonerOptions()
         options.useFloat16 = True
-        index = faiss.index_cpu_to_all_gpus(index, options, ngpu=1)
+        index = faiss.index_cpu_to_gpus_list(index, options, gpus=[gpu])
     return faiss.IndexIDMap(index)
 
 

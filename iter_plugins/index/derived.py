@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -66,9 +66,12 @@ class NameTable:
 class Derived:
     """Searches run side by side. They wait only while the vectors catch up with a write."""
 
-    def __init__(self, folder: Path, connections: Connections, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, connections: Connections, settings: dict[str, Any], device: str | None
+    ) -> None:
         self._folder, self._connections, self._settings = folder, connections, settings
-        self.dense = DenseIndex(folder, settings)
+        self._new_dense = partial(DenseIndex, folder, settings, device)
+        self.dense = self._new_dense()
         self.lexical = LexicalIndex(folder / "lexical", settings["id"])
         self.names = NameTable()
         self.statistics: TermStatistics | None = None
@@ -148,7 +151,7 @@ class Derived:
         try:
             is_new = self.dense.update(database)
         except BaseException:
-            self.dense = DenseIndex(self._folder, self._settings)
+            self.dense = self._new_dense()
             raise
         if is_new and not self._connections.is_read_only:
             # Only spares the next reader the work, so a busy or full folder is no error.
@@ -163,4 +166,4 @@ class Derived:
     def _after_fork(self) -> None:
         self._new_locks()
         if self._dense_of is None:
-            self.dense = DenseIndex(self._folder, self._settings)
+            self.dense = self._new_dense()

@@ -70,7 +70,7 @@ class Index:
         self._wait, self._model_folder, self._threads = wait, model, threads
         if threads is not None:
             check_count("threads", threads)
-        self.reader = Reader(self.path)
+        self.reader = Reader(self.path, device)
         stored = self.reader.settings.get("server")
         self._server = server or (EmbeddingServer(**stored) if stored else None)
         if server is not None and server.model != self.model:
@@ -364,7 +364,9 @@ class Index:
             )
 
     def _writing(self) -> AbstractContextManager[Writer]:
-        return writing(self.path, lambda texts: self.encoder.encode_passages(texts), self._wait)
+        return writing(
+            self.path, lambda texts: self.encoder.encode_passages(texts), self._wait, self._device
+        )
 
     def query_encoder(self, query_model: _Path | None = None) -> Encoder:
         """That of `query_model`, else the one that `learn` adopted, else the index's own."""

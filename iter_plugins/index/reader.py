@@ -41,7 +41,8 @@ class Match(NamedTuple):
 class Reader:
     """Safe across threads. FAISS and Tantivy's files are opened at the first search."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: str | None) -> None:
+        self._device = device
         self._folder, self._connections = folder, Connections(folder / DATABASE)
         self.snapshot = self._connections.snapshot
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
@@ -191,7 +192,7 @@ class Reader:
     def _derived(self) -> Derived:
         from iter_plugins.index.derived import Derived
 
-        return Derived(self._folder, self._connections, self.settings)
+        return Derived(self._folder, self._connections, self.settings, self._device)
 
 
 def _rows_of(

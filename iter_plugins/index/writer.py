@@ -122,13 +122,13 @@ class Writer:
             return True
         return other.is_file() and not filecmp.cmp(other, origin, shallow=False)
 
-    def finish(self) -> None:
+    def finish(self, device: str | None) -> None:
         from iter_plugins.index.dense import DenseIndex
 
         self._refresh_lexical()
         folder = self.database.path.parent
         with self.database.transaction(), updating(folder):
-            dense = DenseIndex(folder, self.database.settings())
+            dense = DenseIndex(folder, self.database.settings(), device)
             if dense.save_is_due(self.database):
                 dense.update(self.database)
                 dense.save()
@@ -153,7 +153,7 @@ def _check_owners(new: Sequence[Entry], stored: Iterable[Entry], replaced: Conta
 
 @contextmanager
 def writing(
-    folder: Path, encode: Callable[[Sequence[str]], Vectors], wait: float
+    folder: Path, encode: Callable[[Sequence[str]], Vectors], wait: float, device: str | None
 ) -> Iterator[Writer]:
     try:
         held = FileLock(folder / WRITE_LOCK).acquire(timeout=wait)
@@ -167,7 +167,7 @@ def writing(
     with held, closing(Database(folder / DATABASE)) as database:
         writer = Writer(database, encode)
         yield writer
-        writer.finish()
+        writer.finish(device)
 
 
 WRITE_LOCK = "write.lock"

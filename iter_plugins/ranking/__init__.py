@@ -1,1 +1,1 @@
-"""Floats: the blend, the signals and their weights, and the query formats."""
+"""Scores: the blend, the signals and their weights, and the query formats."""

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from conftest import CORPUS, QUESTION
+from random_qwen import plain_transformers
 from sentence_transformers import SentenceTransformer
-from transformers import AutoModel, AutoTokenizer
 
 from iter_plugins import Index, IterError, Searcher
 from iter_plugins.encoders.checkpoints import _automatic_choice, find_checkpoint
@@ -14,14 +14,6 @@ from iter_plugins.encoders.local import dtype_for
 from iter_plugins.encoders.profiles import ITER_MODEL, SMALL_MODEL
 
 TEXTS = ["short", CORPUS[0]["text"], "holds the pad token <|endoftext|> inside"]
-
-
-def plain_transformers(folder, texts):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModel.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        last = [model(**tokenizer(t, return_tensors="pt")).last_hidden_state[0, -1] for t in texts]
-    return torch.nn.functional.normalize(torch.stack(last)).numpy()
 
 
 @pytest.mark.parametrize("name", ["ITER-Qwen3-Embedding-0.6B", "renamed"])
@@ -60,7 +52,8 @@ def test_vectors_match_sentence_transformers(encoder):
 
 
 def test_e5_prefixes_appear_once_after_reopening_and_truncation(tmp_path):
-    name = "intfloat/e5-small-v2"
+    # A model is recognised by its folder's name, so any real encoder shows what it is given.
+    name = str(shutil.copytree(find_checkpoint(SMALL_MODEL).folder, tmp_path / "e5-small-v2"))
     Index.create(tmp_path / "kb", name).add([{"text": "A falcon hovers."}])
     with Searcher(Index.open(tmp_path / "kb"), lexical_weight=0, query_format="history").session(
         "long " * 800
@@ -68,9 +61,8 @@ def test_e5_prefixes_appear_once_after_reopening_and_truncation(tmp_path):
         result = session.search("bird")
     assert result.encoded_query.startswith("query: Main Question: long")
     assert "Current Subquery: bird" in result.encoded_query
-    query, passage = SentenceTransformer(name).encode(
-        [result.encoded_query, "passage: A falcon hovers."]
-    )
+    (plain := SentenceTransformer(name)).max_seq_length = 512
+    query, passage = plain.encode([result.encoded_query, "passage: A falcon hovers."])
     assert result.hits[0].score == pytest.approx(query @ passage, abs=1e-3)
 
 
