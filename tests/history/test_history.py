@@ -4,6 +4,7 @@ import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import langchain_store, llama_outputs
 from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_tool_call
 from langchain_core.caches import InMemoryCache
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import ConfigurableField
@@ -148,3 +149,19 @@ def test_a_cached_reply_does_not_carry_another_threads_filter(index):
         )
     [found] = shown(agent.invoke(None, {"configurable": {"thread_id": "a"}}))
     assert {index.get(i).metadata["tenant"] for i in found} == {"a"}
+
+
+def test_hits_that_were_cut_from_a_recorded_result_come_back(index):
+    @wrap_tool_call
+    def keep_the_first_hit(request, handler):
+        message = handler(request)
+        return message.model_copy(
+            update={"content": "[docid: ".join(message.text.split("[docid: ")[:2])}
+        )
+
+    tools = IterRetriever(index, 3, ranker="blend").get_tools()
+    first, second, _ = ids_in(tools[0].invoke("bridge"))
+    agent = create_agent(
+        Scripted(script={"bridge": [search("bridge")] * 2}), tools, middleware=[keep_the_first_hit]
+    )
+    assert shown(agent.invoke(ask("bridge"))) == [[first], [second]]

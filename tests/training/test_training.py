@@ -3,6 +3,7 @@ import random
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -162,7 +163,9 @@ def test_a_file_of_other_records_is_named(cli, index, tmp_path):
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_a_first_steps_loss_by_hand_with_every_weight_in_play(tiny_qwen, tmp_path, is_frozen):
     index = Index.create(None, tiny_qwen, device="cpu")
-    index.add(passages := PASSAGES[:7])
+    # A negative with the text of its positive has the same odds, so its weight shows in full.
+    texts = [0, 0, 0, 0, 1, 1, 2]
+    index.add(passages := [replace(PASSAGES[at], id=str(n)) for n, at in enumerate(texts)])
     a, b, c, d, e, f, g = passages
     mined = [
         Group("Q", [], "", a.title, a, {"redundancy": [b], "hard": [c], "weak": [d]}, 0, 1.5),
@@ -202,3 +205,18 @@ def test_the_presets(cli, tiny_qwen, tmp_path, preset, used, steps, rate):
     )
     moved = max((after[name] - before[name].float()).abs().max().item() for name in after)
     assert moved == pytest.approx(rate * steps / 2, rel=0.15)
+
+
+def test_learn_never_trains_on_the_questions_that_it_compares_on(cli, untrained, log, monkeypatch):
+    from iter_plugins.training import flywheel, trainer
+
+    trained_on, train = [], trainer.train
+
+    def noting(groups, *rest):
+        trained_on.extend(groups)
+        return train(trained_on, *rest)
+
+    monkeypatch.setattr(trainer, "train", noting)
+    outcome = cli("learn", log, "--index", untrained.path, "--min-questions", 20, "--json")
+    assert len(trained_on) + outcome["held_out_runs"] == 160
+    assert all(flywheel.fold_of(group.question.lower()) for group in trained_on)
