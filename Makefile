@@ -3,7 +3,9 @@ BIN := .venv/bin
 # Any torch from 2.6 works. This is the release that the tests have run on.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test examples lint test-servers test-lowest
+DEVICE ?= cuda
+
+.PHONY: demo test examples lint test-benchmarks test-gpu test-servers test-lowest
 
 demo: .venv/demo-installed
 	$(BIN)/iter-plugins demo
@@ -21,6 +23,17 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Runs every script in benchmarks/ on a tiny input.
+test-benchmarks: .venv/benchmarks-installed
+	$(BIN)/pytest -q tests/benchmarks
+
+# Needs no download but packages. MODEL= names real weights of ITER's kind, and DEVICE= one GPU.
+test-gpu:
+	@nvidia-smi -L || { echo "There is no CUDA GPU here. make test runs these checks on the CPU."; exit 1; }
+	$(MAKE) .gpu/installed
+	.gpu/bin/pytest -q tests/devices --device $(DEVICE) $(if $(MODEL),--model $(MODEL))
+	.gpu/bin/python benchmarks/devices.py --device $(DEVICE) $(if $(MODEL),--model $(MODEL))
+
 # Starts OpenSearch, PostgreSQL and Valkey on loopback. Needs micromamba.
 test-servers: .venv/servers-installed
 	$(BIN)/pytest -q tests/servers
@@ -32,6 +45,18 @@ test-lowest:
 	.lowest/bin/python tests/lower_bounds.py > .lowest/bounds.txt
 	.lowest/bin/pip install --quiet --constraint .lowest/bounds.txt --editable '.[test]'
 	.lowest/bin/pytest -q -rs
+
+# The two builds of FAISS write over each other's files, so the GPU's has its own environment.
+.gpu/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .gpu
+	.gpu/bin/pip install --quiet --editable '.[train]' pytest pytest-asyncio
+	.gpu/bin/pip uninstall --quiet --yes faiss-cpu
+	.gpu/bin/pip install --quiet faiss-gpu
+	touch $@
+
+.venv/benchmarks-installed: .venv/dev-installed
+	$(BIN)/pip install --quiet --editable '.[benchmarks]'
+	touch $@
 
 .venv/servers-installed: .venv/dev-installed
 	$(BIN)/pip install --quiet --editable '.[servers]'

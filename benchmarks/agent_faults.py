@@ -1,16 +1,13 @@
 """`evaluate` against a loopback server that plays a replay set and injects faults."""
 
-import sys
 from pathlib import Path
 
 from common import index_for, parser
+from loopback import serving
+from recorded_chat import RecordedChat
 
 from iter_plugins.cli.evaluate import evaluate
 from iter_plugins.evaluation.questions import read_runs
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from loopback import serving
-from recorded_chat import RecordedChat
 
 options = parser(__doc__)
 options.add_argument("--out", type=Path, required=True, help="A new folder for the runs.")

@@ -1,15 +1,14 @@
 """Kill a writer at random points of adds, replaces, deletes and prunes, and check what is left."""
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
+import common  # noqa: F401
+from killing import kill_writers
+
 from iter_plugins import Index
 from iter_plugins.encoders.profiles import SMALL_MODEL
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from killing import kill_writers
 
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("--kills", type=int, default=1000)

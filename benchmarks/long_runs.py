@@ -16,6 +16,7 @@ SEARCHES = 102
 arguments = parser(__doc__).parse_args()
 index, recorded = index_for(arguments), read_runs(arguments.data / "test.jsonl")
 steps = [step for run in recorded for step in run.searches]
+steps *= -(-95 // len(steps))
 # Each run has the same queries at its start and its end, so that only the history differs.
 runs = [
     recorded[n].model_copy(update={"searches": (steps[n * 95 : n * 95 + 95] * 2)[:SEARCHES]})

@@ -6,10 +6,7 @@ from common import parser
 
 from iter_plugins import Searcher
 from iter_plugins.encoders.profiles import SMALL_MODEL
-from iter_plugins.history.context import CallContext
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.system.blocking import run_blocking
-from iter_plugins.tools.toolset import Toolset
 
 PAGES = "runtime-config* explicit-locking* transaction-iso* mvcc* errcodes* wal* indexes* ddl* "
 PAGES += "routine-* backup* auth-* datatype-* queries*"
@@ -45,10 +42,9 @@ for label, question in [("alone", ""), ("within an unrelated run", QUESTION)]:
         f"First hit is the setting's description, {label}: {share:.3f} of {len(settings)}", missed
     )
 
-tools, shown = Toolset(), []
+shown = []
 for name in settings:
-    call = tools.search(searcher.pipeline, CallContext(), {"query": name}, 5, blocking=True)
-    result = run_blocking(call)
-    if name in result.hits[0].text:
-        shown.append(name in result.text.split("\n\n")[1].partition("\n")[2])
+    text = (session := searcher.session("")).tools()[0](name)
+    if name in session.trajectory.searches[0].hits[0].text:
+        shown.append(name in text.split("\n\n")[1].partition("\n")[2])
 print(f"The first hit's snippet shows the setting: {sum(shown) / len(shown):.3f} of {len(shown)}")

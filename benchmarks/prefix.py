@@ -1,10 +1,13 @@
 """Prefix caching on a random model of ITER 0.6B's shape, against encoding each query in full."""
 
+import argparse
 import time
 
+import common  # noqa: F401
 import torch
+from random_qwen import ITER_SHAPE, TINY
 from tokenizers import Tokenizer
-from transformers import Qwen3Config, Qwen3Model
+from transformers import Qwen3Model
 
 from iter_plugins.encoders.prefix_cache import PrefixCache
 from iter_plugins.encoders.profiles import ITER_MODEL, built_in_profile
@@ -12,16 +15,10 @@ from iter_plugins.history.records import Search, Turn
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.text.tokens import ModelTokens
 
+options = argparse.ArgumentParser(description=__doc__)
+options.add_argument("--tiny", action="store_true", help="A model of two small layers.")
 torch.manual_seed(0)
-shape = Qwen3Config(
-    vocab_size=151_669,
-    hidden_size=1024,
-    intermediate_size=3072,
-    num_hidden_layers=28,
-    num_attention_heads=16,
-    num_key_value_heads=8,
-    head_dim=128,
-)
+shape = TINY if options.parse_args().tiny else ITER_SHAPE
 model = Qwen3Model(shape).eval()
 # Another byte-level tokenizer stands in for Qwen's; each of these words is one token.
 tokens = ModelTokens(Tokenizer.from_pretrained("openai-community/gpt2").to_str())
@@ -49,7 +46,7 @@ for name, searches, measured in [("history+reasoning", 10, 10), ("history-first"
     for number in range(searches):
         query = words(18)
         text = format_query(profile, tokens, query, question, words(100), turns)
-        ids = tokens.tokenizer.encode(text).ids
+        ids = [number % shape.vocab_size for number in tokens.tokenizer.encode(text).ids]
         cached, fast = timed(cache.last_state, ids, run_cache)
         if number >= searches - measured:
             whole, slow = timed(in_full, ids)

@@ -1,5 +1,6 @@
 """Reading and splitting a file of ten times the size, as a multiple of the time. 10 is linear."""
 
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +14,9 @@ from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.ingest.files import read_records
 from iter_plugins.ingest.splitting import Splitter
 
+options = argparse.ArgumentParser(description=__doc__)
+options.add_argument("--paragraphs", type=int, default=800, help="In the smaller file.")
+size = options.parse_args().paragraphs
 encoder, prose = load_encoder(SMALL_MODEL), [p["text"] for p in passages()]
 
 
@@ -52,7 +56,7 @@ WRITERS = {
 with tempfile.TemporaryDirectory() as folder:
     for name, write in WRITERS.items():
         seconds = []
-        for count in (10, 800, 8_000):
+        for count in (10, size, 10 * size):
             write(path := Path(folder, name), [prose[n % len(prose)] for n in range(count)])
             start = time.process_time()
             for record in read_records([path]):

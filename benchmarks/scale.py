@@ -86,6 +86,7 @@ if __name__ == "__main__":
     options.add_argument("--work", type=Path, required=True, help="Keeps the indexes: 3 GB.")
     options.add_argument("--real", type=Path, nargs="*", help="Indexes whose vectors to pool.")
     options.add_argument("--queries", type=Path, help="Replay runs, to query the real vectors.")
+    options.add_argument("--block", type=int, default=50_000, help="Half the smallest size.")
     arguments = options.parse_args()
     if arguments.real:
         from iter_plugins.evaluation.questions import read_runs
@@ -95,9 +96,9 @@ if __name__ == "__main__":
         real = indexes[0].encoder.encode_queries(texts), [stored(index)[1] for index in indexes]
         for structure in ("compressed", "ivf"):
             compare(f"real, {structure}", arguments.work / structure, *real[::-1], structure)
-    for count, dimension in [(100_000, 1024), (100_000, 384), (1_000_000, 384)]:
-        blocks = [clustered(50_000, dimension, seed + 2) for seed in range(count // 50_000)]
-        name = f"{count}x{dimension}"
+    for count, dimension in [(2, 1024), (2, 384), (20, 384)]:
+        blocks = [clustered(arguments.block, dimension, seed + 2) for seed in range(count)]
+        name = f"{count * arguments.block}x{dimension}"
         compare(
             f"synthetic {name}", arguments.work / name, blocks, clustered(QUERIES, dimension, 1)
         )

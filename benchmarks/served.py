@@ -10,13 +10,11 @@ import psutil
 from common import index_for, parser
 from langchain.agents import create_agent
 from langchain.mcp import MCPAdapter
+from mcp_servers import call, connected, free_port, handle_in, process_at, worker
+from scripted import Scripted, ask, outputs
 
 from iter_plugins import Index, Searcher
 from iter_plugins.evaluation.questions import read_runs
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from mcp_servers import call, connected, free_port, handle_in, process_at, worker
-from scripted import Scripted, ask, outputs
 
 APP = """
 from iter_plugins import Index, Searcher

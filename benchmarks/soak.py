@@ -42,7 +42,7 @@ async def checked_rank(pipeline, query, history, *rest, **named):
     """A query is its run's question and its own number, so the right history is known."""
     question, number = query.split()
     earlier = [search.query for turn in history.turns for search in turn.searches]
-    result = await rank(pipeline, query, history, *rest, **named)
+    result, pool = await rank(pipeline, query, history, *rest, **named)
     counts["searches"] += 1
     counts["foreign passages"] += sum(
         hit.metadata["tenant"] != tenant_of(question) for hit in result.hits + result.already_seen
@@ -53,7 +53,7 @@ async def checked_rank(pipeline, query, history, *rest, **named):
         past.split()[0] != question or past.split()[1] >= number for past in earlier
     ):
         counts["foreign history"] += 1
-    return result
+    return result, pool
 
 
 Pipeline.rank = checked_rank

@@ -17,13 +17,13 @@ from iter_plugins import Index, langchain, llama_index
 from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.system.processes import usable_cpus
 
-K, INDEXED = 10, 1_000
+K = 10
 ALONE = """
 import sys, time
 from iter_plugins import Index
 index = Index.open(sys.argv[1], threads=1)
-with index.reader.snapshot() as store:
-    texts = [passage.indexed_text for _, passage in store.passages_after(0)][: int(sys.argv[2])]
+with index.reader.snapshot() as database:
+    texts = [passage.indexed_text for _, passage in database.passages_after(0)][: int(sys.argv[2])]
 index.encoder.encode_passages(texts[:2])
 print(flush=True), input()
 start = time.perf_counter()
@@ -33,6 +33,7 @@ print(len(texts) / (time.perf_counter() - start))
 arguments = parser(__doc__).parse_args()
 index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")[:120]
 passages, vectors = stored(index)
+INDEXED = min(len(passages), 1_000)
 folder = tempfile.TemporaryDirectory()
 
 
@@ -53,9 +54,11 @@ def lancedb_hybrid():
 
 ours, ours_llama = langchain.IterRetriever(index, K), llama_index.IterRetriever(index, K)
 blend = langchain.IterRetriever(index, K, ranker="blend")
-OURS = (ours.invoke, ours.session)
+in_torch = langchain.IterRetriever(Index.open(index.path, runtime="torch"), K)
+OURS, THEIRS = (ours.invoke, ours.session), (langchain_faiss(index, K).invoke, nullcontext)
 PAIRS = {
-    "LangChain": (OURS, (langchain_faiss(index, K).invoke, nullcontext)),
+    "LangChain": (OURS, THEIRS),
+    "LangChain, both in torch": ((in_torch.invoke, in_torch.session), THEIRS),
     "LlamaIndex": (
         (ours_llama.retrieve, ours_llama.session),
         (llama_index_store(index, K).retrieve, nullcontext),

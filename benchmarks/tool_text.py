@@ -4,30 +4,31 @@ import statistics
 import time
 from pathlib import Path
 
-from common import parser
+from common import index_for, parser
 
-from iter_plugins import Index, Searcher
+from iter_plugins import Searcher
 from iter_plugins.evaluation.metrics import labels_of
 from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import play_with_tool
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.system.blocking import run_blocking
+from iter_plugins.tools.search import SEARCH
 from iter_plugins.tools.toolset import Toolset
 
 options = parser(__doc__)
 options.add_argument("other", type=Path, help="A replay set on another subject.")
 options.add_argument("--split", default="test")
 arguments = options.parse_args()
-searcher = Searcher(Index.open(arguments.index), 5)
+searcher = Searcher(index_for(arguments), 5)
 own, other = (read_runs(d / f"{arguments.split}.jsonl") for d in (arguments.data, arguments.other))
 
 
 def searches(run, tools):
     with searcher.session(run.question) as session:
         for step in run.searches:
-            given = (session.next_call(step.reasoning or ""), {"query": step.query}, 5)
+            given = (SEARCH, session.next_call(step.reasoning or ""), {"query": step.query}, 5)
             start, ranking = time.perf_counter(), len(ranking_seconds)
-            result = run_blocking(tools.search(searcher.pipeline, *given, blocking=True))
+            result = run_blocking(tools.run(*given, blocking=True))
             yield result, time.perf_counter() - start - sum(ranking_seconds[ranking:])
 
 
@@ -44,7 +45,7 @@ for run in own:
     evidence = {name for fact in run.evidence for name in fact}
     answer = run.answer.lower()
     for interface in ("snippets", "paper"):
-        for result, elapsed in searches(run, Toolset(interface=interface)):
+        for result, elapsed in searches(run, Toolset(searcher.pipeline, interface=interface)):
             seconds[interface].append(elapsed)
             if interface == "snippets" and evidence.intersection(labels_of(result.hits)):
                 noted.append("Nothing matches well" in result.text)

@@ -8,7 +8,7 @@ from common import index_for, stored
 
 from iter_plugins import Index, Searcher, read_log
 from iter_plugins.evaluation.questions import read_runs
-from iter_plugins.evaluation.replay import play, score, simulate
+from iter_plugins.evaluation.replay import hits_of, score, simulate
 from iter_plugins.training.groups import group_of
 from iter_plugins.training.mining import Miner
 from iter_plugins.training.settings import Settings
@@ -46,11 +46,11 @@ test_runs = {data: read_runs(data / "test.jsonl") for data in indexes}
 baselines = {}
 
 
-def measure(name, k, ranker="blend", **options):
+def measure(name, k, **options):
     """Prints recall, and the paired gain over the first setting that was measured at this k."""
     for data, runs in test_runs.items():
-        searcher = Searcher(indexes[data], k, **options)
-        played = {name: [play(searcher, run) for run in runs]}
+        searcher = Searcher(indexes[data], k, ranker="blend", **options)
+        played = {name: [hits_of(searcher, run) for run in runs]}
         rows = score(runs, baselines.setdefault((data, k), played) | played)
         print(
             f"RESULT {name}, {data.name}, k={k}: {rows[-1].recall:.3f}; "

@@ -1,8 +1,6 @@
 """Evidence recall at k=3 of a store alone and wrapped. `--opensearch` needs `make test-servers`."""
 
 import json
-import sys
-from pathlib import Path
 
 from common import index_for, langchain_faiss, llama_index_store, mean_recall, parser
 
@@ -29,7 +27,6 @@ def compare_langchain(name, retriever):
 
 
 if arguments.opensearch:
-    sys.path.append(str(Path(__file__).parents[1] / "tests" / "servers"))
     from real_servers import opensearch
 
     with (arguments.data / "corpus.jsonl").open() as lines, opensearch(map(json.loads, lines)) as r:
