@@ -15,7 +15,7 @@ from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import hits_of, score
 
 options = parser(__doc__)
-options.add_argument("--min-questions", default=5, help="For `learn`, whose own default is 30.")
+options.add_argument("--min-questions", default=2, help="For `learn`, whose own default is 30.")
 arguments = options.parse_args()
 folder = tempfile.TemporaryDirectory()
 work = Path(folder.name)
