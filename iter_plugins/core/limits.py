@@ -1,5 +1,11 @@
 """Size limits. docs/limits.md lists them for users."""
 
+
+class UsualK(int):
+    """A k that nobody chose. A retriever returns so many, and the tools go by their budget."""
+
+
+USUAL_K = UsualK(10)
 MAX_K = 1_000
 MAX_QUERY_CHARS = 20_000
 MAX_QUERIES_PER_CALL = 20
@@ -18,3 +24,9 @@ MAX_LOG_LINE_CHARS = 512_000_000
 MAX_REQUEST_BYTES = 256_000
 MAX_OPEN_HANDLES = 10_000
 MAX_CALLS_A_HANDLE = 300
+
+MAX_CLAUSES = 20
+MAX_CLAUSE_CHARS = 2_000
+MAX_IDS_PER_CALL = 50
+MAX_PATTERN_CHARS = 2_000
+MAX_PATTERN_SECONDS = 1.5

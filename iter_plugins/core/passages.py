@@ -24,6 +24,9 @@ START_KEY = "start_index"
 _OPENING_HEADINGS = re.compile(r"\A(?:#{1,6} .*\n+)+")
 EXTRAS_KEY = "_iter_plugins"
 """The metadata field for what an adapter keeps. Its "context" is indexed with the text."""
+MESSAGE_CHARS = 1_000
+"""Records up to this long that follow each other under one title are a thread's messages."""
+
 PassageKey = tuple[str, str]
 
 
@@ -61,6 +64,10 @@ class Passage:
     @property
     def document_id(self) -> str:
         return self.part.document if self.part else self.id
+
+    @property
+    def is_message(self) -> bool:
+        return bool(self.title) and self.document_id == self.id and len(self.text) <= MESSAGE_CHARS
 
     @property
     def key(self) -> PassageKey:

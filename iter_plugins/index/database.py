@@ -11,6 +11,7 @@ import logging
 import os
 import shutil
 import sqlite3
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,6 +39,8 @@ from iter_plugins.text.words import Analyzer, analyzer_for
 _BATCH = 8192
 _CACHE_KIB = 32_768
 _AMONG = "IN (SELECT value FROM json_each(?))"
+_COLUMNS = {"$id": "id", "$document": "document", "$title": "title"}
+ISO_GLOB = "'[0-9][0-9][0-9][0-9]-[0-9][0-9]*'"
 
 
 class NeedsUpgradeError(StorageError):
@@ -166,11 +169,32 @@ class Database:
         query = "SELECT count(*) FROM passages WHERE document = ?"
         return int(self._db.execute(query, [document]).fetchone()[0])
 
-    def neighbour(self, passage_id: str, step: int) -> Passage | None:
-        """The record that was added next to this one, if they share their title and their file."""
-        own = "SELECT row + ?, title, origin FROM passages WHERE id = ? AND title != ''"
-        found = self._passages(f"(row, title, origin) IS ({own})", step, passage_id)
-        return next((passage for _, passage in found), None)
+    def beside(self, passage_id: str, step: int, most: int) -> Iterator[Entry]:
+        """The passage, and those that were added after it or, with a step of -1, before it."""
+        sign, order = (">=", "ASC") if step > 0 else ("<=", "DESC")
+        own = "SELECT row FROM passages WHERE id = ?"
+        query = f"SELECT * FROM passages WHERE row {sign} ({own}) ORDER BY row {order} LIMIT ?"
+        return (Entry(*columns) for _, *columns in self._db.execute(query, [passage_id, most]))
+
+    def passages_at(self, rows: Sequence[int]) -> dict[int, Passage]:
+        return dict(self._passages(f"row {_AMONG}", json.dumps(rows)))
+
+    def outlines_at(self, rows: Sequence[int]) -> Iterator[tuple[int, Passage]]:
+        """Without their text: what a filter can see."""
+        listed = "json_group_array(json_array(row, id, document, title, metadata))"
+        [found] = self._in_one_step(f"SELECT {listed} FROM passages WHERE row {_AMONG}", rows)
+        for row, key, document, title, metadata in found:
+            yield (
+                row,
+                stored_passage(key, document, None, "", metadata, title, "", document and "{}"),
+            )
+
+    def texts_after(self, row: int, most: int) -> list[tuple[int, str, str, str, str]]:
+        """Each with its row, id, document and title, and without what it repeats of another."""
+        own = "substr(text, 1 + coalesce(json_extract(part, '$.repeated'), 0))"
+        columns = f"row, id, coalesce(document, id), title, iif(part IS NULL, text, {own})"
+        query = f"SELECT {columns} FROM passages WHERE row > ? ORDER BY row LIMIT ?"
+        return self._db.execute(query, [row, most]).fetchall()
 
     def first_entry(self, record_id: str) -> Entry | None:
         """The passage of this id, or a piece of the document of this id."""
@@ -230,11 +254,66 @@ class Database:
 
     def rows_with(self, field: str, test: str, *values: object) -> Rows:
         """The rows that have a value of the field which passes an SQL test, in ascending order."""
-        return self._rows(f"SELECT row FROM fields WHERE field = ? AND {test}", [field, *values])
+        query = f"SELECT row FROM {_values(field)} WHERE {test}"
+        return self._rows(query, [field, *values])
 
-    def values_of(self, field: str, test: str) -> list[Scalar]:
-        query = f"SELECT DISTINCT value FROM fields WHERE field = ? AND {test}"
-        return [value for (value,) in self._db.execute(query, [field])]
+    def count_with(self, field: str, test: str, *values: object, most: int) -> int:
+        query = f"SELECT count(*) FROM (SELECT 1 FROM {_values(field)} WHERE {test} LIMIT {most})"
+        return int(self._db.execute(query, [field, *values]).fetchone()[0])
+
+    def values_of(self, field: str, test: str, *values: object) -> list[Scalar]:
+        query = f"SELECT DISTINCT value FROM {_values(field)} WHERE {test}"
+        return [value for (value,) in self._db.execute(query, [field, *values])]
+
+    def few_values(
+        self, field: str, start: Scalar, most: int, *, skips_dates: bool
+    ) -> list[Scalar] | None:
+        """The field's values from `start` on, by one look-up each. None if there are more."""
+        if field in _COLUMNS:
+            return None
+        first = "SELECT min(value) FROM fields WHERE field = ?1 AND value"
+        past = (
+            f"iif(v GLOB {ISO_GLOB}, substr(v, 1, 7) || char(1114111), v)" if skips_dates else "v"
+        )
+        steps = (
+            f"{first} >= ?2 UNION ALL SELECT ({first} > {past}) FROM s WHERE v NOT NULL LIMIT ?3"
+        )
+        query = f"WITH RECURSIVE s(v) AS ({steps}) SELECT v FROM s WHERE v NOT NULL"
+        found = self._db.execute(query, [field, start, most + 1]).fetchall()
+        return [value for (value,) in found] if len(found) <= most else None
+
+    def tally(self, field: str, rows: Rows) -> list[tuple[Scalar, int]]:
+        """The field's values with their numbers of documents, most first. Times count by day."""
+        day = "iif(value GLOB '[0-9][0-9][0-9][0-9]-??-??[T ]*', substr(value, 1, 10), value)"
+        query = (
+            f"SELECT {day}, count(DISTINCT coalesce(document, id)) FROM {_values(field)} "
+            f"CROSS JOIN passages USING (row) WHERE value != '' AND +row {_AMONG} "
+            "GROUP BY 1 ORDER BY 2 DESC, 1"
+        )
+        return self._db.execute(query, [field, json.dumps(rows.tolist())]).fetchall()
+
+    def has_one_value(self, field: str) -> bool:
+        """Whether no passage is known to hold a list in the field."""
+        row, listed = self._listed_fields()
+        return row == self.version().rows and field not in listed
+
+    def prepare_for_filters(self) -> None:
+        """This only makes them faster, so it is no part of the format."""
+        self._db.execute("CREATE INDEX IF NOT EXISTS by_title ON passages (title)")
+        row, listed = self._listed_fields()
+        query = "SELECT metadata FROM passages WHERE row > ? AND instr(metadata, '[')"
+        for (metadata,) in self._db.execute(query, [row]):
+            counts = Counter(field for field, _ in field_values(json.loads(metadata)))
+            listed += [
+                field for field, count in counts.items() if count > 1 and field not in listed
+            ]
+        state = json.dumps([self.version().rows, listed])
+        self._db.execute("INSERT OR REPLACE INTO info VALUES ('listed_fields', ?)", [state])
+
+    def _listed_fields(self) -> tuple[int, list[str]]:
+        found = self._db.execute("SELECT value FROM info WHERE key = 'listed_fields'").fetchone()
+        row, listed = json.loads(found[0]) if found else (0, [])
+        return row, listed
 
     def insert(self, entries: Sequence[Entry], vectors: Vectors) -> None:
         rows = {}
@@ -300,13 +379,27 @@ class Database:
     def _rows(self, query: str, values: Sequence[object]) -> Rows:
         # One string instead of a tuple for each row: several times faster on large results.
         [joined] = self._db.execute(f"SELECT group_concat(row) FROM ({query})", values).fetchone()
-        return np.unique(np.fromstring(joined or "", np.int64, sep=","))
+        return ascending(np.fromstring(joined or "", np.int64, sep=","))
 
     def _info(self, key: str) -> Any:
         return self._db.execute("SELECT value FROM info WHERE key = ?", [key]).fetchone()[0]
 
     def _set_info(self, key: str, value: object) -> None:
         self._db.execute("UPDATE info SET value = ? WHERE key = ?", [value, key])
+
+
+def _values(field: str) -> str:
+    """A table of rows and their values. Its one parameter is the field."""
+    if column := _COLUMNS.get(field):
+        return f"(SELECT row, {column} AS value FROM passages WHERE ? NOT NULL AND value NOT NULL)"
+    return "(SELECT row, value FROM fields WHERE field = ?)"
+
+
+def ascending(rows: Rows) -> Rows:
+    """Each once. Marking them is several times faster than sorting many."""
+    marks = np.zeros(rows.max(initial=0) + 1, bool)
+    marks[rows] = True
+    return marks.nonzero()[0]
 
 
 def _joined(column: str) -> str:

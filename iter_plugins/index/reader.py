@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from itertools import compress
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from iter_plugins.core.filters import Filter
+from iter_plugins.core.filters import Filter, Scalar
 from iter_plugins.core.passages import Passage, PassageKey
+from iter_plugins.core.where import NODE_KEY, keys_of
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.run import RunCache
 from iter_plugins.index.database import Connections, Database, Version
+from iter_plugins.index.lines import Lines
 from iter_plugins.index.rows import among, best_rows, count_new, rows_matching
 from iter_plugins.index.schema import Rows
 from iter_plugins.system.files import DATABASE
@@ -45,6 +48,7 @@ class Reader:
         self._device = device
         self._folder, self._connections = folder, Connections(folder / DATABASE)
         self.snapshot = self._connections.snapshot
+        self.lines = Lines()
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
         with self.snapshot() as database:
             self.settings: dict[str, Any] = database.settings()
@@ -80,7 +84,7 @@ class Reader:
         """
         with self.snapshot() as database:
             version = database.version()
-            allowed = self._allowed(database, rule, version)
+            allowed = self.allowed(database, rule, version)
             skipped = _rows_of(database, version, withheld, {} if cache is None else cache)
             by_terms: dict[int, float] = {}
             if terms:
@@ -116,12 +120,27 @@ class Reader:
             return []
         with self.snapshot() as database:
             version = database.version()
-            if (allowed := self._allowed(database, rule, version)) is not None:
+            if (allowed := self.allowed(database, rule, version)) is not None:
                 rows = list(compress(rows, among(np.array(rows), allowed)))
             skipped = _rows_of(database, version, withheld, cache)
             return self._matches(
                 database, [row for row in rows if row not in skipped][:limit], vectors
             )
+
+    def nearest(self, database: Database, vector: Vectors, rows: Rows, limit: int) -> list[int]:
+        """The best of the rows, best first."""
+        with self._derived.vectors(database.version()) as dense:
+            return dense.search(database, vector, limit, rows, frozenset())
+
+    def tally(self, database: Database, field: str, rows: Rows | None) -> list[tuple[Scalar, int]]:
+        """A field's values among the rows, as far as a model may see them, commonest first."""
+        counts, left = Counter[Scalar](), database.all_rows() if rows is None else rows
+        for key in keys_of(field):
+            hiding = database.rows_with(f"{NODE_KEY}.hidden", "value = ?", key)
+            is_here = among(left, database.rows_with(key, "1")) & ~among(left, hiding)
+            counts.update(dict(database.tally(key, left[is_here])) if is_here.any() else {})
+            left = left[~is_here]
+        return counts.most_common()
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> set[Term]:
         """Those that no passage within the filter holds."""
@@ -129,10 +148,10 @@ class Reader:
 
         with self.snapshot() as database:
             self._derived.refresh_terms(version := database.version())
-            allowed = self._allowed(database, rule, version)
+            allowed = self.allowed(database, rule, version)
         return {t for t in terms if not self._best_lexical(lexical_query({t: 0.5}), 1, allowed)}
 
-    def _allowed(self, database: Database, rule: Filter | None, version: Version) -> Rows | None:
+    def allowed(self, database: Database, rule: Filter | None, version: Version) -> Rows | None:
         if rule is None:
             return None
         if (rows := self._allowed_rows.get((rule, version))) is None:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence, Set
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.filters import Combination, Condition, Filter, number_in
-from iter_plugins.index.database import Database
+from iter_plugins.core.filters import Combination, Condition, Filter, Scalar, number_in
+from iter_plugins.core.where import ISO_DATE, Clause, passes
+from iter_plugins.index.database import ISO_GLOB, Database
 from iter_plugins.index.schema import Rows
 
 
@@ -36,44 +41,111 @@ def count_new(rows: Sequence[int], skipped: Set[int]) -> int:
 _COMPARISONS = {"$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 # SQLite sorts every number before every text.
 _IS_NUMBER, _IS_TEXT = "value < ''", "value >= ''"
-_MAY_BE_LOCAL_DATE = (
-    "value >= '' AND value GLOB '*[0-9][0-9]*' AND value GLOB '*[ ./-]*' "
-    "AND value NOT GLOB '[0-9][0-9][0-9][0-9]-*'"
-)
+_LISTED = "value IN (SELECT value FROM json_each(?))"
+_FEW = 2_000
+"""So many passages, or values of a field, are quickly checked one by one."""
+_NONE: Rows = np.empty(0, np.int64)
 
 
-def rows_matching(database: Database, rule: Filter | None, excluding: bool = False) -> Rows:
-    """In ascending order. Agrees with `filters.matches`."""
-    if rule is None or rule == Combination("$and", ()):
-        return database.all_rows()
+def rows_matching(database: Database, rule: Filter | None) -> Rows:
+    """In ascending order. Agrees with `where.passes`.
+
+    If one of its conditions is narrow, the work does not grow with the corpus.
+    """
+    parts = list(_all_needed(rule))
+    tests: Tests = cache(partial(_tests, database))
+    for narrowest in _ways_in(database, parts, tests) if len(parts) > 1 else ():
+        if all(database.count_with(*test, most=_FEW) < _FEW for test in narrowest):
+            rows = np.concatenate([_NONE, *(database.rows_with(*test) for test in narrowest)])
+            outlines = database.outlines_at(rows.tolist())
+            return np.array(sorted(row for row, one in outlines if passes(rule, one)), np.int64)
+    return _rows(database, Combination("$and", tuple(parts)), tests, False)
+
+
+Test = tuple[Any, ...]
+"""SQL that a value must pass, and its parameters."""
+Tests = Callable[[Condition, bool], list[Test]]
+
+
+def _all_needed(rule: Filter | None) -> Iterator[Filter]:
+    if isinstance(rule, Combination) and rule.operator == "$and":
+        for part in rule.parts:
+            yield from _all_needed(part)
+    elif rule is not None:
+        yield rule
+
+
+def _ways_in(database: Database, parts: Sequence[Filter], tests: Tests) -> Iterator[list[Test]]:
+    """Each has tests, with their field in front, of which every passing row meets one."""
+    ranges: dict[str, list[Test]] = {}
+    for part in parts:
+        either = part.parts if isinstance(part, Combination) and part.operator == "$or" else [part]
+        conditions = [one for one in either if isinstance(one, Condition)]
+        if len(conditions) < len(either):
+            continue
+        yield (own := [(one.field, *test) for one in conditions for test in tests(one, False)])
+        # Two wide ranges may leave a narrow window, if the same value has to be in both.
+        if len(conditions) == 1 and database.has_one_value(field := conditions[0].field):
+            if other := ranges.get(field):
+                yield [(field, _both(a, b), *x, *y) for _, a, *x in own for _, b, *y in other]
+            ranges[field] = own
+
+
+def _both(one: str, other: str) -> str:
+    """The plus keeps SQLite from searching by the wide bounds that only tell the type."""
+    return re.sub(r"value (?=[<>]=? '')", "+value ", f"{one} AND {other}")
+
+
+def _rows(database: Database, rule: Filter, tests: Tests, excluding: bool) -> Rows:
     if isinstance(rule, Condition):
-        return _rows_meeting(database, rule, excluding)
-    excluding ^= rule.operator == "$nor"
-    parts = [rows_matching(database, part, excluding) for part in rule.parts]
-    rows, counts = np.unique(np.concatenate([np.empty(0, np.int64), *parts]), return_counts=True)
+        parts = [database.rows_with(rule.field, *test) for test in tests(rule, excluding)]
+    else:
+        excluding ^= rule.operator == "$nor"
+        parts = [_rows(database, part, tests, excluding) for part in rule.parts]
+    if rule.operator == "$and" and not parts:
+        return database.all_rows()
+    counts = np.bincount(np.concatenate([_NONE, *parts]))
     if rule.operator == "$nor":
-        return np.setdiff1d(database.all_rows(), rows, assume_unique=True)
-    return rows[counts == len(parts)] if rule.operator == "$and" else rows
+        return np.setdiff1d(database.all_rows(), counts.nonzero()[0], assume_unique=True)
+    return (counts >= (len(parts) if rule.operator == "$and" else 1)).nonzero()[0]
 
 
-def _rows_meeting(database: Database, rule: Condition, excluding: bool) -> Rows:
-    listed = "value IN (SELECT value FROM json_each(?))"
+def _tests(database: Database, rule: Condition, excluding: bool) -> list[Test]:
+    """A value meets the condition if it passes any of them."""
+
+    def listed(values: Iterable[Scalar]) -> Test:
+        return _LISTED, json.dumps([v for v in values if isinstance(v, str) or math.isfinite(v)])
+
+    def checked(values: Iterable[Scalar]) -> Test:
+        return listed(value for value in values if rule.holds_for(value, excluding))
+
     if rule.operator == "$in":
-        values = [v for v in rule.equals[excluding] if isinstance(v, str) or math.isfinite(v)]
-        return database.rows_with(rule.field, listed, json.dumps(values))
-    [bound], test = rule.values, f"value {_COMPARISONS[rule.operator]} ?"
+        return [listed(rule.equals[excluding])]
+    if rule.operator not in _COMPARISONS:
+        assert isinstance(rule, Clause)
+        values = database.few_values(rule.field, -math.inf, _FEW, skips_dates=False)
+        return [checked(_resembling(database, rule) if values is None else values)]
+    [bound], test, tests = rule.values, f"value {_COMPARISONS[rule.operator]} ?", list[Test]()
     number = number_in(bound) if isinstance(bound, str) else bound
-    found = []
     if number is not None:
-        found.append(database.rows_with(rule.field, f"{_IS_NUMBER} AND {test}", number))
-    elif excluding:
-        found.append(database.rows_with(rule.field, _IS_NUMBER))
+        tests.append((f"{test} AND {_IS_NUMBER}", number))
+    elif excluding and not isinstance(rule, Clause):
+        tests.append((_IS_NUMBER,))
+    # SQL can judge ISO dates, but not numbers or other dates that are written as text.
+    texts = database.few_values(rule.field, "", _FEW, skips_dates=isinstance(bound, str))
+    texts = database.values_of(rule.field, _IS_TEXT) if texts is None else texts
     if isinstance(bound, str):
-        found.append(database.rows_with(rule.field, f"{_IS_TEXT} AND {test}", bound))
-    # What SQL cannot judge: numbers written as text, and dates that are not ISO.
-    others = database.values_of(
-        rule.field, _MAY_BE_LOCAL_DATE if isinstance(bound, str) else _IS_TEXT
-    )
-    passing = [value for value in others if rule.holds_for(value, excluding)]
-    found.append(database.rows_with(rule.field, listed, json.dumps(passing)))
-    return np.unique(np.concatenate(found))
+        if isinstance(rule, Clause) and rule.operator in ("$gt", "$lte"):
+            bound += chr(sys.maxunicode)
+        is_date = (
+            "" if all(ISO_DATE.match(str(one)) for one in texts) else f" AND value GLOB {ISO_GLOB}"
+        )
+        tests.append((f"{test} AND {_IS_TEXT}{is_date}", bound))
+        texts = [text for text in texts if not ISO_DATE.match(str(text))]
+    return [test for test in (*tests, checked(texts)) if test != listed([])]
+
+
+def _resembling(database: Database, rule: Clause) -> list[Scalar]:
+    """At least those that fit a glob. LIKE ignores the case of ASCII letters only."""
+    likes = [re.sub(r"[^\0-\x7f]+|[*?]", "%", glob) for glob in rule.globs]
+    return database.values_of(rule.field, " OR ".join(["value LIKE ?"] * len(likes)), *likes)

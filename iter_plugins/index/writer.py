@@ -126,6 +126,8 @@ class Writer:
         from iter_plugins.index.dense import DenseIndex
 
         self._refresh_lexical()
+        with self.database.transaction(write=True):
+            self.database.prepare_for_filters()
         folder = self.database.path.parent
         with self.database.transaction(), updating(folder):
             dense = DenseIndex(folder, self.database.settings(), device)

@@ -16,9 +16,8 @@ from llama_index.core.vector_stores.types import MetadataFilters
 from iter_plugins.core.errors import check_choice
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.passages import DOCUMENT_KEY, EXTRAS_KEY, START_KEY, Hit, Passage
+from iter_plugins.core.where import NODE_KEY
 
-_NODE_KEY = "_llama_index"
-"""The metadata field that keeps what a node has beyond its text and metadata."""
 _NOT_FOR_MODELS = ("links", DOCUMENT_KEY, START_KEY)
 _OPERATORS = {"==": "$eq", "!=": "$ne", ">": "$gt", ">=": "$gte", "<": "$lt", "<=": "$lte"}
 _OPERATORS |= {"in": "$in", "nin": "$nin", "any": "$in", "contains": "$eq", "all": "$eq"}
@@ -42,7 +41,7 @@ def passage_of(node: BaseNode) -> Passage:
         "unsearched": node.excluded_embed_metadata_keys,
         "related": related,
     }
-    ours = {_NODE_KEY: _filled(stored), EXTRAS_KEY: _filled(extras)}
+    ours = {NODE_KEY: _filled(stored), EXTRAS_KEY: _filled(extras)}
     return Passage(
         id=node.node_id if has_own_id(node) or related else "",
         title=title if isinstance(title, str) else "",
@@ -67,7 +66,7 @@ def node_of(hit: Hit, untouched: bool = False) -> NodeWithScore:
         theirs = found.node if is_known else found.node.model_copy(update={"id_": hit.id})
         return RankedNode(node=theirs, score=found.score, iter_score=hit.score)
     metadata: dict[str, Any] = ({"title": hit.title} if hit.title else {}) | hit.metadata
-    stored, extras = metadata.pop(_NODE_KEY, {}), metadata.pop(EXTRAS_KEY, {})
+    stored, extras = metadata.pop(NODE_KEY, {}), metadata.pop(EXTRAS_KEY, {})
     bookkeeping = [key for key in (hit.part.added if hit.part else ()) if key in _NOT_FOR_MODELS]
     node = TextNode(
         id_=hit.id,

@@ -204,13 +204,15 @@ class Focus:
 class Pool:
     """The candidates of one search."""
 
-    candidates: Sequence[Candidate]
+    candidates: list[Candidate]
     terms: QueryTerms
     analyzer: Analyzer
     corpus: TermStatistics | None = None
     """Without it, the candidates stand in for the corpus."""
     stored: Mapping[str, bytes] = field(default_factory=dict)
     """The term sequences that need not be made from the text, by id."""
+    ruled_out: list[Candidate] = field(default_factory=list)
+    """Those that passed the filter, but not `where`."""
 
     @lazy
     def counts(self) -> TermCounts:

@@ -15,6 +15,7 @@ from iter_plugins.core.errors import check_count
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import Hit, PassageKey, checked_query, digest
+from iter_plugins.core.where import passes
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.context import CallContext, History
 from iter_plugins.history.records import Considered, Search, Snippet
@@ -54,10 +55,9 @@ class SearchResult:
     """Passages that were passed over, as they repeat a hit or a passage given before."""
     leads: list[Hit] = field(default_factory=list)
     """For the search tool: the next documents."""
+    # Release 0.2 had these two, and never set them for a caller.
     is_weak: bool = False
-    """For the search tool: nothing matches the query well."""
     lacking: list[str] = field(default_factory=list)
-    """For the search tool: the query's words that no passage within the filter holds."""
     focus: Focus = field(default_factory=Focus, repr=False, compare=False)
     """The words that snippets are chosen by."""
     considered: Considered | None = field(default=None, repr=False, compare=False)
@@ -142,6 +142,7 @@ class Pipeline:
         taken: Set[PassageKey] = frozenset(),
         *,
         blocking: bool,
+        where: Filter | None = None,
     ) -> tuple[SearchResult, Pool]:
         """One query: plan, fetch, score, select. `taken` is withheld whatever the repeat policy."""
         profile, k = self.profile, selector.k
@@ -152,7 +153,7 @@ class Pipeline:
         wanted = k + max(_EXTRA_RERANKED if self.reranker else 0, selector.further)
         withheld = withheld_keys(history.seen, profile.repeats) | taken
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
-        request = plan(query, history, profile, self.source, k, wanted, rule, withheld)
+        request = plan(query, history, profile, self.source, k, wanted, rule, withheld, where)
         terms = QueryTerms.of(query, history.question, request.context_weight, self.analyzer)
         with self._opened(request, terms) as probe:
             while True:
@@ -212,7 +213,10 @@ class Pipeline:
         for candidate in map(self._identified, found):
             if matches(request.filter, candidate.passage.metadata):
                 kept.setdefault(candidate.passage.key, candidate)
-        pool = Pool(list(kept.values()), terms, self.analyzer)
+        pool = Pool([], terms, self.analyzer)
+        for candidate in kept.values():
+            is_wanted = passes(request.where, candidate.passage)
+            (pool.candidates if is_wanted else pool.ruled_out).append(candidate)
         if probe:
             pool.corpus, pool.stored = probe.source.reader.statistics, probe.sequences
         return pool, request.limit <= min(len(found), _MOST_CANDIDATES)

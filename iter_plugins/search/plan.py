@@ -29,6 +29,7 @@ def plan(
     wanted: int,
     rule: Filter | None,
     withheld: Set[PassageKey],
+    where: Filter | None,
 ) -> Request:
     question, weight, tokens = history.question, 0.0, source.tokens
     if question and question != query:
@@ -50,6 +51,7 @@ def plan(
         context_weight=weight,
         lexical_weight=profile.lexical_weight,
         filter=rule,
+        where=where,
         withheld=withheld,
         cache=history.cache,
     )

@@ -5,11 +5,12 @@ Our own sources need most of it. Release 0.2 exported all of it, so all of it st
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage, PassageKey
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.run import RunCache
@@ -22,6 +23,8 @@ class RequestExtras:
     """How many of the candidates become hits."""
     arguments: Any = None
     """What the caller passed beside the query, for a wrapped store."""
+    where: Filter | None = None
+    """What the model asks for beside the filter. It is checked on every candidate."""
     encoded_query: str = ""
     """The text for the encoder, in the profile's query format."""
     encoded_question: str = ""
@@ -54,6 +57,11 @@ class SourceExtras:
     def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
         """The passages before and after one that is no piece, such as a thread's messages."""
         return None, None
+
+    def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
+        """The neighbours within the filter, one after another. A step of -1 goes back."""
+        while (beside := self.neighbours(passage.id)[step > 0]) and matches(rule, beside.metadata):
+            yield (passage := beside)
 
     # Only programs written against release 0.2 use these three.
     term_statistics = None

@@ -7,19 +7,24 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
 
 from iter_plugins.core.errors import InputError
+from iter_plugins.core.filters import Filter, all_of, matches
 from iter_plugins.core.passages import Passage
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.encoders.profiles import Profile
+from iter_plugins.history.run import RunCache
 from iter_plugins.index.index import Index
 from iter_plugins.index.reader import Match, Reader
 from iter_plugins.sources.base import Candidate, Request, Source
 from iter_plugins.system.processes import in_forked_child, usable_cpus
 from iter_plugins.text.words import Term
+
+_FURTHEST_NEIGHBOUR, _LONGEST_THREAD = 2_000, 32
 
 
 @dataclass
@@ -46,7 +51,7 @@ class Probe:
         """The best passages by vector, and the best by terms."""
         asked = self.request
         matches = self.source.reader.search(
-            self.vectors, self.terms, limit, asked.filter, asked.withheld, asked.cache
+            self.vectors, self.terms, limit, self._rule, asked.withheld, asked.cache
         )
         self._rows = {match.row for match in matches}
         return self._candidates(matches)
@@ -57,9 +62,13 @@ class Probe:
         asked = self.request
         return self._candidates(
             self.source.reader.named(
-                names, self.vectors, limit, asked.filter, asked.withheld, self._rows, asked.cache
+                names, self.vectors, limit, self._rule, asked.withheld, self._rows, asked.cache
             )
         )
+
+    @property
+    def _rule(self) -> Filter | None:
+        return all_of(self.request.filter, self.request.where)
 
     def _candidates(self, matches: Sequence[Match]) -> list[Candidate]:
         self.sequences.update((match.passage.id, match.terms) for match in matches)
@@ -95,9 +104,22 @@ class IndexSource(Source):
     def pieces(self, document_id: str) -> Sequence[Passage]:
         return StoredPieces(self.reader, document_id)
 
-    def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
+    def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
+        """Records that follow each other under one title, as if hidden ones were not there."""
         with self.reader.snapshot() as database:
-            return database.neighbour(passage_id, -1), database.neighbour(passage_id, +1)
+            beside = database.beside(passage.id, step, _FURTHEST_NEIGHBOUR)
+            allowed = (one for one in beside if matches(rule, one.passage.metadata))
+            own = next(allowed, None) if passage.title else None
+            alike = takewhile(
+                lambda one: own and (one.title, one.origin) == (own.title, own.origin), allowed
+            )
+            return iter([one.passage for one in islice(alike, _LONGEST_THREAD)])
+
+    def question_vector(self, encoded_question: str, cache: RunCache) -> Vectors:
+        if encoded_question not in cache:
+            [cache[encoded_question]] = self.encoder.encode_queries([encoded_question])
+        vector: Vectors = cache[encoded_question]
+        return vector
 
     def _vectors(self, request: Request) -> Vectors:
         """Rows: the query's with the question's blended in, its own, and the question's."""

@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import FilterSpec, all_of, matches
-from iter_plugins.core.limits import MAX_K
+from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import PassageKey
+from iter_plugins.core.where import passes
 from iter_plugins.encoders.base import Encoder, Vectors
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.sources.base import Candidate, Request, Source
@@ -110,7 +111,7 @@ class StoreSource(Source):
     @property
     def own_k(self) -> int:
         """Where the user's number is unknown, all that their object returns is passed on."""
-        return min(self._traits.size or (10 if self._traits.can_widen else MAX_K), MAX_K)
+        return min(self._traits.size or (USUAL_K if self._traits.can_widen else MAX_K), MAX_K)
 
     def search(self, request: Request) -> Sequence[Candidate]:
         return run_blocking(self._search(request, blocking=True))
@@ -155,13 +156,14 @@ class StoreSource(Source):
             with prepared_query(request.query, vector):
                 found, is_capped = await self._ask(request.query, size, request, blocking)
             kept = [one for one in found if matches(request.filter, one.passage.metadata)]
-            new = [one for one in kept if not _is_withheld(one.passage.key, request)]
+            wanted = [one for one in kept if passes(request.where, one.passage)]
+            new = [one for one in wanted if not _is_withheld(one.passage.key, request)]
             if len(new) == len(found) and size == self._traits.size:
                 break  # exactly what the user's own search gives
             if self.is_metered:
-                is_enough = len(new) >= (1 if len(kept) == len(found) else request.limit)
+                is_enough = len(new) >= (1 if len(wanted) == len(found) else request.limit)
             else:
-                is_enough = len(new) >= (request.limit if len(kept) < len(found) else request.k)
+                is_enough = len(new) >= (request.limit if len(wanted) < len(found) else request.k)
             # A composite may give fewer than it was asked for, and more when asked again.
             is_spent = len(found) < size if self._traits.is_plain else len(found) <= max(before, 0)
             if is_enough or is_capped or is_spent:
@@ -169,7 +171,7 @@ class StoreSource(Source):
             size, before = size * (2 if self.is_metered else 4), len(found)
         if self.is_metered:
             request.cache.setdefault("responses", []).append({one.passage.key for one in found})
-        if kept and not new and not self._traits.can_widen and not self._has_warned:
+        if wanted and not new and not self._traits.can_widen and not self._has_warned:
             self._has_warned = True
             warnings.warn(_NOTHING_NEW.format(self.name), stacklevel=2)
         return kept
