@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import FilterSpec
-from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS
+from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS, USUAL_K
 from iter_plugins.core.passages import well_formed
 from iter_plugins.encoders.profiles import QueryFormat, Repeats
 from iter_plugins.history.context import CallContext
@@ -96,7 +96,7 @@ class Searcher:
     def __init__(
         self,
         index: Index | Source | Callable[..., Any],
-        k: int = 10,
+        k: int = USUAL_K,
         *,
         repeats: Repeats | None = None,
         context_weight: float | None = None,

@@ -16,7 +16,7 @@ from iter_plugins.history.run import Run
 from iter_plugins.search.lookup import open_passage, whole_visit
 from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.system.blocking import off_loop, run_blocking
-from iter_plugins.tools.toolset import ToolOptions, Toolset
+from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
 
 DUMP_VERSION = 1
 _entered: ContextVar[tuple[Session, ...]] = ContextVar("iter_plugins_sessions", default=())
@@ -84,14 +84,16 @@ class Session:
         return await self._visit(id, reasoning, blocking=False)
 
     def tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., str]]:
-        """`search` and `get_document` as plain typed functions, for any agent SDK."""
+        """The tools as plain typed functions, for any agent SDK."""
         tools = Toolset(self._pipeline, **options)
-        return [tools.function(one, self.next_call, self._default_k, True) for one in tools]
+        return ToolList(tools.function(one, self.next_call, self._default_k, True) for one in tools)
 
     def async_tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., Awaitable[str]]]:
         """As `tools`, as coroutine functions."""
         tools = Toolset(self._pipeline, **options)
-        return [tools.function(one, self.next_call, self._default_k, False) for one in tools]
+        return ToolList(
+            tools.function(one, self.next_call, self._default_k, False) for one in tools
+        )
 
     def finish(self, answer: str, *, reasoning: str = "") -> None:
         """Record the answer."""

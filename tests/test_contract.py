@@ -29,7 +29,7 @@ def driver(request, index):
 async def test_repeats_are_listed_and_replaced(driver):
     first, second = await driver(k=3).play(QUESTION, [search("bridge")] * 2)
     assert len({*ids_in(first), *ids_in(second)}) == 6
-    assert f"get_document:\n- {ids_in(first)[0]}: " in second.partition("Already seen")[2]
+    assert f"\nAlready seen: {ids_in(first)[0]} (" in second
 
 
 async def test_the_tool_says_when_nothing_new_is_left(driver):

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from iter_plugins.core.errors import InputError
+from iter_plugins.tools.text import USUALLY_CITED
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Model = Annotated[str, Option(help="A hub id or a model folder, for a new index.")]
@@ -16,6 +17,13 @@ Device = Annotated[str | None, Option(help="cpu, cuda, mps and so on. Default: t
 Threads = Annotated[int | None, Option(help="For encoding. Default: the CPUs that it may use.")]
 ModelFolder = Annotated[Path | None, Option(help="A folder with the index's model, if offline.")]
 K = Annotated[int, Option("-k", "--k", help="Hits per search.")]
+ToolK = Annotated[int | None, Option("-k", "--k", help="Hits for each query. Default: as fit.")]
+ReplyTokens = Annotated[int | None, Option(help="The length of one reply of a tool.")]
+Find = Annotated[bool, Option(help="Give the model the tool find.")]
+Fields = Annotated[
+    list[str] | None,
+    Option("--field", "--fields", help="Metadata that the model may see and narrow by."),
+]
 Repeats = Annotated[str | None, Option(help="hide, hide-read or show.")]
 ContextWeight = Annotated[float | None, Option(help="Weight of the main question; 0 is off.")]
 LexicalWeight = Annotated[float | None, Option(help="Weight of BM25; 0 is off.")]
@@ -31,6 +39,12 @@ Concurrency = Annotated[int, Option(help="Requests at a time.")]
 
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def fields_in(given: list[str] | None) -> list[str] | None:
+    """Beside those that hits show anyway."""
+    names = [name.strip() for one in given or () for name in one.split(",") if name.strip()]
+    return list(dict.fromkeys([*USUALLY_CITED, *names])) if names else None
 
 
 def json_object(option: str, text: str) -> dict[str, Any]:

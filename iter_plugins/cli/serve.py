@@ -10,6 +10,7 @@ from typer import Argument, Option
 from iter_plugins.cli import options
 from iter_plugins.cli.output import say
 from iter_plugins.core.errors import InputError, needs_extra
+from iter_plugins.core.limits import USUAL_K
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
 from iter_plugins.system.files import open_text
@@ -24,8 +25,11 @@ def serve(
     history: Annotated[str | None, Option(help="A SQLite file or a redis:// URL.")] = None,
     expiry: Annotated[int, Option(help="Seconds for which an unused handle lives.")] = 3600,
     rate: Annotated[int, Option(help="Calls a minute for each token.")] = 1200,
-    k: options.K = 10,
-    leads: Annotated[int, Option(help="Further documents listed by each search.")] = 8,
+    k: options.ToolK = None,
+    leads: Annotated[int | None, Option(help="Further documents listed by each query.")] = None,
+    reply_tokens: options.ReplyTokens = None,
+    find: options.Find = True,
+    field: options.Fields = None,
     description: Annotated[str | None, Option(help="Tells the model what the index holds.")] = None,
     filter: Annotated[str, Option(help="As JSON, for every client.")] = "{}",
     require_filter: Annotated[
@@ -49,13 +53,17 @@ def serve(
         raise InputError(f"Anyone who reaches {host} could read the index. Give --tokens FILE.")
     if tokens and not http:
         raise InputError("Over stdio there are no tokens. Add --http, or use --filter.")
-    settings: dict[str, Any] = {"history": history, "expiry": expiry, "rate": rate, "leads": leads}
+    settings: dict[str, Any] = {"history": history, "expiry": expiry, "rate": rate, "find": find}
     settings |= options.given(
-        tokens=_read_tokens(tokens) if tokens else None, search_description=description
+        tokens=_read_tokens(tokens) if tokens else None,
+        search_description=description,
+        leads=leads,
+        reply_tokens=reply_tokens,
+        metadata=options.fields_in(field),
     )
     searcher = Searcher(
         Index.open(index, device=device, model=model, threads=threads),
-        k,
+        USUAL_K if k is None else k,
         filter=options.json_object("--filter", filter),
         require_filter=require_filter,
         log=log,

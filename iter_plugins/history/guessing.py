@@ -54,6 +54,13 @@ def ids_in(output: str) -> list[str]:
     return [found for line in _HEADING.findall(output) if (found := _id_opening(line))]
 
 
+def pages_in(output: str) -> list[tuple[str, str]]:
+    """The same, each with the text under it."""
+    parts = _HEADING.split(output)
+    pages = zip(map(_id_opening, parts[1::2]), parts[2::2], strict=True)
+    return [(name, text.strip()) for name, text in pages if name]
+
+
 def hits_in(output: str) -> list[Hit]:
     """The same as hits. One that is numbered like a piece is taken for one."""
     pieces = {found: re.fullmatch(r"(.+)#\d+", found) for found in ids_in(output)}
@@ -64,7 +71,8 @@ def hits_in(output: str) -> list[Hit]:
 
 def lists(output: str, passage_id: str) -> bool:
     """Whether one of our tools gave the id as a hit or in a list."""
-    return passage_id in ids_in(output) or f"\n- {passage_id}: " in output
+    in_list = rf"(?:\n- |folded: |seen: |, ){re.escape(passage_id)}(?:[:,\n]| \(|$)"
+    return passage_id in ids_in(output) or bool(re.search(in_list, output))
 
 
 def queries_answered_in(output: str) -> list[str]:

@@ -172,8 +172,10 @@ class TranscriptReader:
             queries = [q.strip() for q in asked if isinstance(q, str) and q.strip()]
             searches, visits = [Search(query, hits, call=position) for query in queries], []
         elif call.name in tracker.our_visit_tools:
-            text, opened = call.output.partition("\n")[2], guessing.ids_in(call.output)[:1]
-            searches, visits = [], [Visit(id=one, text=text) for one in opened]
+            searches, visits = (
+                [],
+                [Visit(id=one, text=text) for one, text in guessing.pages_in(call.output)],
+            )
         elif call.name in tracker.users_visit_tools:
             searches, visits = [], self._opened_by(call, turn, None)
         else:
@@ -245,6 +247,8 @@ class TranscriptReader:
                     if any(hit.id == wanted for hit in search.openable):
                         yield search.query
             elif guessing.lists(call.output or "", wanted):
+                name = self._tracker.search_tools.get(call.name)
+                yield from (q for q in queries_in(call.argument(name)) if q and isinstance(q, str))
                 yield from guessing.queries_answered_in(call.output or "")
 
 

@@ -63,6 +63,9 @@ class Search:
     """One for each hit, if a tool showed them or the search is logged."""
     considered: Considered | None = field(default=None, compare=False, repr=False)
     """Kept for a search that is logged."""
+    pattern: str | None = None
+    """Set for a call of `find`. `query` then holds its plain words."""
+    where: Sequence[str] = ()
 
     @property
     def openable(self) -> list[Hit]:
@@ -85,7 +88,9 @@ class Search:
             "leads": listed(self.leads, with_metadata),
             "copies": listed(self.copies, with_metadata),
             "snippets": [list(snippet) for snippet in self.snippets],
+            "where": list(self.where),
         }
+        record |= {} if self.pattern is None else {"pattern": self.pattern}
         return record | {name: value for name, value in further.items() if value}
 
     def details(self) -> Json:
@@ -121,6 +126,8 @@ class Search:
             [hit(copy) for copy in record.get("copies", ())],
             [Snippet(*snippet) for snippet in record.get("snippets", ())],
             Considered.from_record(record["considered"]) if "considered" in record else None,
+            record.get("pattern"),
+            record.get("where", ()),
         )
 
     def narrowed(self, ids: Sequence[str]) -> Search:

@@ -24,7 +24,7 @@ from langchain_core.vectorstores import VectorStore
 from pydantic import PrivateAttr
 
 from iter_plugins.core.filters import FilterSpec
-from iter_plugins.core.limits import MAX_K
+from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
 from iter_plugins.history.reader import Tracker, VisitTools
@@ -40,7 +40,7 @@ from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
 from iter_plugins.sources.wrapped import Store, StoreSource
 from iter_plugins.system.blocking import run_blocking
-from iter_plugins.tools.toolset import ToolOptions, Toolset
+from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
 
 
 class RetrieverOptions(SearchOptions, total=False):
@@ -71,14 +71,14 @@ class IterRetriever(BaseRetriever):
         **options: See `RetrieverOptions`.
     """
 
-    k: int = 10
+    k: int = USUAL_K
     _searcher: Searcher = PrivateAttr()
     _tracker: Tracker = PrivateAttr()
     _store: Store | None = PrivateAttr(None)
     _follows_config: bool = PrivateAttr(False)
 
     def __init__(
-        self, index: Index | Source, k: int = 10, **options: Unpack[RetrieverOptions]
+        self, index: Index | Source, k: int = USUAL_K, **options: Unpack[RetrieverOptions]
     ) -> None:
         rest: dict[str, Any] = dict(options)
         inherited = {key: rest.pop(key) for key in BaseRetriever.model_fields if key in rest}
@@ -99,7 +99,7 @@ class IterRetriever(BaseRetriever):
         path: str | os.PathLike[str] | None = None,
         model: Model = "auto",
         split: bool | None = None,
-        k: int = 10,
+        k: int = USUAL_K,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
         """Index documents, and return a retriever of them.
@@ -137,7 +137,7 @@ class IterRetriever(BaseRetriever):
         adapter = store_for(store, search_kwargs or {})
         source = StoreSource(adapter, max_fetch, metered)
         is_bare = isinstance(store, VectorStore) and "k" not in (search_kwargs or {})
-        wrapped = cls(source, (10 if is_bare else source.own_k) if k is None else k, **options)
+        wrapped = cls(source, (USUAL_K if is_bare else source.own_k) if k is None else k, **options)
         wrapped._store, wrapped._follows_config = adapter, k is None
         return wrapped
 
@@ -159,9 +159,9 @@ class IterRetriever(BaseRetriever):
         )
 
     def get_tools(self, **options: Unpack[ToolOptions]) -> list[BaseTool]:
-        """The tools `search` and `get_document`. `ToolOptions` describes the options."""
+        """`search`, `get_document` and, if asked for, `find`. See `ToolOptions`."""
         tools = Toolset(self._searcher.pipeline, **options)
-        return [make_tool(one, tools, self._tracker, self, lambda: self.k) for one in tools]
+        return ToolList(make_tool(one, tools, self._tracker, self, lambda: self.k) for one in tools)
 
     def configurable_fields(
         self, **kwargs: AnyConfigurableField

@@ -36,7 +36,7 @@ def make_tool(
     async def answer(
         arguments: dict[str, Any], config: RunnableConfig, manager: Any, blocking: bool
     ) -> Output:
-        query = str(arguments.get(tool.query_argument)) if tool.query_argument else None
+        query = tool.query_in(arguments)
         if query is not None:
             # Tracers see a retriever's start and end, as they would under create_retriever_tool.
             manager = (CallbackManager if blocking else AsyncCallbackManager).configure(

@@ -58,6 +58,12 @@ def inherited_filters(rivals: Sequence[Call] = ()) -> list[InheritedFilter]:
     return [*map(inheriting, specs), *(InheritedFilter(rule, lambda: True) for rule in of_rivals)]
 
 
+def offered_tools() -> Sequence[str]:
+    """The names of the calling agent's tools."""
+    scope = spans.get(active_span_id.get() or "", OpenSpan()).scope
+    return scope.tool_names if scope else ()
+
+
 def _step_has_ended() -> bool:
     step = enclosing_step.get()
     return step is not None and step[0] not in spans

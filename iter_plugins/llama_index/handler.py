@@ -33,6 +33,7 @@ from iter_plugins.history.reader import Tracker
 from iter_plugins.history.transcript import FILTER_KEY, QUESTION_FIELDS, Call
 from iter_plugins.llama_index.nodes import filter_of
 from iter_plugins.llama_index.scopes import Scope
+from iter_plugins.tools.toolset import name_of
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,10 @@ def _forget(span_id: str) -> OpenSpan | None:
 def _span_of(span_id: str, instance: Any, arguments: Any, parent: OpenSpan) -> OpenSpan:
     is_run = isinstance(instance, Workflow) and ".run-" in span_id
     if is_run and isinstance(instance, BaseWorkflowAgent | AgentWorkflow):
-        return OpenSpan(Scope(is_agent=True), owner=span_id, filters=parent.filters)
+        names = list(map(name_of, getattr(instance, "tools", None) or ()))
+        return OpenSpan(
+            Scope(is_agent=True, tool_names=names), owner=span_id, filters=parent.filters
+        )
     if is_run or isinstance(instance, BaseQueryEngine | BaseChatEngine):
         if parent.scope is not None:
             return replace(parent, own_model_call=True)

@@ -18,7 +18,7 @@ from llama_index.core.tools import FunctionTool
 from llama_index.core.vector_stores.types import MetadataFilters
 
 from iter_plugins.core.filters import FilterSpec
-from iter_plugins.core.limits import MAX_K
+from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
 from iter_plugins.history.context import CallContext
@@ -35,7 +35,7 @@ from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
 from iter_plugins.sources.wrapped import StoreSource
 from iter_plugins.system.blocking import run_blocking
-from iter_plugins.tools.toolset import ToolOptions, Toolset
+from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
 
 # RetrieverTool turns the query "foo" into "\ninput is foo\n".
 _TOOL_WRAPPING = re.compile(r"\A\n\w+ is (.*)\n\Z", re.DOTALL)
@@ -66,7 +66,7 @@ class IterRetriever(BaseRetriever):
     """
 
     def __init__(
-        self, index: Index | Source, k: int = 10, **options: Unpack[RetrieverOptions]
+        self, index: Index | Source, k: int = USUAL_K, **options: Unpack[RetrieverOptions]
     ) -> None:
         rest: dict[str, Any] = {**options, "filter": filter_of(options.get("filter"))}
         super().__init__(callback_manager=rest.pop("callback_manager", None))
@@ -86,7 +86,7 @@ class IterRetriever(BaseRetriever):
         path: str | os.PathLike[str] | None = None,
         model: Model = "auto",
         split: bool | None = None,
-        k: int = 10,
+        k: int = USUAL_K,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
         """Index nodes, and return a retriever of them.
@@ -109,7 +109,7 @@ class IterRetriever(BaseRetriever):
         path: str | os.PathLike[str] | None = None,
         model: Model = "auto",
         split: bool | None = True,
-        k: int = 10,
+        k: int = USUAL_K,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
         """Like `from_nodes`, and long documents are split."""
@@ -137,7 +137,7 @@ class IterRetriever(BaseRetriever):
         """
         source = StoreSource(store_for(store, settings := search_kwargs or {}), max_fetch, metered)
         is_bare = not (isinstance(store, BaseRetriever) or callable(store))
-        own_k = settings.get("similarity_top_k", 10) if is_bare else source.own_k
+        own_k = settings.get("similarity_top_k", USUAL_K) if is_bare else source.own_k
         return cls(source, own_k if k is None else k, **options)
 
     def with_filter(self, filter: MetadataFilters | FilterSpec) -> Self:
@@ -152,12 +152,12 @@ class IterRetriever(BaseRetriever):
         return self._searcher.start_session(question, scope, lambda: self.k)
 
     def to_tool_list(self, **options: Unpack[ToolOptions]) -> list[FunctionTool]:
-        """The tools `search` and `get_document`. `ToolOptions` describes the options."""
+        """`search`, `get_document` and, if asked for, `find`. See `ToolOptions`."""
         tools = Toolset(self._searcher.pipeline, **options)
-        return [
+        return ToolList(
             make_tool(one, tools, self._tracker, self.callback_manager, lambda: self.k)
             for one in tools
-        ]
+        )
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return run_blocking(self._search(query_bundle, blocking=True))

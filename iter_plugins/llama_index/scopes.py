@@ -35,6 +35,7 @@ class Scope:
     messages: Callable[[], Sequence[ChatMessage]] = tuple
     """The conversation up to the question, for a `question=` function."""
     is_agent: bool = False
+    tool_names: Sequence[str] = ()
     replies: list[Reply] = field(default_factory=list)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     _readers: dict[Tracker, TranscriptReader] = field(default_factory=dict)
@@ -141,8 +142,9 @@ class Scope:
 
     def _transcript(self) -> Transcript:
         earlier = self.messages() if self.is_agent else ()
-        # LlamaIndex's memory keeps only the text of a tool's result.
-        calls = [Call("", "", {}, m.content or "") for m in earlier if m.role != "user"]
+        # LlamaIndex's memory keeps a tool's call and the text of its result, but no record.
+        calls = [call for reply in _of_messages(earlier) for call in reply.calls]
+        calls += [Call("", "", {}, m.content or "") for m in earlier if m.role != "user"]
         return Transcript(list(self.replies), earlier_calls=calls)
 
 

@@ -13,11 +13,11 @@ from llama_index_instrumentation import get_dispatcher
 
 from iter_plugins.history.reader import Tracker
 from iter_plugins.history.records import Json
-from iter_plugins.llama_index.context import call_context
+from iter_plugins.llama_index.context import call_context, offered_tools
 from iter_plugins.llama_index.nodes import node_of
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.base import Tool
-from iter_plugins.tools.toolset import Toolset, named_arguments
+from iter_plugins.tools.toolset import Toolset, named_arguments, refuse_namesakes
 
 _dispatcher = get_dispatcher(__name__)
 
@@ -36,9 +36,10 @@ def make_tool(
     tracker.add_tool(tool.name, tool.query_argument)
 
     async def answer(arguments: dict[str, Any], blocking: bool) -> str:
-        asked = arguments.get(tool.query_argument or "")
-        context = call_context(tools.pipeline, tracker, asked if isinstance(asked, str) else None)
-        traced: Any = _retrieval(callbacks, str(asked)) if tool.query_argument else nullcontext([])
+        asked = tool.query_in(arguments)
+        context = call_context(tools.pipeline, tracker, asked)
+        refuse_namesakes(name for name in offered_tools() if name == tool.name)
+        traced: Any = nullcontext([]) if asked is None else _retrieval(callbacks, asked)
         with traced as nodes:
             result = await tools.run(tool, context, arguments, k(), blocking=blocking)
             nodes += map(node_of, result.hits)

@@ -70,6 +70,13 @@ def build_service(searcher: Searcher, **options: Unpack[ServerOptions]) -> Servi
     rest: dict[str, Any] = dict(options)
     check_count("expiry", expiry := rest.pop("expiry", 3600))
     check_count("rate", rate := rest.pop("rate", 1200))
+    # A program of release 0.2 may have given its own tool that name.
+    rest.setdefault(
+        "find",
+        searcher.index is not None
+        and "find" not in rest.values()
+        and rest.get("interface") != "paper",
+    )
     clients = Clients(searcher, rest.pop("tokens", None), rate)
     place: str | Path = rest.pop("history", None) or cache_folder() / "history.sqlite"
     handles = Handles(open_saved_runs(place, expiry))

@@ -45,10 +45,10 @@ function timeline(run, setting) {
       side.append(folded(`Reasoning: ${clipped(step.text, 70)}`, step.text));
       continue;
     }
-    const label = { search: `Search ${searches + 1}`, visit: "Opened", answer: "Answer" }[step.kind];
+    const label = { search: `Search ${searches + 1}`, find: `Find ${searches + 1}`, visit: "Opened", answer: "Answer" }[step.kind];
     side.append(element("p", "", element("b", "", `${label}: `), clipped(step.text, LONG)));
     if (step.text.length > LONG) side.append(folded("In full", step.text));
-    if (step.kind !== "search") continue;
+    if (!step.hits) continue;
     searches += 1;
     side.append(element("ol", "", ...step.hits.map(hitItem)));
     if (step.leads.length) side.append(folded(`${step.leads.length} leads`, step.leads.join("\n")));

@@ -128,8 +128,10 @@ def _steps(run: Run) -> Iterator[dict[str, Any]]:
                 for hit, repeated, text in zip(search.hits, next(marks), shown, strict=False)
             ]
             yield {
-                "kind": "search",
-                "text": search.query,
+                "kind": "search" if search.pattern is None else "find",
+                "text": " where ".join(
+                    [search.query if search.pattern is None else search.pattern, *search.where]
+                ),
                 "hits": hits,
                 "withheld": search.already_seen,
                 "leads": [f"{lead.id} {lead.title[:_LABEL_CHARS]}" for lead in search.leads],

@@ -11,34 +11,53 @@ from pydantic import BaseModel
 from iter_plugins.core.errors import InputError, check_choice, check_count
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import Hit
+from iter_plugins.core.where import ALWAYS_EXPOSED
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import tool_record
 from iter_plugins.history.records import Json, Search, Visit
 from iter_plugins.search.pipeline import Pipeline
-from iter_plugins.tools.snippets import SNIPPET_TOKENS
+from iter_plugins.tools.arguments import as_queries
 
 Interface = Literal["snippets", "paper"]
+CHARACTERS_A_TOKEN, _REPLY_TOKENS = 4, 1_200
 
 
 @dataclass(frozen=True, kw_only=True)
 class Style:
     """How the tools write. `toolset.ToolOptions` describes the fields."""
 
-    snippet_tokens: int = SNIPPET_TOKENS
-    page_tokens: int = 512
-    leads: int = 8
+    reply_tokens: int | None = None
+    snippet_tokens: int | None = None
+    page_tokens: int | None = None
+    leads: int | None = None
     metadata: Sequence[str] | None = None
     interface: Interface = "snippets"
 
     def __post_init__(self) -> None:
-        check_count("snippet_tokens", self.snippet_tokens)
-        check_count("page_tokens", self.page_tokens)
+        for name in ("reply_tokens", "snippet_tokens", "page_tokens"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         check_choice("interface", self.interface, get_args(Interface))
-        if self.leads != 0:
+        if self.leads not in (0, None):
             check_count("leads", self.leads, MAX_K)
         fields = self.metadata or []
         if isinstance(fields, str | Mapping) or not all(isinstance(one, str) for one in fields):
             raise InputError(f'metadata takes a list of names such as ["page"], not {fields!r}.')
+
+    @property
+    def room(self) -> int:
+        """For one reply, in characters."""
+        return CHARACTERS_A_TOKEN * (self.reply_tokens or _REPLY_TOKENS)
+
+    @property
+    def stretch(self) -> float:
+        """How far a reply may outgrow the usual budget, if it is then complete."""
+        return 1 if self.reply_tokens else 1.5
+
+    @property
+    def exposed(self) -> tuple[str, ...]:
+        """The fields that `where` and counts can reach."""
+        return tuple(dict.fromkeys([*(self.metadata or ()), *ALWAYS_EXPOSED]))
 
 
 @dataclass(frozen=True)
@@ -83,3 +102,9 @@ class Tool:
     run: Callable[[ToolCall, Any], Coroutine[Any, Any, ToolResult]]
     query_argument: str | None = None
     """Set for a tool that searches. The others open what a search gave."""
+
+    def query_in(self, arguments: Mapping[str, Any]) -> str | None:
+        """For tracers, and to tell whose call it is."""
+        if self.query_argument is None:
+            return None
+        return "\n".join(map(str, as_queries(arguments.get(self.query_argument))))

@@ -1,95 +1,151 @@
-"""The tool `get_document`: a page, where it is from, and what lies beside it."""
+"""The tool `get_document`: a page with the outline of its document, or a message in its thread."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from itertools import islice
 from typing import Annotated
+from urllib.parse import unquote
 
 from pydantic import BaseModel, Field
 
-from iter_plugins.core.errors import check_count
-from iter_plugins.core.filters import Filter, matches
+from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.filters import Filter
+from iter_plugins.core.limits import MAX_IDS_PER_CALL
 from iter_plugins.core.passages import Passage, as_id, checked_query
-from iter_plugins.history.records import Search, Visit
+from iter_plugins.history.records import Visit
+from iter_plugins.history.run import Run
 from iter_plugins.ingest.splitting import whole_of
 from iter_plugins.ranking.terms import Focus
 from iter_plugins.search.lookup import no_such_document, open_passage
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.system.blocking import off_loop
+from iter_plugins.text.markup import HEADING
+from iter_plugins.tools.arguments import Ids, Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.pages import Pages
 from iter_plugins.tools.snippets import best_offset
 from iter_plugins.tools.text import (
+    Entries,
     citation,
     defused,
+    entry,
     heading,
     one_line,
-    opening_words,
-    section_of,
     shown_id,
+    untold,
 )
+
+_PAPER_TOKENS = 512
+_BEFORE, _AFTER, _LONGEST_LINE, _PAUSE_HOURS = 3, 10, 400, 12
+_THREAD_CHARACTERS, _OUTLINE_CHARACTERS, _MOST_OUTLINED = 2_000, 1_000, 2_000
 
 
 class DocumentArguments(BaseModel):
-    docid: Annotated[str | int, Field(description="The docid of a search result.")]
-    page: Annotated[
-        int | None, Field(description="For a long document. Default: where it matched.")
-    ] = None
-    query: Annotated[str | None, Field(description="Words to jump to, within a long document.")] = (
-        None
-    )
+    docid: Annotated[Ids, Field(description="One or more ids from other tools' replies.")]
+    page: Annotated[Number, Field(description="Of a long document. 0: where it matched.")] = 0
+    query: Annotated[Text, Field(description="Words to jump to, within a long document.")] = ""
 
 
 async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
     pipeline, context, style, blocking = call.pipeline, call.context, call.style, call.blocking
-    if wanted.page is not None:
+    names = list(dict.fromkeys(filter(None, map(as_id, wanted.docid))))
+    if not 0 < len(names) <= MAX_IDS_PER_CALL:
+        raise InputError(f"Give 1 to {MAX_IDS_PER_CALL} ids, not {len(names)}.")
+    if wanted.page:
         check_count("page", wanted.page)
-    wanted.query = checked_query(wanted.query) if wanted.query and wanted.query.strip() else None
-    rule, opened = pipeline.access.filter_for(context), None
+    wanted.query = checked_query(wanted.query) if wanted.query.strip() else ""
     is_paper = style.interface == "paper"
-    pieces = await off_loop(blocking, pipeline.source.pieces, as_id(wanted.docid))
-    if not pieces:
-        opened = await open_passage(pipeline, context, wanted.docid, blocking=blocking)
-        if opened.document_id != opened.id and not is_paper:
-            pieces = await off_loop(blocking, pipeline.source.pieces, opened.document_id)
-        pieces = pieces or [opened]
-    searches, fields = ((), ()) if is_paper else (context.run.searches, style.metadata)
-    reader = PageReader(pipeline, rule, searches, style.page_tokens, fields)
+    run = Run("", "") if is_paper else context.run
+    fields = () if is_paper else style.metadata
+    reader = PageReader(
+        pipeline, pipeline.access.filter_for(context), run, fields, style.page_tokens
+    )
     read = reader.opening if is_paper and not (wanted.page or wanted.query) else reader.read
-    text, visit = await off_loop(blocking, read, opened, pieces, wanted)
-    context.add_visits([visit])
-    return ToolResult(text, visits=[visit])
+    texts, visits, room = list[str](), list[Visit](), style.room
+    for number, name in enumerate(names):
+        if texts and room < style.room * (1.2 - style.stretch):
+            texts.append(f"(No room for {', '.join(map(shown_id, names[number:]))}. Ask again.)")
+            break
+        reader.room = (
+            0 if is_paper else min(max(1, room // (len(names) - number)), _THREAD_CHARACTERS)
+        )
+        try:
+            opened, pieces = await _looked_up(call, name)
+            text, visit = await off_loop(blocking, read, opened, pieces, name, wanted)
+            visits.append(visit)
+        except InputError as error:
+            if len(names) == 1:
+                raise
+            text = f"({error})"
+        texts += [text] * bool(text)
+        room -= len(text)
+    context.add_visits(visits)
+    return ToolResult("\n\n".join(texts), visits=visits)
 
 
 GET_DOCUMENT = Tool(
     "document",
     "get_document",
-    "Read a search result or a lead in full, by its docid.",
+    "Read documents by id, several at once. A message comes within its thread, and a long "
+    "document in pages, with its outline.",
     DocumentArguments,
     get_document,
 )
 
 
-@dataclass(frozen=True)
+async def _looked_up(call: ToolCall, name: str) -> tuple[Passage | None, Sequence[Passage]]:
+    """The passage, unless the id is a split document's, and the pieces of its document."""
+    source, blocking = call.pipeline.source, call.blocking
+    if pieces := await off_loop(blocking, source.pieces, name):
+        return None, pieces
+    try:
+        opened = await open_passage(call.pipeline, call.context, name, blocking=blocking)
+    except InputError:
+        if unquote(name) == name or shown_id(unquote(name)) != name:
+            raise
+        return await _looked_up(call, unquote(name))
+    if opened.document_id != opened.id and call.style.interface != "paper":
+        pieces = await off_loop(blocking, source.pieces, opened.document_id)
+    return opened, pieces or [opened]
+
+
+@dataclass
 class PageReader:
+    """For one call."""
+
     pipeline: Pipeline
     rule: Filter | None
-    searches: Sequence[Search]
-    """The run's, which say where a document was hit."""
-    page_tokens: int
+    run: Run
+    """It says where a document was hit, and whether its outline is known."""
     fields: Sequence[str] | None
+    page_tokens: int | None
+    room: int = 0
+    """For the next thread."""
+    _shown: set[str] = field(default_factory=set)
+    _outlined: set[str] = field(default_factory=set)
 
     def read(
-        self, opened: Passage | None, pieces: Sequence[Passage], wanted: DocumentArguments
+        self,
+        opened: Passage | None,
+        pieces: Sequence[Passage],
+        name: str,
+        wanted: DocumentArguments,
     ) -> tuple[str, Visit]:
-        """The text of a page, and its visit.
+        """The text of a page, and its visit. The text is empty if this call has shown it.
 
         `opened` is None if the id is that of a split document. An unsplit one is its only piece.
         """
-        source = self.pipeline.source
-        pages = Pages(pieces, self.rule, source.tokens, self.page_tokens)
+        pages = self._pages(pieces)
+        if opened and opened.id in self._shown:
+            return "", Visit.of(opened)
+        is_short = opened and opened.is_message and pages.count() == 1 and wanted.page < 2
+        if opened and is_short and (thread := self._thread(opened)):
+            return thread
         if wanted.query and pages.is_split and not wanted.page and pages.count() > 1:
             best = pages.pieces[pages.position(self._offset_of(wanted.query, pages))]
             opened = best if pages.allows(best) else opened
@@ -97,50 +153,97 @@ class PageReader:
         origin = pages.origin_for(opened) if opened and from_piece else 0
         subject = opened if opened and (from_piece or not pages.is_split) else whole_of(pieces[0])
         page = wanted.page or (1 if from_piece else self._page_for(pages, subject.id, wanted.query))
-        start, end = pages.span(min(max(page, 1), pages.count(origin)), origin)
+        count = pages.count(origin)
+        start, end = pages.span(min(max(page, 1), count), origin)
         touched = [piece for piece in pages.overlapping(start, end) if pages.allows(piece)]
         if not touched:
-            raise no_such_document(str(wanted.docid))
-        check_count("page", page, pages.count(origin))
+            raise no_such_document(name)
+        check_count("page", page, count)
         text = pages.text(start, end)
         if (part := touched[0].part) and pages.start_of(touched[0]) == start and pages.is_split:
             text = touched[0].text[: part.repeated] + text  # a table's header
         text = re.sub(r"\n{3,}", "\n\n", text).strip()
-        cited = citation(touched[0], self.fields)
+        cited = untold(subject, citation(touched[0], self.fields))
         if pages.is_split and not start:
             cited.pop("section", None)  # it would read as if only that section were shown
-        lines = [heading(subject, cited), defused(text)]
-        if (count := pages.count(origin)) > 1:
+        lines, listed = [heading(subject, cited), defused(text)], dict[str, str]()
+        if count > 1:
             more = f" Ask for page {page + 1} to go on, or give a query." if page < count else ""
             lines.append(f"(Page {page} of {count}{' from this part on' * bool(origin)}.{more})")
-        if from_piece:
+        if origin:
             whole = shown_id(subject.document_id)
             lines.append(f"(This is part of a longer document, whose docid is {whole}.)")
-        beside = self._neighbours(pages, start, end)
-        for side, one in beside.items():
-            about = one_line(section_of(one)) or opening_words(one)
-            lines.append(f"(Comes {side} this: {shown_id(one.id)}, {about})")
-        listed = [one.id for one in beside.values()]
-        return "\n".join(lines), Visit.of(subject, pages.read(start, end), text=text, listed=listed)
+        if pages.count() > 1 and self._lacks_outline(subject.document_id):
+            listed = outline(pages, (start, end))
+            lines += ["Outline:", *listed.values()] if listed else []
+        read = pages.read(start, end)
+        self._shown.update(piece.id for piece in read)
+        return "\n".join(lines), Visit.of(
+            subject, read, text=text, listed=list(listed) * pages.is_split
+        )
 
     def opening(
-        self, opened: Passage | None, pieces: Sequence[Passage], wanted: DocumentArguments
+        self, opened: Passage | None, pieces: Sequence[Passage], name: str, _: DocumentArguments
     ) -> tuple[str, Visit]:
         """As the papers' agents read: the first tokens, and no word of the rest."""
-        tokens = self.pipeline.source.tokens
-        pages = Pages(pieces, self.rule, tokens, self.page_tokens)
-        text = tokens.head(pages.text(0, 32 * self.page_tokens), self.page_tokens)
+        pages, size = self._pages(pieces), self.page_tokens or _PAPER_TOKENS
+        text = self.pipeline.source.tokens.head(pages.text(0, 32 * size), size)
         if not pages.is_split or any(map(pages.allows, pages.overlapping(0, len(text)))):
             subject = opened or whole_of(pieces[0])
             visit = Visit.of(subject, pages.read(0, len(text)), text=text)
             return f"{heading(subject, {})}\n{defused(text)}", visit
-        raise no_such_document(str(wanted.docid))
+        raise no_such_document(name)
 
-    def _page_for(self, pages: Pages, document: str, query: str | None) -> int:
+    def _pages(self, pieces: Sequence[Passage]) -> Pages:
+        return Pages(pieces, self.rule, self.pipeline.source.tokens, self.page_tokens)
+
+    def _lacks_outline(self, document: str) -> bool:
+        known = self._outlined | {visit.document_id for visit in self.run.visits}
+        self._outlined.add(document)
+        return bool(self.room) and document not in known
+
+    def _thread(self, opened: Passage) -> tuple[str, Visit] | None:
+        """The message among its neighbours, as many as there is room for."""
+        source = self.pipeline.source
+        sides = {
+            step: list(islice(source.thread(opened, step, self.rule), most + 1))
+            for step, most in ((-1, _BEFORE), (1, _AFTER))
+        }
+        if not self.room or not any(sides.values()):
+            return None
+        taken: dict[int, list[Passage]] = {-1: [], 1: []}
+        left, ended = self.room - len(opened.text), set[int]()
+        for step in [1, -1, 1, 1] * _BEFORE + [1] * (_AFTER - 3 * _BEFORE):
+            last, beside = [opened, *taken[step]][-1], sides[step][len(taken[step]) :][:1]
+            size = sum(min(len(one.text), _LONGEST_LINE) + len(one.id) for one in beside)
+            goes_on = beside and beside[0].is_message and beside[0].id not in self._shown
+            goes_on = goes_on and _hours_between(last, beside[0]) < _PAUSE_HOURS
+            if step in ended or not goes_on or (taken[step] and size > left):
+                ended.add(step)
+            else:
+                taken[step] += beside
+                left -= size
+        entries, thread = Entries(self.fields), [*reversed(taken[-1]), opened, *taken[1]]
+        entries.line(opened, "")  # the heading has its fields
+        texts = {one.id: one_line(one.text, _LONGEST_LINE) for one in thread}
+        texts[opened.id] = defused(opened.text.strip()).replace("\n", "\n  ")
+        lines = [heading(opened, untold(opened, citation(opened, self.fields), opened.text))]
+        lines += [entries.line(one, texts[one.id]) for one in thread]
+        listed = [one.id for one in thread]
+        for step, side in ((-1, "before"), (1, "after")):
+            for one in sides[step][len(taken[step]) :][:1]:
+                line = f"(Comes {side} this: {shown_id(one.id)}, {one_line(one.text, 50)})"
+                lines += [line] * (one.id not in self._shown)
+                listed.append(one.id)
+        whole = [one for one in thread if one is not opened and len(one.text) <= _LONGEST_LINE]
+        self._shown.update(one.id for one in (opened, *whole))
+        return "\n".join(lines), Visit.of(opened, [opened, *whole], listed=listed)
+
+    def _page_for(self, pages: Pages, document: str, query: str) -> int:
         """That of the query's best match, or else of the part that the run's search hit."""
         if pages.count() == 1:
             return 1
-        for search in reversed(() if query else self.searches):
+        for search in reversed(() if query else self.run.searches):
             for hit in (one for one in search.openable if one.document_id == document):
                 if pages.is_split and (piece := self.pipeline.source.get(hit.id)):
                     return pages.page_at(pages.start_of(piece))
@@ -156,12 +259,42 @@ class PageReader:
         text = pages.text(0, pages.length)
         return best_offset(text, Focus(weights, query, analyzer))
 
-    def _neighbours(self, pages: Pages, start: int, end: int) -> dict[str, Passage]:
-        if pages.is_split:
-            first, last = pages.position(start), pages.position(max(start, end - 1))
-            before = pages.pieces[first - 1] if first else None
-            after = pages.pieces[last + 1] if last + 1 < len(pages.pieces) else None
-        else:
-            before, after = self.pipeline.source.neighbours(pages.pieces[0].id)
-        sides = {"before": before, "after": after}
-        return {side: p for side, p in sides.items() if p and matches(self.rule, p.metadata)}
+
+def _hours_between(one: Passage, other: Passage) -> float:
+    """By the first field that holds a time in both, if there is one."""
+    for name, value in one.metadata.items():
+        with suppress(ValueError, TypeError, KeyError):
+            times = [datetime.fromisoformat(time) for time in (value, other.metadata[name])]
+            return abs(times[1] - times[0]) / timedelta(hours=1)
+    return 0
+
+
+def outline(pages: Pages, shown: tuple[int, int]) -> dict[str, str]:
+    """A line for each heading beyond the page, by the piece to jump to. Deep ones may not fit."""
+    found: list[tuple[int, str, str]] = []
+    if pages.is_split:
+        above: Sequence[str] = ()
+        for piece in (
+            pages.pieces
+            if len(pages.pieces) <= _MOST_OUTLINED
+            else pages.pieces[:: len(pages.pieces) // _MOST_OUTLINED + 1]
+        ):
+            path = piece.part.headings if piece.part and pages.allows(piece) else above
+            if path != above and not shown[0] <= pages.start_of(piece) < shown[1]:
+                depth = next((n for n, one in enumerate(path) if [one] != above[n : n + 1]), 0)
+                found.append((depth, piece.id, entry(piece, *path[depth:][:2])))
+            above = path
+    else:
+        for title in islice(HEADING.finditer(pages.pieces[0].text), _MOST_OUTLINED):
+            if not shown[0] <= title.start() < shown[1]:
+                line = f"- page {pages.page_at(title.start())}: {one_line(title[1], 100)}"
+                found.append((title[0].index("# "), str(title.start()), line))
+
+    def size(entries: Sequence[tuple[int, str, str]]) -> int:
+        return sum(len(line) for _, _, line in entries)
+
+    while size(found) > _OUTLINE_CHARACTERS:
+        deepest = max(depth for depth, _, _ in found)
+        higher = [one for one in found if one[0] < deepest]
+        found = higher if len(higher) > 2 else found[::2] if found[1:] else []
+    return {name: line for _, name, line in found}

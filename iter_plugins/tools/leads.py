@@ -1,4 +1,4 @@
-"""What the search tool takes of the candidates: a hit for each document, and leads."""
+"""What the search tool takes of the candidates: mostly a hit for each document, and leads."""
 
 from __future__ import annotations
 
@@ -38,10 +38,19 @@ class ByDocument(Selector):
         taken, passed_over = set[str](), list[int]()
         further: dict[str, int] = {}
         support = defaultdict[str, float](float)
+        # Of the query's words, by heading and body. All parts of a document share its title.
+        held = pool.counts.counts(pool.terms.query)[:, 1:].any(1) @ pool.counts.rarity(
+            pool.terms.query
+        )
+        as_good = held[list(new[: self.k])].max(initial=0)
         for rank, at in enumerate(new):
             document = documents[at]
             support[document] += 1 / (_HALF_RANK + rank)
-            if document in taken and rank < _RETURNS_WITHIN and self.leads:
+            if document in taken and rank < self.k and chosen.missing and held[at] >= as_good > 0:
+                if chosen.is_original(at):
+                    chosen.hits.append(at)
+                    chosen.missing -= 1
+            elif document in taken and rank < _RETURNS_WITHIN and self.leads:
                 chosen.leads += [at] if chosen.is_original(at) else []
             elif document in taken or (document in self.shown and rank >= _RETURNS_WITHIN):
                 passed_over.append(at)

@@ -15,6 +15,7 @@ from iter_plugins.text.tokens import Tokens
 _SLACK = 0.4
 """How far back a page's end may move to a boundary. A last page shorter than that is none."""
 _ONE_PAGE = 1.5
+_PAGE_CHARACTERS, _MOST_TOKENS = 5_000, 2_000
 _BOUNDARIES = [
     re.compile(pattern)
     for pattern in (
@@ -31,13 +32,19 @@ class Pages:
     """Of the pieces of a split document, or of one passage. Filtered pieces read as blank."""
 
     def __init__(
-        self, pieces: Sequence[Passage], rule: Filter | None, tokens: Tokens, page_tokens: int
+        self,
+        pieces: Sequence[Passage],
+        rule: Filter | None,
+        tokens: Tokens,
+        page_tokens: int | None,
     ) -> None:
         self.pieces, self._rule = pieces, rule
         self.length = self.start_of(pieces[-1]) + len(self._own(pieces[-1]))
         sample = self._own(pieces[0])[:2_000].ljust(1)
         per_token = len(sample) / max(tokens.count(sample) - tokens.count(""), 1)
-        self._size = max(1, int(page_tokens * min(per_token if len(sample) > 50 else 4, 6)))
+        per_token = min(per_token if len(sample) > 50 else 4, 6)
+        usual = min(_PAGE_CHARACTERS, _MOST_TOKENS * per_token)
+        self._size = max(1, int(page_tokens * per_token if page_tokens else usual))
 
     def count(self, origin: int = 0) -> int:
         """The pages from an offset on."""

@@ -5,66 +5,113 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import Filter
-from iter_plugins.core.limits import MAX_K, MAX_QUERIES_PER_CALL
-from iter_plugins.core.passages import Hit, checked_query, json_safe
+from iter_plugins.core.limits import MAX_K, MAX_QUERIES_PER_CALL, UsualK
+from iter_plugins.core.passages import Hit, checked_query
+from iter_plugins.core.where import Where
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search, Snippet, Turn
-from iter_plugins.history.transcript import queries_in
 from iter_plugins.ranking.terms import Focus, Pool
 from iter_plugins.search.pipeline import SearchResult
 from iter_plugins.search.select import Selector, withheld_keys
 from iter_plugins.sources.index import IndexSource
 from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Term
-from iter_plugins.tools.base import Tool, ToolCall, ToolResult
+from iter_plugins.tools.arguments import Conditions, Queries
+from iter_plugins.tools.base import CHARACTERS_A_TOKEN, Tool, ToolCall, ToolResult
+from iter_plugins.tools.hints import check_candidates, check_in_index, rule_of
 from iter_plugins.tools.leads import ByDocument
-from iter_plugins.tools.snippets import snippet
-from iter_plugins.tools.text import citation, defused, entry, heading, one_line, section_of
+from iter_plugins.tools.snippets import SNIPPET_TOKENS, snippet
+from iter_plugins.tools.text import (
+    artifact,
+    citation,
+    defused,
+    entry,
+    heading,
+    one_line,
+    section_of,
+    shown_id,
+    title_of,
+    untold,
+)
 
 _MOST_LISTED_PASSED = 24
 _MOST_NAMED = 8
 # Fitted on the train splits with two encoders; docs/results.md has the method.
 _ENOUGH_TOGETHER, _ENOUGH_BY_MEANING, _ENOUGH_BY_WORDS = 0.8, 0.5, 0.3
-COPIES_NAMED = 5
+COPIES_NAMED, _SEEN_NAMED = 3, 4
 _REMINDER_TOKENS = 28
+# Unless the developer has chosen; docs/results.md has the trial behind them.
+_HITS, _LEADS, _SHARE_OF_HITS, _ROOM_OF_A_QUERY = 6, 5, 0.72, 1_750
+_SHORTEST_TOKENS, _SHORT_TOKENS, _WHOLE_TOKENS, _WHOLE_HITS = 16, 48, 170, 1
+_LEAST_ROOM = 120
+_AS_ABOVE = "(as above)"
 
 
-class SearchArguments(BaseModel):
-    query: Annotated[
-        str | list[str], Field(description="What to search for, or a list of queries.")
-    ]
+class PaperArguments(BaseModel):
+    query: Annotated[Queries, Field(description="One or more queries.")]
 
 
-async def search(call: ToolCall, arguments: SearchArguments) -> ToolResult:
+class SearchArguments(PaperArguments):
+    where: Conditions = []
+
+
+async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
     check_count("k", call.k, MAX_K)
-    queries = queries_in(arguments.query)
-    if not 0 < len(queries) <= MAX_QUERIES_PER_CALL:
+    queries = [query for query in arguments.query if query.strip()] or [""]
+    if len(queries) > MAX_QUERIES_PER_CALL:
         raise InputError(f"Give 1 to {MAX_QUERIES_PER_CALL} queries, not {len(queries)}.")
     queries = list(dict.fromkeys(map(checked_query, queries)))
+    conditions = Where.parse(getattr(arguments, "where", []), call.style.exposed)
+    source, where = call.pipeline.source, rule_of(conditions)
 
     async def work(
         history: History, rule: Filter | None, blocking: bool
     ) -> tuple[ToolResult, list[Search]]:
-        texts, searches = [], list[Search]()
-        for query in queries:
+        if conditions and isinstance(source, IndexSource):
+            check_in_index(source.reader, rule, conditions)
+        texts, searches, room = [], list[Search](), call.style.room
+        if isinstance(call.k, UsualK) and not (
+            call.style.reply_tokens or call.style.snippet_tokens
+        ):
+            room = min(room, int(_ROOM_OF_A_QUERY * len(queries) ** 0.5))
+        for number, query in enumerate(queries):
+            if searches and room < _LEAST_ROOM and _may_drop(call):
+                texts.append(f"No room for {len(queries) - number} more queries. Ask them again.")
+                break
             # A later query of the call has the earlier ones as history, and never their hits.
             turns = [*history.turns, Turn("", searches=searches)] if searches else history.turns
             so_far, taken = replace(history, turns=turns), {h.key for s in searches for h in s.hits}
             selector = _selector(call, history, searches)
             result, pool = await call.pipeline.rank(
-                query, so_far, rule, selector, taken, blocking=blocking
+                query, so_far, rule, selector, taken, blocking=blocking, where=where
             )
-            searches.append(result.as_search(query, call.context.position))
-            texts.append(_text(call, result, pool, rule, searches[-1]))
-        artifact = _artifact(searches, call.style.metadata)
-        return ToolResult("\n\n".join(texts), searches, artifact=artifact), searches
+            if not pool.candidates and not searches:
+                check_candidates(
+                    [
+                        Hit(**vars(one.passage) | {"original": one.original})
+                        for one in pool.ruled_out
+                    ],
+                    conditions,
+                )
+            if call.style.interface == "paper":
+                text, search = _as_in_the_papers(call, query, result)
+            else:
+                opening = [f"Results for {_quoted(query, 50)}:"] * (len(queries) > 1)
+                opening += _notes(call, result, pool, rule)
+                share = room // (len(queries) - number)
+                text, search = _within(share, opening, call, query, result, pool)
+            searches.append(replace(search, where=[one.text for one in conditions]))
+            texts.append(text)
+            room -= len(text) + 2
+        cited = artifact(searches, call.style.metadata)
+        return ToolResult("\n\n".join(texts), searches, artifact=cited), searches
 
     return await call.pipeline.record(call.context, work, blocking=call.blocking)
 
@@ -72,12 +119,18 @@ async def search(call: ToolCall, arguments: SearchArguments) -> ToolResult:
 SEARCH = Tool(
     "search",
     "search",
-    "Search the knowledge base. Returns the docid, the title and an excerpt of each result. "
-    "Further leads, and what you were given before, may be listed by docid and title only.",
+    "Search the knowledge base by meaning, when you do not know its exact words. Give all your "
+    "queries at once. Returns excerpts that you have not seen yet, and further leads.",
     SearchArguments,
     search,
     query_argument="query",
 )
+
+
+def _may_drop(call: ToolCall) -> bool:
+    """A k of the developer's holds against the usual budget, but not against one of theirs."""
+    is_free = isinstance(call.k, UsualK) or call.style.reply_tokens is not None
+    return is_free and call.style.interface != "paper"
 
 
 def _selector(call: ToolCall, history: History, own: Sequence[Search]) -> Selector:
@@ -90,49 +143,94 @@ def _selector(call: ToolCall, history: History, own: Sequence[Search]) -> Select
     listed = history.seen.listed | {lead.document_id for s in own for lead in s.leads}
     is_index = isinstance(call.pipeline.source, IndexSource)
     return ByDocument(
-        call.k,
-        leads=call.style.leads,
+        _HITS if isinstance(call.k, UsualK) else call.k,
+        leads=_LEADS if call.style.leads is None else call.style.leads,
         shown={hit.document_id for hit in shown},
         listed=listed,
         spare=min(len(listed), _MOST_LISTED_PASSED) * is_index,
     )
 
 
-def _text(
-    call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None, recorded: Search
-) -> str:
-    """It also puts the snippets that it shows into the record."""
-    style, source = call.style, call.pipeline.source
-    if style.interface == "paper":
-        recorded.snippets = [_opening(h, source.tokens, style.snippet_tokens) for h in result.hits]
-        result, fields = replace(result, focus=Focus()), cast(Any, ())
-    else:
-        recorded.snippets = [snippet(hit, pool.focus, style.snippet_tokens) for hit in result.hits]
-        is_held = pool.counts.counts(pool.terms.query).sum((0, 1))
-        unheld = [term for term, held in zip(pool.terms.query, is_held, strict=True) if not held]
-        lacking = (
-            source.reader.lacking(unheld, rule)
-            if unheld and isinstance(source, IndexSource)
-            else ()
-        )
-        notes: Any = {"is_weak": _is_weak(pool, lacking), "lacking": _spelt(pool, lacking)}
-        result, fields = replace(result, focus=pool.focus, **notes), style.metadata
-    shown = zip(result.hits, recorded.snippets, strict=True)
-    blocks = [hit_block(hit, lines, fields) for hit, lines in shown]
-    return describe(recorded.query, result, blocks, call.names["document"])
-
-
-def _artifact(searches: Sequence[Search], fields: Sequence[str] | None) -> dict[str, Any]:
-    def cited(hit: Hit) -> dict[str, Any]:
-        where = citation(hit, fields)
-        return {"id": hit.id, "title": hit.title, "score": hit.score, "citation": where}
-
-    hits = [
-        cited(hit) | {"metadata": json_safe(hit.metadata), "snippet": shown.text}
-        for one in searches
-        for hit, shown in zip(one.hits, one.snippets, strict=True)
+def _as_in_the_papers(call: ToolCall, query: str, result: SearchResult) -> tuple[str, Search]:
+    search = result.as_search(query, call.context.position)
+    size = call.style.snippet_tokens or SNIPPET_TOKENS
+    search.snippets = [_opening(hit, call.pipeline.source.tokens, size) for hit in result.hits]
+    blocks = [
+        f"{heading(hit, {})}\n{defused(shown.text)}".rstrip()
+        for hit, shown in zip(result.hits, search.snippets, strict=True)
     ]
-    return {"hits": hits, "leads": [cited(lead) for one in searches for lead in one.leads]}
+    opening = (
+        f"{'Results' if blocks else 'No results'} for {json.dumps(query, ensure_ascii=False)}:"
+    )
+    if result.already_seen:
+        seen = [entry(hit, hit.title) for hit in result.already_seen]
+        blocks.append(
+            "\n".join([f"Already seen, and still readable with {call.names['document']}:", *seen])
+        )
+    return "\n\n".join([opening, *blocks]), search
+
+
+def _within(
+    room: int, opening: list[str], call: ToolCall, query: str, result: SearchResult, pool: Pool
+) -> tuple[str, Search]:
+    """The text for one query. Hits that do not fit become leads, and only what fits is recorded."""
+    style, focus = call.style, pool.focus
+    reminders = _reminders(result, focus)
+    left, for_leads = room - sum(map(len, opening + reminders)), int(room * (1 - _SHARE_OF_HITS))
+    for_leads *= any(style.leads or not _is_in_thread(lead, pool) for lead in result.leads)
+    blocks, snippets = list[str](), list[Snippet]()
+    for rank, hit in enumerate(result.hits):
+        places = 2 if _may_drop(call) else len(result.hits) - rank
+        tokens = (left - for_leads) // (places + 1) // CHARACTERS_A_TOKEN
+        most = _WHOLE_TOKENS if rank < _WHOLE_HITS else _SHORT_TOKENS
+        least = _SHORT_TOKENS if rank else min(max(tokens, _SHORTEST_TOKENS), _SHORT_TOKENS)
+        shown = snippet(hit, focus, style.snippet_tokens or max(least, min(tokens, most)))
+        block = _block(hit, shown, style.metadata, result.hits[rank - 1] if rank else None)
+        if blocks and len(block) > left - for_leads and _may_drop(call):
+            break
+        blocks.append(block)
+        snippets.append(shown)
+        left -= len(block) + 2
+    hits, leads, lines = result.hits[: len(blocks)], list[Hit](), list[str]()
+    wanted = [*result.hits[len(blocks) :], *result.leads][: style.leads]
+    for lead in wanted:
+        line = entry(lead, title_of(lead), section_of(lead) * _is_later(lead))
+        if _is_in_thread(lead, pool):
+            if style.leads is None:
+                continue  # a thread's title says nothing of one message
+            line = entry(lead, title_of(lead), snippet(lead, focus, _SHORTEST_TOKENS).text)
+        if len(line) > left and (style.leads is None or style.reply_tokens):
+            break
+        leads.append(lead)
+        lines.append(line)
+        left -= len(line) + 1
+    search = replace(result, hits=hits, leads=leads).as_search(query, call.context.position)
+    search.snippets = snippets
+    lists = ["Leads:"] * bool(lines) + lines + reminders
+    return "\n\n".join(filter(None, ["\n".join(opening), *blocks, "\n".join(lists)])), search
+
+
+def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None) -> list[str]:
+    source, lacking = call.pipeline.source, set[Term]()
+    is_held = pool.counts.counts(pool.terms.query).sum((0, 1))
+    unheld = [term for term, held in zip(pool.terms.query, is_held, strict=True) if not held]
+    if unheld and isinstance(source, IndexSource):
+        lacking = source.reader.lacking(unheld, rule)
+    notes = []
+    if not result.hits:
+        has_seen = result.already_seen or result.copies
+        notes.append(
+            "No new results. You have seen the best matches." if has_seen else "No results."
+        )
+    if _is_weak(pool, lacking):
+        notes.append("Nothing matches well: the answer may not be here, or be in other words.")
+    if words := _spelt(pool, lacking):
+        notes.append(f"No passage holds: {one_line(', '.join(words), 400)}")
+    return notes
+
+
+def _quoted(query: str, most: int) -> str:
+    return json.dumps(one_line(query, most), ensure_ascii=False)
 
 
 def _is_weak(pool: Pool, lacking: Collection[Term]) -> bool:
@@ -155,60 +253,49 @@ def _spelt(pool: Pool, lacking: Collection[Term]) -> list[str]:
     for word in pool.terms.text.split() if lacking else ():
         terms = pool.analyzer.codes(word) or pool.analyzer.terms(word)
         if terms and all(term in lacking for term in terms):
-            found.append(word.strip("\"'?!,.;:()[]")[:80])
+            bare = word.strip("\"'?!,.;:()[]")[:80]
+            # It may be the start of a longer name.
+            if not any(bare.lower() in one.passage.titled_text.lower() for one in pool.candidates):
+                found.append(bare)
     return list(dict.fromkeys(found))[:_MOST_NAMED]
 
 
-def describe(query: str, result: SearchResult, hits: Sequence[str], document_name: str) -> str:
-    """`hits` are the blocks that show each hit."""
-    quoted = json.dumps(query, ensure_ascii=False)
-    if hits:
-        opening = [f"Results for {quoted}:"]
-    elif result.already_seen or result.copies:
-        opening = [f"No new results for {quoted}: you have seen its best matches. Try other words."]
-    else:
-        opening = [f"No results for {quoted}."]
-    if result.is_weak:
-        opening.append("Nothing matches well: the answer may not be here, or be in other words.")
-    if result.lacking:
-        opening.append(f"No passage holds: {one_line(', '.join(result.lacking), 400)}")
-    copies = f"{len(result.copies)} {'copy' if len(result.copies) == 1 else 'copies'}"
-    shown = {hit.document_id for hit in result.hits}
-    lists = {
-        f"Leads, readable with {document_name}:": [
-            entry(lead, "(as above)" if lead.document_id in shown else lead.title, section_of(lead))
-            for lead in result.leads
-        ],
-        f"{copies} of what you were given, folded:": [
-            entry(copy, copy.title) for copy in result.copies[:COPIES_NAMED]
-        ],
-        f"Already seen, and still readable with {document_name}:": _seen_entries(result),
-    }
-    blocks = ["\n".join([title, *lines]) for title, lines in lists.items() if lines]
-    return "\n\n".join(["\n".join(opening), *hits, *blocks])
+def _is_in_thread(hit: Hit, pool: Pool) -> bool:
+    return hit.is_message and sum(one.passage.title == hit.title for one in pool.candidates) > 1
 
 
-def _seen_entries(result: SearchResult) -> list[str]:
-    """One for each document. If the best match of all is here, it shows why, as it may not have."""
-    documents = {hit.document_id: hit for hit in reversed(result.already_seen)}
-    best_first = [hit for hit in result.already_seen if documents[hit.document_id] is hit]
-    lines = [entry(hit, hit.title) for hit in best_first]
-    if lines and result.focus.weights and all(h.score < best_first[0].score for h in result.hits):
-        reminder = snippet(best_first[0], result.focus, _REMINDER_TOKENS).text
-        lines[0] += f' ("{one_line(reminder)}")'
+def _is_later(piece: Hit) -> bool:
+    """A document's first section seldom says more than its title."""
+    return not piece.id.endswith("#1")
+
+
+def _reminders(result: SearchResult, focus: Focus) -> list[str]:
+    """If the best match of all was given before, it shows why, as it may not have then."""
+    lines = []
+    if copies := result.copies:
+        count = f"{len(copies)} {'copy' if len(copies) == 1 else 'copies'}"
+        lines.append(f"{count} folded: {', '.join(shown_id(c.id) for c in copies[:COPIES_NAMED])}")
+    if seen := result.already_seen[:_SEEN_NAMED]:
+        names = [shown_id(hit.id) for hit in seen]
+        if focus.weights and all(hit.score < seen[0].score for hit in result.hits):
+            names[0] += f' ("{one_line(snippet(seen[0], focus, _REMINDER_TOKENS).text)}")'
+        lines.append(f"Already seen: {', '.join(names)}")
     return lines
 
 
-def hit_block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None) -> str:
+def _block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None, above: Hit | None) -> str:
     """Its heading, then the section that the snippet is from, then the snippet."""
-    cited = citation(hit, fields)
+    cited, title = untold(hit, citation(hit, fields), snippet.text), None
     path = str(cited.pop("section", "")).split(" > ")
     if snippet.heading and snippet.heading not in path[-1] and snippet.heading not in hit.title:
         path = [snippet.heading]  # a later section of the same piece
+    if above and len(hit.title) > len(_AS_ABOVE) and hit.title == above.title:
+        known, title = citation(above, fields), _AS_ABOVE
+        cited = {name: value for name, value in cited.items() if known.get(name) != value}
     section = one_line(" > ".join(path[-2:]))
     separator = ":\n" if snippet.text.startswith("|") else ": "
     text = defused(section + separator + snippet.text if section else snippet.text)
-    return f"{heading(hit, cited)}\n{text}".rstrip()
+    return f"{heading(hit, cited, title)}\n{text}".rstrip()
 
 
 def _opening(hit: Hit, tokens: Tokens, size: int) -> Snippet:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from iter_plugins.core.passages import Passage
 from iter_plugins.history.records import Snippet
 from iter_plugins.ranking.terms import Focus
-from iter_plugins.text.markup import HEADING, SENTENCE_END, TABLE_RULE, plain
+from iter_plugins.text.markup import HEADING, LINK, SENTENCE_END, TABLE_RULE, plain
 from iter_plugins.text.words import Term
+from iter_plugins.tools.text import around
 
 SNIPPET_TOKENS = 64
 _BYTES_A_TOKEN = 3.75
@@ -24,11 +26,14 @@ _WITHOUT_SECTION = 1.4
 _WITH_FIGURE = 1.25
 """Of two lines on one subject, that with a number more often answers."""
 _FIGURE = re.compile(r"(?<=\D\D)\d")
-_LONG_TEXT, _REGION = 3_000, 600
+_CODE = re.compile(r"\d|://|[@_]")
+_LONG_TEXT, _REGION, _GREETING = 3_000, 600, 48
 _ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
 _MAY_BE_MARKUP = re.compile(r"[\]`*#<\\~=_]|://|--|\.\.")
-_LONG_URL = re.compile(r"<?(\w{2,9}://[^\s/]{1,60}/)[^\s>)]{30,}>?")
-_PADDING = re.compile(r"</?(?:br|b|i|p|a|em|div|span|img|su[bp]|strong)\b[^<>]{0,300}>|[-=.]{6,}")
+_ASKS_FOR_LINK = re.compile(r"link|url|http|www\.|address|download|website", re.IGNORECASE)
+_PADDING = re.compile(
+    r"(://[^\s<]+)|</?(?:br|b|i|p|a|em|div|span|img|su[bp]|strong)\b[^<>]{0,300}>|[-=.]{6,}"
+)
 
 
 @dataclass
@@ -39,6 +44,8 @@ class _Unit:
     heading: str
     header: str = ""
     """For a row: the table's header."""
+    indent: int = 0
+    """For an item of a list."""
     terms: set[Term] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -51,7 +58,11 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
     if end > max(_LONG_TEXT, 4 * room):
         at = best_offset(text, focus)
         start, end = max(0, at - _REGION), at + 2 * max(_REGION, room)
-    units = list(_units(_region(text, start, end)))
+        end = max(end, text.find(" ", end, end + _REGION))
+    region = _region(text, start, end)
+    if "](" in region and _ASKS_FOR_LINK.search(focus.query):
+        region = LINK.sub(r"\2 (\3)", region)
+    units = list(_units(region))
     if not units:
         return Snippet("", " ".join(plain(text[:room]).split()))
     weights = dict(focus.weights)
@@ -67,6 +78,36 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
     if units[best].size > _OVERRUN * room:
         units[best].text = _cut(units[best].text, weights, focus, room)
     return Snippet(units[chosen[0]].heading, _joined(units, chosen, end < len(text)))
+
+
+def gist(line: str, match: str, width: int, *, is_message: bool) -> str:
+    """A long line's sentence with the match, then a message's first, then those with codes."""
+    start = max(line.find(match), 0)
+    if len(line) <= width:
+        return line
+    first = max(0, start - _LONG_TEXT)
+    ends = [
+        first,
+        *(gap.end() for gap in SENTENCE_END.finditer(line, first, start + _LONG_TEXT)),
+        len(line),
+    ]
+    spans = [span for span in pairwise(ends) if span[0] < span[1]]
+    own = [at for at, (a, b) in enumerate(spans) if a < start + max(len(match), 1) and b > start]
+    if (room := width - spans[own[-1]][1] + spans[own[0]][0]) < 0:
+        return around(line, start, start + len(match), width)
+    coded = [at for at, span in enumerate(spans) if _CODE.search(line, *span)]
+    chosen = set(own)
+    opening = [at for at, (a, _) in enumerate(spans[:3]) if a < _GREETING] * is_message
+    for at in [*opening, *coded] if is_message else [own[-1] + 1, own[0] - 1]:
+        if at not in chosen and 0 <= at < len(spans):
+            size = spans[at][1] - spans[at][0]
+            if size <= room or (at in opening and size <= width):
+                chosen, room = chosen | {at}, room - size
+    parts = [
+        "... " * (at - 1 not in chosen and spans[at][0] > 0) + line[slice(*spans[at])]
+        for at in sorted(chosen)
+    ]
+    return "".join(parts).rstrip() + " ..." * (spans[max(chosen)][1] < len(line))
 
 
 def best_offset(text: str, focus: Focus) -> int:
@@ -111,14 +152,15 @@ def _region(text: str, start: int, end: int) -> str:
 
 def _units(text: str) -> Iterator[_Unit]:
     heading, header, prose, in_code = "", "", list[str](), False
-    lines = [*text.splitlines(), ""]
+    lines, indent = [*text.splitlines(), ""], 0
     for number, line in enumerate(lines):
         bare = line.strip()
         is_fence, is_row = bare.startswith(("```", "~~~")), bare.startswith("|")
         title = None if in_code else HEADING.match(line)
         if prose and (not bare or title or is_fence or is_row or _ITEM.match(line)):
             sentences = SENTENCE_END.split(_tidy(" ".join(prose)))
-            yield from (_Unit(one, heading) for one in sentences if one.strip("-*_=> "))
+            kept = (one for one in sentences if one.strip("-*_=> "))
+            yield from (_Unit(one, heading, indent=indent) for one in kept)
             prose = []
         in_code ^= is_fence
         if title:
@@ -133,6 +175,8 @@ def _units(text: str) -> Iterator[_Unit]:
             if in_code:
                 yield _Unit(" ".join(line.split()), heading)
             else:
+                if not prose:
+                    indent = len(item[0]) if (item := _ITEM.match(line)) else 0
                 prose.append(bare)
 
 
@@ -140,8 +184,7 @@ def _tidy(text: str) -> str:
     if not _MAY_BE_MARKUP.search(text):
         return " ".join(text.split())
     text = plain(text)
-    text = _LONG_URL.sub(r"\1...", text) if "://" in text else text
-    return " ".join(_PADDING.sub(" ", text).split())
+    return " ".join(_PADDING.sub(lambda found: found[1] or " ", text).split())
 
 
 def _chosen(
@@ -171,6 +214,17 @@ def _chosen(
     # A document's first sentence says what it is about, and often holds what was asked.
     if opens_document and best and not units[0].header and units[0].size <= room:
         chosen, room = [0, best], room - units[0].size
+    # An inner item means little without the outer one, and may be taken for the next one's.
+    outer = [at for at in range(best) if 0 < units[at].indent < units[best].indent - 1][-1:]
+    if outer and outer[0] not in chosen and units[outer[0]].heading == units[best].heading:
+        chosen, room = [*outer, *chosen], room - units[outer[0]].size
+    # A line that names what was asked for often leaves the figure to the next.
+    following = units[best + 1 : best + 2]
+    if not _FIGURE.search(units[best].text) and any(
+        one.heading == units[best].heading and _FIGURE.search(one.text) and one.size < _REGION // 2
+        for one in following
+    ):
+        chosen, room = [*chosen, best + 1], room - following[0].size
     for term in of_heading[units[best].heading]:
         left[term] = 0
     while True:
@@ -197,10 +251,9 @@ def _cut(text: str, weights: Mapping[Term, float], focus: Focus, room: int) -> s
     start = max(
         starts, key=lambda at: sum(weights[t] for t in focus.held_by(text[at : at + width]))
     )
-    end = start + width
-    start = text.rfind(" ", max(0, start - 30), start) + 1 or start
-    end = space if (space := text.find(" ", end, end + 30)) >= 0 else end
-    return "... " * bool(start) + text[start:end] + " ..." * (end < len(text))
+    figure = _FIGURE.search(text, start + width // 2, start + 2 * width)
+    width = max(width, figure.end() - start) if figure else width
+    return around(text, start, start + width, width)
 
 
 def _joined(units: Sequence[_Unit], chosen: Sequence[int], goes_on: bool) -> str:

@@ -9,25 +9,71 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
-from iter_plugins.core.passages import LOCATION_FIELDS, Passage, json_safe
+from iter_plugins.core.passages import LOCATION_FIELDS, Hit, Passage, json_safe
+from iter_plugins.core.where import hidden_keys, keys_of, values_in
+from iter_plugins.history.records import Search
 from iter_plugins.text.markup import plain
 
 
-def heading(passage: Passage, cited: Mapping[str, Any]) -> str:
-    """A source that the id already gives is not repeated."""
-    fields = [
-        f"{name}: {one_line(value, 300)}"
+def heading(passage: Passage, cited: Mapping[str, Any], title: str | None = None) -> str:
+    title = title_of(passage) if title is None else title
+    return " ".join(filter(None, [f"[docid: {shown_id(passage.id)}]", title, in_brackets(cited)]))
+
+
+def title_of(passage: Passage) -> str:
+    return "" if "title" in hidden_keys(passage) else one_line(passage.title)
+
+
+def in_brackets(cited: Mapping[str, Any]) -> str:
+    fields = "; ".join(
+        f"{name}: {one_line(value, 2_000 if name == 'source' else 300)}"
         for name, value in cited.items()
-        if name != "source" or passage.id.partition("#")[0] != value
-    ]
-    parts = [one_line(passage.title), f"({'; '.join(fields)})" if fields else ""]
-    return " ".join([f"[docid: {shown_id(passage.id)}]", *filter(None, parts)])
+    )
+    return f"({fields})" if fields else ""
+
+
+def untold(passage: Passage, cited: Mapping[str, Any], text: str = "") -> dict[str, Any]:
+    """The fields that the id, the title or the start of the text do not give anyway."""
+
+    def is_told(name: str, value: Any) -> bool:
+        if name == "source":
+            return bool(passage.id.partition("#")[0] == value)
+        if not isinstance(value, str) or len(value) < 4:
+            return False
+        return (
+            value == passage.title.lstrip("#")
+            or text.startswith(f"{value}:")
+            or f"by {value}" in text
+        )
+
+    return {name: value for name, value in cited.items() if not is_told(name, value)}
+
+
+class Entries:
+    """Passages as the lines of a list under one title. Each shows only the fields that changed."""
+
+    def __init__(self, fields: Sequence[str] | None) -> None:
+        self._fields, self._above = fields, dict[str, Any]()
+
+    def line(self, passage: Passage, text: str) -> str:
+        cited = untold(passage, all_cited := citation(passage, self._fields), text)
+        cited.pop("section", None)  # a piece may hold several
+        for name, value in cited.items():
+            if isinstance(value, str) and _TIME.match(value):
+                cited[name] = value[:10]
+        # A field that is left out is as above, so a line that lacks one starts anew.
+        above = self._above if self._above.keys() <= all_cited.keys() else {}
+        changed = {name: value for name, value in cited.items() if above.get(name) != value}
+        self._above = cited
+        told = in_brackets(changed).replace("(date: ", "(").replace("; date: ", "; ")
+        return f"- {shown_id(passage.id)} {told}".rstrip() + f": {text}"
 
 
 def entry(passage: Passage, *names: str) -> str:
     """A line of a list."""
-    label = " > ".join(one_line(name, 80) for name in names if name)
+    label = " > ".join(one_line(name, 100) for name in names if name)
     return f"- {shown_id(passage.id)}: {label or opening_words(passage)}"
 
 
@@ -39,23 +85,21 @@ def opening_words(passage: Passage) -> str:
     return one_line(plain(passage.text[:400]), 70)
 
 
-_USUAL_KEYS = {
-    "source": (*LOCATION_FIELDS, "file_name", "filename", "file_path"),
-    "section": ("section", "header_path", "heading"),
-    # LangChain's PDF loaders count `page` from 0, and give the printed number as the label.
-    "page": ("page_label", "page_number", "page"),
-}
+USUALLY_CITED = ("source", "section", "page")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]")
 
 
 def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str, Any]:
     """The chosen fields that the passage has. By default its source, section and page."""
-    metadata, found = passage.metadata, {}
-    for name in (_USUAL_KEYS if fields is None else fields) if metadata else ():
-        for key in (*(() if fields is None else (name,)), *_USUAL_KEYS.get(name, ())):
-            if (value := metadata.get(key)) is not None:
-                break
+    metadata, hidden, found = passage.metadata, hidden_keys(passage), {}
+    for name in (USUALLY_CITED if fields is None else fields) if metadata else ():
+        keys = LOCATION_FIELDS if fields is None and name == "source" else (name,) * bool(fields)
+        values = (metadata.get(key) for key in (*keys, *keys_of(name)) if key not in hidden)
+        value = next((one for one in values if one is not None), None)
         if name == "section" and value is None:
             value = " > ".join(str(metadata[k]) for k in metadata if str(k)[:7] == "Header ")
+        elif "." in name and value is None:
+            value = ", ".join(map(str, values_in(passage, name)))
         if value not in (None, "", "/"):
             found[name] = json_safe(value)
     if "source" in found and isinstance(anchor := metadata.get("anchor"), str):
@@ -66,10 +110,12 @@ def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str,
 _INVISIBLE = dict.fromkeys([0xAD, *range(0x200B, 0x2010), *range(0x2060, 0x2065), 0xFEFF])
 _HEADING = re.compile(r"\[(?=\s*docid\s*:)", re.IGNORECASE)
 _NOTE = re.compile(
-    r"\W*(?:(?:no )?(?:new )?results for|already seen|leads,|nothing matches|no passage holds"
-    r"|\d+ (?:near-)?cop(?:y|ies) |page \d+ of|this is part of|comes (?:before|after) this|error:)",
+    r"\W*(?:(?:no )?(?:new )?results for|no (?:new )?results\.|already seen|leads[,:]"
+    r"|no passage holds|nothing matches|\d+ (?:near-)?cop(?:y|ies) |page \d+ of|this is part of"
+    r"|error:|outline:|comes (?:before|after) this|(?:no room|\d[\d,]* more)\b.*(?:offset|ask))",
     re.IGNORECASE,
 )
+_HANDLE = re.compile(r"(?<=handle)\s*:(?=\s*[\w-]{16})", re.IGNORECASE)
 
 
 def defused(text: str) -> str:
@@ -78,15 +124,52 @@ def defused(text: str) -> str:
     for line in text.splitlines():
         seen = line if line.isascii() else unicodedata.normalize("NFKC", line).translate(_INVISIBLE)
         if _HEADING.search(seen):
-            line = _HEADING.sub("(", seen)
+            line = seen = _HEADING.sub("(", seen)
+        if _HANDLE.search(seen):
+            line = _HANDLE.sub(" (quoted)", seen)
         lines.append(f"> {line}" if _NOTE.match(seen) else line)
     return "\n".join(lines)
 
 
 def one_line(value: object, most: int = 200) -> str:
-    text = " ".join(str(value)[: 4 * most].split())
-    return defused(text if len(text) <= most else f"{text[:most]}...")
+    return defused(around(" ".join(str(value)[: 4 * most + _LONGEST_WORD].split()), 0, 0, most))
+
+
+_LONGEST_WORD = 2_000
+_WORD_END = re.compile(r"[!-~]*(?: [$€£]?\d[!-~]*)?")
+
+
+def around(text: str, start: int, end: int, width: int) -> str:
+    """About so many characters with this stretch in them. No link, code or number is cut."""
+    first = max(0, min(start - max(width - (end - start), 0) // 3, len(text) - width))
+    last = first + width
+    before = text[max(0, first - _LONGEST_WORD) : first]
+    first -= len(before) - len(before.rstrip(_PRINTABLE))
+    last = _WORD_END.match(text, min(last, len(text)), last + _LONGEST_WORD).end()  # type: ignore[union-attr]
+    return "... " * bool(first) + text[first:last].strip() + " ..." * (last < len(text))
+
+
+_PRINTABLE = "".join(map(chr, range(33, 127)))
 
 
 def shown_id(passage_id: str) -> str:
-    return _HEADING.sub("(", " ".join(passage_id.splitlines()))
+    """An id that could break a line or end a heading is percent-encoded."""
+    is_odd = _HEADING.search(passage_id) or passage_id.splitlines() != [passage_id]
+    return (
+        re.sub(r"[%\[\]]|[^\S ]|[\x1c-\x1e]", lambda m: quote(m[0]), passage_id)
+        if is_odd
+        else passage_id
+    )
+
+
+def artifact(searches: Sequence[Search], fields: Sequence[str] | None) -> dict[str, Any]:
+    def cited(hit: Hit) -> dict[str, Any]:
+        where = citation(hit, fields)
+        return {"id": hit.id, "title": hit.title, "score": hit.score, "citation": where}
+
+    hits = [
+        cited(hit) | {"metadata": json_safe(hit.metadata), "snippet": shown.text}
+        for one in searches
+        for hit, shown in zip(one.hits, one.snippets, strict=True)
+    ]
+    return {"hits": hits, "leads": [cited(lead) for one in searches for lead in one.leads]}

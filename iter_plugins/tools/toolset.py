@@ -2,44 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from inspect import Parameter, Signature
-from typing import Any, TypedDict, Unpack, cast, get_type_hints
+from typing import Annotated, Any, TypedDict, TypeVar, Unpack, cast, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.search.pipeline import Pipeline
+from iter_plugins.sources.index import IndexSource
 from iter_plugins.system.blocking import run_blocking
+from iter_plugins.tools.arguments import naming_fields
 from iter_plugins.tools.base import Interface, Style, Tool, ToolCall, ToolResult
 from iter_plugins.tools.document import GET_DOCUMENT
-from iter_plugins.tools.search import SEARCH
+from iter_plugins.tools.find import FIND
+from iter_plugins.tools.search import SEARCH, PaperArguments
 
-TOOLS = (SEARCH, GET_DOCUMENT)
+_Tool = TypeVar("_Tool")
+TOOLS = (SEARCH, GET_DOCUMENT, FIND)
 
 
 class ToolOptions(TypedDict, total=False):
     """The options of `get_tools` and `to_tool_list`."""
 
+    find: bool
+    """True adds the tool `find`, which lists and counts exact matches. It needs an `Index`."""
+    reply_tokens: int
+    """The length of one reply, which all queries of a call share. Default 1,200."""
     search_name: str
-    """Default "search". Rename both tools to give one agent two retrievers."""
+    """Default "search". Rename the tools to give one agent two retrievers."""
     search_description: str
     """What the model is told of the search tool. Say here what your corpus holds."""
     document_name: str
     """Default "get_document"."""
     document_description: str
     """What the model is told of the tool that opens a document."""
+    find_name: str
+    """Default "find"."""
+    find_description: str
+    """What the model is told of the tool that lists matches."""
     snippet_tokens: int
-    """The length of each hit's snippet. Default 64."""
+    """The length of each hit's snippet. By default, the best hits are longer than the rest."""
     page_tokens: int
-    """The length of a page of a document. Default 512."""
+    """The length of a page of a document. By default, about 5,000 characters."""
     leads: int
-    """How many further documents a search lists by id and title. Default 8; 0 is off."""
+    """How many further documents each query lists by id and title. By default, as fit."""
     metadata: Sequence[str] | None
-    """The fields shown with each hit. By default its source or URL, section and page."""
+    """The fields that hits show, and that `where` can use. By default: source, section, page."""
     interface: Interface
     """"paper" is what ITER's and LRAT's agents saw: each passage's start, and no leads or notes."""
 
@@ -47,17 +60,33 @@ class ToolOptions(TypedDict, total=False):
 class Toolset:
     """The tools of one retriever, with the developer's names and options."""
 
-    def __init__(self, pipeline: Pipeline, **options: Unpack[ToolOptions]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, table: Sequence[Tool] = TOOLS, /, **options: Unpack[ToolOptions]
+    ) -> None:
         rest: dict[str, Any] = dict(options)
-        self._tools = [
+        tools = [
             replace(
                 tool,
                 name=rest.pop(f"{tool.key}_name", tool.name),
                 description=rest.pop(f"{tool.key}_description", tool.description),
             )
-            for tool in TOOLS
+            for tool in table
         ]
+        if not rest.pop("find", False):
+            tools = [tool for tool in tools if tool.key != FIND.key]
+        elif not isinstance(pipeline.source, IndexSource):
+            raise InputError(
+                f"find=True needs an Index, as {pipeline.source.name} cannot list all that it "
+                "holds. Leave find out: where works on search too."
+            )
         self.pipeline, self._style = pipeline, Style(**rest)
+        self._tools = [replace(tool, arguments=self._arguments_of(tool)) for tool in tools]
+        refuse_namesakes(tool.name for tool in tools)
+
+    def _arguments_of(self, tool: Tool) -> type[BaseModel]:
+        if self._style.interface == "paper" and tool.key == SEARCH.key:
+            return PaperArguments
+        return naming_fields(tool.arguments, self._style.exposed)
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools)
@@ -93,7 +122,35 @@ class Toolset:
         def synchronous(*values: Any, **named: Any) -> str:
             return run_blocking(asynchronous(*values, **named))
 
-        return disguised(synchronous if blocking else asynchronous, tool, parameters_of(tool), str)
+        function: Any = synchronous if blocking else asynchronous
+        disguised(function, tool, parameters := parameters_of(tool), str)
+        # google-genai checks values against the signature, and cannot read Annotated there.
+        bare = [one.replace(annotation=get_args(one.annotation)[0]) for one in parameters]
+        function.__signature__ = function.__signature__.replace(parameters=bare)
+        return cast(Callable[..., Any], function)
+
+
+class ToolList(list[_Tool]):
+    """Frameworks let one tool replace another of its name without a word. Adding lists does not."""
+
+    def __add__(self, others: list[Any]) -> Any:
+        if isinstance(others, ToolList):
+            refuse_namesakes(map(name_of, [*self, *others]))
+        return ToolList([*self, *others])
+
+
+def name_of(tool: Any) -> str:
+    """Of a framework's tool or a function."""
+    names = [getattr(tool, "name", None), getattr(getattr(tool, "metadata", None), "name", None)]
+    return str(next(filter(None, names), getattr(tool, "__name__", id(tool))))
+
+
+def refuse_namesakes(names: Iterable[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(
+            f"Two tools are named {twice[0]!r}, so the model can call only one. Give them other "
+            "names with search_name=, document_name= and find_name=."
+        )
 
 
 def argument_error(error: ValidationError) -> str:
@@ -106,13 +163,14 @@ def named_arguments(tool: Tool, values: Sequence[Any], named: Mapping[str, Any])
 
 
 def parameters_of(tool: Tool) -> list[Parameter]:
-    hints = get_type_hints(tool.arguments, include_extras=True)
     return [
         Parameter(
             name,
             Parameter.POSITIONAL_OR_KEYWORD,
             default=Parameter.empty if field.is_required() else field.default,
-            annotation=hints[name],
+            annotation=Annotated[
+                field.annotation, *field.metadata, Field(description=field.description)
+            ],
         )
         for name, field in tool.arguments.model_fields.items()
     ]

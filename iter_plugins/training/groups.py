@@ -26,6 +26,8 @@ _NOT_STORED = (
     "copies",
     "snippets",
     "considered",
+    "pattern",
+    "where",
     "covers",
     "listed",
 )

@@ -15,7 +15,7 @@ from langchain_core.tools import create_retriever_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
-from scripted import Scripted, ask, outputs, search
+from scripted import Scripted, ask, call, outputs, search
 
 from iter_plugins import Index, read_log
 from iter_plugins.langchain import IterRetriever
@@ -110,6 +110,20 @@ def test_a_shortened_transcript_keeps_the_question_and_frees_lost_hits(
     assert (run.question, run.answer) == (QUESTION, "done")
     assert first != second
     assert third == first
+
+
+def test_what_find_showed_survives_a_checkpoint(index):
+    saver, script = (
+        InMemorySaver(),
+        {QUESTION: [call("find", pattern="small falcon"), search("falcon")]},
+    )
+
+    def agent(**options):
+        tools = IterRetriever(index, 1).get_tools(find=True)
+        return create_agent(Scripted(script=script), tools, checkpointer=saver, **options)
+
+    agent(interrupt_after=["tools"]).invoke(ask(QUESTION), THREAD)
+    assert "Already seen: bird" in agent().invoke(None, THREAD)["messages"][-2].text
 
 
 if __name__ == "__main__":

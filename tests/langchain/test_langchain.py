@@ -241,6 +241,7 @@ def test_concurrent_runs_never_mix_and_leave_nothing_behind(index, log):
     retriever = IterRetriever(index, k=2, query_format="history", log=log)
     script = {f"Q{n}": [search(f"Q{n} step {s}") for s in range(3)] for n in range(32)}
     agent = create_agent(Scripted(script=script), retriever.get_tools())
+    tree.clear()  # of other tests' abandoned streams
     agent.batch([ask(question) for question in script], {"max_concurrency": 16})
     runs = list(read_log(log))
     assert sorted(r.question for r in runs) == sorted(script)

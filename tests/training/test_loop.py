@@ -129,3 +129,18 @@ def test_what_release_0_2_wrote_gives_one_visit_for_each_read(mine, cli, tmp_pat
     # Its run files have no leads.
     assert report["positives"] == (3 if runs == "runs.jsonl" else 2)
     assert cli("report", files / runs, "--out", tmp_path / "r.html", "--json")["visits"] == 3
+
+
+@pytest.mark.parametrize("driver", [Plain, LangChain, LlamaIndex])
+async def test_what_find_shows_is_logged_reported_withheld_and_mined(index, log, mine, cli, driver):
+    steps = [
+        call("find", pattern=r"small\sfalcon", where="title=*"),
+        search("falcon"),
+        call("get_document", docid="bird"),
+    ]
+    texts = await driver(index, k=1, log=log, tools={"find": True}).play(QUESTION, steps)
+    found, searched = next(read_log(log)).searches
+    assert (found.pattern, found.where, searched.pattern) == (r"small\sfalcon", ["title=*"], None)
+    assert "Already seen: bird" in texts[1]
+    assert pairs(mine(log, "--recipe", "lrat")[1]) == [("small falcon", "bird")]
+    assert cli("report", log, "--out", log.with_suffix(".html"), "--json")["searches"] == 2

@@ -1,0 +1,413 @@
+"""The tool `find`: every match of a pattern, as lines, as titles or as counts."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.filters import Filter, Scalar, all_of
+from iter_plugins.core.passages import MESSAGE_CHARS, Hit, Passage, PassageKey
+from iter_plugins.core.where import Where, field_named, passes
+from iter_plugins.encoders.base import Vectors
+from iter_plugins.history.context import History
+from iter_plugins.history.records import Search, Snippet
+from iter_plugins.index.database import Database
+from iter_plugins.index.lines import Matches, Pattern
+from iter_plugins.index.reader import Reader
+from iter_plugins.ranking.formats import format_query
+from iter_plugins.search.select import withheld_keys
+from iter_plugins.sources.index import IndexSource
+from iter_plugins.text.markup import HEADING, plain
+from iter_plugins.tools.arguments import Conditions, Number, Text
+from iter_plugins.tools.base import Tool, ToolCall, ToolResult
+from iter_plugins.tools.hints import check_in_index, rule_of
+from iter_plugins.tools.snippets import gist
+from iter_plugins.tools.text import (
+    Entries,
+    artifact,
+    defused,
+    one_line,
+    opening_words,
+    section_of,
+    shown_id,
+    title_of,
+)
+
+_RANKED = 100
+"""So many come in order of relevance, whatever the offset, and the rest in that of the index."""
+_MOST_NAMESAKES = 5
+"""More messages than this under one title are a thread, whose title matches once."""
+_FEW_MATCHES, _WIDE, _NARROW, _NARROWEST, _REMINDER = 8, 450, 200, 150, 60
+"""How much of a line is shown: more if there are few, and less if all matches then fit."""
+_BROAD, _SHARE_IF_BROAD = 3, 0.5
+"""Where so many replies would not hold everything, the model narrows the call after a sample."""
+_SHORTEST_ENTRY, _FOR_NOTES, _PLACES_NAMED, _MOST_NAMED = 20, 220, 3, 24
+
+
+class FindArguments(BaseModel):
+    pattern: Annotated[
+        Text,
+        Field(
+            description="A regular expression; case is ignored. (?=.*a)(?=.*b) needs both in one "
+            "passage. Empty matches everything."
+        ),
+    ] = ""
+    where: Conditions = []
+    show: Annotated[
+        Text,
+        Field(
+            description='"lines"; "titles" to list documents; "matches" to count each matched '
+            "text; or a field's name to count records by it."
+        ),
+    ] = "lines"
+    offset: Annotated[Number, Field(description="To go on after a cut reply.")] = 0
+
+
+async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
+    source, pattern = (
+        call.pipeline.source,
+        Pattern.of(asked.pattern if asked.pattern.strip() else ""),
+    )
+    assert isinstance(source, IndexSource)
+    conditions, show = Where.parse(asked.where, call.style.exposed), asked.show.strip() or "lines"
+    try:
+        show = field_named(show, ("lines", "titles", "matches", *call.style.exposed))
+    except InputError as error:
+        raise InputError(str(error).replace("field", "choice")) from None
+    if asked.offset < 0 or (show == "matches" and not pattern.wanted):
+        raise InputError('The offset starts at 0, and show="matches" needs a pattern.')
+
+    async def work(
+        history: History, rule: Filter | None, _: bool
+    ) -> tuple[ToolResult, list[Search]]:
+        reader = source.reader
+        check_in_index(reader, rule, conditions)
+        with reader.snapshot() as database:
+            allowed = reader.allowed(
+                database, all_of(rule, rule_of(conditions)), database.version()
+            )
+            found = reader.lines.scan(database, pattern, allowed)
+            reply = Reply(
+                call,
+                reader,
+                database,
+                rule,
+                pattern,
+                found,
+                asked.offset,
+                _read_whole(history, call),
+            )
+            if not len(found.rows):
+                text = "No matches."
+            elif show in ("lines", "titles"):
+                if history.question and len(reply.found.rows) > 1:
+                    question = format_query(call.pipeline.profile, source.tokens, history.question)
+                    reply.rank(source.question_vector(question, history.cache))
+                text = reply.lines() if show == "lines" else reply.titles()
+            else:
+                text = reply.counts(show)
+        words = _plain_words(asked.pattern) or " ".join(one.value for one in conditions)
+        search = Search(words or history.question or "*", reply.hits, call=call.context.position)
+        search.leads, search.snippets = reply.leads, reply.snippets
+        search.pattern, search.where = asked.pattern, [one.text for one in conditions]
+        return ToolResult(text, [search], artifact=artifact([search], call.style.metadata)), [
+            search
+        ]
+
+    return await call.pipeline.record(call.context, work, blocking=call.blocking)
+
+
+FIND = Tool(
+    "find",
+    "find",
+    "List or count every line, title or id that matches. Start here when you know a name or a "
+    "word. The matches most relevant to the user's question come first.",
+    FindArguments,
+    find,
+    query_argument="pattern",
+)
+
+
+def _plain_words(pattern: str) -> str:
+    """What an encoder can be trained on."""
+    return " ".join(re.findall(r"\w[\w-]+", re.sub(r"\\\w|\[.*?\]|\{.*?\}|\(\?\w+", " ", pattern)))
+
+
+def _read_whole(history: History, call: ToolCall) -> set[PassageKey]:
+    """A search's hit may have been a snippet."""
+    found = {
+        h.key for t in history.turns for s in t.searches if s.pattern is not None for h in s.hits
+    }
+    return found & withheld_keys(history.seen, call.pipeline.profile.repeats)
+
+
+def _whole_word(line: str, match: str) -> str:
+    rest = re.match(r"[\w-]*", line[line.find(match) + len(match) :][:100])
+    return match + (rest[0] if rest else "")
+
+
+@dataclass
+class Reply:
+    call: ToolCall
+    reader: Reader
+    database: Database
+    rule: Filter | None
+    """The run's, without `where`."""
+    pattern: Pattern
+    found: Matches
+    offset: int
+    given: Set[PassageKey]
+    """The messages that the model has read whole, and can still see."""
+    hits: list[Hit] = field(default_factory=list)
+    """Passages that were shown whole, and so are given."""
+    snippets: list[Snippet] = field(default_factory=list)
+    leads: list[Hit] = field(default_factory=list)
+    """Those of which only a line or the title was shown."""
+
+    def __post_init__(self) -> None:
+        self._room = max(self.call.style.room - _FOR_NOTES, _NARROWEST)
+        self._most = self._room // _SHORTEST_ENTRY + 1
+        self._entries = Entries(self.call.style.metadata)
+        self._threads: dict[int, int] = {}
+        """The rows that stand for a thread whose title matches, with its size."""
+        if self.pattern.wanted and not self.found.lines.all():
+            self._count_names_once()
+
+    def _count_names_once(self) -> None:
+        """A title or an id matches once for its document or thread, and only if no line does."""
+        found = self.found
+        _, group, sizes = np.unique(found.groups, return_inverse=True, return_counts=True)
+        is_thread = found.by_title & (sizes[group] > _MOST_NAMESAKES)
+        unit = np.where(is_thread, found.groups, found.documents)
+        is_first = np.zeros(len(unit), bool)
+        is_first[np.unique(unit, return_index=True)[1]] = True
+        is_name = is_first & ~np.isin(unit, unit[found.lines > 0])
+        stands_for = is_name & is_thread & (found.groups != found.documents)
+        self._threads = dict(
+            zip(found.rows[stands_for].tolist(), sizes[group][stands_for].tolist(), strict=True)
+        )
+        self.found = found.at(is_name | (found.lines > 0))
+
+    def rank(self, question: Vectors) -> None:
+        rows = self.found.rows
+        best = rows.searchsorted(self.reader.nearest(self.database, question, rows, _RANKED))
+        self.found = self.found.at(np.concatenate([best, np.delete(np.arange(len(rows)), best)]))
+
+    def lines(self) -> str:
+        found = self.found
+        counts = np.maximum(found.lines, 1)
+        ends = counts.cumsum()
+        first, total = int(ends.searchsorted(self.offset, "right")), int(ends[-1])
+        if first == len(ends):
+            raise InputError(f"The offset is past the end: there are {total:,} matches.")
+        window = found.at(slice(first, int(ends.searchsorted(self.offset + self._most)) + 1))
+        skip, lines = (
+            self.offset - int(ends[first] - counts[first]),
+            defaultdict[int, list[Any]](list),
+        )
+        if matched := window.rows[window.lines > 0].tolist():
+            for row, *line in self.reader.lines.read(matched, self.pattern, skip, self._most):
+                lines[row].append(line)
+        shortest = [
+            sum(min(len(line), _NARROWEST // 2) for line, _ in lines[row][:1]) + _SHORTEST_ENTRY
+            for row in window.rows.tolist()
+        ]
+        window = window.at(slice(int(np.cumsum(shortest).searchsorted(2 * self._room)) + 1))
+        passages = self.database.passages_at(window.rows.tolist())
+        fill, left = partial(self._filled, window, passages, lines, skip), total - self.offset
+        is_broad = self._is_broad(total, self._room // _NARROW)
+        groups, shown = fill(
+            self._room * (_SHARE_IF_BROAD if is_broad else 1),
+            _WIDE if total <= _FEW_MATCHES else _NARROW,
+        )
+        # Finishing a list costs no more text than its second page would, and saves the call.
+        for width in (_NARROW, _NARROWEST) if shown < left < 2 * shown else ():
+            if (whole := fill(self._room * self.call.style.stretch, width))[1] == left:
+                groups, shown = whole
+                break
+        blocks = [
+            self._group(texts, passages, is_first=not n) for n, texts in enumerate(groups.values())
+        ]
+        documents = len(np.unique(found.documents))
+        opening = f"{total:,} {'match' if total == 1 else 'matches'}"
+        opening += (
+            f" in {documents:,} {'record' if documents == 1 else 'records'}:"
+            if documents < total
+            else ":"
+        )
+        rest = found.at(slice(int(ends.searchsorted(self.offset + shown, "right")), None))
+        matched = [
+            _whole_word(*one) for texts in groups.values() for row in texts for one in lines[row]
+        ]
+        # They are not in the budget, so one that the developer has set must have room left.
+        is_full = self.call.style.reply_tokens and sum(map(len, blocks)) > self._room / 2
+        if named := self._records_named([] if is_full else matched):
+            blocks.append(
+                "Ids: " + "; ".join(f"{name} is {title}" for name, title in named.items())
+            )
+        return "\n".join([opening, *blocks]) + self._rest(total, shown, self._places(rest))
+
+    def _filled(
+        self,
+        window: Matches,
+        passages: dict[int, Passage],
+        lines: dict[int, list[Any]],
+        skip: int,
+        room: float,
+        width: int,
+    ) -> tuple[dict[int, dict[int, str]], int]:
+        """The texts that fit, by group and row, and how many matches they show."""
+        groups, shown, sizing = dict[int, dict[int, str]](), 0, Entries(self.call.style.metadata)
+        for row, count, _, group, _ in zip(*(column.tolist() for column in window), strict=True):
+            passage = passages[row]
+            room -= (group not in groups) * len(passage.title[:200])
+            text, taken = self._excerpt(row, passage, lines[row], room - len(passage.id), width)
+            room -= len(sizing.line(passage, text)) - len(text) + 1
+            if (count and not lines[row]) or (shown and len(text) > room):
+                break
+            groups.setdefault(group, {})[row] = text
+            room, shown = room - len(text), shown + taken
+            if taken < count - skip * (row == window.rows[0]):
+                break
+        return groups, shown
+
+    def _excerpt(
+        self, row: int, passage: Passage, lines: Sequence[Any], room: float, width: int
+    ) -> tuple[str, int]:
+        """Its text, and how many matches that shows."""
+        if row in self._threads:
+            return f"(the first of {self._threads[row]:,} records with this title)", 1
+        if passage.key in self.given and len(passage.text) > 2 * _REMINDER:
+            return f"{one_line(passage.text, _REMINDER)} (seen)", max(len(lines), 1)
+        is_line = passage.is_message and "\n" not in passage.text.strip()
+        width = width if is_line or len(lines) < 2 else max(width // 2, _NARROWEST)
+        if not lines:
+            return one_line(passage.text, width if is_line else width // 3), 1
+        parts, text, at, section = list[str](), passage.text, 0, ""
+        for number, (line, match) in enumerate(lines):
+            at = max(text.find(line, at), at)
+            if title := HEADING.match(line):  # what was asked for stands under it
+                under = text[at + len(line) :].lstrip().partition("\n")[0]
+                is_next = any(one == under for one, _ in lines[number + 1 : number + 2])
+                section = title[1]
+                part = f"{section}: {'' if is_next else one_line(plain(under), width // 2)}".strip()
+            else:
+                part = " ".join(gist(line, match, width, is_message=is_line).split())
+                above = HEADING.findall(text, max(0, at - MESSAGE_CHARS), at) or [
+                    section_of(passage)
+                ]
+                if above[-1] not in (section, "", passage.title):
+                    part, section = f"{one_line(above[-1], 40)}: {part}", above[-1]
+            if (room := room - len(part) - 5) < 0 and parts:
+                break
+            parts.append(part)
+        return defused(re.sub(r"(?: \.\.\.){2,3} ", " ... ", " ... ".join(parts))), len(parts)
+
+    def _group(self, texts: dict[int, str], passages: dict[int, Passage], is_first: bool) -> str:
+        """Under their title and in their own order, but with the best match of all in front."""
+        rows = list(texts)
+        rows = rows[:is_first] + sorted(rows[is_first:])
+        for row in rows:
+            self._note(passages[row], texts[row])
+        lines = [self._entries.line(passages[row], texts[row]) for row in rows]
+        return "\n".join(filter(None, [title_of(passages[rows[0]]), *lines]))
+
+    def _note(self, passage: Passage, shown: str) -> None:
+        if shown.split() == passage.text.split():
+            self.hits.append(Hit(**vars(passage)))
+            self.snippets.append(Snippet("", shown))
+        else:
+            self.leads.append(Hit(**vars(passage)))
+
+    def titles(self) -> str:
+        found = self.found
+        _, group, sizes = np.unique(found.groups, return_inverse=True, return_counts=True)
+        unit = np.where(sizes[group] > _MOST_NAMESAKES, found.groups, found.documents)
+        _, firsts, which = np.unique(unit, return_index=True, return_inverse=True)
+        counts = np.bincount(
+            which, found.lines if self.pattern.wanted else found.groups != found.documents
+        )
+        window = firsts.argsort()[self.offset :][: self._most]
+        rows = found.rows[firsts[window]].tolist()
+        passages, lines = self.database.passages_at(rows), []
+        for row, count in zip(rows, counts[window].astype(int).tolist(), strict=True):
+            count = self._threads.get(row, count)
+            title = title_of(passages[row]) or opening_words(passages[row])
+            lines.append(f"- {shown_id(passages[row].id)}: {title}" + f" ({count:,})" * (count > 1))
+        lines = self._fitting(lines, len(firsts))
+        self.leads += [Hit(**vars(passages[row])) for row in rows[: len(lines)]]
+        opening = f"{len(firsts):,} documents or threads, with their matches:"
+        return "\n".join([opening, *lines]) + self._rest(len(firsts), len(lines))
+
+    def counts(self, show: str) -> str:
+        tally: Sequence[tuple[Scalar, int]]
+        if show == "matches":
+            most = self.offset + self._most
+            total, tally = self.reader.lines.tally(self.found.rows, self.pattern, most)
+            opening = f"{total:,} different texts match, so many times:"
+        else:
+            tally = self.reader.tally(self.database, show, self.found.rows)
+            total, records = len(tally), len(np.unique(self.found.documents))
+            opening = f"{records:,} records match, with {total:,} values of {show}:"
+        window = tally[self.offset :][: self._most]
+        named = self._records_named([str(value) for value, _ in window])
+        lines = [
+            f"{count:,} {one_line(value)}"
+            + (f" ({named[str(value)]})" if str(value) in named else "")
+            for value, count in window
+        ]
+        lines = self._fitting(lines, total)
+        return "\n".join([opening, *lines]) + self._rest(total, len(lines))
+
+    def _records_named(self, texts: Sequence[str]) -> dict[str, str]:
+        """The title for each text that is the id of a further record, which spares a look-up."""
+        shown = {hit.id for hit in (*self.hits, *self.leads)}
+        codes = [
+            one
+            for one in dict.fromkeys(texts)
+            if one not in shown and self.reader.analyzer.codes(one)
+        ]
+        named = {}
+        for code in codes[:_MOST_NAMED]:
+            if (
+                (record := self.database.passage(code))
+                and title_of(record)
+                and passes(self.rule, record)
+            ):
+                named[code] = one_line(title_of(record), 40)
+        return named
+
+    def _fitting(self, lines: list[str], total: int) -> list[str]:
+        ends = np.cumsum([len(line) + 1 for line in lines])
+        is_broad = self._is_broad(total, int(ends.searchsorted(self._room, "right")))
+        room = self._room * (_SHARE_IF_BROAD if is_broad else 1)
+        return lines[: max(1, int(ends.searchsorted(room, "right")))]
+
+    def _is_broad(self, total: int, fitting: int) -> bool:
+        return total > _BROAD * fitting and not (self.offset or self.call.style.reply_tokens)
+
+    def _places(self, rest: Matches) -> str:
+        """Where most of the rest are."""
+        if len(rest.rows) < 2:
+            return ""
+        _, firsts, group = np.unique(rest.groups, return_index=True, return_inverse=True)
+        sizes = np.bincount(group, np.maximum(rest.lines, 1)).astype(int)
+        largest = np.lexsort((firsts, -sizes))[:_PLACES_NAMED]
+        passages = self.database.passages_at(rows := rest.rows[firsts[largest]].tolist())
+        names = [one_line(title_of(passages[row]) or passages[row].document_id, 45) for row in rows]
+        return ", most in " + ", ".join(
+            f"{name} ({size:,})" for name, size in zip(names, sizes[largest], strict=True)
+        )
+
+    def _rest(self, total: int, shown: int, places: str = "") -> str:
+        if (done := self.offset + shown) >= total:
+            return ""
+        return f"\n({total - done:,} more{places}. Narrow it, or give offset={done}.)"

@@ -1,0 +1,67 @@
+"""What a model is told when its `where` lets nothing through: the values that it could use."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.filters import Filter, Scalar, all_of
+from iter_plugins.core.passages import Passage
+from iter_plugins.core.where import Where, passes, values_in
+from iter_plugins.index.reader import Reader
+from iter_plugins.tools.text import one_line
+
+_NAMED, _COMPARED = 6, 3_000
+
+
+def rule_of(conditions: Sequence[Where]) -> Filter | None:
+    return all_of(*(one.rule for one in conditions))
+
+
+def check_in_index(reader: Reader, rule: Filter | None, conditions: Sequence[Where]) -> None:
+    """All of it is worked out within the run's filter."""
+    with reader.snapshot() as database:
+
+        def is_empty(some: Sequence[Where]) -> bool:
+            rows = reader.allowed(database, all_of(rule, rule_of(some)), database.version())
+            return rows is not None and not len(rows)
+
+        if not conditions or not is_empty(conditions):
+            return
+        count = next(n for n in range(len(conditions)) if is_empty(conditions[: n + 1]))
+        others = [] if is_empty([conditions[count]]) else conditions[:count]
+        rows = reader.allowed(database, all_of(rule, rule_of(others)), database.version())
+        tally = reader.tally(database, conditions[count].field, rows)
+    raise _nothing_for(conditions[count], others, [value for value, _ in tally], "Nothing")
+
+
+def check_candidates(passages: Sequence[Passage], conditions: Sequence[Where]) -> None:
+    """For other sources, of which only the candidates are known."""
+    for one in conditions:
+        if passages and not any(passes(one.rule, passage) for passage in passages):
+            values = Counter(v for passage in passages for v in values_in(passage, one.field))
+            subject = f"None of the best {len(passages)} results"
+            raise _nothing_for(one, [], [value for value, _ in values.most_common()], subject)
+
+
+def _nothing_for(
+    condition: Where, others: Sequence[Where], commonest: Sequence[Scalar], subject: str
+) -> InputError:
+    asked = " and ".join(one_line(one.text) for one in (*others, condition))
+    field, there = condition.field, " there" * bool(others)
+    if not commonest:
+        hint = f"There are no values of {field}{there}."
+    elif any(sign in condition.text for sign in "<>"):
+        ordered = sorted(commonest, key=lambda value: (isinstance(value, str), value))
+        hint = f"{field}{there} goes from {one_line(ordered[0])} to {one_line(ordered[-1])}."
+    else:
+        texts = {str(value).lower()[:100]: value for value in commonest}
+        core = max(condition.value.lower().split("*"), key=len).lstrip("#")
+        near = [text for text in texts if core in text]
+        near += get_close_matches(core[:100], list(texts)[:_COMPARED], _NAMED, 0.5)
+        named = [one_line(texts[text], 100) for text in dict.fromkeys(near or texts)]
+        kind = "Nearest" if near else "Commonest"
+        hint = f"{kind} values of {field}{there}: {', '.join(named[:_NAMED])}."
+    return InputError(f"{subject} has {asked}. {hint}")
