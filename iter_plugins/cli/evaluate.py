@@ -7,28 +7,30 @@ import json
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from iter_plugins.cli import options
 from iter_plugins.cli.output import progress, read_reporting, say, say_json, say_table
 from iter_plugins.core.errors import InputError, check_choice, needs_extra
+from iter_plugins.core.limits import USUAL_K
 from iter_plugins.encoders.profiles import LEXICAL_WEIGHT
 from iter_plugins.evaluation import experiment
+from iter_plugins.evaluation.grep import GREP_TOOLS
 from iter_plugins.evaluation.replay import without_history
 from iter_plugins.evaluation.scores import Scores
 from iter_plugins.index.index import Index
 from iter_plugins.searcher import Searcher
 from iter_plugins.sources.index import LexicalSource
-from iter_plugins.tools.base import Interface
-from iter_plugins.tools.toolset import ToolOptions
+from iter_plugins.tools.toolset import TOOLS
 
-_BUILT_IN = ("bm25", "dense", "hybrid", "ours")
+_BUILT_IN = ("grep", "bm25", "dense", "hybrid", "ours")
 _OPTIONS = [name for name in inspect.signature(Searcher).parameters if "filter" not in name]
 _RETRIES = 8
 _FORMATS = {"success": ".3f", "p_value": ".3g", "recall_searched": ".3f", "recall_visited": ".3f"}
-_FORMATS |= {"searches": ".1f", "tokens": ",.0f", "repeats": ".0%", "failed": "", "unjudged": ""}
+_FORMATS |= {"searches": ".1f", "tokens": ",.0f", "characters": ",.0f", "repeats": ".0%"}
+_FORMATS |= {"failed": "", "unjudged": ""}
 
 
 def evaluate(
@@ -40,12 +42,15 @@ def evaluate(
     retriever: Annotated[
         list[str] | None,
         Option(
-            help="Once for each to compare: bm25, dense, hybrid, ours, or NAME:option=value,... "
-            "Default: dense and ours."
+            help="Once for each to compare: grep, bm25, dense, hybrid, ours, or "
+            "NAME:option=value,... Default: dense and ours."
         ),
     ] = None,
     qrels: options.Qrels = None,
-    k: options.K = 10,
+    k: options.ToolK = None,
+    find: Annotated[bool, Option(help="Give all but the baselines the tool find.")] = False,
+    field: options.Fields = None,
+    reply_tokens: options.ReplyTokens = None,
     limit: Annotated[int | None, Option(help="Only the first so many questions.")] = None,
     max_turns: Annotated[int, Option(help="Model replies in a run.")] = 50,
     request: Annotated[str, Option(help='More request fields: {"temperature": 0.6}.')] = "{}",
@@ -65,17 +70,24 @@ def evaluate(
 
     fields = options.json_object("--request", request)
     client, opened = connect(base_url, retries=_RETRIES), cache(Index.open)
-    agents, settings, tools = {}, {}, ToolOptions(interface=cast(Interface, interface))
+    agents, settings = {}, {}
+    style = options.given(reply_tokens=reply_tokens, metadata=options.fields_in(field))
+    style |= {"interface": interface} if interface != "snippets" else {}
     for text in retriever or ["dense", "ours"]:
         name, chosen = _parsed(text)
         if name in agents:
             raise InputError(f"Two retrievers are named {name!r}. Give each its own name.")
-        source, chosen = opened(chosen.pop("index", index), device=device), {"k": k} | chosen
+        source, chosen = (
+            opened(chosen.pop("index", index), device=device),
+            {"k": USUAL_K if k is None else k} | chosen,
+        )
         searcher = _searcher(name, source, chosen)
-        agents[name] = ResearchAgent(searcher, client, model, max_turns, fields, tools)
+        tools: Any = style | ({"find": True} if find and name not in _BUILT_IN[:-1] else {})
+        table = GREP_TOOLS if name == "grep" else TOOLS
+        agents[name] = ResearchAgent(searcher, client, model, max_turns, fields, tools, table)
         settings[name] = {"model": model, "max_turns": max_turns, "request": fields} | chosen
         settings[name] |= {"index": searcher.pipeline.source.name, "encoder": source.model}
-        settings[name] |= {"interface": interface} if interface == "paper" else {}
+        settings[name] |= tools
     with progress("Researching") as advance:
         scores = experiment.evaluate(
             questions,

@@ -113,7 +113,7 @@ class _Runs:
 
     def outcome(self, question: Question) -> RunSummary:
         run = self._read(question)
-        return RunSummary.of(trajectory_of(run, question.id), run["usage"]["total_tokens"])
+        return RunSummary.of(trajectory_of(run, question.id), run["usage"])
 
     def _read(self, question: Question) -> dict[str, Any]:
         try:
@@ -138,7 +138,9 @@ def _run_all(
         result = attempt(agents[name], question.text, loop)
         run = Run(question.id, question.text, result.turns, result.answer)
         run.gold = question.answer or None
-        folders[name].save(question, run_file_of(run, result.tokens, result.error))
+        folders[name].save(
+            question, run_file_of(run, result.tokens, result.error, result.characters)
+        )
         if result.error:
             _logger.warning("Question %r failed with %s: %.300r", question.id, name, result.error)
         return result.error
@@ -172,6 +174,11 @@ class Attempt:
     answer: str | None = None
     tokens: int | None = None
     error: str | None = None
+    characters: int | None = None
+    """Of its tools' replies."""
+
+    def count_read(self, output: str) -> None:
+        self.characters = (self.characters or 0) + len(output)
 
     def count_tokens(self, tokens: int | None) -> None:
         if tokens is not None:
@@ -224,6 +231,8 @@ def _ask(agent: Any, question: str, result: Attempt, loop: asyncio.AbstractEvent
         for message in messages:
             usage = getattr(message, "usage_metadata", None) or {}
             result.count_tokens(usage.get("total_tokens"))
+            if getattr(message, "type", None) == "tool":
+                result.count_read(str(message.text))
         result.answer = str(messages[-1].text)
     elif hasattr(agent, "run"):
         asyncio.run_coroutine_threadsafe(_ask_workflow(agent, question, result), loop).result()
@@ -240,4 +249,6 @@ async def _ask_workflow(agent: Any, question: str, result: Attempt) -> None:
         raw = getattr(event, "raw", None)
         if type(event).__name__ == "AgentOutput" and isinstance(raw, Mapping):
             result.count_tokens((raw.get("usage") or {}).get("total_tokens"))
+        elif type(event).__name__ == "ToolCallResult":
+            result.count_read(event.tool_output.content)
     result.answer = str(await running)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,7 @@ from iter_plugins.history.transcript import (
 from iter_plugins.searcher import Searcher
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.base import Tool
-from iter_plugins.tools.toolset import ToolOptions, Toolset
+from iter_plugins.tools.toolset import TOOLS, ToolOptions, Toolset
 
 _SYSTEM = (
     "You answer questions from a knowledge base. Search it as often as you need, and read the "
@@ -67,12 +67,13 @@ class ResearchAgent:
     request: Mapping[str, Any] = field(default_factory=dict)
     """Further fields for each request, such as the temperature."""
     options: ToolOptions = field(default_factory=ToolOptions)
+    table: Sequence[Tool] = TOOLS
     _was_reached: bool = False
 
     def __post_init__(self) -> None:
         check_count("max_turns", self.max_turns)
         self._tracker = self.searcher.tracker()
-        self._tools = Toolset(self.searcher.pipeline, **self.options)
+        self._tools = Toolset(self.searcher.pipeline, self.table, **self.options)
         for tool in self._tools:
             self._tracker.add_tool(tool.name, tool.query_argument)
 
@@ -104,6 +105,7 @@ class ResearchAgent:
             for position, call in enumerate(calls):
                 _answer(call, self._tools, self.searcher.k, reader.context(transcript, position))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": call.output})
+                attempt.count_read(call.output or "")
             if not calls:
                 messages.append({"role": "user", "content": _GO_ON})
 
@@ -207,12 +209,16 @@ def _answer(call: Call, tools: Toolset, k: int, context: CallContext) -> None:
         call.output = f"{ERROR_PREFIX}There is no tool {call.name!r}. The tools are {names}."
 
 
+def _can_be_cut(output: str) -> bool:
+    return bool(ids_in(output)) or (len(output) > 500 and not output.startswith(_SHORTENED))
+
+
 def _shorten(messages: list[Message]) -> bool:
     """Cut the older half of what can be cut. Ids stay, so withheld passages can be reopened."""
     long = [
         message
         for message in messages
-        if (message["role"] == "tool" and ids_in(message["content"]))
+        if (message["role"] == "tool" and _can_be_cut(message["content"]))
         or any(key in message for key in REASONING_FIELDS)
     ]
     for message in long[: (len(long) + 1) // 2]:

@@ -24,7 +24,7 @@ from iter_plugins.system.files import OnProblem, open_text, refuse
 RUN_FILE_VERSION = 1
 RUN_SUFFIXES = (".json", ".jsonl", ".jsonl.gz")
 _SNIPPET_CHARS = 300
-_SEARCH_FIELDS = ("call", "encoded_query", "already_seen")
+_SEARCH_FIELDS = ("call", "encoded_query", "already_seen", "pattern", "where")
 _VISIT_FIELDS = ("document", "covers", "listed")
 # The papers' search output, and ours.
 _HIT = re.compile(r"^(?:DocID:\s*(\S+)\n(?:\[(.*)\]\n)?|\[docid: (.+?)\] ?(.*)\n)", re.MULTILINE)
@@ -74,7 +74,9 @@ def _with_whole_reads(run: Run) -> Run:
     return run
 
 
-def run_file_of(run: Run, tokens: int | None, error: str | None) -> dict[str, Any]:
+def run_file_of(
+    run: Run, tokens: int | None, error: str | None, characters: int | None
+) -> dict[str, Any]:
     """BrowseComp-Plus's format. Further fields keep what it has no place for, such as turns."""
 
     def item(kind: str, output: Any, tool: str | None = None, **arguments: Any) -> dict[str, Any]:
@@ -114,7 +116,7 @@ def run_file_of(run: Run, tokens: int | None, error: str | None) -> dict[str, An
         "status": "failed" if error else "incomplete" if run.answer is None else "completed",
         "error": error,
         "tool_call_counts": {"search": len(run.searches), "get_document": len(run.visits)},
-        "usage": {"total_tokens": tokens},
+        "usage": {"total_tokens": tokens, "characters_read": characters},
         "retrieved_docids": sorted({hit.id for search in run.searches for hit in search.hits}),
         "result": items,
     }

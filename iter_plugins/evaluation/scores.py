@@ -40,16 +40,24 @@ class RunSummary:
     searched: Results
     visited: list[str]
     tokens: int | None
+    characters: int | None
     found: list[str]
     """The hits, and the documents that they are pieces of."""
 
     @classmethod
-    def of(cls, run: Run, tokens: int | None) -> RunSummary:
+    def of(cls, run: Run, usage: Mapping[str, int | None]) -> RunSummary:
         hits = {hit.id: hit for search in run.searches for hit in search.hits}
         documents = {hit.document_id for hit in hits.values()}
         visited = [label for visit in run.visits for label in visit.labels]
         visited += documents.intersection(name.rpartition("#")[0] for name in visited)
-        return cls(run.answer, results_of(run), visited, tokens, labels_of(hits.values()))
+        # A line that `find` showed is a result as much as a hit's snippet is.
+        lines = [
+            lead for search in run.searches if search.pattern is not None for lead in search.leads
+        ]
+        tokens, read = usage["total_tokens"], usage.get("characters_read")
+        return cls(
+            run.answer, results_of(run), visited, tokens, read, labels_of([*hits.values(), *lines])
+        )
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,8 @@ class Scores:
     searches: Estimate
     tokens: Estimate | None
     repeats: Estimate
+    characters: Estimate | None = None
+    """What the agent read: the length of its tools' replies."""
 
 
 def final_answer(response: str) -> str:
@@ -107,6 +117,7 @@ def score(
             searches=mean_by_group([len(outcome.searched) for outcome in of_setting], groups),
             tokens=_mean([(q, o.tokens) for q, o in pairs if o.tokens is not None]),
             repeats=mean_by_group(repeats, groups, results),
+            characters=_mean([(q, o.characters) for q, o in pairs if o.characters is not None]),
         )
         baseline = baseline or right
     return scores

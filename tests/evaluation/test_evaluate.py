@@ -220,3 +220,23 @@ def test_searches_outside_any_agent_are_counted(index, tmp_path, kind):
     scores = evaluate(QUESTIONS, {"plain": agent}, tmp_path)["plain"]
     assert scores.searches.value == sum(map(len, script.values())) / len(script)
     assert scores.recall_searched.value > 0.5
+
+
+def test_grep_is_a_baseline_and_the_characters_read_are_counted(command, tmp_path):
+    read = {}
+
+    def model(body, _):
+        names = tuple(tool["function"]["name"] for tool in body["tools"])
+        if body["messages"][-1]["role"] != "tool":
+            name = "grep" if "grep" in names else "find"
+            return completion(None, tool_calls=[tool_call(name, pattern="tessmark|halvard")])
+        read[names] = body["messages"][-1]["content"]
+        return completion("<answer>Nyrsund</answer>")
+
+    chosen = ("--retriever", "grep", "--retriever", "ours", "--find", "--limit", 1, "--json")
+    scores = command(model, *chosen)["settings"]
+    texts = {"grep": read["grep", "get_document"], "ours": read["search", "get_document", "find"]}
+    assert texts["grep"].startswith("Orlan crossing inquiry\ninquiry: The inquiry traced")
+    for name, text in texts.items():
+        assert scores[name]["characters"]["value"] == len(text)
+        assert scores[name]["recall_searched"]["value"] == 0.75

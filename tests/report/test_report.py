@@ -85,7 +85,7 @@ def test_each_folder_of_an_evaluation_is_a_setting_and_a_broken_run_is_named(cli
         for n in range(count):
             run = Run(str(n), f"question {n}", RUN.turns, f"answer {n}")
             (tmp_path / "out" / name / f"{n}.json").write_text(
-                json.dumps(run_file_of(run, 1, None))
+                json.dumps(run_file_of(run, 1, None, None))
             )
     (tmp_path / "out" / "ours" / "torn.json").write_text("{")
     figures = cli("report", tmp_path / "out", "--out", tmp_path / "r.html", "--json")

@@ -1,0 +1,68 @@
+"""What a coding agent has, as a baseline: grep, with no ranking, fields or history."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from iter_plugins.core.filters import Combination, Filter, all_of
+from iter_plugins.core.passages import Hit
+from iter_plugins.core.where import ALWAYS_EXPOSED, Where
+from iter_plugins.history.context import History
+from iter_plugins.history.records import Search
+from iter_plugins.index.lines import Pattern
+from iter_plugins.sources.index import IndexSource
+from iter_plugins.tools.arguments import Number, Text
+from iter_plugins.tools.base import Tool, ToolCall, ToolResult
+from iter_plugins.tools.document import GET_DOCUMENT
+
+_MOST_CHARACTERS, _LONGEST_LINE, _MOST_LINES = 6_000, 500, 300
+
+
+class GrepArguments(BaseModel):
+    pattern: Annotated[Text, Field(description="A regular expression; case is ignored.")]
+    path: Annotated[Text, Field(description="A glob on the id or the title.")] = ""
+    offset: Annotated[Number, Field(description="The matches to skip.", ge=0)] = 0
+
+
+async def grep(call: ToolCall, asked: GrepArguments) -> ToolResult:
+    source, pattern = (
+        call.pipeline.source,
+        Pattern.of(asked.pattern) if asked.pattern else Pattern(["."]),
+    )
+    assert isinstance(source, IndexSource)
+    paths = Where.parse([f"{name}={asked.path}*" for name in ("id", "title")], ALWAYS_EXPOSED)
+    within = Combination("$or", tuple(one.rule for one in paths)) if asked.path else None
+
+    async def work(_: History, rule: Filter | None, __: bool) -> tuple[ToolResult, list[Search]]:
+        reader, lines, shown, title = source.reader, list[str](), dict[int, Hit](), ""
+        with reader.snapshot() as database:
+            found = reader.lines.scan(
+                database,
+                pattern,
+                reader.allowed(database, all_of(rule, within), database.version()),
+            )
+            rows = found.rows[found.lines > 0][: asked.offset + _MOST_LINES].tolist()
+            matches = reader.lines.read(rows, pattern, asked.offset, _MOST_LINES) if rows else []
+            passages = database.passages_at([row for row, _, _ in matches])
+        for row, line, _ in matches:
+            if sum(map(len, lines)) > _MOST_CHARACTERS:
+                break
+            passage = shown[row] = Hit(**vars(passages[row]))
+            above, title = f"{passage.title}\n" * (passage.title not in ("", title)), passage.title
+            lines.append(f"{above}{passage.id}: {line[:_LONGEST_LINE]}")
+        if (left := int(found.lines.sum()) - asked.offset - len(lines)) > 0:
+            lines.append(f"({left:,} more lines: offset={asked.offset + len(lines)})")
+        search = Search(
+            asked.pattern, list(shown.values()), call=call.context.position, pattern=asked.pattern
+        )
+        return ToolResult("\n".join(lines) or "No matches.", [search]), [search]
+
+    return await call.pipeline.record(call.context, work, blocking=call.blocking)
+
+
+GREP_TOOLS = (
+    Tool("grep", "grep", "Search the lines of all documents.", GrepArguments, grep, "pattern"),
+    GET_DOCUMENT,
+)
