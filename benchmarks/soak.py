@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import gc
 import random
+import re
 from collections import Counter
 
 import psutil
@@ -31,7 +32,9 @@ index = Index.create(None, SMALL_MODEL)
 index.add([{**p, "tenant": n % TENANTS} for n, p in enumerate(passages())])
 module = langchain if is_langchain else llama_index
 retriever = module.IterRetriever(index, 2, lexical_weight=0, require_filter="tenant")
-rank = Pipeline.rank
+make_tools = retriever.get_tools if is_langchain else retriever.to_tool_list
+_, read, find = make_tools(find=True, metadata=["tenant"], search_name="unused")
+rank, ids = Pipeline.rank, [passage["id"] for passage in passages()[:6]]
 
 
 def tenant_of(question):
@@ -41,7 +44,7 @@ def tenant_of(question):
 async def checked_rank(pipeline, query, history, *rest, **named):
     """A query is its run's question and its own number, so the right history is known."""
     question, number = query.split()
-    earlier = [search.query for turn in history.turns for search in turn.searches]
+    earlier = [s.query for turn in history.turns for s in turn.searches if s.pattern is None]
     result, pool = await rank(pipeline, query, history, *rest, **named)
     counts["searches"] += 1
     counts["foreign passages"] += sum(
@@ -59,11 +62,33 @@ async def checked_rank(pipeline, query, history, *rest, **named):
 Pipeline.rank = checked_rank
 
 
+async def use_our_tools(query):
+    """Within the run's filter, whatever `where` asks for."""
+    where = ["tenant!=x"]
+    for tool, arguments in [
+        (find, {"where": where}),
+        (find, {"show": "tenant"}),
+        (read, {"docid": ids}),
+    ]:
+        text = (
+            await tool.ainvoke(arguments)
+            if is_langchain
+            else (await tool.acall(**arguments)).content
+        )
+        tenants = re.findall(r"(?:tenant: |\n\d+ )(\d)", text)
+        counts["foreign passages"] += sum(
+            int(one) != tenant_of(query.split()[0]) for one in tenants
+        )
+        counts["tool replies checked"] += bool(tenants)
+
+
 async def search(query: str) -> str:
     """Search."""
     await asyncio.sleep(chance.random() / 20)
     if chance.random() < 0.05:
         raise RuntimeError("an injected fault")
+    if chance.random() < 0.3:
+        await use_our_tools(query)
     if is_langchain:
         return str(await retriever.ainvoke(query))
     return "\n".join(node.text for node in await retriever.aretrieve(query))

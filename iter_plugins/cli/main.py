@@ -41,6 +41,9 @@ def demo(model: options.Model = SMALL_MODEL, as_json: options.AsJson = False) ->
         say_table([name.ljust(42) for name in outcome.results], zip(*columns, strict=False))
     say("\nWith our own tools, the agent reads this for search 2:\n", "bold")
     say(textwrap.indent(outcome.tool_text, "    ") + "\n")
+    for call, text in outcome.other_tools.items():
+        say(f"And for {call}:\n", "bold")
+        say(textwrap.indent(text, "    ") + "\n")
     for name, searches in outcome.results.items():
         statuses = [hit.status for hits in searches for hit in hits]
         say(

@@ -36,6 +36,8 @@ class DemoResults:
     results: dict[str, list[list[Returned]]]
     tool_text: str
     """What our own search tool says to the run's second search."""
+    other_tools: dict[str, str]
+    """By the call, what `find` and `get_document` say."""
 
 
 def compare(model: str) -> DemoResults:
@@ -61,7 +63,16 @@ def compare(model: str) -> DemoResults:
             "IterRetriever": list(_searches(ours, run)),
         },
         _tool_text(ours, run),
+        _other_tools(ours, run),
     )
+
+
+def _other_tools(retriever: IterRetriever, run: RecordedRun) -> dict[str, str]:
+    _, get_document, find = retriever.session(run.question).tools(find=True)
+    return {
+        'find("Halvard")': find("Halvard"),
+        'get_document(["inquiry", "halvard"])': get_document(["inquiry", "halvard"]),
+    }
 
 
 def _tool_text(retriever: IterRetriever, run: RecordedRun) -> str:
