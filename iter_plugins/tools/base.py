@@ -19,7 +19,7 @@ from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.tools.arguments import as_queries
 
 Interface = Literal["snippets", "paper"]
-CHARACTERS_A_TOKEN, _REPLY_TOKENS = 4, 1_200
+CHARACTERS_A_TOKEN, _REPLY_TOKENS = 4, 1_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Style:
     @property
     def stretch(self) -> float:
         """How far a reply may outgrow the usual budget, if it is then complete."""
-        return 1 if self.reply_tokens else 1.5
+        return 1 if self.reply_tokens else 1.4
 
     @property
     def exposed(self) -> tuple[str, ...]:

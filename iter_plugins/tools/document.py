@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from itertools import islice
+from math import inf
 from typing import Annotated
 from urllib.parse import unquote
 
@@ -40,7 +41,7 @@ from iter_plugins.tools.text import (
     untold,
 )
 
-_PAPER_TOKENS = 512
+_PAPER_TOKENS, _HEADING_CHARACTERS, _LEAST_SHARE = 512, 120, 600
 _BEFORE, _AFTER, _LONGEST_LINE, _PAUSE_HOURS = 3, 10, 400, 12
 _THREAD_CHARACTERS, _OUTLINE_CHARACTERS, _MOST_OUTLINED = 2_000, 1_000, 2_000
 
@@ -63,27 +64,36 @@ async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
     run = Run("", "") if is_paper else context.run
     fields = () if is_paper else style.metadata
     reader = PageReader(
-        pipeline, pipeline.access.filter_for(context), run, fields, style.page_tokens
+        pipeline, pipeline.access.filter_for(context), run, fields, style.page_tokens, is_paper
     )
     read = reader.opening if is_paper and not (wanted.page or wanted.query) else reader.read
-    texts, visits, room = list[str](), list[Visit](), style.room
-    for number, name in enumerate(names):
-        if texts and room < style.room * (1.2 - style.stretch):
-            texts.append(f"(No room for {', '.join(map(shown_id, names[number:]))}. Ask again.)")
-            break
-        reader.room = (
-            0 if is_paper else min(max(1, room // (len(names) - number)), _THREAD_CHARACTERS)
-        )
+    found, problems = {}, []
+    for name in names:
         try:
-            opened, pieces = await _looked_up(call, name)
-            text, visit = await off_loop(blocking, read, opened, pieces, name, wanted)
-            visits.append(visit)
+            found[name] = await _looked_up(call, name)
         except InputError as error:
-            if len(names) == 1:
-                raise
-            text = f"({error})"
-        texts += [text] * bool(text)
-        room -= len(text)
+            problems.append(error)
+    if len(names) > 1 and not is_paper:
+        sizes = await off_loop(blocking, lambda: [reader.size_of(*one) for one in found.values()])
+        reader.share = _share(sizes, style.room)
+    texts, visits, room = list[str](), list[Visit](), 1.2 * style.room
+    for number, name in enumerate(found):
+        if texts and room <= 0:
+            texts.append(
+                f"(No room for {', '.join(map(shown_id, list(found)[number:]))}. Ask again.)"
+            )
+            break
+        try:
+            text, visit = await off_loop(blocking, read, *found[name], name, wanted)
+        except InputError as error:
+            problems.append(error)
+        else:
+            texts += [text] * bool(text)
+            visits.append(visit)
+            room -= len(text)
+    if not visits:
+        raise problems[0]
+    texts += [f"({problem})" for problem in problems]
     context.add_visits(visits)
     return ToolResult("\n\n".join(texts), visits=visits)
 
@@ -96,6 +106,16 @@ GET_DOCUMENT = Tool(
     DocumentArguments,
     get_document,
 )
+
+
+def _share(sizes: Sequence[int], room: int) -> int | None:
+    """The most that each may take so that all fit, if they do not as they are."""
+    for number, size in enumerate(sorted(sizes)):
+        share = room // (len(sizes) - number) - _HEADING_CHARACTERS
+        if size > share:
+            return max(share, _LEAST_SHARE)
+        room -= size + _HEADING_CHARACTERS
+    return None
 
 
 async def _looked_up(call: ToolCall, name: str) -> tuple[Passage | None, Sequence[Passage]]:
@@ -124,10 +144,24 @@ class PageReader:
     """It says where a document was hit, and whether its outline is known."""
     fields: Sequence[str] | None
     page_tokens: int | None
-    room: int = 0
-    """For the next thread."""
+    is_paper: bool
+    share: int | None = None
+    """The most characters for each id, if they have to share the reply."""
     _shown: set[str] = field(default_factory=set)
     _outlined: set[str] = field(default_factory=set)
+
+    def size_of(self, opened: Passage | None, pieces: Sequence[Passage]) -> int:
+        is_in_thread = (
+            opened
+            and opened.is_message
+            and any(
+                one
+                for step in (1, -1)
+                for one in islice(self.pipeline.source.thread(opened, step, self.rule), 1)
+            )
+        )
+        pages = self._pages(pieces)
+        return _THREAD_CHARACTERS if is_in_thread else pages.span(1)[1]
 
     def read(
         self,
@@ -146,6 +180,9 @@ class PageReader:
         is_short = opened and opened.is_message and pages.count() == 1 and wanted.page < 2
         if opened and is_short and (thread := self._thread(opened)):
             return thread
+        is_cut = bool(self.share and not wanted.page and pages.length > 1.3 * self.share)
+        if is_cut:
+            pages.resize(self.share or 0)
         if wanted.query and pages.is_split and not wanted.page and pages.count() > 1:
             best = pages.pieces[pages.position(self._offset_of(wanted.query, pages))]
             opened = best if pages.allows(best) else opened
@@ -167,13 +204,15 @@ class PageReader:
         if pages.is_split and not start:
             cited.pop("section", None)  # it would read as if only that section were shown
         lines, listed = [heading(subject, cited), defused(text)], dict[str, str]()
-        if count > 1:
+        if is_cut and pages.count() > 1:
+            lines.append("(Cut for room. Ask for it alone to read all.)")
+        elif count > 1:
             more = f" Ask for page {page + 1} to go on, or give a query." if page < count else ""
             lines.append(f"(Page {page} of {count}{' from this part on' * bool(origin)}.{more})")
-        if origin:
+        if origin and not is_cut:
             whole = shown_id(subject.document_id)
             lines.append(f"(This is part of a longer document, whose docid is {whole}.)")
-        if pages.count() > 1 and self._lacks_outline(subject.document_id):
+        if pages.count() > 1 and not is_cut and self._lacks_outline(subject.document_id):
             listed = outline(pages, (start, end))
             lines += ["Outline:", *listed.values()] if listed else []
         read = pages.read(start, end)
@@ -200,7 +239,7 @@ class PageReader:
     def _lacks_outline(self, document: str) -> bool:
         known = self._outlined | {visit.document_id for visit in self.run.visits}
         self._outlined.add(document)
-        return bool(self.room) and document not in known
+        return not self.is_paper and document not in known
 
     def _thread(self, opened: Passage) -> tuple[str, Visit] | None:
         """The message among its neighbours, as many as there is room for."""
@@ -209,10 +248,10 @@ class PageReader:
             step: list(islice(source.thread(opened, step, self.rule), most + 1))
             for step, most in ((-1, _BEFORE), (1, _AFTER))
         }
-        if not self.room or not any(sides.values()):
+        if self.is_paper or not any(sides.values()):
             return None
         taken: dict[int, list[Passage]] = {-1: [], 1: []}
-        left, ended = self.room - len(opened.text), set[int]()
+        left, ended = min(self.share or inf, _THREAD_CHARACTERS) - len(opened.text), set[int]()
         for step in [1, -1, 1, 1] * _BEFORE + [1] * (_AFTER - 3 * _BEFORE):
             last, beside = [opened, *taken[step]][-1], sides[step][len(taken[step]) :][:1]
             size = sum(min(len(one.text), _LONGEST_LINE) + len(one.id) for one in beside)

@@ -45,7 +45,7 @@ _RANKED = 100
 """So many come in order of relevance, whatever the offset, and the rest in that of the index."""
 _MOST_NAMESAKES = 5
 """More messages than this under one title are a thread, whose title matches once."""
-_FEW_MATCHES, _WIDE, _NARROW, _NARROWEST, _REMINDER = 8, 450, 200, 150, 60
+_FEW_MATCHES, _WIDE, _NARROW, _NARROWEST, _REMINDER = 8, 520, 200, 150, 60
 """How much of a line is shown: more if there are few, and less if all matches then fit."""
 _BROAD, _SHARE_IF_BROAD = 3, 0.5
 """Where so many replies would not hold everything, the model narrows the call after a sample."""
@@ -288,9 +288,11 @@ class Reply:
         if passage.key in self.given and len(passage.text) > 2 * _REMINDER:
             return f"{one_line(passage.text, _REMINDER)} (seen)", max(len(lines), 1)
         is_line = passage.is_message and "\n" not in passage.text.strip()
-        width = width if is_line or len(lines) < 2 else max(width // 2, _NARROWEST)
+        if passage.is_message and len(passage.text) <= width and not is_line:
+            return one_line(passage.text, width), max(len(lines), 1)
         if not lines:
             return one_line(passage.text, width if is_line else width // 3), 1
+        width = width if len(lines) < 2 else max(width // 2, _NARROWEST)
         parts, text, at, section = list[str](), passage.text, 0, ""
         for number, (line, match) in enumerate(lines):
             at = max(text.find(line, at), at)

@@ -46,6 +46,9 @@ class Pages:
         usual = min(_PAGE_CHARACTERS, _MOST_TOKENS * per_token)
         self._size = max(1, int(page_tokens * per_token if page_tokens else usual))
 
+    def resize(self, characters: int) -> None:
+        self._size = min(self._size, characters)
+
     def count(self, origin: int = 0) -> int:
         """The pages from an offset on."""
         if self.length - origin <= _ONE_PAGE * self._size:

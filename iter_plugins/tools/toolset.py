@@ -32,7 +32,7 @@ class ToolOptions(TypedDict, total=False):
     find: bool
     """True adds the tool `find`, which lists and counts exact matches. It needs an `Index`."""
     reply_tokens: int
-    """The length of one reply, which all queries of a call share. Default 1,200."""
+    """The length of one reply, which all queries of a call share. Default 1,000."""
     search_name: str
     """Default "search". Rename the tools to give one agent two retrievers."""
     search_description: str

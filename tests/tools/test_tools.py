@@ -320,6 +320,15 @@ def test_several_ids_are_read_at_once_and_a_bad_one_costs_only_itself(index):
     assert "No room for tolls" in session.tools(reply_tokens=10)[1](["bird", "tolls"])
 
 
+def test_several_documents_share_the_budget_and_the_longest_is_cut_where_it_was_hit(empty_index):
+    empty_index.add([{"id": "m", "text": MANUAL}, CORPUS[0]], split=True)
+    search, read = Searcher(empty_index, 1).session("").tools(reply_tokens=400)
+    search("falcon")
+    text = read(["m", "bridge"])
+    assert all(part in text for part in (PROSE[14], "Cut for room", PROSE[0]))
+    assert len(text) < 1700
+
+
 def test_a_thread_has_three_before_and_ten_after_and_ends_at_a_pause(empty_index):
     def message(n):
         return {
