@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import date, time
@@ -23,11 +23,22 @@ from iter_plugins.core.passages import Passage, content_id, digest, well_formed
 
 
 class Mark(NamedTuple):
-    """From this offset on: a page or anchor, or so many definitions deep."""
+    """What holds from this offset on.
+
+    A "page" or an "anchor"; a "depth" of definitions; the file's "line"; a "block" with its kind,
+    level and heading, where the text is not Markdown; in code, a "scope" of enclosing names and
+    whether it opens here.
+    """
 
     offset: int
-    kind: Literal["page", "anchor", "depth"]
-    value: int | str
+    kind: Literal["page", "anchor", "depth", "line", "block", "scope"]
+    value: Any
+
+
+class LeftOut(NamedTuple):
+    rule: str
+    text: str = ""
+    """Empty if it could not be read."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +47,21 @@ class StructuredText:
     title: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
     marks: Sequence[Mark] = ()
+    left_out: Sequence[LeftOut] = ()
+    syntax: str = ""
+    """Empty for Markdown. Otherwise "rst", or the language of code."""
 
 
-def of_pages(pages: Sequence[str], title: str = "") -> StructuredText:
+def of_pages(
+    pages: Sequence[str], title: str = "", left_out: Sequence[LeftOut] = ()
+) -> StructuredText:
     texts, marks, offset = [], [], 0
     for number, page in enumerate(pages, 1):
         if page := page.strip():
             marks.append(Mark(offset, "page", number))
             texts.append(page)
             offset += len(page) + 2
-    return StructuredText("\n\n".join(texts), title, marks=marks)
+    return StructuredText("\n\n".join(texts), title, marks=marks, left_out=left_out)
 
 
 VectorsOrFile = ArrayLike | os.PathLike[str]
@@ -53,10 +69,24 @@ VectorsOrFile = ArrayLike | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Skipped:
-    """A file, or a record in it, that was not indexed."""
+    """A file, or a part of it, that was not indexed."""
 
     path: str
     cause: str
+
+
+class Note(NamedTuple):
+    """What an import did not take of a file."""
+
+    origin: str
+    path: str
+    cause: str
+    is_partial: bool
+    """The rest of the document was stored."""
+
+
+def as_skipped(notes: Iterable[Note], *, is_partial: bool) -> list[Skipped]:
+    return [Skipped(one.path, one.cause) for one in notes if one.is_partial == is_partial]
 
 
 @dataclass(frozen=True)
@@ -65,6 +95,7 @@ class Record:
     split: bool = False
     origin: str | None = None
     marks: Sequence[Mark] = ()
+    syntax: str = ""
 
     @classmethod
     def of(cls, passage: Passage, split: bool | None, origin: str | None = None) -> Record:
@@ -126,9 +157,9 @@ class StagedRecords:
 
     def __iter__(self) -> Iterator[Record]:
         for (stored,) in self._db.execute("SELECT record FROM records ORDER BY rowid"):
-            passage_id, title, text, metadata, split, origin, marks = json.loads(stored)
+            passage_id, title, text, metadata, split, origin, marks, syntax = json.loads(stored)
             passage = Passage(id=passage_id, title=title, text=text, metadata=json.loads(metadata))
-            yield Record(passage, split, origin, [Mark(*mark) for mark in marks])
+            yield Record(passage, split, origin, [Mark(*mark) for mark in marks], syntax)
 
     def __contains__(self, record_id: object) -> bool:
         return bool(self._db.execute("SELECT 1 FROM records WHERE id = ?", [record_id]).fetchone())
@@ -155,6 +186,6 @@ class StagedRecords:
                 f"the id {passage.id!r} is already used by {first[0]}, with other content. Give "
                 "each record its own id, or name another field with --id-field."
             )
-        stored = json.dumps([*parts, record.split, record.origin, record.marks])
+        stored = json.dumps([*parts, record.split, record.origin, record.marks, record.syntax])
         row = [passage.id, content, well_formed(place), stored]
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)

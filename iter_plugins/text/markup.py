@@ -28,3 +28,9 @@ def plain(markdown: str) -> str:
     text = LINK.sub(r"\2", markdown) if "](" in markdown else markdown
     text = _DECORATION.sub(r"\1", TABLE_RULE.sub("", text) if "|" in text else text)
     return _ESCAPE.sub(r"\1", text) if "\\" in text else text
+
+
+def bracketed(term: str) -> str:
+    """For a part of a formula in one line."""
+    term = " ".join(term.split())
+    return term if re.fullmatch(r"-?[\d.]*|[^\W\d_]+|\([^()]*\)|.", term) else f"({term})"
