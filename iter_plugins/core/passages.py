@@ -24,6 +24,8 @@ START_KEY = "start_index"
 _OPENING_HEADINGS = re.compile(r"\A(?:#{1,6} .*\n+)+")
 EXTRAS_KEY = "_iter_plugins"
 """The metadata field for what an adapter keeps. Its "context" is indexed with the text."""
+PROSE = ("", "rst")
+"""The syntaxes that are no code."""
 MESSAGE_CHARS = 1_000
 """Records up to this long that follow each other under one title are a thread's messages."""
 
@@ -46,6 +48,10 @@ class Part:
     """What lies between it and its neighbours, mostly blank lines."""
     added: Sequence[str] = ()
     """The metadata fields that we added to the piece."""
+    syntax: str = ""
+    """Empty for Markdown. Otherwise "rst", or the language of code."""
+    opens: bool = False
+    """Where it is not Markdown: whether its own heading or definition starts in it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +72,27 @@ class Passage:
         return self.part.document if self.part else self.id
 
     @property
+    def is_markdown(self) -> bool:
+        return not (self.part and self.part.syntax)
+
+    @property
+    def is_code(self) -> bool:
+        return bool(self.part and self.part.syntax not in PROSE)
+
+    @property
+    def opens_section(self) -> bool:
+        return (
+            self.text.startswith("#") if self.is_markdown else bool(self.part and self.part.opens)
+        )
+
+    @property
     def is_message(self) -> bool:
-        return bool(self.title) and self.document_id == self.id and len(self.text) <= MESSAGE_CHARS
+        return (
+            self.is_markdown
+            and bool(self.title)
+            and self.document_id == self.id
+            and len(self.text) <= MESSAGE_CHARS
+        )
 
     @property
     def key(self) -> PassageKey:
@@ -85,7 +110,16 @@ class Passage:
         if self.part is None:
             return self.title, "", "".join(context), self.text
         *outer, own = self.part.headings or [""]
-        body = plain(_OPENING_HEADINGS.sub("", self.text) if own else self.text)
+        body = self.text
+        if self.is_markdown:
+            opening = _OPENING_HEADINGS.match(body) if own else None
+            # A heading with no body of its own stands over nothing, and is only here.
+            lines = plain(opening[0]).splitlines() if opening else []
+            known = f"{self.title} {' '.join(self.part.headings)}"
+            bare = [
+                line for line in lines if " ".join(line.partition("{#")[0].split()) not in known
+            ]
+            body = "\n".join([*bare, plain(body[opening.end() if opening else 0 :])])
         return self.title, own, " > ".join(filter(None, context + outer)), body
 
     @property

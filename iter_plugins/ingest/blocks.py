@@ -1,4 +1,4 @@
-"""A Markdown text as its blocks, each with the headings, page and anchor that it stands under."""
+"""A text as its blocks, each with the headings, page and anchor that it stands under."""
 
 from __future__ import annotations
 
@@ -42,14 +42,15 @@ def blocks_of(text: str, marks: Sequence[Mark] = ()) -> list[Block]:
     waiting, blocks = deque(marks), list[Block]()
     above: list[tuple[int, str, Any]] = []
     page, anchor, depth = None, None, 0
-    for start, kind, level, heading in _starts(text):
+    given: list[Any] = [(mark.offset, *mark.value) for mark in marks if mark.kind == "block"]
+    for start, kind, level, heading in given or _starts(text):
         while waiting and waiting[0].offset <= start:
             _, name, value = waiting.popleft()
             if name == "page":
                 page = value
             elif name == "anchor":
                 anchor = value
-            else:
+            elif name == "depth":
                 depth = int(value)
                 if not (kind == "heading" and blocks and blocks[-1].kind == "term"):
                     above = [one for one in above if one[0] <= _TERM_LEVEL + depth]

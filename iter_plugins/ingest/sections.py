@@ -23,6 +23,7 @@ _WORD = re.compile(r"\S*\w\S*")
 _ITEM = re.compile(r"\n(?=[ \t]*(?:[-*+]|\d+[.)]) )")
 _COMMENT = re.compile(r" *(?:(?:#|--|//).{0,200})?\n")
 _LINE = re.compile(r"\n")
+_CODE_LINE = re.compile(r"[^\S\n]{0,400}+\S.{0,1000}")
 _EMPTY_CELL = re.compile(r"\| *\|")
 Sized = tuple[Block, float]
 """A block with its size, where 1 fills a section."""
@@ -106,6 +107,25 @@ class Packer:
             chunk += group
             filled, left = filled + size, left - size
         yield chunk
+
+
+def line_spans(
+    text: str, start: int, end: int, tokens: Tokens, room: int, words: int
+) -> Iterator[tuple[int, int]]:
+    """Whole lines of code that fit a section, ending at a blank line where one is near."""
+    room, specials = int(min(room, _TOKENS_A_WORD * words)), tokens.count("")
+    first, last, size, at_pause = -1, start, 0, (0, 0, 0)
+    for line in _CODE_LINE.finditer(text, start, end):
+        cost = tokens.count(line[0]) - specials
+        if first >= 0 and text.count("\n", last, line.start()) > 1:
+            at_pause = (last, line.start(), size)
+        if first >= 0 and size + cost > room:
+            stop, onward, taken = at_pause if at_pause[2] > room / 2 else (last, line.start(), size)
+            yield first, stop
+            first, size, at_pause = onward, size - taken, (0, 0, 0)
+        first, last, size = line.start() if first < 0 else first, line.end(), size + cost
+    if first >= 0:
+        yield first, last
 
 
 def _with_lead_ins(parts: Sequence[Sized]) -> Iterator[list[Sized]]:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import posixpath
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote, urljoin
 
 from iter_plugins.core.errors import InputError, check_count
-from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY, Part, Passage
+from iter_plugins.core.passages import DOCUMENT_KEY, PROSE, START_KEY, Part, Passage
 from iter_plugins.encoders.base import Encoder
 from iter_plugins.ingest.records import Mark
 from iter_plugins.text.markup import LINK
+from iter_plugins.text.tokens import Tokens
 
 _MOST_LINKS = 50
 
@@ -35,6 +37,7 @@ class Cut(NamedTuple):
     repeated: str
     headings: Sequence[str]
     location: dict[str, Any]
+    opens: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,23 @@ class Splitter:
                 "splitter must be a function from a text to its pieces, or have split_text."
             )
 
-    def split(self, document: Passage, marks: Sequence[Mark] = ()) -> list[Passage]:
+    def split(
+        self, document: Passage, marks: Sequence[Mark] = (), syntax: str = ""
+    ) -> list[Passage]:
         """Pieces that `joined` turns back into the document. A single one keeps its id."""
         text = document.text
-        cuts = list(self._cuts(document, marks))
+        is_code = syntax not in PROSE and self.users_own is None
+        cuts = list(self._code_cuts(document, marks) if is_code else self._cuts(document, marks))
+        cuts = list(_with_lines(cuts, text, marks))
         if len(cuts) <= 1:
-            headings, location = (cuts[0].headings, cuts[0].location) if cuts else ((), {})
-            piece = _piece(document, Cut(0, len(text), "", headings, location), None, "", "")
-            return [piece if piece.part and piece.part.added else document]
+            whole = cuts[0]._replace(start=0, end=len(text), repeated="") if cuts else None
+            piece = _piece(document, whole, syntax, None, "", "") if whole else document
+            return [piece if piece.part and (piece.part.added or syntax) else document]
         ends = [*(cut.start for cut in cuts[1:]), len(text)]
         return [
-            _piece(document, cut, n, text[: cut.start] if n == 1 else "", text[cut.end : end])
+            _piece(
+                document, cut, syntax, n, text[: cut.start] if n == 1 else "", text[cut.end : end]
+            )
             for n, (cut, end) in enumerate(zip(cuts, ends, strict=True), 1)
         ]
 
@@ -79,18 +88,43 @@ class Splitter:
                 block = blocks[max(bisect_right(starts, start) - 1, 0)]
                 yield Cut(start, end, repeated, block.headings, block.location)
             return
-        profile, tokens = self.encoder().profile, self.encoder().tokens
-        room = profile.passage_tokens - tokens.count(f"{profile.passage_prefix}{document.title}\n")
-        room = max(room - 24, profile.passage_tokens // 2, 1)  # some is left for the headings
         blocks[0].start = 0
-        sections = Packer(text, tokens, room, self.words or SECTION_WORDS).sections(blocks)
+        sections = Packer(text, *self._room(document), self.words or SECTION_WORDS).sections(blocks)
         if len(sections) > 1 and all(block.kind == "heading" for block in sections[-1]):
-            sections.pop()
+            sections[-2:] = [sections[-2] + sections[-1]]
         for section in sections:
             body = next((block for block in section if not block.leads_in), section[-1])
             start, stretch = section[0].start, text[section[0].start : section[-1].end]
-            end = start + len(stretch.rstrip())
-            yield Cut(start, end, section[0].header, body.headings, body.location)
+            end, opens = start + len(stretch.rstrip()), section[0].kind == "heading"
+            yield Cut(start, end, section[0].header, body.headings, body.location, opens)
+
+    def _code_cuts(self, document: Passage, marks: Sequence[Mark]) -> Iterator[Cut]:
+        """A piece for each definition and for what lies between. Long ones are cut at lines."""
+        from iter_plugins.ingest.sections import SECTION_WORDS, line_spans
+
+        scopes = [Mark(0, "scope", ([], False)), *(one for one in marks if one.kind == "scope")]
+        ends = [*(scope.offset for scope in scopes[1:]), len(document.text)]
+        tokens, room = self._room(document)
+        for (start, _, (names, opens)), end in zip(scopes, ends, strict=True):
+            spans = line_spans(document.text, start, end, tokens, room, self.words or SECTION_WORDS)
+            for number, span in enumerate(spans):
+                yield Cut(*span, "", names, {}, opens and not number)
+
+    def _room(self, document: Passage) -> tuple[Tokens, int]:
+        profile, tokens = self.encoder().profile, self.encoder().tokens
+        room = profile.passage_tokens - tokens.count(f"{profile.passage_prefix}{document.title}\n")
+        return tokens, max(room - 24, profile.passage_tokens // 2, 1)  # some is for the headings
+
+
+def _with_lines(cuts: Sequence[Cut], text: str, marks: Sequence[Mark]) -> Iterator[Cut]:
+    """Where the text is the file's own, each piece says on which line it starts."""
+    waiting, line, counted = deque(mark for mark in marks if mark.kind == "line"), None, 0
+    for cut in cuts:
+        while waiting and waiting[0].offset <= cut.start:
+            counted, _, line = waiting.popleft()
+        if line is not None:
+            line, counted = line + text.count("\n", counted, cut.start), cut.start
+        yield cut if line is None else cut._replace(location=cut.location | {"line": line})
 
 
 def joined(pieces: Sequence[Passage]) -> Passage:
@@ -111,12 +145,15 @@ def own_text(piece: Passage) -> str:
     return part.before + piece.text[part.repeated :] + part.after if part else piece.text
 
 
-def _piece(document: Passage, cut: Cut, number: int | None, before: str, after: str) -> Passage:
+def _piece(
+    document: Passage, cut: Cut, syntax: str, number: int | None, before: str, after: str
+) -> Passage:
     text = cut.repeated + document.text[cut.start : cut.end]
     # The title often repeats the first heading, with the site's name behind it.
     headings = list(filter(None, cut.headings))
-    headings = headings[bool(headings) and document.title.startswith(headings[0]) :]
-    links = _links(text, str(document.metadata.get("source") or document.id))
+    if syntax in PROSE and headings and document.title.startswith(headings[0]):
+        headings = headings[1:]
+    links = [] if syntax else _links(text, str(document.metadata.get("source") or document.id))
     ours = {"section": " > ".join(headings), **cut.location, "links": links}
     ours = {key: value for key, value in ours.items() if value}
     if number:
@@ -130,6 +167,8 @@ def _piece(document: Passage, cut: Cut, number: int | None, before: str, after: 
         before=before,
         after=after,
         added=[key for key in ours if key not in document.metadata],
+        syntax=syntax,
+        opens=cut.opens and bool(syntax and headings),
     )
     piece_id = f"{document.id}#{number}" if number else document.id
     return replace(document, id=piece_id, text=text, metadata=ours | document.metadata, part=part)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -20,6 +21,7 @@ from iter_plugins.ranking.trail import Finding, Trail, findings_at
 from iter_plugins.ranking.weights import Weights
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.index import Probe
+from iter_plugins.text.mentions import definition_name
 
 _LINKED, _BEST, _MOST_MENTIONS, _LOGGED = 10, 2, 100, 40
 
@@ -102,7 +104,8 @@ def _with_linked(probe: Probe, request: Request, pool: Pool, trail: Trail) -> Po
     best = _best(rough_blend(request, pool), pool, request)
     linking = [*best, *(one for one, _ in sorted(trail.given, key=lambda given: -given[1]))]
     mentions = islice((name for finding in linking for name in finding.mentions), _MOST_MENTIONS)
-    linked = probe.named(dict.fromkeys(mentions), _LINKED)
+    asked = map(definition_name, _symbols(request.query)[-1:])
+    linked = probe.named(dict.fromkeys([*asked, *mentions]), _LINKED)
     linked = [one for one in linked if matches(request.filter, one.passage.metadata)]
     return replace(pool, candidates=[*pool.candidates, *linked])
 
@@ -132,8 +135,9 @@ def blend(request: Request, pool: Pool) -> tuple[Floats, float]:
     spread = _spread(scores, pool)
     if request.lexical_weight and candidates:
         lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(pool.terms.weights)
-        lexical = lexical / (lexical.max() or 1) + exact_match(pool)
-        scores = scores + request.lexical_weight * spread * lexical
+        # Among look-alikes the spread is small, and the bonus must still make up any gap.
+        bonus = max(spread, float(np.ptp(scores))) * exact_match(pool)
+        scores = scores + request.lexical_weight * (spread * lexical / (lexical.max() or 1) + bonus)
     if "question_rank" in known:
         scores += request.context_weight * _by_rank(named("question_rank", math.inf), half)
     return scores, spread
@@ -165,8 +169,12 @@ def exact_match(pool: Pool) -> Floats:
     are most of the query.
     """
     counts, terms = pool.counts, pool.terms
+    # Code tells Request from request, and a definition from its uses.
+    defines = _EXACT_WEIGHT * np.array(
+        [_defines(one.passage, terms.text) for one in pool.candidates]
+    )
     if not terms.exact:
-        return np.zeros(counts.size)
+        return np.asarray(defines)
     rarity = counts.rarity(terms.exact)
     share = min(1.0, _EXACT_SHARE * rarity.sum() / counts.rarity(terms.query).sum())
     title, heading, body = (counts.counts(terms.exact) > 0).transpose(1, 0, 2)
@@ -179,6 +187,19 @@ def exact_match(pool: Pool) -> Floats:
         for lengths in (counts.title_lengths, counts.heading_lengths)
     ]
     headed = np.maximum(in_title * tightness[0] / 2, in_heading * (1 + tightness[1]) / 2)
-    opens_section = np.array([one.passage.text.startswith("#") for one in pool.candidates])
+    opens_section = np.array([one.passage.opens_section for one in pool.candidates])
     headed += in_heading * opens_section / 4
-    return np.asarray(_EXACT_WEIGHT * share * (held + headed))
+    return np.asarray(_EXACT_WEIGHT * share * (held + headed) + defines)
+
+
+def _symbols(query: str) -> list[str]:
+    """Of a query that is only a name, such as `Session.send` or `class Session`."""
+    names = re.findall(r"[\w$]+", query) if len(query.split()) <= 2 else []
+    return names[-2:]
+
+
+def _defines(passage: Passage, query: str) -> float:
+    if not (passage.part and passage.part.opens and passage.is_code):
+        return 0
+    own, asked = list(passage.part.headings[-2:]), _symbols(query)
+    return (own[-1:] == asked[-1:]) + (own == asked) * (len(own) > 1) / 2

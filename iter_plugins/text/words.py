@@ -29,7 +29,9 @@ _RUN = regex.compile(
     rf"([[{_UNSPACED}]&&[\p{{L}}\p{{M}}\p{{N}}]]+)|({_WORD}(?:(?:_+|::|[-./:]){_WORD})*(?:\+\+|#(?!\w))?)",
     regex.V1,
 )
-_USUAL_WORD = re.compile(r"""[("']*([A-Z]{0,20}[a-z]{0,40}|[0-9]{1,40})[)"'.,;:?!]*""")
+_USUAL_WORD = re.compile(
+    r"""[("']*([A-Z]{0,20}[a-z]?|[A-Z]{0,2}[a-z]{0,40}|[0-9]{1,40})[)"'.,;:?!]*"""
+)
 """Most words are of this kind, which needs only its stem."""
 _NO_CODE = re.compile(r"""[("']*(?:[A-Z]*[a-z]*|[0-9]{1,4})[)"'.,;:?!]*""")
 # What a longer name holds: pg_class in pg_catalog.pg_class, 1.2.3 in lib-1.2.3.
@@ -37,7 +39,7 @@ _INNER_NAMES = [
     regex.compile(pattern) for pattern in (r"[^/:]+", r"[^./:]+", r"[^-./:]+", r"\d+(?:\.\d+)+")
 ]
 _JOINER = regex.compile(r"[-_./:+#]+")
-_HUMP = regex.compile(r"(?<=\p{Ll}{2})(?=\p{Lu})")
+_HUMP = regex.compile(r"(?<=\p{Ll}{2})(?=\p{Lu})|(?<=\p{Lu}{2})(?=\p{Lu}\p{Ll}{2})")
 _CODE = regex.compile(
     r"_|::|\p{L}-?\d|\d\p{L}+\d|\d[-.]\d+[-.]\d|\d{5}|\w{2}\.\w{2}|^\p{Ll}{2,}\p{Lu}"
 )

@@ -1,0 +1,134 @@
+"""Reading notebooks, e-mail and EPUB, which hold Markdown or HTML."""
+
+from __future__ import annotations
+
+import email.policy
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.limits import MAX_JSON_BYTES
+from iter_plugins.ingest.records import LeftOut, StructuredText
+from iter_plugins.system.files import open_text, read_bytes
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_LONGEST_OUTPUT = 20_000
+
+
+def notebook_document(path: Path) -> StructuredText:
+    import nbformat
+
+    with open_text(path) as file:
+        try:
+            notebook: Any = nbformat.convert(nbformat.reader.reads(file.read(MAX_JSON_BYTES)), 4)  # type: ignore[no-untyped-call]
+            left_out: list[LeftOut] = []
+            text = "\n\n".join(filter(str.strip, _cells(notebook, left_out)))
+        except (ValueError, AttributeError, KeyError, TypeError, nbformat.ValidationError) as error:
+            raise InputError(
+                f"{path} is not a readable notebook ({error!s:.200}). Save it again."
+            ) from None
+    title = re.match(r"\s*# +(.+)", text)
+    return StructuredText(text, title[1] if title else "", left_out=left_out)
+
+
+def _cells(notebook: Any, left_out: list[LeftOut]) -> Iterator[str]:
+    def fenced(text: str, language: str = "") -> str:
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+        return f"{fence}{language}\n{text.rstrip()}\n{fence}" if text.strip() else ""
+
+    language = notebook.metadata.get("language_info", {}).get("name", "")
+    for cell in notebook.cells:
+        yield cell.source if cell.cell_type == "markdown" else fenced(cell.source, language)
+        for output in cell.get("outputs", ()):
+            data = output.get("data", {})
+            error = f"{output.get('ename')}: {output.get('evalue')}" if "ename" in output else ""
+            text = _COLOURS.sub("", output.get("text") or data.get("text/plain") or error)
+            if any(kind.startswith("image/") for kind in data):
+                left_out.append(LeftOut("an image in an output"))
+            elif "text/markdown" in data:
+                yield data["text/markdown"]
+            elif "text/html" in data:
+                yield _from_html(data["text/html"]).text or fenced(text)
+            else:
+                yield fenced(text[:_LONGEST_OUTPUT])
+                left_out += [LeftOut("the end of a long output", text[_LONGEST_OUTPUT:])] * (
+                    len(text) > _LONGEST_OUTPUT
+                )
+
+
+def mail_document(path: Path) -> StructuredText:
+    data = read_bytes(path, MAX_JSON_BYTES).removeprefix(b"\xef\xbb\xbf")
+    message, left_out = email.message_from_bytes(data, policy=email.policy.default), list[LeftOut]()
+    try:
+        text = "\n\n".join(filter(str.strip, _mail_parts(message, left_out)))
+        metadata = {name: str(message[name]) for name in ("from", "to", "cc") if message[name]}
+    except (LookupError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a readable e-mail ({error}). Export it again.") from None
+    with suppress(ValueError):
+        metadata["date"] = parsedate_to_datetime(str(message["date"])).isoformat()
+    left_out += [LeftOut("characters that are not in the declared encoding")] * ("\ufffd" in text)
+    return StructuredText(text, str(message["subject"] or "").strip(), metadata, left_out=left_out)
+
+
+def _mail_parts(part: Any, left_out: list[LeftOut]) -> Iterator[str]:
+    """With forwarded messages, and attachments that are text."""
+    yield "\n".join(
+        f"{name}: {part[name]}" for name in ("From", "To", "Cc", "Date", "Subject") if part[name]
+    )
+    kind, inner = part.get_content_type(), part.get_payload() if part.is_multipart() else []
+    if kind == "multipart/alternative":  # the last is the one that a person sees
+        inner = [
+            one
+            for one in inner
+            if one.get_content_type().startswith(("text/html", "text/plain", "multipart/"))
+        ][-1:]
+    for one in inner:
+        yield from _mail_parts(one, left_out)
+    if kind.startswith("text/"):
+        yield f"Attachment: {part.get_filename()}" * bool(part.get_filename())
+        text = part.get_payload(decode=True).decode(part.get_content_charset("utf-8"), "replace")
+        yield _from_html(text).text if kind == "text/html" else text.replace("\r\n", "\n")
+    elif not part.is_multipart():
+        name = part.get_filename() or kind
+        left_out.append(LeftOut(f"the attachment {name!r}"))
+        yield f"Attachment: {name}"
+
+
+def book_document(path: Path) -> StructuredText:
+    from iter_plugins.ingest.drawings import opened
+    from iter_plugins.ingest.html import from_markup
+
+    with opened(path, "EPUB") as package:
+        name = package.xml("META-INF/container.xml").find(".//{*}rootfile").get("full-path")
+        contents = package.xml(name)
+        files = {item.get("id"): unquote(item.get("href")) for item in contents.iter("{*}item")}
+        locked = {
+            one.get("URI")
+            for one in package.xml("META-INF/encryption.xml").iter("{*}CipherReference")
+        }
+        parts = [
+            posixpath.normpath(posixpath.join(posixpath.dirname(name), files[one.get("idref")]))
+            for one in contents.iter("{*}itemref")
+        ]
+        if locked.intersection(parts):
+            raise ValueError("it is encrypted")
+        chapters = [
+            from_markup(package.zip.read(part), is_xml=True, is_web_page=False).text
+            for part in parts
+        ]
+    author = {"author": name} if (name := contents.findtext(".//{*}creator")) else {}
+    return StructuredText(
+        "\n\n".join(filter(None, chapters)), contents.findtext(".//{*}title") or "", author
+    )
+
+
+def _from_html(markup: str) -> StructuredText:
+    from iter_plugins.ingest.html import from_markup
+
+    return from_markup(markup, is_web_page=False)
