@@ -1,20 +1,30 @@
-"""`iter-plugins index`."""
+"""`iter-plugins index`, and the commands that look after an index."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from iter_plugins.cli import options
-from iter_plugins.cli.output import progress, say, say_json
+from iter_plugins.cli.output import progress, say, say_json, say_table
+from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY
 from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
 from iter_plugins.index.writer import Changes
+from iter_plugins.ingest.walk import SECRET, SOURCE_CODE
+
+_Folder = Annotated[Path, Argument(metavar="INDEX", help="The index folder.")]
+_Filter = Annotated[str, Option(help='On metadata, as JSON: {"year": 2024}.')]
+_NAMED = 10
 
 
 def index(
@@ -34,7 +44,13 @@ def index(
         str, Option(help="auto, exact, compressed or ivf, for a new index.")
     ] = "auto",
     metadata: Annotated[str, Option(help='JSON to add to every passage: {"team": "a"}.')] = "{}",
-    on_error: Annotated[str, Option(help="raise, or skip bad files and records.")] = "raise",
+    on_error: Annotated[
+        str | None, Option(help="raise or skip. Default: skip only a folder's documents.")
+    ] = None,
+    code: options.Code = False,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    tenant_field: Annotated[str | None, Option(help="Keeps tenants' imports apart.")] = None,
     section_words: Annotated[int | None, Option(help="The most words in a section.")] = None,
     language: Annotated[str | None, Option(help="BM25's stemmer, for a new index.")] = None,
     device: options.Device = None,
@@ -44,7 +60,13 @@ def index(
     """Add files to an index. Only new and changed text is encoded."""
     encoder = EmbeddingServer(model, base_url) if base_url else model
     with open_or_create(
-        out, encoder, device=device, structure=structure, language=language, threads=threads
+        out,
+        encoder,
+        device=device,
+        structure=structure,
+        language=language,
+        threads=threads,
+        tenant_field=tenant_field,
     ) as opened:
         changes = asdict(
             add_with_progress(
@@ -59,17 +81,125 @@ def index(
                 metadata=options.json_object("--metadata", metadata),
                 on_error=on_error,
                 section_words=section_words,
+                code=code,
+                include=include,
+                exclude=exclude,
             )
         )
     if as_json:
         say_json({"index": str(out), "model": opened.model, "passages": len(opened), **changes})
     else:
-        skipped = changes.pop("skipped")
-        counts = ", ".join(f"{count:,} {name}" for name, count in changes.items())
+        counts = ", ".join(
+            f"{count:,} {name}" for name, count in changes.items() if isinstance(count, int)
+        )
         say(f"{out} holds {len(opened):,} passages: {counts}.")
-        for one in skipped:
-            path, cause = one["path"], one["cause"]
-            say(f"Skipped {cause}" if cause.startswith(path) else f"Skipped {path}: {cause}")
+        _say_missed(changes)
+
+
+def info(folder: _Folder, as_json: options.AsJson = False) -> None:
+    """Show an index's model, counts, size, fields and skipped files."""
+    facts = Index.open(folder).info()
+    if as_json:
+        say_json(facts)
+        return
+    say(
+        f"{facts['passages']:,} passages of {facts['documents']:,} documents, "
+        f"from {facts['files']:,} files, in {facts['bytes'] / 1e6:,.1f} MB"
+    )
+    for name in ("model", "language", "tenant_field"):
+        say(f"{name}: {facts[name] or 'none'}")
+    rows = [
+        (name, f"{one['values']:,}", ", ".join(str(value)[:40] for value in one["typical"]))
+        for name, one in facts["fields"].items()
+    ]
+    if rows:
+        say_table(["field", "values", "commonest"], rows)
+    _say_missed(facts)
+
+
+def ls(
+    folder: _Folder,
+    path: Annotated[Path | None, Argument(help="Only what came from this file or folder.")] = None,
+    filter: _Filter = "{}",
+    as_json: options.AsJson = False,
+) -> None:
+    """List an index's documents and records."""
+    listed = Index.open(folder).ls(path=path, filter=options.json_object("--filter", filter))
+    if as_json:
+        say_json(listed)
+    else:
+        say_table(
+            ["id", "passages", "title"],
+            ((one["id"], one["passages"], one["title"]) for one in listed),
+        )
+
+
+def show(
+    folder: _Folder,
+    id: Annotated[str, Argument(help="As ls lists it.")],
+    as_json: options.AsJson = False,
+) -> None:
+    """Show a document as it was stored and split."""
+    pieces = Index.open(folder).show(id)
+    if as_json:
+        say_json(
+            [
+                {name: getattr(one, name) for name in ("id", "title", "text", "metadata")}
+                for one in pieces
+            ]
+        )
+        return
+    for piece in pieces:
+        fields = {
+            name: value
+            for name, value in piece.metadata.items()
+            if name not in (DOCUMENT_KEY, START_KEY)
+        }
+        say(f"{piece.id}  {piece.title}  {json.dumps(fields, ensure_ascii=False)}", "bold")
+        say(f"{piece.text}\n")
+
+
+def delete(
+    folder: _Folder,
+    ids: Annotated[list[str] | None, Argument(help="Documents and records.")] = None,
+    path: Annotated[Path | None, Option(help="What came from this file or folder.")] = None,
+    filter: _Filter = "{}",
+    as_json: options.AsJson = False,
+) -> None:
+    """Remove the documents that meet all that is given, and list them."""
+    opened, rule = Index.open(folder), options.json_object("--filter", filter)
+    listed = opened.ls(ids or None, path=path, filter=rule)
+    removed = opened.delete(ids or None, path=path, filter=rule)
+    if as_json:
+        say_json({"removed": removed, "documents": listed})
+        return
+    for one in listed:
+        say(f"Removed {one['id']} ({one['passages']:,})")
+    say(
+        f"{removed:,} passages went, and {len(opened):,} are left."
+        + " ls lists what is there." * (not removed)
+    )
+
+
+def _say_missed(result: Mapping[str, Any]) -> None:
+    paths = defaultdict[str, list[str]](list)
+    for one in result["skipped"]:
+        paths[one["cause"]].append(one["path"])
+    if sources := paths.pop(SOURCE_CODE, None):
+        say(
+            f"Passed over {len(sources):,} source {'files' if sources[1:] else 'file'}, "
+            f"such as {sources[0]}. Add --code to index source code."
+        )
+    for cause, named in paths.items():
+        shown = len(named) if cause == SECRET else _NAMED
+        more = f" and {len(named) - shown:,} more (see --json)" * (len(named) > shown)
+        say(
+            f"Skipped {cause}"
+            if cause.startswith(named[0])
+            else f"Skipped {', '.join(named[:shown])}{more}: {cause}"
+        )
+    for path, parts in groupby(result["left_out"], itemgetter("path")):
+        say(f"Left out of {path}: {'; '.join(one['cause'] for one in parts)}")
 
 
 def add_with_progress(index: Index, sources: Sequence[Path], **options: Any) -> Changes:

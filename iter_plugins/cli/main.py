@@ -62,6 +62,10 @@ app = typer.Typer(
 for command in (
     demo,
     index.index,
+    index.info,
+    index.ls,
+    index.show,
+    index.delete,
     search.search,
     serve.serve,
     replay.replay,

@@ -24,6 +24,9 @@ Fields = Annotated[
     list[str] | None,
     Option("--field", "--fields", help="Metadata that the model may see and narrow by."),
 ]
+Code = Annotated[bool, Option("--code", help="Read source code too, and honour .gitignore.")]
+Include = Annotated[list[str] | None, Option(help="Read only the files that match this glob.")]
+Exclude = Annotated[list[str] | None, Option(help="Leave out what matches this glob.")]
 Repeats = Annotated[str | None, Option(help="hide, hide-read or show.")]
 ContextWeight = Annotated[float | None, Option(help="Weight of the main question; 0 is off.")]
 LexicalWeight = Annotated[float | None, Option(help="Weight of BM25; 0 is off.")]

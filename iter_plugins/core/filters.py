@@ -205,6 +205,13 @@ def field_values(value: Any, field: str = "") -> Iterator[tuple[str, Scalar]]:
         yield field, scalar
 
 
+def tenant_of(metadata: Mapping[str, Any], field: str | None) -> list[str]:
+    """Empty for a passage of no tenant. As in a filter, 7 and "7" are the same."""
+    return sorted(
+        {str(value) for name, value in field_values(metadata) if name == field} if field else ()
+    )
+
+
 def _parse(spec: object, depth: int = 0) -> Filter:
     if depth > MAX_FILTER_DEPTH:
         raise InputError(f"The filter is nested deeper than {MAX_FILTER_DEPTH} levels. Flatten it.")

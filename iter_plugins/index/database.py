@@ -12,7 +12,7 @@ import os
 import shutil
 import sqlite3
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,11 +26,13 @@ from iter_plugins.encoders.base import Vectors
 from iter_plugins.index.schema import (
     INDEX_VERSION,
     TO_VERSION_2,
+    TO_VERSION_3,
     VERSION_1,
     Entry,
     Rows,
     stored_passage,
 )
+from iter_plugins.ingest.records import Note
 from iter_plugins.system.files import replacing
 from iter_plugins.system.processes import before_fork, scratch_folder
 from iter_plugins.text.mentions import HEADER, term_sequence
@@ -68,7 +70,7 @@ class Database:
                 uri=read_only,
             )
             self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
-            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            version = self._format()
         if version > INDEX_VERSION:
             raise StorageError(
                 f"The index {path.parent} has format version {version}, and this release reads "
@@ -216,10 +218,35 @@ class Database:
         )
         return {row: Entry(*columns) for row, *columns in found}
 
-    def origins(self) -> Iterator[tuple[str, str]]:
-        """The id of each record that came from a file, with that file."""
+    def origins(self) -> Iterator[tuple[str, str, str]]:
+        """The id of each record that came from a file, with that file and its metadata."""
         return self._db.execute(
-            "SELECT coalesce(document, id), origin FROM passages WHERE origin IS NOT NULL"
+            "SELECT coalesce(document, id), origin, metadata FROM passages WHERE origin NOT NULL"
+        )
+
+    def listing(self) -> Iterator[tuple[int, str, str, str | None, str, int]]:
+        """Of each passage: its row, id, document, origin, title and length."""
+        columns = "row, id, coalesce(document, id), origin, title, length(text)"
+        return self._db.execute(f"SELECT {columns} FROM passages")
+
+    def field_names(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT DISTINCT field FROM fields")]
+
+    def notes(self) -> list[Note]:
+        found = self._db.execute("SELECT * FROM notes") if self._format() > 2 else ()
+        return [Note(*row[:4]) for row in found]
+
+    def replace_notes(
+        self, is_old: Callable[[str], bool], new: Iterable[Note], tenant: str | None
+    ) -> None:
+        """Those of one tenant, or of all. `is_old` is asked about each one's file."""
+        stored = self._db.execute(
+            "SELECT rowid, origin FROM notes WHERE tenant = coalesce(?, tenant)", [tenant]
+        )
+        old = [[key] for key, origin in stored.fetchall() if is_old(origin)]
+        self._db.executemany("DELETE FROM notes WHERE rowid = ?", old)
+        self._db.executemany(
+            "INSERT INTO notes VALUES (?, ?, ?, ?, ?)", ([*one, tenant] for one in new)
         )
 
     def vectors(self, rows: Sequence[int]) -> tuple[Rows, Vectors]:
@@ -360,9 +387,16 @@ class Database:
             total += len(terms) // 4 - HEADER
         self._set_info("term_count", total)
 
+    def _format(self) -> int:
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+
+    def prepare_for_writing(self) -> None:
+        for statement in TO_VERSION_3 if self._format() == 2 else ():
+            self._db.execute(statement)
+
     def _upgrade(self) -> None:
         with self.transaction(write=True):
-            if self._db.execute("PRAGMA user_version").fetchone()[0] == 1:
+            if self._format() == 1:
                 for statement in TO_VERSION_2:
                     self._db.execute(statement)
                 self._insert_terms(self.passages_after(0))

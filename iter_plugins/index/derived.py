@@ -46,16 +46,24 @@ class NameTable:
         order = np.argsort(names, kind="stable")
         return NameTable(names[order], rows[order], database.version())
 
-    def known(self, names: Names) -> Names:
-        return names[among(names, self.names)]
+    def known(self, names: Names, allowed: Rows | None = None) -> Names:
+        names = names[among(names, self.names)]
+        return names if allowed is None else names[np.array(self.bearers(names, allowed), bool)]
 
-    def bearers(self, names: Iterable[int]) -> list[int]:
-        return [end - start for start, end in self._spans(names)]
+    def bearers(self, names: Iterable[int], allowed: Rows | None = None) -> list[int]:
+        return list(map(len, self._rows_of(names, allowed)))
 
-    def rows_named(self, names: Iterable[int]) -> list[int]:
+    def rows_named(self, names: Iterable[int], allowed: Rows | None) -> list[int]:
         """In the order of the names, without those that many passages share."""
-        spans = (range(*span) for span in self._spans(names) if span[1] - span[0] <= MOST_BEARERS)
-        return list(dict.fromkeys(self.rows[list(chain.from_iterable(spans))].tolist()))
+        found = (
+            rows.tolist() for rows in self._rows_of(names, allowed) if len(rows) <= MOST_BEARERS
+        )
+        return list(dict.fromkeys(chain.from_iterable(found)))
+
+    def _rows_of(self, names: Iterable[int], allowed: Rows | None) -> Iterator[Rows]:
+        for start, end in self._spans(names):
+            rows = self.rows[start:end]
+            yield rows if allowed is None or start == end else rows[among(rows, allowed)]
 
     def _spans(self, names: Iterable[int]) -> Iterator[tuple[int, int]]:
         wanted = np.fromiter(names, np.uint32)

@@ -8,18 +8,20 @@ import os
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, closing
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice, check_count
+from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.core.passages import Passage, as_id, as_passage
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.profiles import Profile
+from iter_plugins.index import catalog
 from iter_plugins.index.database import Database
 from iter_plugins.index.reader import Reader
 from iter_plugins.index.schema import Entry
@@ -29,10 +31,12 @@ from iter_plugins.ingest.records import (
     Record,
     StagedRecords,
     VectorsOrFile,
+    as_skipped,
     checked_vectors,
     metadata_json,
 )
 from iter_plugins.ingest.splitting import Splitter, UsersSplitter, joined
+from iter_plugins.ingest.walk import SOURCE_CODE, Globs
 from iter_plugins.system.files import DATABASE, located
 from iter_plugins.system.processes import remove_with
 from iter_plugins.text.tokens import EstimatedTokens
@@ -59,6 +63,7 @@ class Index:
         server: EmbeddingServer | None = None,
         model: _Path | None = None,
         threads: int | None = None,
+        tenant_field: str | None = None,
     ) -> None:
         self.path = Path(path).expanduser().absolute()
         if not (self.path / DATABASE).is_file():
@@ -75,6 +80,14 @@ class Index:
         self._server = server or (EmbeddingServer(**stored) if stored else None)
         if server is not None and server.model != self.model:
             raise InputError(f"The index needs a server of {self.model}, not of {server.model}.")
+        if _checked_field(tenant_field) not in (None, self.tenant_field):
+            with self._writing() as writer:
+                if writer.tenant_field not in (None, tenant_field):
+                    raise InputError(
+                        f"The index keeps its tenants apart by {writer.tenant_field!r}, not by "
+                        f"{tenant_field!r}. Leave tenant_field out, or build a new index."
+                    )
+                writer.change_settings(tenant_field=tenant_field)
 
     @classmethod
     def create(
@@ -88,6 +101,7 @@ class Index:
         structure: str = "auto",
         language: Language | None = None,
         threads: int | None = None,
+        tenant_field: str | None = None,
     ) -> Self:
         """Make an empty index.
 
@@ -102,7 +116,10 @@ class Index:
             structure: "exact", "compressed" or "ivf". "auto" goes by size.
             language: Whose stemmer and stop words BM25 uses. Default "english".
             threads: For encoding on a CPU. By default, as many as the process may use.
+            tenant_field: The metadata field that names a passage's tenant. No import then
+                replaces or prunes another tenant's passages.
         """
+        _checked_field(tenant_field)
         analyzer = analyzer_for(language or "english")
         check_choice("structure", structure, ("auto", "exact", "compressed", "ivf"))
         if path is not None:
@@ -127,6 +144,7 @@ class Index:
             "structure": structure,
             "language": analyzer.language,
             "profile": encoder.profile.model_dump(),
+            "tenant_field": tenant_field,
         }
         if isinstance(model, EmbeddingServer):
             settings["server"] = model.without_key()
@@ -148,6 +166,7 @@ class Index:
         server: EmbeddingServer | None = None,
         model: _Path | None = None,
         threads: int | None = None,
+        tenant_field: str | None = None,
     ) -> Self:
         """Open an index.
 
@@ -155,7 +174,7 @@ class Index:
             wait: Seconds that a write waits for another writer before it fails.
             server: Encode here instead: a server of the same model, or the same one with its key.
             model: A folder that holds the index's model, where the hub cannot be reached.
-            threads: As for `create`.
+            threads, tenant_field: As for `create`. The index remembers the field.
         """
         return cls(
             path,
@@ -165,7 +184,13 @@ class Index:
             server=server,
             model=model,
             threads=threads,
+            tenant_field=tenant_field,
         )
+
+    @property
+    def tenant_field(self) -> str | None:
+        with self.reader.snapshot() as database:
+            return database.settings().get("tenant_field")
 
     @property
     def model(self) -> str:
@@ -217,9 +242,12 @@ class Index:
         vectors: VectorsOrFile | None = None,
         progress: Callable[[int, int], object] | None = None,
         metadata: Mapping[str, Any] | None = None,
-        on_error: Literal["raise", "skip"] = "raise",
+        on_error: Literal["raise", "skip"] | None = None,
         section_words: int | None = None,
         splitter: UsersSplitter | None = None,
+        code: bool = False,
+        include: Globs = None,
+        exclude: Globs = None,
     ) -> Changes:
         """Add files and folders. All are checked before anything is written.
 
@@ -232,9 +260,12 @@ class Index:
             progress: Called with the number of records done, and their total.
             metadata: Added to every passage, in place of a field of the same name.
             on_error: "skip" indexes the rest, and lists bad files and records in `skipped`.
+                "raise" stops at the first. By default, only a folder's documents are skipped.
             section_words, splitter: As for `add`.
+            code: Read source code too, and honour .gitignore.
+            include, exclude: Globs as in .gitignore, from the given folder.
         """
-        check_choice("on_error", on_error, ("raise", "skip"))
+        check_choice("on_error", on_error or "raise", ("raise", "skip"))
         if not isinstance(metadata := metadata or {}, Mapping):
             raise InputError(
                 f'metadata must be a mapping such as {{"team": "a"}}, not {metadata!r}.'
@@ -247,13 +278,25 @@ class Index:
                 Fields(id_field, text_field, title_field),
                 split if vectors is None else False,
                 tags,
-                on_error == "skip",
-                partial(writer.is_anothers, tags),
+                on_error,
+                writer.is_anothers,
+                code,
+                include,
+                exclude,
+                writer.tenant_field,
             )
+            writer.tags = tags
             files.stage(roots, records)
-            count, writer.changes.skipped = len(records), files.skipped
-            if not count and not prune and not (files.skipped and files.skips_errors):
-                cause = files.skipped[0].cause if files.skipped else "Check the path."
+            count, changes = len(records), writer.changes
+            changes.skipped = as_skipped(files.notes, is_partial=False)
+            changes.left_out = as_skipped(files.notes, is_partial=True)
+            if not count and not prune and not (changes.skipped and on_error == "skip"):
+                causes = [one.cause for one in changes.skipped]
+                cause = (
+                    SOURCE_CODE
+                    if SOURCE_CODE in causes
+                    else next(iter(causes), "Check the path and any globs.")
+                )
                 raise InputError(f"There is no text in {', '.join(map(str, roots))}. {cause}")
             vectors = self._checked(vectors, count)
             self._store(
@@ -261,12 +304,9 @@ class Index:
             )
             if prune:
                 writer.prune(roots, records, files.spared)
-        if files.skipped:
-            logging.getLogger("iter_plugins").warning(
-                "Skipped %d files or records, such as %r. The result lists them all.",
-                *(len(files.skipped), files.skipped[0].path),
-            )
-        return writer.changes
+            writer.keep_notes(roots, files.notes)
+        _warn_of(changes, writer.crossed)
+        return changes
 
     def get(self, id: str) -> Passage | None:
         """The passage, or the whole of a document that was split."""
@@ -275,11 +315,53 @@ class Index:
             pieces = [] if passage else database.pieces(as_id(id))
         return joined(pieces) if pieces else passage
 
-    def delete(self, ids: Iterable[str]) -> int:
-        """Remove passages, and say how many there were."""
-        wanted = [as_id(one) for one in ([ids] if isinstance(ids, str) else ids)]
+    def info(self) -> dict[str, Any]:
+        """Its model, counts, size, fields with typical values, and what imports did not take."""
+        with self.reader.snapshot() as database:
+            return catalog.summary(database)
+
+    def ls(
+        self,
+        ids: Iterable[str] | None = None,
+        *,
+        path: _Path | None = None,
+        filter: FilterSpec = None,
+    ) -> list[catalog.Listed]:
+        """The documents and records, or those that meet all that is given.
+
+        Args:
+            path: A file or folder that they came from, on disk or as their ids start.
+        """
+        with self.reader.snapshot() as database:
+            return catalog.documents(
+                database, _ids(ids), Path(path).expanduser() if path else None, filter
+            )
+
+    def show(self, id: str) -> list[Passage]:
+        """A document as the pieces that are stored, or else the one passage of this id."""
+        if found := self.reader.pieces(as_id(id)) or list(filter(None, [self.get(id)])):
+            return found
+        raise InputError(f"The index has no document {id!r}. ls lists the ids.")
+
+    def delete(
+        self,
+        ids: Iterable[str] | None = None,
+        *,
+        path: _Path | None = None,
+        filter: FilterSpec = None,
+    ) -> int:
+        """Remove what `ls` lists for the same arguments, and say how many passages there were."""
+        wanted, narrows = _ids(ids), bool(path) or all_of(filter) is not None
+        if wanted is None and not narrows:
+            raise InputError("Say what to delete: ids, a path or a filter.")
         with self._writing() as writer:
-            for batch in batches(wanted, BATCH_SIZE):
+            if narrows:
+                listed = self.ls(wanted, path=path, filter=filter)
+                wanted, files = [one["id"] for one in listed], {one["file"] for one in listed}
+                with writer.database.transaction(write=True):
+                    catalog.check_whole(writer.database, listed)
+                    writer.database.replace_notes(files.__contains__, [], None)
+            for batch in batches(wanted or (), BATCH_SIZE):
                 writer.delete(batch)
         return writer.changes.removed
 
@@ -343,9 +425,9 @@ class Index:
 
         def entries(record: Record) -> list[Entry]:
             nonlocal cut_short
-            pieces = [record.passage]
+            pieces = [writer.claim(record.passage)]
             if record.split:
-                pieces = splitter.split(record.passage, record.marks)
+                pieces = splitter.split(pieces[0], record.marks, record.syntax)
             elif vectors is None:
                 limit = self.reader.settings["profile"]["passage_tokens"]
                 cut_short += EstimatedTokens().count(record.passage.text) > 3 * limit
@@ -389,8 +471,8 @@ class Index:
 
     def set_query_models(self, folders: Sequence[Path]) -> None:
         names = [folder.relative_to(self.path).as_posix() for folder in folders]
-        with self._writing() as writer, writer.database.transaction(write=True):
-            writer.database.save_settings(writer.database.settings() | {"query_models": names})
+        with self._writing() as writer:
+            writer.change_settings(query_models=names)
 
 
 def _records(
@@ -400,6 +482,33 @@ def _records(
         with located(f"Passage {number}"):
             record = Record.of(as_passage(passage), split)
         yield record
+
+
+def _ids(given: Iterable[str] | None) -> list[str] | None:
+    return None if given is None else list(map(as_id, [given] if isinstance(given, str) else given))
+
+
+def _checked_field(name: str | None) -> str | None:
+    if name is not None and not (isinstance(name, str) and name.strip()):
+        raise InputError(f'tenant_field takes the name of a field, such as "tenant", not {name!r}.')
+    return name
+
+
+def _warn_of(changes: Changes, crossed: Set[str]) -> None:
+    if crossed:
+        warnings.warn(
+            f"This import replaced or pruned passages with another value of {min(crossed)!r}. If "
+            f"that names a tenant, tenant_field={min(crossed)!r} (--tenant-field) keeps both.",
+            stacklevel=3,
+        )
+    if missed := changes.skipped + changes.left_out:
+        sources = sum(one.cause == SOURCE_CODE for one in missed)
+        logging.getLogger("iter_plugins").warning(
+            "Not taken: %d files or records%s and %d parts, as in %r. The result lists them.",
+            len(changes.skipped),
+            f" ({sources} source files, which need code=True)" * bool(sources),
+            *(len(changes.left_out), missed[0].path),
+        )
 
 
 def _check_unused(folder: Path) -> None:

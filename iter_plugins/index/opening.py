@@ -23,7 +23,9 @@ def open_or_create(
     """The index at `path`. One that is made here and is still empty after an error is undone."""
     if path is not None and (Path(path).expanduser() / DATABASE).exists():
         server = model if isinstance(model, EmbeddingServer) else None
-        opening: dict[str, Any] = {name: options.get(name) for name in ("device", "threads")}
+        opening: dict[str, Any] = {
+            name: options.get(name) for name in ("device", "threads", "tenant_field")
+        }
         index = Index.open(path, server=server, **opening)
         names = ("auto", index.model)
         if not server and str(model) not in names and str(Path(str(model)).resolve()) not in names:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
-from functools import cached_property
-from itertools import compress
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +21,7 @@ from iter_plugins.index.lines import Lines
 from iter_plugins.index.rows import among, best_rows, count_new, rows_matching
 from iter_plugins.index.schema import Rows
 from iter_plugins.system.files import DATABASE
-from iter_plugins.text.mentions import TermStatistics
+from iter_plugins.text.mentions import Sample, TermStatistics
 from iter_plugins.text.words import Term
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from iter_plugins.index.derived import Derived
 
 _FILTERS_KEPT = 63
-_FEW_ROWS = 2_000
+_FEW_ROWS, _SAMPLED = 2_000, 200
 _SIMILARITIES = ("similarity", "question")
 
 
@@ -49,15 +49,38 @@ class Reader:
         self._folder, self._connections = folder, Connections(folder / DATABASE)
         self.snapshot = self._connections.snapshot
         self.lines = Lines()
+        self._samples: dict[tuple[Filter, Version], Sample] = {}
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
         with self.snapshot() as database:
             self.settings: dict[str, Any] = database.settings()
             self.analyzer = database.analyzer()
 
-    @property
-    def statistics(self) -> TermStatistics | None:
-        """As of the latest search by terms."""
-        return self._derived.statistics
+    def statistics(self, rule: Filter | None) -> TermStatistics | None:
+        """As of the latest search by terms. What the filter hides makes no name ambiguous."""
+        whole, names = self._derived.statistics, self._derived.names
+        if rule is None or whole is None:
+            return whole
+        with self.snapshot() as database:
+            allowed = self.allowed(database, rule, version := database.version())
+        return replace(
+            whole,
+            bearers=partial(names.bearers, allowed=allowed),
+            known=partial(names.known, allowed=allowed),
+            own_rarity=lambda terms: self._sample(rule, version).rarity(terms),
+        )
+
+    def _sample(self, rule: Filter, version: Version) -> Sample:
+        if (sample := self._samples.get((rule, version))) is None:
+            with self.snapshot() as database:
+                rows = self.allowed(database, rule, database.version())
+                assert rows is not None
+                sample = Sample(
+                    database.terms(rows[:: len(rows) // _SAMPLED + 1].tolist()).values()
+                )
+            self._samples = dict(
+                [*list(self._samples.items())[-_FILTERS_KEPT:], ((rule, version), sample)]
+            )
+        return sample
 
     def close(self) -> None:
         self._connections.close()
@@ -116,12 +139,13 @@ class Reader:
         cache: RunCache,
     ) -> list[Match]:
         """The first passages that go by the names, apart from withheld ones and known rows."""
-        if not (rows := [row for row in self._derived.names.rows_named(names) if row not in known]):
-            return []
         with self.snapshot() as database:
-            version = database.version()
-            if (allowed := self.allowed(database, rule, version)) is not None:
-                rows = list(compress(rows, among(np.array(rows), allowed)))
+            allowed = self.allowed(database, rule, version := database.version())
+            rows = [
+                row for row in self._derived.names.rows_named(names, allowed) if row not in known
+            ]
+            if not rows:
+                return []
             skipped = _rows_of(database, version, withheld, cache)
             return self._matches(
                 database, [row for row in rows if row not in skipped][:limit], vectors

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from iter_plugins.core.passages import Part, Passage, digest
 from iter_plugins.ingest.records import metadata_json
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 VERSION_1 = """
 PRAGMA page_size = 16384;
 PRAGMA journal_mode = WAL;
@@ -53,6 +53,11 @@ TO_VERSION_2 = (
     "PRAGMA user_version = 2",
 )
 """A new index is made as version 1 and upgraded, so that old and new ones are alike."""
+TO_VERSION_3 = (
+    "CREATE TABLE notes (origin, path, cause, is_partial, tenant)",
+    "PRAGMA user_version = 3",
+)
+"""Only a write does this. Release 0.2 knows neither pieces of code nor a tenant field."""
 
 
 @dataclass(frozen=True)

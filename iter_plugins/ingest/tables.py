@@ -1,27 +1,110 @@
-"""Reading files of records: JSON, JSONL, CSV, TSV and Parquet."""
+"""Reading JSON, JSONL, CSV, TSV and Parquet: as records, or as a document if they hold none."""
 
 from __future__ import annotations
 
 import csv
+import io
 import json
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.core.filters import GROUPED_OR_DECIMAL, LOCAL_DATE
-from iter_plugins.core.limits import MAX_JSON_BYTES, MAX_LINE_CHARS
-from iter_plugins.system.files import bounded_lines, open_text
+from iter_plugins.core.limits import MAX_DOCUMENT_CHARS, MAX_JSON_BYTES, MAX_LINE_CHARS
+from iter_plugins.ingest import grids
+from iter_plugins.ingest.documents import FROM_LINE_1, read_text
+from iter_plugins.ingest.records import LeftOut, Mark, StructuredText
+from iter_plugins.system.files import OnProblem, bounded_lines, json_lines, open_text, refuse
 
 Records = Iterator[tuple[str, Any]]
 """Each record with its place in the file."""
-_HEADER_WITHIN = 20
+_HEADER_WITHIN, _TEXT_WITHIN = 20, 1_000
+_ESCAPED_LETTERS = re.compile(r"(\\\\)|(?:\\u(?!00[0-9]|202[89])[0-9a-fA-F]{4})+")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][+-][0-9]{1,2})?)?")
+
+
+def records(
+    path: Path,
+    kind: str,
+    text_fields: Sequence[str],
+    verbatim: Sequence[str],
+    on_problem: OnProblem,
+) -> Records:
+    if kind in (".csv", ".tsv"):
+        return csv_records(path, text_fields, verbatim)
+    if kind == ".parquet":
+        return parquet_records(path)
+    return json_records(path) if kind == ".json" else json_lines(path, on_problem)
+
+
+def has_text(path: Path, kind: str, text_fields: Sequence[str]) -> bool:
+    """Whether it is meant as records, however many of them are bad."""
+    if kind in (".csv", ".tsv"):
+        return _header_of(path, text_fields) is not None
+    try:
+        return any(
+            isinstance(value, str) and key.strip().lower() in text_fields
+            for _, record in islice(records(path, kind, (), (), refuse), _TEXT_WITHIN)
+            if isinstance(record, dict)
+            for key, value in record.items()
+        )
+    except InputError:
+        if kind != ".json":
+            return True
+    with open_text(path) as file:  # broken records, or settings with comments?
+        return bool(
+            re.search(
+                rf'(?i)"({"|".join(map(re.escape, text_fields))})"\s*:\s*"', file.read(100_000)
+            )
+        )
+
+
+def table_document(path: Path, kind: str) -> StructuredText:
+    if kind == ".parquet":
+        lines, size = [], 0
+        for _, record in parquet_records(path):
+            lines.append(["" if value is None else str(value) for value in record.values()])
+            if (size := size + sum(map(len, lines[-1]))) > MAX_DOCUMENT_CHARS:
+                raise InputError(f"{path} has no text column. Name one with --text-field.")
+        return StructuredText(grids.table([list(record), *lines]) if lines else "")
+    text = read_text(path)
+    if kind not in (".csv", ".tsv"):
+        text = _ESCAPED_LETTERS.sub(lambda run: run[1] or json.loads(f'"{run[0]}"'), text)
+        hint = [LeftOut("its fields, as none is named text (name one with --text-field)")]
+        return StructuredText(
+            text, marks=FROM_LINE_1, left_out=hint * (kind != ".json"), syntax="json"
+        )
+    csv.field_size_limit(MAX_LINE_CHARS)
+
+    def evenness(delimiter: str) -> int:
+        widths = Counter(map(len, islice(csv.reader(io.StringIO(text), delimiter=delimiter), 200)))
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    reader, line = csv.reader(io.StringIO(text), delimiter=max("\t;,|", key=evenness)), 1
+    rows: dict[int, list[str]] = {}
+    for row in reader:
+        rows |= (
+            {line: row} if "".join(row).strip() and not (line == 1 and row[0][:4] == "sep=") else {}
+        )
+        line = reader.line_num + 1
+    # A title may stand above the header.
+    top = next((n for n, row in enumerate(rows.values()) if sum(map(bool, row)) > 1), 0)
+    cells, numbers = list(rows.values()), list(rows)
+    written = [" ".join(" ".join(row).split()) + "\n" for row in cells[:top]] + grids.table(
+        cells[top:]
+    ).split("\n")
+    numbers.insert(top, numbers[top] if rows else 1)  # the rule under the header
+    offsets = accumulate((len(one) + 1 for one in written), initial=0)
+    return StructuredText(
+        "\n".join(written),
+        marks=[Mark(at, "line", n) for at, n in zip(offsets, numbers, strict=False)],
+    )
 
 
 def json_records(path: Path) -> Records:
@@ -45,8 +128,13 @@ def json_records(path: Path) -> Records:
 
 def csv_records(path: Path, text_fields: Sequence[str], verbatim: Sequence[str]) -> Records:
     """Cells that are plain numbers become numbers, except in the `verbatim` columns."""
-    csv.field_size_limit(MAX_LINE_CHARS)
-    skipped, delimiter = _header_of(path, text_fields)
+    if (header := _header_of(path, text_fields)) is None:
+        with open_text(path) as file:
+            raise InputError(
+                f"{path}: no header names a text column ({', '.join(text_fields)}). It starts with "
+                f"{file.read(80)!r}. Name the column with --text-field."
+            )
+    skipped, delimiter = header
     columns = defaultdict[str, _Column](lambda: _Column(delimiter))
     for _, record in _rows(path, skipped, delimiter, text_fields):
         for name, cell in record.items():
@@ -108,8 +196,9 @@ def parquet_records(path: Path) -> Records:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _header_of(path: Path, text_fields: Sequence[str]) -> tuple[int, str]:
+def _header_of(path: Path, text_fields: Sequence[str]) -> tuple[int, str] | None:
     """The header is the line that names the text column, and that shows the delimiter too."""
+    csv.field_size_limit(MAX_LINE_CHARS)
     with open_text(path) as file:
         lines = list(islice(bounded_lines(file, path), _HEADER_WITHIN))
     for number, line in enumerate(lines):
@@ -117,10 +206,7 @@ def _header_of(path: Path, text_fields: Sequence[str]) -> tuple[int, str]:
         found = [d for d in splits if any(c.strip().lower() in text_fields for c in splits[d])]
         if found:
             return number, max(found, key=lambda delimiter: len(splits[delimiter]))
-    raise InputError(
-        f"{path}: no header names a text column ({', '.join(text_fields)}). It starts with "
-        f"{''.join(lines)[:80]!r}. Name the column with --text-field."
-    )
+    return None
 
 
 @dataclass

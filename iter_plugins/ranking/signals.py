@@ -57,8 +57,12 @@ class Situation:
         for owner, slot in zip(owners, slots, strict=True) if bearers <= MOST_BEARERS else ():
             certainty = 1.0
             if slot == 0:  # a title, which may be an everyday word
-                rarity = sum(counts.rarities(counts.title_terms(owner)))
-                certainty = min(1.0, rarity / (_TELLING_TITLE * counts.highest_rarity))
+                rarity = (
+                    sum(counts.rarities(title := counts.title_terms(owner))) / counts.highest_rarity
+                )
+                if rarity < _TELLING_TITLE and self.pool.corpus:
+                    rarity = max(rarity, self.pool.corpus.own_rarity(title))
+                certainty = min(1.0, rarity / _TELLING_TITLE)
             meant.append((owner, certainty / bearers))
         return meant
 

@@ -42,6 +42,8 @@ def whole_visit(source: Source, opened: Passage, rule: Filter | None) -> Visit:
     """The reading of a passage, or of all the pieces of a document."""
     pieces = source.pieces(opened.id) if source.has_lookup else ()
     allowed = [piece for piece in pieces if matches(rule, piece.metadata)]
+    if pieces and not allowed:
+        raise no_such_document(opened.id)
     if len(allowed) < len(pieces):
         opened = replace(opened, text="".join(map(own_text, allowed)))
     return Visit.of(opened, allowed)

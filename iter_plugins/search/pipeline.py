@@ -218,7 +218,10 @@ class Pipeline:
             is_wanted = passes(request.where, candidate.passage)
             (pool.candidates if is_wanted else pool.ruled_out).append(candidate)
         if probe:
-            pool.corpus, pool.stored = probe.source.reader.statistics, probe.sequences
+            pool.corpus, pool.stored = (
+                probe.source.reader.statistics(request.filter),
+                probe.sequences,
+            )
         return pool, request.limit <= min(len(found), _MOST_CANDIDATES)
 
     def _identified(self, candidate: Candidate) -> Candidate:

@@ -6,7 +6,7 @@ A name is a 32-bit hash.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
@@ -40,9 +40,11 @@ def names_of(passage: Passage, analyzer: Analyzer) -> list[int]:
     is_first = part is None or not part.start or bool(part.before)
     address = next(iter(locations_in(metadata)), passage.document_id)
     label = passage.document_id if is_first else ""
-    if part and part.headings and passage.text.startswith("#"):
+    if part and part.headings and passage.opens_section:
         label = part.headings[-1].partition(" ")[0]
     codes = analyzer.codes(label) if " " not in label else []
+    if part and part.opens and passage.is_code:
+        codes = [definition_name(part.headings[-1])]
     opens_anchor = "anchor" in metadata and (is_first or passage.text.startswith("#"))
     return [
         _hashed(title_terms(passage, analyzer)) if is_first else 0,
@@ -71,6 +73,10 @@ def addresses_in(passage: Passage) -> Names:
     return np.array([_address(str(link)) for link in links], np.uint32)
 
 
+def definition_name(symbol: str) -> int:
+    return _address(f"={symbol}")
+
+
 def _address(text: str) -> int:
     """Marked, so that it is never the same as a term."""
     bare = text.removeprefix("https://").removeprefix("http://").rstrip("/")
@@ -93,6 +99,9 @@ HEADER = 2 + NAME_SLOTS
 def term_sequence(passage: Passage, analyzer: Analyzer) -> bytes:
     """Little-endian 32-bit numbers."""
     title, heading, outer, body = map(analyzer.terms, passage.indexed_parts)
+    path = passage.metadata.get("source")
+    if isinstance(path, str) and passage.document_id.startswith(path) and path != passage.title:
+        outer += analyzer.terms(path.replace("/", " "))  # a file is found by its name too
     header = [len(title), len(heading), *names_of(passage, analyzer)]
     return np.array([*header, *title, *heading, *outer, *body], "<u4").tobytes()
 
@@ -109,3 +118,21 @@ class TermStatistics:
     """How many passages go by each of the names."""
     known: Callable[[Names], Names]
     """Those of the names that some passage goes by."""
+    own_rarity: Callable[[Iterable[Term]], float] = lambda terms: 0.0
+    """Under a filter: `Sample.rarity` among the passages that it lets through."""
+
+
+class Sample:
+    """The terms of some passages."""
+
+    def __init__(self, sequences: Collection[bytes]) -> None:
+        self._size = len(sequences)
+        held = [np.unique(np.frombuffer(one, "<u4")[HEADER:]) for one in sequences]
+        self._terms = np.sort(np.concatenate([np.empty(0, np.uint32), *held]))
+
+    def rarity(self, terms: Iterable[Term]) -> float:
+        """Of all together, where 1 is that of a term which no passage holds."""
+        wanted = np.fromiter(terms, np.uint32)
+        holders = self._terms.searchsorted(wanted, "right") - self._terms.searchsorted(wanted)
+        each = np.log1p((self._size - holders + 0.5) / (holders + 0.5))
+        return float(each.sum() / np.log1p(2 * self._size + 1))

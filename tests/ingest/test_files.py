@@ -185,7 +185,7 @@ def test_bad_files_are_skipped_named_and_never_pruned(cli, empty_index, tmp_path
     folder = write(tmp_path / "docs/good.md", "Fine.").parent
     write(folder / "a.json", '[{"id": "old", "text": "Was fine."}]')
     empty_index.add_files(folder)
-    write(folder / "a.json", '{"settings": 1}')
+    write(folder / "a.json", '[{"id": "old", "text": "Was')
     write(folder / "b\x1b[2J.pdf", "%PDF-")
     write(folder / "c.csv", "id,text\n1,\n2,Kept.")
     command = ("index", folder, "--index", empty_index.path, "--on-error", "skip", "--prune")
