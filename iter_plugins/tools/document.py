@@ -20,7 +20,7 @@ from iter_plugins.core.limits import MAX_IDS_PER_CALL
 from iter_plugins.core.passages import Passage, as_id, checked_query
 from iter_plugins.history.records import Visit
 from iter_plugins.history.run import Run
-from iter_plugins.ingest.splitting import whole_of
+from iter_plugins.ingest.splitting import own_text, whole_of
 from iter_plugins.ranking.terms import Focus
 from iter_plugins.search.lookup import no_such_document, open_passage
 from iter_plugins.search.pipeline import Pipeline
@@ -187,6 +187,8 @@ class PageReader:
             best = pages.pieces[pages.position(self._offset_of(wanted.query, pages))]
             opened = best if pages.allows(best) else opened
         from_piece = opened is not None and pages.is_split
+        if opened and from_piece and not wanted.page and (code := self._definition(opened, pages)):
+            return code
         origin = pages.origin_for(opened) if opened and from_piece else 0
         subject = opened if opened and (from_piece or not pages.is_split) else whole_of(pieces[0])
         page = wanted.page or (1 if from_piece else self._page_for(pages, subject.id, wanted.query))
@@ -199,10 +201,15 @@ class PageReader:
         text = pages.text(start, end)
         if (part := touched[0].part) and pages.start_of(touched[0]) == start and pages.is_split:
             text = touched[0].text[: part.repeated] + text  # a table's header
-        text = re.sub(r"\n{3,}", "\n\n", text).strip()
+        if touched[0].is_code and len(touched) == len(pages.overlapping(start, end)):
+            text = text.strip("\n")
+        else:
+            text = re.sub(r"\n{3,}", "\n\n", text).strip()
         cited = untold(subject, citation(touched[0], self.fields))
         if pages.is_split and not start:
             cited.pop("section", None)  # it would read as if only that section were shown
+        if cited.get("line") == 1:
+            del cited["line"]
         lines, listed = [heading(subject, cited), defused(text)], dict[str, str]()
         if is_cut and pages.count() > 1:
             lines.append("(Cut for room. Ask for it alone to read all.)")
@@ -240,6 +247,28 @@ class PageReader:
         known = self._outlined | {visit.document_id for visit in self.run.visits}
         self._outlined.add(document)
         return not self.is_paper and document not in known
+
+    def _definition(self, opened: Passage, pages: Pages) -> tuple[str, Visit] | None:
+        """All of the function or class that a piece of code is in, if that is at most a page."""
+        if not (opened.is_code and opened.part and (names := list(opened.part.headings))):
+            return None
+
+        own, reach = pages.start_of(opened), pages.span(1)[1]
+        pieces = list[Passage]()
+        for piece in pages.overlapping(max(own - reach, 0), own + reach):
+            path = list(piece.part.headings) if piece.part else []
+            opens = piece.opens_section and path == names
+            if (opens or path[: len(names)] != names) and pages.start_of(piece) > own:
+                break
+            pieces = [piece] if opens else pieces and [*pieces, piece]
+        else:
+            pieces *= own + reach >= pages.length
+        text = "".join(map(own_text, pieces)).strip("\n")
+        if not 0 < len(text) <= (self.share or reach) * 1.3 or not all(map(pages.allows, pieces)):
+            return None
+        self._shown.update(piece.id for piece in pieces)
+        cited = untold(opened, citation(pieces[0], self.fields))
+        return f"{heading(opened, cited)}\n{defused(text)}", Visit.of(opened, pieces, text=text)
 
     def _thread(self, opened: Passage) -> tuple[str, Visit] | None:
         """The message among its neighbours, as many as there is room for."""

@@ -154,6 +154,20 @@ def _whole_word(line: str, match: str) -> str:
     return match + (rest[0] if rest else "")
 
 
+def _numbered(passage: Passage, lines: Sequence[Any], room: float, width: int) -> tuple[str, int]:
+    """Lines of code under their definition's name, and how many of them fit."""
+    own, first = passage.text.split("\n"), passage.metadata.get("line")
+    parts, at = [".".join(passage.part.headings[-2:] if passage.part else ())], -1
+    for line, match in lines:
+        at = next((n for n in range(at + 1, len(own)) if line.strip() in own[n]), at)
+        number = f"{first + at}: " if isinstance(first, int) else ""
+        part = "  " + number + gist(line.strip(), match, width, is_message=False)
+        if (room := room - len(part) - 1) < 0 and parts[1:]:
+            break
+        parts.append(part)
+    return defused("\n".join(parts)), len(parts) - 1
+
+
 @dataclass
 class Reply:
     call: ToolCall
@@ -292,20 +306,21 @@ class Reply:
             return one_line(passage.text, width), max(len(lines), 1)
         if not lines:
             return one_line(passage.text, width if is_line else width // 3), 1
+        if passage.is_code:
+            return _numbered(passage, lines, room, width)
         width = width if len(lines) < 2 else max(width // 2, _NARROWEST)
         parts, text, at, section = list[str](), passage.text, 0, ""
         for number, (line, match) in enumerate(lines):
             at = max(text.find(line, at), at)
-            if title := HEADING.match(line):  # what was asked for stands under it
+            if passage.is_markdown and (title := HEADING.match(line)):  # the answer is under it
                 under = text[at + len(line) :].lstrip().partition("\n")[0]
                 is_next = any(one == under for one, _ in lines[number + 1 : number + 2])
                 section = title[1]
                 part = f"{section}: {'' if is_next else one_line(plain(under), width // 2)}".strip()
             else:
                 part = " ".join(gist(line, match, width, is_message=is_line).split())
-                above = HEADING.findall(text, max(0, at - MESSAGE_CHARS), at) or [
-                    section_of(passage)
-                ]
+                above = HEADING.findall(text, max(0, at - MESSAGE_CHARS), at) * passage.is_markdown
+                above = above or [section_of(passage)]
                 if above[-1] not in (section, "", passage.title):
                     part, section = f"{one_line(above[-1], 40)}: {part}", above[-1]
             if (room := room - len(part) - 5) < 0 and parts:

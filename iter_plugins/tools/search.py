@@ -289,11 +289,11 @@ def _block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None, above: Hit 
     path = str(cited.pop("section", "")).split(" > ")
     if snippet.heading and snippet.heading not in path[-1] and snippet.heading not in hit.title:
         path = [snippet.heading]  # a later section of the same piece
-    if above and len(hit.title) > len(_AS_ABOVE) and hit.title == above.title:
+    if above and len(title_of(hit)) > len(_AS_ABOVE) and hit.title == above.title:
         known, title = citation(above, fields), _AS_ABOVE
         cited = {name: value for name, value in cited.items() if known.get(name) != value}
     section = one_line(" > ".join(path[-2:]))
-    separator = ":\n" if snippet.text.startswith("|") else ": "
+    separator = ":\n" if hit.is_code or snippet.text.startswith("|") else ": "
     text = defused(section + separator + snippet.text if section else snippet.text)
     return f"{heading(hit, cited, title)}\n{text}".rstrip()
 

@@ -28,6 +28,7 @@ _WITH_FIGURE = 1.25
 _FIGURE = re.compile(r"(?<=\D\D)\d")
 _CODE = re.compile(r"\d|://|[@_]")
 _LONG_TEXT, _REGION, _GREETING = 3_000, 600, 48
+_COMMENT = re.compile(r"\s*(?:#|/[/*]|\*|@)")
 _ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
 _MAY_BE_MARKUP = re.compile(r"[\]`*#<\\~=_]|://|--|\.\.")
 _ASKS_FOR_LINK = re.compile(r"link|url|http|www\.|address|download|website", re.IGNORECASE)
@@ -55,6 +56,8 @@ class _Unit:
 def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Snippet:
     room, text = int(tokens * _BYTES_A_TOKEN), passage.text
     start, end = 0, len(text)
+    if passage.is_code and end <= _LONG_TEXT:
+        return Snippet("", _of_code(passage, focus, int(room * _OVERRUN)))
     if end > max(_LONG_TEXT, 4 * room):
         at = best_offset(text, focus)
         start, end = max(0, at - _REGION), at + 2 * max(_REGION, room)
@@ -62,7 +65,7 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
     region = _region(text, start, end)
     if "](" in region and _ASKS_FOR_LINK.search(focus.query):
         region = LINK.sub(r"\2 (\3)", region)
-    units = list(_units(region))
+    units = list(_units(region, passage.is_markdown))
     if not units:
         return Snippet("", " ".join(plain(text[:room]).split()))
     weights = dict(focus.weights)
@@ -78,6 +81,35 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
     if units[best].size > _OVERRUN * room:
         units[best].text = _cut(units[best].text, weights, focus, room)
     return Snippet(units[chosen[0]].heading, _joined(units, chosen, end < len(text)))
+
+
+def _of_code(passage: Passage, focus: Focus, room: int) -> str:
+    """Whole lines as they are indented: the one that defines, the best, and those after them."""
+    lines = passage.text.split("\n")
+    name = passage.part.headings[-1] if passage.part and passage.part.opens else None
+    gains = [sum(focus.weights[term] for term in focus.held_by(line)) for line in lines]
+    best = gains.index(max(gains))
+    defining = [
+        at for at, line in enumerate(lines) if name and name in line and not _COMMENT.match(line)
+    ]
+    chosen = {*defining[:1], best}
+    room -= sum(len(lines[at]) for at in chosen)
+    for side in (range(best + 1, len(lines)), range(best - 1, -1, -1)):
+        for at in (at for at in side if at not in chosen):
+            if len(lines[at]) >= room:
+                break
+            chosen, room = chosen | {at}, room - len(lines[at]) - 1
+    shown = [
+        lines[at]
+        if len(lines[at]) < _REGION // 2
+        else _cut(lines[at], focus.weights, focus, _REGION // 2)
+        for at in sorted(chosen)
+    ]
+    text = "\n".join(
+        "...\n" * (at - 1 not in chosen and at > 0) + line
+        for at, line in zip(sorted(chosen), shown, strict=True)
+    )
+    return text + "\n..." * (len(lines) - 1 not in chosen)
 
 
 def gist(line: str, match: str, width: int, *, is_message: bool) -> str:
@@ -150,19 +182,19 @@ def _region(text: str, start: int, end: int) -> str:
     return "\n".join([*above, text[start:end]])
 
 
-def _units(text: str) -> Iterator[_Unit]:
+def _units(text: str, is_markdown: bool) -> Iterator[_Unit]:
     heading, header, prose, in_code = "", "", list[str](), False
     lines, indent = [*text.splitlines(), ""], 0
     for number, line in enumerate(lines):
         bare = line.strip()
         is_fence, is_row = bare.startswith(("```", "~~~")), bare.startswith("|")
-        title = None if in_code else HEADING.match(line)
+        title = HEADING.match(line) if is_markdown and not in_code else None
         if prose and (not bare or title or is_fence or is_row or _ITEM.match(line)):
             sentences = SENTENCE_END.split(_tidy(" ".join(prose)))
             kept = (one for one in sentences if one.strip("-*_=> "))
             yield from (_Unit(one, heading, indent=indent) for one in kept)
             prose = []
-        in_code ^= is_fence
+        in_code ^= is_fence and is_markdown
         if title:
             heading = _tidy(title[1])
         elif is_row and not in_code:

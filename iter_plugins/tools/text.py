@@ -23,7 +23,8 @@ def heading(passage: Passage, cited: Mapping[str, Any], title: str | None = None
 
 
 def title_of(passage: Passage) -> str:
-    return "" if "title" in hidden_keys(passage) else one_line(passage.title)
+    is_told = passage.is_code and passage.title == passage.document_id
+    return "" if is_told or "title" in hidden_keys(passage) else one_line(passage.title)
 
 
 def in_brackets(cited: Mapping[str, Any]) -> str:
@@ -59,7 +60,8 @@ class Entries:
 
     def line(self, passage: Passage, text: str) -> str:
         cited = untold(passage, all_cited := citation(passage, self._fields), text)
-        cited.pop("section", None)  # a piece may hold several
+        for name in ("section", "line") if passage.part else ("section",):
+            cited.pop(name, None)  # a piece holds several
         for name, value in cited.items():
             if isinstance(value, str) and _TIME.match(value):
                 cited[name] = value[:10]
@@ -85,12 +87,12 @@ def opening_words(passage: Passage) -> str:
     return one_line(plain(passage.text[:400]), 70)
 
 
-USUALLY_CITED = ("source", "section", "page")
+USUALLY_CITED = ("source", "section", "page", "line")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]")
 
 
 def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str, Any]:
-    """The chosen fields that the passage has. By default its source, section and page."""
+    """The chosen fields that the passage has. By default its source, section, page and line."""
     metadata, hidden, found = passage.metadata, hidden_keys(passage), {}
     for name in (USUALLY_CITED if fields is None else fields) if metadata else ():
         keys = LOCATION_FIELDS if fields is None and name == "source" else (name,) * bool(fields)

@@ -52,7 +52,7 @@ class ToolOptions(TypedDict, total=False):
     leads: int
     """How many further documents each query lists by id and title. By default, as fit."""
     metadata: Sequence[str] | None
-    """The fields that hits show, and that `where` can use. By default: source, section, page."""
+    """What hits show and `where` can use. By default: source, section, page and line."""
     interface: Interface
     """"paper" is what ITER's and LRAT's agents saw: each passage's start, and no leads or notes."""
 
