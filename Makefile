@@ -23,9 +23,10 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Runs every script in benchmarks/ on a tiny input.
+# Runs every script in benchmarks/ on a tiny input. Needs ripgrep, or micromamba to get it.
 test-benchmarks: .venv/benchmarks-installed
-	$(BIN)/pytest -q tests/benchmarks
+	command -v rg || test -x .tools/bin/rg || micromamba create -q -y -p ./.tools -c conda-forge ripgrep
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest -q tests/benchmarks
 
 # Needs no download but packages. MODEL= names real weights of ITER's kind, and DEVICE= one GPU.
 test-gpu:

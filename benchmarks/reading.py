@@ -1,17 +1,22 @@
 """Reading and splitting a file of ten times the size, as a multiple of the time. 10 is linear."""
 
 import argparse
+import json
 import tempfile
 import time
+import zipfile
+from html import escape
 from pathlib import Path
 
 import docx
+import nbformat
 import openpyxl
 
+from iter_plugins import Passage
 from iter_plugins.demo.material import passages
 from iter_plugins.encoders.loading import load_encoder
 from iter_plugins.encoders.profiles import SMALL_MODEL
-from iter_plugins.ingest.files import read_records
+from iter_plugins.ingest.files import read_document
 from iter_plugins.ingest.splitting import Splitter
 
 options = argparse.ArgumentParser(description=__doc__)
@@ -42,6 +47,25 @@ def excel(path, texts):
     book.save(path)
 
 
+def notebook(path, texts):
+    cells = [nbformat.v4.new_markdown_cell(one) for one in texts]
+    path.write_text(json.dumps(nbformat.v4.new_notebook() | {"cells": cells}))
+
+
+def zipped(name, opening, each, ending, others):
+    def write(path, texts):
+        with zipfile.ZipFile(path, "w") as file:
+            file.writestr(name, opening + "".join(each.format(escape(t)) for t in texts) + ending)
+            for other in others.items():
+                file.writestr(*other)
+
+    return write
+
+
+BOOK = {
+    "META-INF/container.xml": '<container><rootfile full-path="a.opf"/></container>',
+    "a.opf": '<package><item id="a" href="a.xhtml"/><itemref idref="a"/></package>',
+}
 WRITERS = {
     "paragraphs.html": text("", "<p>{text}</p>"),
     "terms.html": text("<dl>", "<dt id=t{n}>term {n}<dd><p>{text}"),
@@ -52,6 +76,17 @@ WRITERS = {
     "one line.txt": text("", "{text} "),
     "a.docx": word,
     "a.xlsx": excel,
+    "a.xlsm": excel,
+    "a.rst": text("", "Part {n}\n==========\n\n{text}\n\n.. note::\n\n   # {n}\n\n"),
+    "a.ipynb": notebook,
+    "a.eml": text("Subject: All\nContent-Type: text/html\n\n", "<p>{text}</p>\n"),
+    "a.epub": zipped("a.xhtml", "<html><body>", "<p>{}</p>", "</body></html>", BOOK),
+    "a.odt": zipped("content.xml", "<a><body>", "<p>{}</p>", "</body></a>", {}),
+    "a.py": text("class A:\n", '    def f{n}(self):\n        return """{text} """\n\n'),
+    "a.go": text("package a\n", "// {text}\nfunc F{n}() int {{\n\treturn {n}\n}}\n\n"),
+    "a.sql": text("", "-- {text}\nSELECT {n};\n"),
+    "settings.json": text("{", '"{n}": "{text}",\n'),
+    "prices.csv": text("sku\tnote\n", "{n}\t{text}\n"),
 }
 with tempfile.TemporaryDirectory() as folder:
     for name, write in WRITERS.items():
@@ -59,7 +94,8 @@ with tempfile.TemporaryDirectory() as folder:
         for count in (10, size, 10 * size):
             write(path := Path(folder, name), [prose[n % len(prose)] for n in range(count)])
             start = time.process_time()
-            for record in read_records([path]):
-                Splitter(lambda: encoder).split(record.passage, record.marks)
+            document = read_document(path)
+            passage = Passage(id=name, text=document.text)
+            Splitter(lambda: encoder).split(passage, document.marks, document.syntax)
             seconds.append(time.process_time() - start)
         print(f"{name}: {seconds[1]:.2f} s, then {seconds[2] / seconds[1]:.1f} x", flush=True)

@@ -16,6 +16,8 @@ SCRIPTS = {  # its arguments, and words of its last line
     "agent_faults": ("agents --out out", "Injected"),
     "agent_loops": ("agents", "3 of 3 runs identical"),
     "build_musique": ("public.jsonl public.jsonl --out built", "2 passages"),
+    "conservation": ("html", "100.00% of 9 words"),
+    "definitions": (f"{FOLDER} --count 5", "right line: 100"),
     "devices": ("--device cpu --vectors 300", "Searching 300 vectors"),
     "find": ("agents --large large --passages 300", "filter, a range"),
     "kills": ("--kills 2", "No loss"),
