@@ -30,10 +30,9 @@ _CODE = re.compile(r"\d|://|[@_]")
 _LONG_TEXT, _REGION, _GREETING = 3_000, 600, 48
 _COMMENT = re.compile(r"\s*(?:#|/[/*]|\*|@)")
 _ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
-_MAY_BE_MARKUP = re.compile(r"[\]`*#<\\~=_]|://|--|\.\.")
 _ASKS_FOR_LINK = re.compile(r"link|url|http|www\.|address|download|website", re.IGNORECASE)
 _PADDING = re.compile(
-    r"(://[^\s<]+)|</?(?:br|b|i|p|a|em|div|span|img|su[bp]|strong)\b[^<>]{0,300}>|[-=.]{6,}"
+    r"(://[^\s<]+)|(?:\s*(?:</?(?:br|p|a|div|span|img)\b[^<>]{0,300}>|<!--.{0,500}?-->|[-=.]{6,}))+"
 )
 
 
@@ -47,6 +46,8 @@ class _Unit:
     """For a row: the table's header."""
     indent: int = 0
     """For an item of a list."""
+    follows: bool = True
+    """False if a line that is no unit, such as a fence, stands before it."""
     terms: set[Term] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -63,11 +64,11 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
         start, end = max(0, at - _REGION), at + 2 * max(_REGION, room)
         end = max(end, text.find(" ", end, end + _REGION))
     region = _region(text, start, end)
-    if "](" in region and _ASKS_FOR_LINK.search(focus.query):
-        region = LINK.sub(r"\2 (\3)", region)
+    if "](" in region and not _ASKS_FOR_LINK.search(focus.query):
+        region = LINK.sub(r"\1[\2](...)", region)
     units = list(_units(region, passage.is_markdown))
     if not units:
-        return Snippet("", " ".join(plain(text[:room]).split()))
+        return Snippet("", " ".join(text[:room].split()))
     weights = dict(focus.weights)
     for term in focus.held_by(passage.title):
         weights[term] *= _IN_TITLE
@@ -184,19 +185,21 @@ def _region(text: str, start: int, end: int) -> str:
 
 def _units(text: str, is_markdown: bool) -> Iterator[_Unit]:
     heading, header, prose, in_code = "", "", list[str](), False
-    lines, indent = [*text.splitlines(), ""], 0
+    lines, indent, follows = [*text.splitlines(), ""], 0, True
     for number, line in enumerate(lines):
         bare = line.strip()
         is_fence, is_row = bare.startswith(("```", "~~~")), bare.startswith("|")
         title = HEADING.match(line) if is_markdown and not in_code else None
         if prose and (not bare or title or is_fence or is_row or _ITEM.match(line)):
-            sentences = SENTENCE_END.split(_tidy(" ".join(prose)))
-            kept = (one for one in sentences if one.strip("-*_=> "))
-            yield from (_Unit(one, heading, indent=indent) for one in kept)
+            for sentence in SENTENCE_END.split(_tidy(" ".join(prose))):
+                if is_text := bool(sentence.strip("-*_=>~. ")):
+                    yield _Unit(sentence, heading, "", indent, follows)
+                follows = is_text
             prose = []
+        follows &= not (is_fence or is_row)
         in_code ^= is_fence and is_markdown
         if title:
-            heading = _tidy(title[1])
+            heading, follows = " ".join(plain(title[1]).split()), False
         elif is_row and not in_code:
             if TABLE_RULE.match(lines[number + 1]) and not TABLE_RULE.match(line):
                 header = _tidy(line)
@@ -205,7 +208,8 @@ def _units(text: str, is_markdown: bool) -> Iterator[_Unit]:
         elif bare and not is_fence:
             header = ""
             if in_code:
-                yield _Unit(" ".join(line.split()), heading)
+                yield _Unit(" ".join(line.split()), heading, follows=follows)
+                follows = True
             else:
                 if not prose:
                     indent = len(item[0]) if (item := _ITEM.match(line)) else 0
@@ -213,10 +217,10 @@ def _units(text: str, is_markdown: bool) -> Iterator[_Unit]:
 
 
 def _tidy(text: str) -> str:
-    if not _MAY_BE_MARKUP.search(text):
-        return " ".join(text.split())
-    text = plain(text)
-    return " ".join(_PADDING.sub(lambda found: found[1] or " ", text).split())
+    """Apart from white space, whatever goes leaves a mark."""
+    if "<" in text or "--" in text or "==" in text or ".." in text:
+        text = _PADDING.sub(lambda found: found[1] or " ... ", text)
+    return " ".join(text.split())
 
 
 def _chosen(
@@ -295,13 +299,17 @@ def _joined(units: Sequence[_Unit], chosen: Sequence[int], goes_on: bool) -> str
     for before, at in zip([chosen[0] - 2 + starts_section, *chosen], chosen, strict=False):
         unit, gap = units[at], "" if at == before + 1 else "... "
         if unit.heading != heading:
-            text, gap, header = f"{text}\n{gap}{unit.heading}:", "", ""
+            text, gap, header = f"{text}\n{gap}{unit.heading}", "", ""
         if unit.header:
             is_new = unit.header not in (header, "|")
             text += f"\n{unit.header}" if is_new else f"\n{gap}".rstrip()
             text += f"\n{unit.text}"
         else:
-            text += ("\n" if header else " ") + gap * (unit.text[:3] != "...") + unit.text
+            text += (
+                ("\n" if header or unit.heading != heading or not unit.follows else " ")
+                + gap * (unit.text[:3] != "...")
+                + unit.text
+            )
         header, heading = unit.header, unit.heading
     is_cut = (goes_on or chosen[-1] < len(units) - 1) and not text.endswith(" ...")
     return text.strip() + " ..." * is_cut

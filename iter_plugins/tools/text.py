@@ -164,13 +164,30 @@ def shown_id(passage_id: str) -> str:
     )
 
 
+def spans_of(snippet: str, text: str) -> list[list[int]]:
+    """Where the stretches between a snippet's gaps and line breaks are in the passage."""
+    spans, at = [], 0
+    for part in filter(None, map(str.strip, re.split(r"\.\.\.|\n", snippet))):
+        start = text.find(part, at)
+        if start >= 0 and text.find(part.split()[0], at) == start:
+            spans.append([start, at := start + len(part)])
+        elif found := re.compile(r"\s*".join(map(re.escape, part.split()))).search(text, at):
+            spans.append([found.start(), at := found.end()])
+    return spans
+
+
 def artifact(searches: Sequence[Search], fields: Sequence[str] | None) -> dict[str, Any]:
     def cited(hit: Hit) -> dict[str, Any]:
         where = citation(hit, fields)
         return {"id": hit.id, "title": hit.title, "score": hit.score, "citation": where}
 
     hits = [
-        cited(hit) | {"metadata": json_safe(hit.metadata), "snippet": shown.text}
+        cited(hit)
+        | {
+            "metadata": json_safe(hit.metadata),
+            "snippet": shown.text,
+            "spans": spans_of(shown.text, hit.text),
+        }
         for one in searches
         for hit, shown in zip(one.hits, one.snippets, strict=True)
     ]
