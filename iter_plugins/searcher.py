@@ -16,6 +16,7 @@ from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS, USUAL_K
 from iter_plugins.core.passages import well_formed
 from iter_plugins.encoders.profiles import QueryFormat, Repeats
 from iter_plugins.history.context import CallContext
+from iter_plugins.history.conversation import conversation_of
 from iter_plugins.history.log import LogWriter
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.history.run import Run, collect
@@ -171,9 +172,17 @@ class Searcher:
         bound.pipeline = replace(self.pipeline, access=self.pipeline.access.with_filter(filter))
         return bound
 
-    def session(self, question: str, *, filter: FilterSpec = None) -> Session:
-        """Start the run for one main question. Use it in a `with` block."""
-        return self.start_session(question, CallContext().within(filter), lambda: self.k)
+    def session(
+        self, question: str, *, filter: FilterSpec = None, conversation: Sequence[Any] | None = None
+    ) -> Session:
+        """Start the run for one main question. Use it in a `with` block.
+
+        Args:
+            conversation: The chat's earlier messages, as `{"role": "user", "content": "..."}`.
+        """
+        return self.start_session(
+            question, CallContext().within(filter), lambda: self.k, conversation
+        )
 
     def resume(self, state: str) -> Session:
         """Go on with a session from its `dump()`. Its filter applies together with this one's."""
@@ -195,15 +204,20 @@ class Searcher:
 
     # What follows is for adapters, and no part of the public API.
 
-    def start_run(self, run_id: str, question: str) -> Run:
+    def start_run(self, run_id: str, question: str, earlier: Sequence[Any] | None = None) -> Run:
         if not isinstance(question, str):
             raise InputError(f"The main question must be text, not {type(question).__name__}.")
-        return self._attached(Run(run_id, well_formed(question.strip()[:MAX_QUESTION_CHARS])))
+        text = well_formed(question.strip()[:MAX_QUESTION_CHARS])
+        return self._attached(Run(run_id, text, conversation=conversation_of(earlier, text)))
 
     def start_session(
-        self, question: str, outer: CallContext, default_k: Callable[[], int]
+        self,
+        question: str,
+        outer: CallContext,
+        default_k: Callable[[], int],
+        earlier: Sequence[Any] | None = None,
     ) -> Session:
-        run = self.start_run(uuid.uuid4().hex[:16], question)
+        run = self.start_run(uuid.uuid4().hex[:16], question, earlier)
         return Session(self.pipeline, run, outer, default_k)
 
     def tracker(

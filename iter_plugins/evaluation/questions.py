@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_LOG_LINE_CHARS
 from iter_plugins.core.passages import checked_query
+from iter_plugins.history.conversation import conversation_of
 from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.history.run import Run
 from iter_plugins.system.files import bounded_lines, json_lines, located, open_text
@@ -33,7 +35,10 @@ class RecordedRun(BaseModel):
     group: str = ""
     question: str
     answer: str = ""
-    searches: list[RecordedSearch] = Field(min_length=1)
+    turns: list[dict[str, Any]] = []
+    """The conversation before the question."""
+    searches: list[RecordedSearch] = []
+    """Without any, the question is searched as it was typed."""
     evidence: list[list[str]] = Field(min_length=1)
     """One list for each fact that the question needs; any of its ids supplies the fact."""
 
@@ -46,7 +51,12 @@ class RecordedRun(BaseModel):
             for search in turn.searches
         ]
         return cls.model_construct(
-            id=run.id, group=group, question=run.question, searches=searches, evidence=evidence
+            id=run.id,
+            group=group,
+            question=run.question,
+            turns=list(run.conversation),
+            searches=searches,
+            evidence=evidence,
         )
 
     def as_run(self) -> Run:
@@ -59,7 +69,7 @@ class RecordedRun(BaseModel):
             if step.opened:
                 visits = [Visit(id=str(name), text="") for name in step.opened]
                 turns.append(Turn(str(len(turns)), visits=visits))
-        return Run(self.id, self.question, turns)
+        return Run(self.id, self.question, turns, conversation=conversation_of(self.turns))
 
 
 def holds_recorded_runs(path: Path) -> bool:
@@ -78,8 +88,10 @@ def read_runs(path: Path) -> list[RecordedRun]:
                 problem = error.errors()[0]
                 raise InputError(
                     f"{'.'.join(map(str, problem['loc'])) or 'the line'}: {problem['msg']}. "
-                    "A run needs an id, a question, searches and evidence."
+                    "A run needs an id, a question and evidence."
                 ) from None
+            run.searches = run.searches or [RecordedSearch(query=run.question)]
+            conversation_of(run.turns)
             for search in run.searches:
                 checked_query(search.query)
         run.group = run.group or run.id

@@ -48,14 +48,14 @@ def play(searcher: Searcher, run: RecordedRun) -> Results:
 
 
 def hits_of(searcher: Searcher, run: RecordedRun) -> list[list[Hit]]:
-    with searcher.session(run.question) as session:
+    with searcher.session(run.question, conversation=run.turns) as session:
         return [session.search(s.query, reasoning=s.reasoning or "").hits for s in run.searches]
 
 
 def play_with_tool(searcher: Searcher, run: RecordedRun) -> tuple[list[Hit], list[str]]:
     """What the search tool listed, and its texts."""
     tools, texts = Toolset(searcher.pipeline), []
-    with searcher.session(run.question) as session:
+    with searcher.session(run.question, conversation=run.turns) as session:
         for step in run.searches:
             context, arguments = session.next_call(step.reasoning or ""), {"query": step.query}
             call = tools.run(SEARCH, context, arguments, searcher.k, blocking=True)
@@ -67,7 +67,7 @@ def play_with_tool(searcher: Searcher, run: RecordedRun) -> tuple[list[Hit], lis
 def simulate(searcher: Searcher, run: RecordedRun) -> None:
     """Log a run in which a reader opens, after each search, the best evidence not yet read."""
     unread, shown = list(run.evidence), list[str]()
-    with searcher.session(run.question) as session:
+    with searcher.session(run.question, conversation=run.turns) as session:
         session.next_call().run.simulated = True
         for step in run.searches:
             result = session.search(step.query, reasoning=step.reasoning or "")

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _FILTERS_KEPT = 63
 _FEW_ROWS, _SAMPLED = 2_000, 200
-_SIMILARITIES = ("similarity", "question")
+_SIMILARITIES = ("similarity", "question", "conversation")
 
 
 class Match(NamedTuple):
@@ -101,7 +101,7 @@ class Reader:
     ) -> list[Match]:
         """The best passages by vector and the best by terms.
 
-        The first of the `vectors` is searched by. Further ones give "similarity" and "question".
+        The first of the `vectors` is searched by. Further ones give `_SIMILARITIES`.
         Either kind has `limit` that are not withheld. Withheld ones are read only if they are
         among the best `limit` of all, so the work does not grow with a run.
         """
@@ -123,6 +123,8 @@ class Reader:
             probes = np.atleast_2d(vectors)
             with self._derived.vectors(version) as dense:
                 rows = dense.search(database, probes[0], limit, allowed, skipped)
+                for earlier in probes[3:]:
+                    rows += dense.search(database, probes[0] + earlier, limit, allowed, skipped)
             matches = self._matches(database, list(dict.fromkeys([*rows, *by_terms])), probes)
         for match in matches:
             match.scores["found_by_terms"] = by_terms.get(match.row, 0.0)
@@ -197,6 +199,8 @@ class Reader:
         named = {"dense": columns[0], "dense_mean": [means[0]] * len(found)}
         for name, column, centre in zip(_SIMILARITIES, columns[1:], centres, strict=False):
             scale = max(1 - centre, 0.01)
+            if name == "conversation":
+                named["conversation_mean"] = [centre] * len(found)
             named[name] = [(cosine - centre) / scale for cosine in column]
         matches = {
             row: Match(passage, dict(zip(named, scores, strict=True)), terms, row)

@@ -42,7 +42,9 @@ def locate(
         caller = (tools or chain)[-1]
         found = _by_executor(tracker, caller, configurable)
         if not found and not any(tool.call and tool.call.id for tool in tools):
-            found = _by_graph_node(tracker, chain[-1], configurable)
+            found = _by_graph_node(tracker, chain[-1], configurable) or _by_chain(
+                tracker, chain, configurable
+            )
     if found and caller.call:
         caller.contexts[tracker] = found
     return found
@@ -97,7 +99,9 @@ def _by_executor(
     if scope is None or not scope.actions:
         return None
     question = configurable.get(QUESTION_KEY) or reading.question_in(scope.inputs) or ""
-    reader = _kept(tracker, scope, question, str(scope.id), question)
+    reader = _kept(
+        tracker, scope, question, str(scope.id), question, reading.chat_history_in(scope.inputs)
+    )
     turn, visible = str(len(scope.actions)), "\n".join(scope.observations)
     return reader, reader.context_without_transcript(turn, 0, scope.actions[-1], visible)
 
@@ -116,13 +120,34 @@ def _by_graph_node(
     )
     if not question:
         return None
-    reader = _kept(tracker, graph, question, digest(str(graph.id), question), question)
+    reader = _kept(
+        tracker,
+        graph,
+        question,
+        digest(str(graph.id), question),
+        question,
+        reading.chat_history_in(node.inputs),
+    )
     branches = [part for part in node.metadata.get("langgraph_path", ()) if type(part) is int]
     return reader, reader.context_without_transcript(
         str(node.metadata.get("langgraph_step")),
         position=branches[0] if branches else 0,
         visible=str(node.inputs),
     )
+
+
+def _by_chain(
+    tracker: Tracker, chain: Sequence[TraceNode], configurable: Mapping[str, Any]
+) -> Located | None:
+    """A chain whose input has a chat history. Each of its searches goes to a fresh prompt."""
+    for scope in reversed(chain):
+        earlier = reading.chat_history_in(scope.inputs)
+        if earlier and (
+            question := configurable.get(QUESTION_KEY) or _question_in(tracker, scope.inputs)
+        ):
+            reader = _kept(tracker, chain[-1], question, str(chain[-1].id), question, earlier)
+            return reader, reader.context_without_transcript("1")
+    return None
 
 
 def _reader(
@@ -150,16 +175,32 @@ def _reader(
     else:
         key = digest(str(scope.id), question.text)
     numbers = (r.get("number", 0) for r in _own_records(tracker, transcript) if r["run"] == key)
-    return _kept(tracker, scope, asked, key, text or "", next(numbers, None))
+    return _kept(
+        tracker,
+        scope,
+        asked,
+        key,
+        text or "",
+        reading.before(question, messages),
+        next(numbers, None),
+    )
 
 
 def _kept(
-    tracker: Tracker, scope: TraceNode, asked: str, key: str, text: str, number: int | None = None
+    tracker: Tracker,
+    scope: TraceNode,
+    asked: str,
+    key: str,
+    text: str,
+    earlier: Sequence[Any],
+    number: int | None = None,
 ) -> TranscriptReader:
     with tree.lock:
         if (tracker, asked) not in scope.readers:
             others = list(scope.readers.values())
-            scope.readers[tracker, asked] = TranscriptReader(tracker, key, text, others, number)
+            scope.readers[tracker, asked] = TranscriptReader(
+                tracker, key, text, others, number, earlier
+            )
         return scope.readers[tracker, asked]
 
 

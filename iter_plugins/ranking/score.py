@@ -114,6 +114,9 @@ def _with_linked(probe: Probe, request: Request, pool: Pool, trail: Trail) -> Po
 _HALF_RANK = 8
 # A gentler slope leaves words and signals room to lift a later result.
 _HALF_RANK_WITH_WORDS = 20
+_CONVERSATION_WEIGHT, _IF_IT_REFERS_BACK = 0.8, 2
+_LEANS_WHOLLY, _STANDS_ALONE = 0.3, 0.7
+"""How well a follow-up's own words match their best passage."""
 _UNFOUND = 0.7
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
@@ -138,9 +141,20 @@ def blend(request: Request, pool: Pool) -> tuple[Floats, float]:
         # Among look-alikes the spread is small, and the bonus must still make up any gap.
         bonus = max(spread, float(np.ptp(scores))) * exact_match(pool)
         scores = scores + request.lexical_weight * (spread * lexical / (lexical.max() or 1) + bonus)
+    if "conversation" in known:
+        scores = scores + _steering(pool, request.leaning)
     if "question_rank" in known:
         scores += request.context_weight * _by_rank(named("question_rank", math.inf), half)
     return scores, spread
+
+
+def _steering(pool: Pool, leaning: float) -> Floats:
+    """The worse a follow-up's own words match anything, the more the earlier turns count."""
+    best = max(pool.named("similarity").max(), pool.named("question").max())
+    need = np.interp(best, [_LEANS_WHOLLY, _STANDS_ALONE], [1, 0])
+    need = _CONVERSATION_WEIGHT * max(need, _IF_IT_REFERS_BACK * leaning)
+    own, scale = pool.named("conversation"), 1 - pool.candidates[0].scores["conversation_mean"]
+    return np.asarray(need * scale * own)
 
 
 def rough_blend(request: Request, pool: Pool) -> Floats:

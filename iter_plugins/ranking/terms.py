@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iter_plugins.core.passages import Passage
-from iter_plugins.sources.base import Candidate
+from iter_plugins.history.conversation import chat_terms
+from iter_plugins.sources.base import Candidate, Request
 from iter_plugins.system.processes import lazy
 from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT, Names, TermStatistics, term_sequence
 from iter_plugins.text.words import Analyzer, Term, analyzer_for
@@ -38,11 +39,18 @@ class QueryTerms:
     """For BM25."""
 
     @classmethod
-    def of(cls, query: str, question: str, context_weight: float, analyzer: Analyzer) -> Self:
-        own = _distinct(analyzer.terms(query))
+    def of(cls, request: Request, analyzer: Analyzer) -> Self:
+        query, context_weight = request.query, request.context_weight
+        idle = chat_terms(analyzer) if request.earlier_turns or request.follow_up else frozenset()
+
+        def telling(text: str) -> list[Term]:
+            terms = analyzer.terms(text)
+            return _distinct([term for term in terms if term not in idle] or terms)
+
+        own = telling(query)
         codes = [term for term in _distinct(analyzer.codes(query)) if term in own]
         exact = codes or (own if len(query.split()) == 1 else [])
-        of_question = _distinct(analyzer.terms(question)) if context_weight else []
+        of_question = telling(request.follow_up or request.question) if context_weight else []
         share = min(1, _QUESTION_TERMS / max(len(of_question), 1))
         weights = dict.fromkeys(own, 1.0)
         for term in of_question:

@@ -112,6 +112,7 @@ class Pipeline:
         ) -> tuple[SearchResult, list[Search]]:
             result, _ = await self.rank(query, history, rule, Selector(k), blocking=blocking)
             search = result.as_search(query, context.position)
+            search.is_whole = True
             if self.snippet_for_log and history.keeps_details:
                 search.snippets = [self.snippet_for_log(hit, result.focus) for hit in result.hits]
             return result, [search]
@@ -153,8 +154,10 @@ class Pipeline:
         wanted = k + max(_EXTRA_RERANKED if self.reranker else 0, selector.further)
         withheld = withheld_keys(history.seen, profile.repeats) | taken
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
-        request = plan(query, history, profile, self.source, k, wanted, rule, withheld, where)
-        terms = QueryTerms.of(query, history.question, request.context_weight, self.analyzer)
+        request = plan(
+            query, history, profile, self.source, k, wanted, rule, withheld, where, self.analyzer
+        )
+        terms = QueryTerms.of(request, self.analyzer)
         with self._opened(request, terms) as probe:
             while True:
                 pool, has_more = await self._fetch(request, terms, probe, blocking)

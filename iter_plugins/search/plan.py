@@ -8,9 +8,16 @@ from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import PassageKey
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.context import History
+from iter_plugins.history.conversation import (
+    chat_terms,
+    refers_back,
+    topic_words,
+    weighted_texts,
+)
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.sources.base import Request, Source
 from iter_plugins.sources.index import IndexSource
+from iter_plugins.text.words import Analyzer
 
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
 _USUAL_QUERY_BYTES = 40
@@ -18,6 +25,7 @@ _USUAL_QUERY_BYTES = 40
 _EXTRA_CANDIDATES = 40
 # Our index gives the hits and so many more, by vector and again by terms.
 _EXTRA_OF_INDEX, _FEWEST_OF_INDEX = 10, 23
+_WHOLE_QUESTION_TERMS = 10
 
 
 def plan(
@@ -30,12 +38,26 @@ def plan(
     rule: Filter | None,
     withheld: Set[PassageKey],
     where: Filter | None,
+    analyzer: Analyzer,
 ) -> Request:
     question, weight, tokens = history.question, 0.0, source.tokens
     if question and question != query:
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
     is_index = isinstance(source, IndexSource)
+    # A format that holds the question has no weight for it, and no slot for earlier turns either.
+    steers = history.conversation and (profile.context_weight or profile.query_format != "subquery")
+    follow_up, turns = "", []
+    if steers and is_index:
+        turns = [
+            (format_query(profile, tokens, text), share)
+            for text, share in weighted_texts(history.conversation)
+        ]
+    elif steers and (need := _need_of(question or query, analyzer, source.is_metered)):
+        follow_up = " ".join(
+            [question or query, *topic_words(history.conversation, question, analyzer)]
+        )
+        weight = weight or need
     extra = max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if is_index else _EXTRA_CANDIDATES
     extra *= bool(profile.lexical_weight or (weight and not is_index))
     return Request(
@@ -50,8 +72,20 @@ def plan(
         encoded_question=format_query(profile, tokens, question) if weight else "",
         context_weight=weight,
         lexical_weight=profile.lexical_weight,
+        earlier_turns=turns,
+        leaning=_need_of(query, analyzer, True) if turns else 0,
+        follow_up=follow_up,
         filter=rule,
         where=where,
         withheld=withheld,
         cache=history.cache,
+    )
+
+
+def _need_of(question: str, analyzer: Analyzer, must_refer_back: bool) -> float:
+    """As far as its words say that a question cannot stand alone."""
+    if must_refer_back and not refers_back(question):
+        return 0
+    return max(
+        1 - len(set(analyzer.terms(question)) - chat_terms(analyzer)) / _WHOLE_QUESTION_TERMS, 0
     )

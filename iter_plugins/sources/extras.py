@@ -31,6 +31,12 @@ class RequestExtras:
     context_weight: float = 0.0
     """How much the main question counts beside this query. 0 is not at all."""
     lexical_weight: float = 0.0
+    earlier_turns: Sequence[tuple[str, float]] = ()
+    """For our index: the conversation as texts for the encoder, each with its weight."""
+    leaning: float = 0.0
+    """How plainly the query's own words refer back to those, from 0 to 1."""
+    follow_up: str = ""
+    """For a store: the question with the conversation's topic, if it cannot stand alone."""
     withheld: Set[PassageKey] = frozenset()
     """Passages that will not be hits. A source may add candidates to make up for them."""
     cache: RunCache = field(default_factory=dict)

@@ -15,7 +15,7 @@ import numpy as np
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import Filter, all_of, matches
 from iter_plugins.core.passages import Passage
-from iter_plugins.encoders.base import Vectors
+from iter_plugins.encoders.base import Vectors, unit
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.run import RunCache
 from iter_plugins.index.index import Index
@@ -36,6 +36,7 @@ class Probe:
     - "dense": the similarity to the query, and "dense_mean", that of an average passage.
     - "similarity": that to the sub-query alone, from 0 for an average passage to 1.
     - "question": the same for the main question.
+    - "conversation": the same for the earlier turns, of which "conversation_mean" is the 0.
     - "found_by_terms": a rough lexical score, 0 if only its vector found it.
     """
 
@@ -122,16 +123,21 @@ class IndexSource(Source):
         return vector
 
     def _vectors(self, request: Request) -> Vectors:
-        """Rows: the query's with the question's blended in, its own, and the question's."""
+        """Rows: the query's with the question's, its own, the question's, the conversation's."""
         cache, query, question = request.cache, request.encoded_query, request.encoded_question
-        if request.context_weight and question not in cache:
-            own, cache[question] = self.encoder.encode_queries([query, question])
+        texts = [question] * bool(request.context_weight) + [
+            text for text, _ in request.earlier_turns
+        ]
+        if new := [text for text in dict.fromkeys(texts) if text not in cache]:
+            own, *vectors = self.encoder.encode_queries([query, *new])
+            cache.update(zip(new, vectors, strict=True))
         else:
             [own] = self.encoder.encode_queries([query], cache)
-        if not request.context_weight:
-            return np.array([own, own], np.float32)
-        blended = own + request.context_weight * cache[question]
-        return np.array([blended, own, cache[question]], np.float32)
+        asked = cache[question] if request.context_weight else own
+        rows = [own + request.context_weight * asked, own, asked]
+        if request.earlier_turns:
+            rows.append(unit(sum(share * cache[text] for text, share in request.earlier_turns)))
+        return np.array(rows if texts else rows[:2], np.float32)
 
     def _new_places(self) -> None:
         # More threads than this spend their time handing Python's own lock to each other.

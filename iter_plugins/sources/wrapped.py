@@ -142,19 +142,25 @@ class StoreSource(Source):
         size = _QUESTION_RESULTS_IF_PLAIN if self._traits.is_plain else _QUESTION_RESULTS
         # What a call passes beside its query may belong to that query, such as its embedding.
         found, _ = await self._ask(
-            request.question, size, replace(request, encoded_query=""), blocking
+            request.follow_up or request.question,
+            size,
+            replace(request, encoded_query=""),
+            blocking,
         )
         return [one for one in found if matches(request.filter, one.passage.metadata)]
 
     async def _for_query(self, request: Request, blocking: bool) -> list[Candidate]:
         """Ask for more until enough new passages pass the filter, or the store runs out."""
         size, before, vector = self._first_size(request), -1, None
-        if encoder := self._traits.encoder:
+        text = request.query
+        if self.is_metered and request.follow_up and text == request.question:
+            text = request.follow_up  # a second search would cost money
+        elif encoder := self._traits.encoder:
             texts = [request.encoded_query]
             [vector] = await off_loop(blocking, encoder.encode_queries, texts, request.cache)
         while True:
             with prepared_query(request.query, vector):
-                found, is_capped = await self._ask(request.query, size, request, blocking)
+                found, is_capped = await self._ask(text, size, request, blocking)
             kept = [one for one in found if matches(request.filter, one.passage.metadata)]
             wanted = [one for one in kept if passes(request.where, one.passage)]
             new = [one for one in wanted if not _is_withheld(one.passage.key, request)]

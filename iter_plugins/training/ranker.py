@@ -74,7 +74,7 @@ class Example:
 
 def searches_of(searcher: Searcher, run: RecordedRun) -> list[Search]:
     """Play the run again, to see the candidates."""
-    with searcher.session(run.question) as session:
+    with searcher.session(run.question, conversation=run.turns) as session:
         session.next_call().run.keeps_details = True
         for step in run.searches:
             session.search(step.query, reasoning=step.reasoning or "")

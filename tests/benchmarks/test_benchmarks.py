@@ -20,6 +20,7 @@ SCRIPTS = {  # its arguments, and words of its last line
     "definitions": (f"{FOLDER} --count 5", "right line: 100"),
     "devices": ("--device cpu --vectors 300", "Searching 300 vectors"),
     "find": ("agents --large large --passages 300", "filter, a range"),
+    "followups": ("agents --other agents", "after unrelated turns"),
     "kills": ("--kills 2", "No loss"),
     "long_runs": ("agents", "in_an_agent"),
     "loop": ("agents", "adopted or not: recall"),
@@ -45,6 +46,10 @@ def data(tmp_path_factory):
     for name in ("agents", "musique", "banking", "beir"):
         shutil.copytree(DEMO, data / name)
         write_lines(data / name / "train.jsonl", map(train_run, CORPUS))
+    turns = [{"role": "user", "content": "Tell me of the town."}]
+    write_lines(
+        data / "agents" / "questions.jsonl", [train_run(p) | {"turns": turns} for p in CORPUS[:4]]
+    )
     write_lines(data / "beir" / "queries.jsonl", [{"_id": "q", "text": "small falcon"}])
     (data / "beir" / "qrels").mkdir()
     (data / "beir" / "qrels" / "test.tsv").write_text("query-id\tcorpus-id\tscore\nq\tbird\t1\n")
