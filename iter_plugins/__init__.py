@@ -6,7 +6,8 @@ from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.evaluation.experiment import evaluate
 from iter_plugins.evaluation.metrics import Estimate
 from iter_plugins.evaluation.scores import Scores
-from iter_plugins.history.log import read_log
+from iter_plugins.history.citations import Citation
+from iter_plugins.history.log import add_verdict, read_log
 from iter_plugins.history.records import Search, Turn
 from iter_plugins.history.run import Run
 from iter_plugins.index.index import Index
@@ -20,6 +21,7 @@ from iter_plugins.sources.base import Candidate, Request, Source
 __all__ = [
     "Candidate",
     "Changes",
+    "Citation",
     "EmbeddingServer",
     "Estimate",
     "FilterError",
@@ -37,6 +39,7 @@ __all__ = [
     "Skipped",
     "Source",
     "Turn",
+    "add_verdict",
     "evaluate",
     "read_log",
 ]

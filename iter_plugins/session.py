@@ -11,9 +11,12 @@ from typing import Self, Unpack
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import Filter, FilterSpec, all_of, spec_of
 from iter_plugins.core.passages import Passage, as_id, well_formed
+from iter_plugins.history.citations import Citation, with_footnotes
 from iter_plugins.history.context import CallContext, InheritedFilter
+from iter_plugins.history.conversation import conversation_of
+from iter_plugins.history.given import given_in
 from iter_plugins.history.run import Run
-from iter_plugins.search.lookup import open_passage, whole_visit
+from iter_plugins.search.lookup import check_citations, open_passage, whole_visit
 from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.system.blocking import off_loop, run_blocking
 from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
@@ -44,6 +47,11 @@ class Session:
     def __exit__(self, *_: object) -> None:
         _entered.reset(self._tokens.pop())
         self._run.cache.clear()
+
+    @property
+    def id(self) -> str:
+        """Of the run in the log, for `add_verdict`."""
+        return self._run.id
 
     @property
     def trajectory(self) -> Run:
@@ -100,6 +108,15 @@ class Session:
         self.next_call(reasoning).add_answer(answer)
         self._run.cache.clear()
 
+    def citations(self, answer: str) -> list[Citation]:
+        """The answer's citations in order, each checked against what this session was given."""
+        given = given_in(self._run.searches, self._run.visits)
+        return check_citations(self._pipeline, self.next_call(), answer, given)
+
+    def with_footnotes(self, answer: str) -> str:
+        """The answer as Markdown, with numbered citations and a list of their sources."""
+        return with_footnotes(answer, self.citations(answer))
+
     def dump(self) -> str:
         """The run and its filter as JSON text, which `Searcher.resume` takes in any process.
 
@@ -108,6 +125,7 @@ class Session:
         run = self._run
         rule = all_of(self._pipeline.access.filter, self._filter)
         state = {"version": DUMP_VERSION, "run": run.id, "question": run.question}
+        state |= {"conversation": list(run.conversation)} if run.conversation else {}
         return json.dumps(state | {"filter": spec_of(rule), "events": list(run.events())})
 
     def next_call(self, reasoning: str = "") -> CallContext:
@@ -161,6 +179,7 @@ def read_dump(state: str | bytes) -> tuple[Run, FilterSpec]:
         version = stored["version"]
         if version <= DUMP_VERSION:
             run = Run(stored["run"], stored["question"])
+            run.conversation = conversation_of(stored.get("conversation"))
             for event in stored["events"]:
                 run.apply(event)
             return run, {**stored["filter"]}

@@ -30,7 +30,7 @@ _OPTIONS = [name for name in inspect.signature(Searcher).parameters if "filter" 
 _RETRIES = 8
 _FORMATS = {"success": ".3f", "p_value": ".3g", "recall_searched": ".3f", "recall_visited": ".3f"}
 _FORMATS |= {"searches": ".1f", "tokens": ",.0f", "characters": ",.0f", "repeats": ".0%"}
-_FORMATS |= {"failed": "", "unjudged": ""}
+_FORMATS |= {"citations_hold": ".0%", "failed": "", "unjudged": ""}
 
 
 def evaluate(

@@ -69,6 +69,7 @@ for command in (
     search.search,
     serve.serve,
     replay.replay,
+    train.verdict,
     train.mine,
     train.train,
     train.learn,

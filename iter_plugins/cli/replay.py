@@ -59,7 +59,10 @@ def replay(
             raise InputError("To replay a log, give the index that it searched with --index.")
         runs = _logged_runs(folder, needs_useful=judge is None)
     else:
-        runs = read_runs(folder / f"{split}.jsonl")
+        names = [f"{split}.jsonl", "questions.jsonl" if split == "test" else ""]
+        runs = read_runs(
+            next((folder / one for one in names if (folder / one).is_file()), folder / names[0])
+        )
     settings = options.given(
         repeats=repeats,
         context_weight=context_weight,
@@ -116,6 +119,7 @@ def _logged_runs(log: Path, *, needs_useful: bool) -> list[RecordedRun]:
             run, facts_of(run, [*run.visits, *cited_in_answer(run)]), normalised(run.question)
         )
         for run in read_reporting([log], [])
+        if run.verdict is not False
     ]
     if runs := [run for run in runs if run.searches and (run.evidence or not needs_useful)]:
         return runs

@@ -17,6 +17,7 @@ from iter_plugins.encoders.profiles import Profile
 from iter_plugins.evaluation import usefulness
 from iter_plugins.evaluation.questions import Labels, read_questions
 from iter_plugins.evaluation.run_files import read_trajectories
+from iter_plugins.history.log import add_verdict
 from iter_plugins.index.index import Index
 from iter_plugins.ingest.files import read_records
 from iter_plugins.ranking.formats import format_query
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 Runs = Annotated[list[Path], Argument(help="Logs, run files, or folders of them.")]
 Recipe = Annotated[str, Option(help=", ".join(RECIPES))]
-Judge = Annotated[str, Option(help="all (every visit is useful), evidence or model.")]
+Judge = Annotated[str, Option(help="all (every visit and citation), evidence or model.")]
 Questions = Annotated[list[Path] | None, Option(help="TSV or replay runs, for the labels.")]
 OnlyCorrect = Annotated[bool, Option("--only-correct", help="Drop runs with a wrong answer.")]
 JudgeCache = Annotated[Path, Option(help="Where the model judge's verdicts are kept.")]
@@ -120,6 +121,17 @@ def verdicts(model: str, url: str | None, cache: Path, concurrency: int = 8) -> 
     with needs_extra("openai"):
         from iter_plugins.evaluation.verdicts import Verdicts
     return Verdicts(model, cache, url, concurrency=concurrency)
+
+
+def verdict(
+    log: Annotated[Path, Argument(help="The log that holds the run.")],
+    run: Annotated[str, Argument(help="The run's id.")],
+    good: Annotated[bool, Option("--good/--bad", help="What the user made of the answer.")],
+    as_json: options.AsJson = False,
+) -> None:
+    """Add a user's verdict to a logged run."""
+    add_verdict(log, run, good)
+    say_json({"run": run, "good": good}) if as_json else say(f"Added to {log}.")
 
 
 Preset = Annotated[str, Option(help="small (for models of MiniLM's size) or paper.")]

@@ -115,6 +115,7 @@ def run_file_of(
         "answer": run.gold,
         "status": "failed" if error else "incomplete" if run.answer is None else "completed",
         "error": error,
+        "citations": run.cited(),
         "tool_call_counts": {"search": len(run.searches), "get_document": len(run.visits)},
         "usage": {"total_tokens": tokens, "characters_read": characters},
         "retrieved_docids": sorted({hit.id for search in run.searches for hit in search.hits}),
@@ -142,6 +143,9 @@ def trajectory_of(run: dict[str, Any], name: str) -> Run:
             trajectory.answer = output
         elif item["type"] == "tool_call":
             _add_call(turn, item, well_formed(output))
+    trajectory.apply(
+        {"event": "answer", "text": trajectory.answer, "citations": run.get("citations")}
+    )
     return trajectory
 
 

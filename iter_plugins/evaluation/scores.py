@@ -43,6 +43,7 @@ class RunSummary:
     characters: int | None
     found: list[str]
     """The hits, and the documents that they are pieces of."""
+    citations: list[bool]
 
     @classmethod
     def of(cls, run: Run, usage: Mapping[str, int | None]) -> RunSummary:
@@ -56,7 +57,13 @@ class RunSummary:
         ]
         tokens, read = usage["total_tokens"], usage.get("characters_read")
         return cls(
-            run.answer, results_of(run), visited, tokens, read, labels_of([*hits.values(), *lines])
+            run.answer,
+            results_of(run),
+            visited,
+            tokens,
+            read,
+            labels_of([*hits.values(), *lines]),
+            [one["holds"] for one in run.cited()],
         )
 
 
@@ -79,6 +86,8 @@ class Scores:
     repeats: Estimate
     characters: Estimate | None = None
     """What the agent read: the length of its tools' replies."""
+    citations_hold: Estimate | None = None
+    """The share of citations that name a passage which the run was given, and quote it truly."""
 
 
 def final_answer(response: str) -> str:
@@ -118,6 +127,9 @@ def score(
             tokens=_mean([(q, o.tokens) for q, o in pairs if o.tokens is not None]),
             repeats=mean_by_group(repeats, groups, results),
             characters=_mean([(q, o.characters) for q, o in pairs if o.characters is not None]),
+            citations_hold=_mean(
+                [(q, holds) for q, o in pairs if o.searched for holds in o.citations]
+            ),
         )
         baseline = baseline or right
     return scores

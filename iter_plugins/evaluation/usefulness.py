@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import Hit, Passage, locations_in
 from iter_plugins.evaluation.metrics import labels_of
 from iter_plugins.evaluation.questions import Labels, RecordedRun
 from iter_plugins.evaluation.scores import Ask
@@ -38,7 +38,8 @@ class Case:
     afterwards: str
     """What the agent wrote next."""
     visit: Visit | None
-    """None in a run without visits, where every returned passage is a case."""
+    """None for a passage that was only shown. In a run without visits, each such is a case."""
+    is_cited: bool = False
 
     @property
     def opened(self) -> bool:
@@ -50,7 +51,7 @@ Judge = Callable[[Sequence[Case]], Sequence[bool | None]]
 
 
 def every_visit(cases: Sequence[Case]) -> list[bool | None]:
-    return [case.opened for case in cases]
+    return [case.opened or case.is_cited for case in cases]
 
 
 def evidence_judge(labels: Labels) -> Judge:
@@ -97,7 +98,24 @@ def cited_in_answer(run: Run) -> list[Passage]:
     if not run.answer:
         return []
     by_title = [replace(hit, text="") for hit in hits if len(hit.title.split()) > 1]
-    return [*passages_shown(run.answer, hits), *passages_shown(run.answer, by_title)]
+    return [
+        *cited_by_id(run),
+        *passages_shown(run.answer, hits),
+        *passages_shown(run.answer, by_title),
+    ]
+
+
+def cited_by_id(run: Run) -> list[Hit]:
+    """The hits and the lines of `find` whose citations hold."""
+    cited = {one["id"] for one in run.cited() if one["holds"]}
+    shown = [
+        hit for s in run.searches for hit in (*s.hits, *(h for h in s.leads if h.id in s.excerpts))
+    ]
+    return [
+        hit
+        for hit in shown
+        if not cited.isdisjoint([hit.id, hit.document_id, *locations_in(hit.metadata)])
+    ]
 
 
 def facts_of(run: Run, useful: Iterable[Passage]) -> Facts:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
 from iter_plugins.core.passages import PassageKey
+from iter_plugins.history.conversation import Conversation
 from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.history.run import Run, RunCache, collect, run_lock
 
@@ -48,6 +49,7 @@ class History:
     cache: RunCache = field(default_factory=dict)
     keeps_details: bool = False
     arguments: Any = None
+    conversation: Conversation = ()
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class CallContext:
             run.cache,
             run.keeps_details,
             self.arguments,
+            run.conversation,
         )
 
     def add_searches(self, searches: Sequence[Search], history: History) -> bool:
@@ -116,7 +119,8 @@ class CallContext:
 
     def add_answer(self, answer: str) -> None:
         with run_lock:
-            self.run.finish(self._placed_turn(), answer)
+            turn = self._placed_turn()
+        self.run.finish(turn, answer)
 
     def _placed_turn(self) -> Turn:
         if self.seen is None and self.run.turn(self.turn.id) is None:

@@ -54,16 +54,20 @@ def ids_in(output: str) -> list[str]:
     return [found for line in _HEADING.findall(output) if (found := _id_opening(line))]
 
 
-def pages_in(output: str) -> list[tuple[str, str]]:
-    """The same, each with the text under it."""
+def blocks_in(output: str) -> list[tuple[Hit, str, str]]:
+    """The same as hits, each with the rest of its heading and the text under that."""
     parts = _HEADING.split(output)
-    pages = zip(map(_id_opening, parts[1::2]), parts[2::2], strict=True)
-    return [(name, text.strip()) for name, text in pages if name]
+    blocks = zip(map(_id_opening, parts[1::2]), parts[1::2], parts[2::2], strict=True)
+    return [
+        (as_hits([name])[0], line[len(name) + 2 :], text.strip())
+        for name, line, text in blocks
+        if name
+    ]
 
 
-def hits_in(output: str) -> list[Hit]:
-    """The same as hits. One that is numbered like a piece is taken for one."""
-    pieces = {found: re.fullmatch(r"(.+)#\d+", found) for found in ids_in(output)}
+def as_hits(ids: Sequence[str]) -> list[Hit]:
+    """One that is numbered like a piece is taken for one."""
+    pieces = {found: re.fullmatch(r"(.+)#\d+", found) for found in ids}
     return [
         Hit(id=key, text="", part=Part(document=m[1]) if m else None) for key, m in pieces.items()
     ]

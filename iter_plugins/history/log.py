@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import logging
+import mmap
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from iter_plugins.core.errors import StorageError
+from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.limits import MAX_LOG_LINE_CHARS
 from iter_plugins.history.records import Json
 from iter_plugins.history.run import Run
@@ -34,7 +35,7 @@ class LogWriter:
                 f"Cannot write the log {self.path}: {error.strerror}. Give log= the path of a file."
             ) from None
 
-    def write(self, run: str, event: Json) -> None:
+    def write(self, run: str, event: Json) -> bool:
         record = {"version": LOG_VERSION, "run": run, "time": round(time.time(), 3)}
         # ASCII only, so that a line torn by a kill cannot end inside a character.
         line = json.dumps(record | event).encode() + b"\n"
@@ -52,12 +53,42 @@ class LogWriter:
             if not self._failing:
                 _logger.error("Events are missing from the log %s: %s", self.path, error)
             self._failing = True
+        return not self._failing
+
+
+def add_verdict(log: str | os.PathLike[str], run: str | Sequence[str], good: bool) -> None:
+    """Add a user's verdict on an answer to its logged run, from any process. The latest counts.
+
+    Args:
+        run: A session's `id`, or what a retriever's `run_ids` gives.
+    """
+    path, runs = Path(log).expanduser(), [run] if isinstance(run, str) else list(run)
+    if not isinstance(good, bool):
+        raise InputError(f"A verdict is True or False, not {good!r}.")
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            logged = [one for one in runs if data.rfind(f'"run": {json.dumps(one)}'.encode()) >= 0]
+    except (OSError, ValueError):
+        logged = []
+    if not logged:
+        raise InputError(
+            f"The log {path} has no run {run!r}. Give the log that the retriever wrote."
+        )
+    writer = LogWriter(path)
+    for one in logged:
+        if not writer.write(one, {"event": "verdict", "good": good}):
+            raise StorageError(f"Cannot write to {path}. Check the free space.")
 
 
 def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> Iterator[Run]:
     """The runs of a log. Only runs that overlap in the file are in memory together."""
     path = Path(path)
-    last_place = {event["run"]: place for place, event in _events(path, on_problem)}
+    last_place, verdicts = dict[str, str](), dict[str, Any]()
+    for place, event in _events(path, on_problem):
+        if event["event"] == "verdict":  # it may come days later
+            verdicts[event["run"]] = event.get("good")
+        else:
+            last_place[event["run"]] = place
     open_runs: dict[str, Run] = {}
     broken: set[str] = set()
     for place, event in _events(path, lambda _: None):
@@ -65,7 +96,7 @@ def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> It
         if run_id not in last_place:  # appended since the first pass
             continue
         if run_id not in open_runs:
-            open_runs[run_id] = Run(run_id, "")
+            open_runs[run_id] = Run(run_id, "", verdict=verdicts.get(run_id))
         try:
             open_runs[run_id].apply(event)
         except (KeyError, TypeError, ValueError) as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from iter_plugins.core.filters import Filter
+from iter_plugins.core.filters import Filter, spec_of
 from iter_plugins.core.passages import Passage, digest
 from iter_plugins.history import guessing
 from iter_plugins.history.context import CallContext, Seen
@@ -26,8 +26,8 @@ class Tracker:
     """What it takes to follow agents for one retriever. Its filtered copies share it."""
 
     source_name: str
-    start_run: Callable[[str, str], Run]
-    """From a run's id and its question."""
+    start_run: Callable[[str, str, Sequence[Any]], Run]
+    """From a run's id, its question and the messages before that."""
     lookup: Callable[[str, Filter | None], Visit | None]
     """All that is under an id, within a filter."""
     is_logged: bool = False
@@ -59,7 +59,7 @@ def tool_record(text: str, searches: Sequence[Search] = (), visits: Sequence[Vis
     return {
         "version": RECORD_VERSION,
         "checksum": _checksum(text),
-        "searches": [replace(s, encoded_query="", snippets=[]).record() for s in searches],
+        "searches": [replace(s, encoded_query="").record(with_text=s.is_whole) for s in searches],
         "visits": [visit.record() for visit in visits],
     }
 
@@ -78,6 +78,7 @@ class TranscriptReader:
         question: str,
         others: Sequence[TranscriptReader] = (),
         number: int | None = None,
+        earlier: Sequence[Any] = (),
     ) -> None:
         name = tracker.source_name
         if number is None:
@@ -86,7 +87,7 @@ class TranscriptReader:
         self.source_name: str = name
         self.number = number
         run_id = digest(key, name, number) if number else digest(key, name)
-        self.run = tracker.start_run(run_id, question)
+        self.run = tracker.start_run(run_id, question, earlier)
         self._tracker = tracker
         self._recovered: set[str] = set()
         self._unrecorded: set[tuple[str, int]] = set()
@@ -133,13 +134,25 @@ class TranscriptReader:
         if 0 < len(given) < len({hit.key for hit in returned}):
             self.run.narrow(turn, position, [hit.id for hit in returned if hit.key in given])
 
+    def record_for(self, context: CallContext, call: Call) -> Json:
+        """Of a finished call, so that the messages alone say what the model was given."""
+        turn, has_read = context.turn, call.name in self._tracker.users_visit_tools
+        searches = [search for search in turn.searches if search.call == context.position]
+        record = self._tracker.record_of(call) or tool_record("", searches, turn.visits * has_read)
+        return {
+            "filter": spec_of(context.filter),
+            **record,
+            "id": self.run.id,
+            "source": self.source_name,
+        }
+
     def finish(self, answer: str, transcript: Transcript | None = None) -> None:
         """Record the answer, which is the transcript's last reply if there is one."""
         run = self.run
         with run_lock:
             turn = self._follow(transcript) if transcript else Turn("answer", run.last_turn_id)
-            if run.turns:
-                run.finish(turn, answer)
+        if run.turns:
+            run.finish(turn, answer)
 
     def _follow(self, transcript: Transcript) -> Turn:
         """Give each reply its turn, and return the last."""
@@ -165,7 +178,7 @@ class TranscriptReader:
             searches = [Search.from_record(search) for search in record["searches"]]
             visits = [Visit.from_record(visit) for visit in record["visits"]]
         elif call.name in tracker.search_tools:
-            hits = guessing.hits_in(call.output)
+            hits = guessing.as_hits(guessing.ids_in(call.output))
             if not hits:
                 self._unrecorded.add((turn.id, position))
             asked = queries_in(call.argument(tracker.search_tools[call.name]))
@@ -174,7 +187,7 @@ class TranscriptReader:
         elif call.name in tracker.our_visit_tools:
             searches, visits = (
                 [],
-                [Visit(id=one, text=text) for one, text in guessing.pages_in(call.output)],
+                [Visit(id=one.id, text=text) for one, _, text in guessing.blocks_in(call.output)],
             )
         elif call.name in tracker.users_visit_tools:
             searches, visits = [], self._opened_by(call, turn, None)

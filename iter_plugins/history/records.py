@@ -11,7 +11,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.passages import Hit, Part, Passage, PassageKey, json_safe, locations_in
+from iter_plugins.core.passages import (
+    LOCATION_FIELDS,
+    Hit,
+    Part,
+    Passage,
+    PassageKey,
+    json_safe,
+    locations_in,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +74,10 @@ class Search:
     pattern: str | None = None
     """Set for a call of `find`. `query` then holds its plain words."""
     where: Sequence[str] = ()
+    excerpts: Mapping[str, str] = field(default_factory=dict)
+    """The lines that `find` showed of its leads."""
+    is_whole: bool = False
+    """The hits were returned with all their text, whatever the snippets."""
 
     @property
     def openable(self) -> list[Hit]:
@@ -81,6 +93,7 @@ class Search:
             ]
 
         record = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"hits": listed(self.hits)}
+        shown = {*(hit.id for hit in self.hits), *self.excerpts}
         # The rest stands beside the hits, where release 0.1 overlooks it and can read the log.
         further = {
             "digests": [hit.text_digest for hit in self.hits],
@@ -89,6 +102,15 @@ class Search:
             "copies": listed(self.copies, with_metadata),
             "snippets": [list(snippet) for snippet in self.snippets],
             "where": list(self.where),
+            "excerpts": {
+                h.id: [h.text_digest, self.excerpts[h.id]]
+                for h in self.leads
+                if h.id in self.excerpts
+            },
+            "places": {
+                h.id: place for h in self.openable if (h.id in shown) and (place := _place_of(h))
+            },
+            "is_whole": self.is_whole,
         }
         record |= {} if self.pattern is None else {"pattern": self.pattern}
         return record | {name: value for name, value in further.items() if value}
@@ -108,11 +130,13 @@ class Search:
             key: Part(document=name) for key, name in dict(record.get("documents", {})).items()
         }
         signals, sources = dict(record.get("signals", {})), dict(record.get("sources", {}))
+        places, excerpts = dict(record.get("places", {})), dict(record.get("excerpts", {}))
 
         def hit(fields: Json, digest: str = "") -> Hit:
             known: Json = {"text": "", "text_digest": digest, "part": parts.get(fields["id"])}
             known["signals"] = signals.get(fields["id"], {})
             known["metadata"] = {"source": sources[fields["id"]]} if fields["id"] in sources else {}
+            known["metadata"] |= places.get(fields["id"], {})
             return Hit(**known | fields)
 
         digests = record.get("digests") or [""] * len(record["hits"])
@@ -122,12 +146,14 @@ class Search:
             record["already_seen"],
             record.get("encoded_query", ""),
             record["call"],
-            [hit(lead) for lead in record.get("leads", ())],
+            [hit(lead, *excerpts.get(lead["id"], ())[:1]) for lead in record.get("leads", ())],
             [hit(copy) for copy in record.get("copies", ())],
             [Snippet(*snippet) for snippet in record.get("snippets", ())],
             Considered.from_record(record["considered"]) if "considered" in record else None,
             record.get("pattern"),
             record.get("where", ()),
+            {name: text for name, (_, text) in excerpts.items()},
+            record.get("is_whole", False),
         )
 
     def narrowed(self, ids: Sequence[str]) -> Search:
@@ -144,6 +170,8 @@ class Visit(Passage):
     """The passages in that text, if they are not just the one that was opened."""
     listed: Sequence[str] = ()
     """The ids that it only named, such as those of its neighbours."""
+    excerpts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The other messages of a thread, by id: the digest, and the text that was shown."""
 
     @classmethod
     def of(cls, opened: Passage, covered: Sequence[Passage] = (), **changes: Any) -> Self:
@@ -166,6 +194,8 @@ class Visit(Passage):
             "document": self.part and self.part.document,
             "covers": [list(key) for key in self.covers],
             "listed": list(self.listed),
+            "excerpts": dict(self.excerpts),
+            "place": _place_of(self),
         }
         return record | {name: value for name, value in further.items() if value}
 
@@ -179,7 +209,15 @@ class Visit(Passage):
             part=Part(document=record["document"]) if "document" in record else None,
             covers=[(name, digest) for name, digest in record.get("covers", ())],
             listed=record.get("listed", ()),
+            excerpts=record.get("excerpts", {}),
+            metadata=record.get("place", {}),
         )
+
+
+def _place_of(passage: Passage) -> Json:
+    """What a citation needs, even after the index has changed."""
+    names = (*LOCATION_FIELDS, "anchor", "section", "page", "line")
+    return {name: json_safe(passage.metadata[name]) for name in names if name in passage.metadata}
 
 
 @dataclass

@@ -10,6 +10,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from iter_plugins.core.limits import MAX_ANSWER_CHARS
+from iter_plugins.history.citations import check
+from iter_plugins.history.conversation import Conversation
+from iter_plugins.history.given import given_in
 from iter_plugins.history.records import Json, Search, Turn, Visit
 
 RunCache = dict[Any, Any]
@@ -38,14 +42,19 @@ class Run:
     simulated: bool = False
     gold: str | None = None
     """The right answer, where a run file gives it."""
+    conversation: Conversation = ()
+    """The latest messages before the question."""
+    verdict: bool | None = None
+    """Whether the user found the answer good."""
 
     def __post_init__(self) -> None:
         self.cache: RunCache = {}
-        self.on_event: Callable[[Json], None] | None = None
+        self.on_event: Callable[[Json], object] | None = None
         self.records_text = False
         """Whether events hold the hits' text, as they must where no lookup gives it back."""
         self.keeps_details = False
         """Whether searches keep their snippets and candidates, for reports and for fitting."""
+        self._cited: list[Json] | None = None
         self._known = {turn.id: turn for turn in self.turns}
         self._announced = set(self._known)
 
@@ -60,6 +69,13 @@ class Run:
     @property
     def last_turn_id(self) -> str | None:
         return self.turns[-1].id if self.turns else None
+
+    def cited(self) -> list[Json]:
+        """Each citation's id and whether it held, as of when the answer was given."""
+        if self._cited is not None:
+            return self._cited
+        found = check((self.answer or "")[:MAX_ANSWER_CHARS], given_in(self.searches, self.visits))
+        return [{"id": one.id, "holds": one.holds} for one in found]
 
     def snapshot(self) -> Run:
         """A copy that later calls leave alone."""
@@ -108,8 +124,9 @@ class Run:
     def finish(self, turn: Turn, answer: str) -> None:
         with run_lock:
             self._enter(turn)
-            self.answer = answer
-            self._emit({"event": "answer", "text": answer})
+            self.answer, self._cited = answer, None
+        if self.on_event:
+            self._emit({"event": "answer", "text": answer, "citations": self.cited()})
 
     def events(self) -> Iterator[Json]:
         """The whole run as events."""
@@ -131,7 +148,7 @@ class Run:
                 if after is not None and after not in self._known:
                     after = self.last_turn_id  # the writer had lost earlier turns to a summary
                 self.question, self.simulated = event["question"], event.get("simulated", False)
-                self.answer = None
+                self.answer, self.conversation = None, event.get("conversation", self.conversation)
                 self._enter(Turn(event["turn"], after, event["reasoning"]))
             case "search":
                 self._known[event["turn"]].add_search(Search.from_record(event))
@@ -140,7 +157,7 @@ class Run:
             case "visit":
                 self._known[event["turn"]].add_visit(Visit.from_record(event))
             case "answer":
-                self.answer = event["text"]
+                self.answer, self._cited = event["text"], event.get("citations")
 
     def _enter(self, turn: Turn) -> Turn:
         """Make the turn the run's latest, and announce it with any new ones that led to it."""
@@ -156,6 +173,8 @@ class Run:
 
     def _turn_event(self, turn: Turn) -> Json:
         fields = {"question": self.question, "after": turn.after, "reasoning": turn.reasoning}
+        if self.conversation and turn.after not in self._known:
+            fields |= {"conversation": list(self.conversation)}  # type: ignore[dict-item]
         return _event("turn", turn, fields | ({"simulated": True} if self.simulated else {}))
 
     def _emit(self, event: Json) -> None:

@@ -29,6 +29,8 @@ class Call:
     """What the model sees as its result. None while it runs, and if it failed."""
     record: Mapping[str, Any] | None = None
     """What a tool of ours put beside its output."""
+    inner: list[Mapping[str, Any]] = field(default_factory=list)
+    """The records of what it searched and read, through a sub-agent or through the retriever."""
     filters: Sequence[FilterSpec] = ()
     """While it runs: those of its run."""
     searched: set[object] = field(default_factory=set)

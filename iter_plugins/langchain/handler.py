@@ -97,6 +97,9 @@ class IterCallbackHandler(BaseCallbackHandler):
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **event: Any) -> None:
         node = tree.end(run_id)
+        # A streamed chain starts without its input. Its first step ends with that.
+        if node and node.parent and node.parent.inputs == {"input": ""} and "inputs" in event:
+            node.parent.inputs = event["inputs"]
         if node is None or not node.readers or "__interrupt__" in reading.state_values(outputs):
             return
         answer = reading.answer_in(outputs)
@@ -151,7 +154,20 @@ def _tool_succeeded(node: TraceNode, output: Any) -> None:
         if node.call.name in tracker.users_visit_tools:
             locate(tracker, node, ensure_config().get("configurable", {}))
     for reader, context in node.contexts.values():
-        reader.call_ended(context.within(all_of(*node.filters)), node.call)
+        reader.call_ended(context := context.within(all_of(*node.filters)), node.call)
+        node.call.inner += [] if node.call.record else [reader.record_for(context, node.call)]
+    _hand_up(node, node.call, output)
+
+
+def _hand_up(node: TraceNode, call: Call, output: Any) -> None:
+    """What a sub-agent or the user's own tool was given goes into the message that it ends in."""
+    outer = next((one.call for one in node.lineage() if one.call and one is not node), None)
+    if outer is not None:
+        outer.inner += [call.record] if call.record else call.inner
+    update = getattr(output, "update", None)  # a Command, as deepagents' sub-agents return
+    for message in update.get("messages", ()) if isinstance(update, dict) else [output]:
+        if call.inner and isinstance(message, ToolMessage) and message.tool_call_id == call.id:
+            message.response_metadata[reading.ARTIFACT_KEY] = call.inner
 
 
 def _living_trackers() -> list[Tracker]:

@@ -17,6 +17,8 @@ from langchain_core.messages import (
 )
 
 from iter_plugins.core.passages import EXTRAS_KEY, Hit, Passage, digest
+from iter_plugins.finished import Outcome
+from iter_plugins.history.given import Given
 from iter_plugins.history.transcript import (
     QUESTION_FIELDS,
     Call,
@@ -30,6 +32,8 @@ ARTIFACT_KEY = "iter_plugins"
 # By name, as isinstance is slow on pydantic's classes and every search reads every message.
 _FROM_USER, _FROM_MODEL = ("human", "HumanMessageChunk"), ("ai", "AIMessageChunk")
 _digest_of = lru_cache(maxsize=4096)(digest)
+_HISTORY_KEYS, _LATEST_TURNS = ("chat_history", "history", "conversation"), 40
+_ROLES = ("human", "user", "ai", "assistant", "system")
 _ANSWER_KEYS = ("answer", "final_answer", "generation", "output", "structured_response")
 
 
@@ -86,6 +90,28 @@ def transcript_of(messages: Sequence[BaseMessage], watched: Collection[str]) -> 
     return Transcript(replies, question is not None, earlier)
 
 
+def outcome_of(result: Any) -> Outcome:
+    """Of an agent's state or messages, or of a chain's output with its documents."""
+    outcome, values = (
+        Outcome(answer_in(result) or _first(result, ["result"], text_only=True)),
+        state_values(result),
+    )
+    for message in (messages := messages_in(result)):
+        if message.type in _FROM_USER:
+            outcome.records = []
+        elif isinstance(message, ToolMessage):
+            own = message.artifact.get(ARTIFACT_KEY) if isinstance(message.artifact, dict) else None
+            outcome.add_call(
+                [own] if own else message.response_metadata.get(ARTIFACT_KEY, []), message.text
+            )
+    if messages and isinstance(last := messages[-1], AIMessage) and not last.tool_calls:
+        outcome.answer = answer_of(last)
+    lists = [one for one in values.values() if isinstance(one, list)]
+    documents = [one for found in lists for one in found if isinstance(one, Document)]
+    outcome.given += [Given(passage_of(one), one.page_content) for one in documents]
+    return outcome
+
+
 def our_records(transcript: Transcript) -> list[Mapping[str, Any]]:
     """What our tools have left in the transcript since the question, newest first."""
     records = [call.record for reply in transcript.replies for call in reply.calls]
@@ -104,6 +130,27 @@ def messages_in(state: Any) -> list[BaseMessage]:
     with suppress(ValueError, NotImplementedError, TypeError):
         return convert_to_messages(messages if isinstance(messages, list) else [messages])
     return []
+
+
+def before(question: BaseMessage | None, messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
+    return next((messages[:at] for at, one in enumerate(messages) if one is question), ())
+
+
+def chat_history_in(state: Any) -> Sequence[Any]:
+    """The earlier turns in a chain's input or a graph's state. Classic chains have pairs."""
+    values = state_values(state)
+    for history in (one for one in map(values.get, _HISTORY_KEYS) if one and isinstance(one, list)):
+        turns = history[-_LATEST_TURNS:]
+        if all(
+            isinstance(one, tuple | list) and len(one) == 2 and one[0] not in _ROLES
+            for one in turns
+        ):
+            return [
+                turn for pair in turns for turn in zip(("user", "assistant"), pair, strict=True)
+            ]
+        return messages_in(turns)
+    messages = messages_in(state)
+    return messages if question_in(state) else before(latest_question(messages), messages)
 
 
 def question_in(state: Any) -> str | None:

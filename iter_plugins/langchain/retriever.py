@@ -27,12 +27,13 @@ from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
+from iter_plugins.finished import Outcome, ReadsFinishedRuns
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
 from iter_plugins.langchain.context import ambient_context, call_context
 from iter_plugins.langchain.handler import register
-from iter_plugins.langchain.messages import document_of, passage_of
+from iter_plugins.langchain.messages import document_of, outcome_of, passage_of
 from iter_plugins.langchain.stores import RunnableStore, store_for
 from iter_plugins.langchain.tools import make_tool
 from iter_plugins.searcher import Searcher, SearchOptions
@@ -62,7 +63,7 @@ class RetrieverOptions(SearchOptions, total=False):
     """LangChain's metadata for each search."""
 
 
-class IterRetriever(BaseRetriever):
+class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     """A retriever that learns the history of the agent run it is called in.
 
     Args:
@@ -152,10 +153,12 @@ class IterRetriever(BaseRetriever):
         bound._searcher = self._searcher.with_filter(filter)
         return bound
 
-    def session(self, question: str, *, filter: FilterSpec = None) -> Session:
+    def session(
+        self, question: str, *, filter: FilterSpec = None, conversation: Sequence[Any] | None = None
+    ) -> Session:
         """For code that no hook can see: every search in the `with` block is part of one run."""
         return self._searcher.start_session(
-            question, ambient_context().within(filter), lambda: self.k
+            question, ambient_context().within(filter), lambda: self.k, conversation
         )
 
     def get_tools(self, **options: Unpack[ToolOptions]) -> list[BaseTool]:
@@ -180,6 +183,9 @@ class IterRetriever(BaseRetriever):
     ) -> list[Document]:
         """As `invoke`. If it is cancelled, its hits do not count as given."""
         return await super().ainvoke(input, config, passed=config or {}, **kw)
+
+    def _outcome(self, result: Any) -> Outcome:
+        return outcome_of(result)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: BaseRunManager, **kwargs: Any

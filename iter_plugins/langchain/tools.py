@@ -87,6 +87,7 @@ def _output(
     if reader is not None:  # what a resume needs and its checkpoint lacks
         trusted = [one.rule for one in context.inherited if not one.is_doubtful()]
         record = record | {
+            "id": reader.run.id,
             "run": reader.key,
             "number": reader.number,
             "question": reader.run.question,

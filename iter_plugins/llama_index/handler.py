@@ -144,7 +144,9 @@ def _span_of(span_id: str, instance: Any, arguments: Any, parent: OpenSpan) -> O
     if is_run and isinstance(instance, BaseWorkflowAgent | AgentWorkflow):
         names = list(map(name_of, getattr(instance, "tools", None) or ()))
         return OpenSpan(
-            Scope(is_agent=True, tool_names=names), owner=span_id, filters=parent.filters
+            Scope(is_agent=True, tool_names=names, outer=parent.call),
+            owner=span_id,
+            filters=parent.filters,
         )
     if is_run or isinstance(instance, BaseQueryEngine | BaseChatEngine):
         if parent.scope is not None:
@@ -187,7 +189,16 @@ def _scope_of(instance: Any, arguments: Any) -> Scope:
     question = next((value for value in given if isinstance(value, str)), "")
 
     def messages() -> list[ChatMessage]:
-        earlier = instance.chat_history if isinstance(instance, BaseChatEngine) else []
-        return [*earlier, ChatMessage(question)]
+        earlier = arguments.get("chat_history") or getattr(
+            arguments.get("start_event"), "chat_history", None
+        )
+        if not earlier and isinstance(instance, BaseChatEngine):
+            earlier = instance.chat_history
+        said = (
+            [one for one in earlier if isinstance(one, ChatMessage)]
+            if isinstance(earlier, list)
+            else []
+        )
+        return [*said, ChatMessage(question)]
 
     return Scope(question, messages)

@@ -21,6 +21,7 @@ from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
+from iter_plugins.finished import Outcome, ReadsFinishedRuns
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import VisitTools
 from iter_plugins.index.index import Index
@@ -28,6 +29,7 @@ from iter_plugins.index.opening import open_or_create
 from iter_plugins.llama_index.context import call_context, inherited_filters
 from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
+from iter_plugins.llama_index.scopes import outcome_of
 from iter_plugins.llama_index.stores import store_for
 from iter_plugins.llama_index.tools import make_tool
 from iter_plugins.searcher import Searcher, SearchOptions
@@ -56,7 +58,7 @@ class RetrieverOptions(SearchOptions, total=False):
     """LlamaIndex's callbacks for each search."""
 
 
-class IterRetriever(BaseRetriever):
+class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     """A retriever that learns the history of the agent run it is called in.
 
     Args:
@@ -146,10 +148,16 @@ class IterRetriever(BaseRetriever):
         bound._searcher = self._searcher.with_filter(filter_of(filter))
         return bound
 
-    def session(self, question: str, *, filter: MetadataFilters | FilterSpec = None) -> Session:
+    def session(
+        self,
+        question: str,
+        *,
+        filter: MetadataFilters | FilterSpec = None,
+        conversation: Sequence[Any] | None = None,
+    ) -> Session:
         """For code that no hook can see: every search in the `with` block is part of one run."""
         scope = CallContext().within(filter_of(filter), *inherited_filters())
-        return self._searcher.start_session(question, scope, lambda: self.k)
+        return self._searcher.start_session(question, scope, lambda: self.k, conversation)
 
     def to_tool_list(self, **options: Unpack[ToolOptions]) -> list[FunctionTool]:
         """`search`, `get_document` and, if asked for, `find`. See `ToolOptions`."""
@@ -158,6 +166,9 @@ class IterRetriever(BaseRetriever):
             make_tool(one, tools, self._tracker, self.callback_manager, lambda: self.k)
             for one in tools
         )
+
+    def _outcome(self, result: Any) -> Outcome:
+        return outcome_of(result)
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return run_blocking(self._search(query_bundle, blocking=True))

@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,9 @@ from llama_index.core.base.llms.types import ChatMessage
 from llama_index_instrumentation.dispatcher import active_instrument_tags
 
 from iter_plugins.core.filters import all_of
+from iter_plugins.finished import Outcome
 from iter_plugins.history.context import CallContext
+from iter_plugins.history.given import Given
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.transcript import (
     QUESTION_KEY,
@@ -26,16 +28,21 @@ from iter_plugins.history.transcript import (
     reasoning_in,
     split_thinking,
 )
+from iter_plugins.llama_index.nodes import passage_of
 from iter_plugins.system.blocking import run_blocking
+
+RECORDS_KEY = "iter_plugins"
 
 
 @dataclass(eq=False)
 class Scope:
     question: str = ""
     messages: Callable[[], Sequence[ChatMessage]] = tuple
-    """The conversation up to the question, for a `question=` function."""
+    """The conversation up to the question."""
     is_agent: bool = False
     tool_names: Sequence[str] = ()
+    outer: Call | None = None
+    """The tool call that started this agent."""
     replies: list[Reply] = field(default_factory=list)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     _readers: dict[Tracker, TranscriptReader] = field(default_factory=dict)
@@ -51,7 +58,9 @@ class Scope:
         with self._lock:
             if tracker not in self._readers:
                 question, others = self._question_for(tracker), list(self._readers.values())
-                self._readers[tracker] = TranscriptReader(tracker, self.key, question, others)
+                self._readers[tracker] = TranscriptReader(
+                    tracker, self.key, question, others, earlier=self._earlier()
+                )
             reader = self._readers[tracker]
         if call is None:
             return reader.context_without_transcript("1")
@@ -67,7 +76,9 @@ class Scope:
             self._has_begun = True
             question, self.replies = restored(context)
             if self.replies:
-                self.question, self.messages = question, lambda: [ChatMessage(question)]
+                self.question = question
+                memory = run_blocking(context.store.get("memory", None))  # type: ignore[attr-defined]
+                self.messages = lambda: (memory and memory.get_all()) or [ChatMessage(question)]
 
     def is_current(self, call: Call) -> bool:
         return call in self.replies[-1].calls
@@ -121,7 +132,12 @@ class Scope:
         call.record = getattr(event.tool_output.raw_output, "iter_record", None)
         for tracker, reader in list(self._readers.items()):
             if (context := self._contexts.pop((tracker, call), None)) is not None:
-                reader.call_ended(context.within(all_of(*call.filters)), call)
+                reader.call_ended(context := context.within(all_of(*call.filters)), call)
+                call.inner.append(reader.record_for(context, call))
+        if call.inner:  # the one place in a tool's output that is kept as plain data
+            event.tool_output.raw_input[RECORDS_KEY] = call.inner
+        if self.outer is not None:
+            self.outer.inner += call.inner
 
     def finish(self, answer: str) -> None:
         answered = self.replies and not self.replies[-1].calls
@@ -133,6 +149,12 @@ class Scope:
         calls = [c for r in self.replies[-1:] for c in r.calls if c.id in (event.tool_id, "")]
         same = [c for c in calls if (c.name, c.arguments) == (event.tool_name, event.tool_kwargs)]
         return same or calls
+
+    def _earlier(self) -> Sequence[ChatMessage]:
+        messages = self.messages()
+        return messages[
+            : max((at for at, one in enumerate(messages) if one.role == "user"), default=0)
+        ]
 
     def _question_for(self, tracker: Tracker) -> str:
         if chosen := active_instrument_tags.get().get(QUESTION_KEY):
@@ -146,6 +168,24 @@ class Scope:
         calls = [call for reply in _of_messages(earlier) for call in reply.calls]
         calls += [Call("", "", {}, m.content or "") for m in earlier if m.role != "user"]
         return Transcript(list(self.replies), earlier_calls=calls)
+
+
+def outcome_of(result: Any) -> Outcome:
+    """Of an agent's output, a list of messages, or an engine's response."""
+    response = getattr(result, "response", None)
+    messages = result if isinstance(result, list) else [response]
+    outcome = Outcome(response if isinstance(response, str) else None)
+    for message in (one for one in messages if isinstance(one, ChatMessage)):
+        is_answer = message.role == "assistant"
+        outcome.answer = split_thinking(message.content or "")[1] if is_answer else None
+        outcome.add_call([], (message.content or "") * (message.role == "tool"))
+    for call in getattr(result, "tool_calls", ()):
+        if output := getattr(call, "tool_output", None):
+            outcome.add_call(output.raw_input.get(RECORDS_KEY, []), output.content)
+    for found in getattr(result, "source_nodes", ()):
+        passage = replace(passage_of(found.node), id=found.node.node_id)
+        outcome.given.append(Given(passage, passage.text))
+    return outcome
 
 
 def restored(context: Any) -> tuple[str, list[Reply]]:

@@ -32,6 +32,8 @@ class Diagnostics:
     def add(self, run: Run) -> None:
         self.totals.update(runs=1, searches=len(run.searches), visits=len(run.visits))
         self.totals["simulated_runs"] += run.simulated
+        holding = [one["holds"] for one in run.cited()]
+        self.totals.update(citations=len(holding), holding=sum(holding))
         self._add_results(run)
         self._add_visits(run)
         for earlier, later in zip(run.searches, run.searches[1:], strict=False):
@@ -48,6 +50,7 @@ class Diagnostics:
             "visited_came_back": _share(totals["came_back"], totals["visited"]),
             "query_overlap": _share(self.overlap_sum, self.overlaps.total()),
             "delayed_visits": _share(self.delays.total() - self.delays[0], self.delays.total()),
+            "citations_hold": _share(totals["holding"], totals["citations"]),
             "visits_per_search": _share(totals["visits"], totals["searches"]),
         }
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from iter_plugins.core.errors import FilterError, InputError
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage, as_id
+from iter_plugins.history.citations import Citation, check
 from iter_plugins.history.context import CallContext, History
+from iter_plugins.history.given import Given
 from iter_plugins.history.records import Visit
 from iter_plugins.ingest.splitting import own_text
 from iter_plugins.search.pipeline import Pipeline
@@ -76,3 +80,29 @@ async def _returned_before(
             if hit.id == wanted:
                 return hit
     return None
+
+
+def check_citations(
+    pipeline: Pipeline, context: CallContext, answer: str, given: Iterable[Given]
+) -> list[Citation]:
+    """What the filter now hides looks as if it were gone."""
+    source, rule = pipeline.source, pipeline.access.filter_for(context)
+
+    @cache
+    def current(name: str) -> Passage | None:
+        found = source.get(name)
+        try:
+            return (
+                whole_visit(source, found, rule)
+                if found and matches(rule, found.metadata)
+                else None
+            )
+        except InputError:
+            return None
+
+    def lookup(one: Given, name: str) -> Passage | None:
+        if not source.has_lookup or one.source not in ("", source.name):
+            raise LookupError
+        return current(name)
+
+    return check(answer, given, lookup)

@@ -305,7 +305,8 @@ class PageReader:
                 listed.append(one.id)
         whole = [one for one in thread if one is not opened and len(one.text) <= _LONGEST_LINE]
         self._shown.update(one.id for one in (opened, *whole))
-        return "\n".join(lines), Visit.of(opened, [opened, *whole], listed=listed)
+        others = {one.id: [one.text_digest, texts[one.id]] for one in thread if one is not opened}
+        return "\n".join(lines), Visit.of(opened, [opened, *whole], listed=listed, excerpts=others)
 
     def _page_for(self, pages: Pages, document: str, query: str) -> int:
         """That of the query's best match, or else of the part that the run's search hit."""

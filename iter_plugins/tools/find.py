@@ -116,7 +116,7 @@ async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
                 text = reply.counts(show)
         words = _plain_words(asked.pattern) or " ".join(one.value for one in conditions)
         search = Search(words or history.question or "*", reply.hits, call=call.context.position)
-        search.leads, search.snippets = reply.leads, reply.snippets
+        search.leads, search.snippets, search.excerpts = reply.leads, reply.snippets, reply.excerpts
         search.pattern, search.where = asked.pattern, [one.text for one in conditions]
         return ToolResult(text, [search], artifact=artifact([search], call.style.metadata)), [
             search
@@ -185,6 +185,7 @@ class Reply:
     snippets: list[Snippet] = field(default_factory=list)
     leads: list[Hit] = field(default_factory=list)
     """Those of which only a line or the title was shown."""
+    excerpts: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._room = max(self.call.style.room - _FOR_NOTES, _NARROWEST)
@@ -343,6 +344,7 @@ class Reply:
             self.snippets.append(Snippet("", shown))
         else:
             self.leads.append(Hit(**vars(passage)))
+            self.excerpts[passage.id] = shown
 
     def titles(self) -> str:
         found = self.found

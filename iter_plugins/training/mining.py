@@ -15,7 +15,7 @@ from iter_plugins.core.errors import InputError, check_choice
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.evaluation.questions import Labels
 from iter_plugins.evaluation.scores import holds_answer
-from iter_plugins.evaluation.usefulness import Case, Judge, every_visit
+from iter_plugins.evaluation.usefulness import Case, Judge, cited_by_id, every_visit
 from iter_plugins.history.records import Search, Turn, origin_of
 from iter_plugins.history.run import Run
 from iter_plugins.text.tokens import EstimatedTokens
@@ -83,7 +83,10 @@ class Miner:
     def _is_wanted(self, run: Run) -> bool:
         self.found.update(runs=1, searches=len(run.searches), visits=len(run.visits))
         self.found["simulated_runs"] += run.simulated
-        if not self.only_correct:
+        if run.verdict is False:
+            self.dropped["run that the user found bad"] += 1
+            return False
+        if run.verdict or not self.only_correct:
             return True
         question = self.labels.of(run)
         gold = str((question and question.answer) or run.gold or "")
@@ -96,6 +99,8 @@ class Miner:
 
     def _cases(self, run: Run) -> Iterator[tuple[int, Case, Search | None]]:
         has_visits, met = bool(run.visits), set()
+        read = {label for visit in run.visits for label in visit.labels}
+        cited = {hit.id for hit in cited_by_id(run)} - read
         for number, turn in enumerate(run.turns):
             later = [turn.reasoning for turn in run.turns[number + 1 :]]
             afterwards = "\n".join(later[:1] if has_visits else later).strip()
@@ -106,11 +111,15 @@ class Miner:
                 else:
                     met.add(passage.id)
                     yield number, Case(run, self._whole(passage), afterwards, visit), search
-            for search in () if has_visits else turn.searches:
-                for hit in (hit for hit in search.hits if hit.id not in met):
+            for search in turn.searches:
+                shown = [hit for hit in search.openable if hit.id in cited] + search.hits * (
+                    not has_visits
+                )
+                for hit in (hit for hit in shown if hit.id not in met):
                     met.add(hit.id)
-                    # Without a visit tool, reading comes between this turn and the next.
-                    yield number + 1, Case(run, self._whole(hit), afterwards, None), search
+                    # Without a visit, reading comes between this turn and the next.
+                    case = Case(run, self._whole(hit), afterwards, None, hit.id in cited)
+                    yield number + 1, case, search
 
     def _groups(self, run: Run, judged: Sequence[JudgedVisit]) -> Iterator[Group]:
         for visit in judged:
@@ -172,7 +181,7 @@ class Miner:
         found = ", ".join(f"{self.found[name]} {name}" for name in ("runs", "searches", "visits"))
         reasons = "; ".join(f"{count} x {reason}" for reason, count in self.dropped.items())
         if not self.found["visits"]:
-            reasons += ". Runs without visits need a model judge or an evidence judge"
+            reasons += ". Runs without visits need citations, a model judge or an evidence judge"
         return f"No usable training groups in {found}. {reasons.lstrip('. ')}."
 
 

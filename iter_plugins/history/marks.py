@@ -1,0 +1,199 @@
+"""Where an answer cites, and what it quotes there. Models do both in many ways."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+_LABEL = r"(?:doc(?:ument)?[ _-]?ids?|ids?|sources?|refs?|cite|doc)\s*[:=]\s*"
+_BRACKETS = r"\[(?:[^\[\]\n]|\[[^\[\]\n]{0,200}\]){1,2000}\]"
+_CANDIDATE = re.compile(
+    r"(?P<fence>^ *(```|~~~)(?s:.*?)(?:^ *\2|\Z))"
+    rf"|!?(?P<label>{_BRACKETS})\((?P<target>(?:[^\s()]|\([^\s()]*\)){{1,2000}})"
+    r"(?: \"[^\"\n]*\")?\)"
+    rf"|(?P<brackets>{_BRACKETS}|\u3010[^\u3011\n]{{1,2000}}\u3011)"
+    r"|(?P<parentheses>\([^()\[\]\n]{1,2000}\))"
+    r"|(?P<code>`[^`\n]{1,1000}`)"
+    r"|(?P<bare>(?i:docid:? +)?\w(?:[\w./#:~@%&?=+-]{0,2000}[\w/])?)",
+    re.MULTILINE,
+)
+_LABELLED = re.compile(rf"(?i)(?:docid |{_LABEL})")
+_ASIDE = re.compile(r"(?i)(?:see also|see|also|cf\.|e\.g\.,?|per|from|in) ")
+_SEPARATOR = re.compile(r"\s*[;|]\s*|,\s*|\s+(?:and|&)\s+")
+_SOURCE_LIST = re.compile(r"(?im)^\W*(?:sources?|references?|citations?)\W*(?::|$)")
+_NO_ID = re.compile(r"(?i)sic|x|notes?|updated?|edit(ed)?|redacted|optional|unknown|todo|source|ok")
+_QUOTATION = re.compile(
+    r"\u201c([^\u201d\n]{1,3000})\u201d|\u201e([^\u201c\n]{1,3000})\u201c|\u00ab([^\u00bb\n]{1,3000})\u00bb"
+    r"|\u300c([^\u300d\n]{1,3000})\u300d|(?<![\w\"])\"([^\"\n]{1,3000})\"|((?:^> ?.+\n?)+)",
+    re.MULTILINE,
+)
+_NEW_SENTENCE = re.compile(r"[.!?]\W*\s+[*_]*[A-Z]|\n\s*(?:[-*]|\d+\.) |\n\s*\n(?=\s*\w)")
+_FURTHEST_QUOTATION = 300
+
+
+@dataclass
+class Mark:
+    """One place in the answer, which may cite several passages."""
+
+    start: int
+    end: int
+    ids: list[str]
+    label: str = ""
+    """What must stay of it when it becomes a footnote."""
+    quotes: list[str] = field(default_factory=list)
+
+
+class Names:
+    """The ids, documents, sources and titles that a run knows. Others go by their likeness."""
+
+    def __init__(
+        self, known: Collection[str], ids: Collection[str], given: Collection[str]
+    ) -> None:
+        self._known, self._given = known, given
+        self._shapes = set(map(_shape, ids))
+        self._has_urls = any("://" in name for name in ids)
+
+    def in_list(self, text: str, *, is_bracketed: bool) -> list[str]:
+        """All of it must be names, or say where in them."""
+        if is_bracketed and text in self._known:
+            return [text]
+        found, is_labelled = list[str](), False
+        for part in [text] if _LABELLED.sub("", text, 1) in self._known else _SEPARATOR.split(text):
+            name = part.strip("^`*\"' ").partition("\u2020")[0]
+            name = name[aside.end() :] if (aside := _ASIDE.match(name)) else name
+            if label := _LABELLED.match(name):
+                name, is_labelled = name[label.end() :].strip("`*\"'"), True
+            if re.fullmatch(r"#\d+", name) and found:  # a further piece
+                name = found[-1].partition("#")[0] + name
+            name = (
+                name if name in self._known or unquote(name) not in self._known else unquote(name)
+            )
+            name = name if name in self._known or not is_labelled else name.partition(" (")[0]
+            is_id = self.is_like_one(name) if is_bracketed else self.is_unmistakable(name)
+            if name and (is_id or (is_labelled and (" " not in name or label))):
+                found.append(name)
+            elif not found:
+                return []
+        return found
+
+    def is_like_one(self, name: str) -> bool:
+        if name in self._known:
+            return True
+        is_coded = re.fullmatch(r"\S*[^\W\d]\S*", name) and re.search(r"\d|[_/#]|\.\w", name)
+        if "://" in name:
+            return self._has_urls
+        return not _NO_ID.fullmatch(name) and bool(
+            is_coded or _shape(name) in self._shapes or re.search(r".#\d+$", name)
+        )
+
+    def is_unmistakable(self, name: str) -> bool:
+        """Also outside of brackets, where an ordinary word or number must not pass for one."""
+        if "://" in name:
+            return name in self._known or self._has_urls
+        is_piece = re.fullmatch(r".+#\d+", name) and (
+            name.rpartition("#")[0] in self._known or _shape(name) in self._shapes
+        )
+        return bool(is_piece) or (name in self._given and _is_distinct(name))
+
+    def knows(self, name: str) -> bool:
+        return name in self._known
+
+    def is_listed(self, name: str) -> bool:
+        return _is_distinct(name) and (name in self._known or _shape(name) in self._shapes)
+
+
+def _shape(name: str) -> str:
+    return re.sub(r"\d+", "9", re.sub(r"[^\W\d_]+", "a", re.sub(r"[0-9a-f]{8,}", "a9", name)))
+
+
+def _is_distinct(name: str) -> bool:
+    return bool(re.search(r"[^\W\d_]", name) and re.search(r"\d|[_/#]|\.\w\w", name))
+
+
+def marks_in(answer: str, names: Names) -> list[Mark]:
+    quotations = list(_QUOTATION.finditer(answer))
+    quoted = bytearray(len(answer) + 1)
+    for one in (one for one in quotations if not one[6]):
+        quoted[one.start() : one.end()] = b"\1" * len(one[0])
+    listing = next((found.end() for found in _SOURCE_LIST.finditer(answer)), len(answer))
+    marks: list[Mark] = []
+    for mark in _marks(answer, 0, len(answer), names, listing):
+        # Inside a quotation, brackets are an editor's, and an id is the source's own word.
+        if quoted[mark.start] and not (answer[mark.start] == "[" and _is_distinct(mark.ids[0])):
+            continue
+        if marks and not mark.label and not answer[marks[-1].end : mark.start].strip(" ,;"):
+            marks[-1].ids, marks[-1].end = marks[-1].ids + mark.ids, mark.end
+        else:
+            marks.append(mark)
+    for quotation in quotations:
+        _attach(quotation, answer, marks)
+    return marks
+
+
+def _marks(answer: str, start: int, end: int, names: Names, listing: int) -> Iterator[Mark]:
+    subscripted = -1
+    for found in _CANDIDATE.finditer(answer, start, end):
+        kind, text, label, ids = found.lastgroup, found[0], "", list[str]()
+        if kind == "target":
+            target = found["target"].strip("<>")
+            ids, label = names.in_list(target, is_bracketed=False), found["label"][1:-1]
+        elif kind in ("brackets", "parentheses"):
+            ids = names.in_list(
+                text[1:-1].strip("[]") if text[:2] == "[[" else text[1:-1],
+                is_bracketed=kind == "brackets",
+            )
+            before = answer[max(found.start() - 20, 0) : found.start()]
+            if kind == "brackets" and (
+                found.start() == subscripted or _is_subscript(before, ids, names)
+            ):
+                ids, subscripted = [], found.end()
+        elif kind in ("code", "bare"):
+            name, label = text.strip("`"), text
+            ids = (
+                names.in_list(name, is_bracketed=False)
+                if " " not in name or _LABELLED.match(name)
+                else []
+            )
+            ids = ids or [name] * (found.start() >= listing and names.is_listed(name))
+            ids = (
+                names.in_list(name[1:-1], is_bracketed=True)
+                if re.fullmatch(r"\[[^\]]*[^\W\d][^\]]*\]", name)
+                else ids
+            )
+        if ids:
+            yield Mark(found.start(), found.end(), ids, label)
+        elif kind == "parentheses":
+            yield from _marks(answer, found.start() + 1, found.end() - 1, names, listing)
+
+
+def _is_subscript(before: str, ids: Sequence[str], names: Names) -> bool:
+    """As in a[0] or row[key]. Some models do put a citation right behind a word."""
+    if not (word := re.search(r"[\w.]*[\w)]\Z", before, re.ASCII)):
+        return False
+    is_prose = re.fullmatch(r"[A-Za-z]{3,}|\d+|.*\)", word[0]) and "0" not in ids
+    return not ids or not (_is_distinct(ids[0]) or (is_prose and names.knows(ids[0])))
+
+
+def _attach(quotation: re.Match[str], answer: str, marks: Sequence[Mark]) -> None:
+    """To the next citation in its sentence, or else to the one before."""
+    start, end = quotation.span()
+    inside = [mark for mark in marks if start <= mark.start < end]
+    text = answer[start : inside[0].start] if inside else next(filter(None, quotation.groups()))
+    text = re.sub(r"(?m)^> ?", "", text)
+    if quotation[6] and (inner := _QUOTATION.match(text)):
+        text = inner[0]
+    after = [
+        (answer[end - 2 : mark.start + 1], mark)
+        for mark in marks
+        if 0 <= mark.start - end < _FURTHEST_QUOTATION
+    ][:1]
+    before = [
+        (answer[mark.end : start], mark)
+        for mark in marks
+        if 0 <= start - mark.end < _FURTHEST_QUOTATION
+    ][-1:]
+    beside = inside or [mark for gap, mark in (*after, *before) if not _NEW_SENTENCE.search(gap)]
+    if beside and re.search(r"\w\W+\w|\d|[^\0-\u2e7f]{4}", text):  # one word is a term
+        beside[0].quotes.append(text.strip())

@@ -1,0 +1,124 @@
+"""The ways in which models cite and quote, and what is shown verbatim."""
+
+import pytest
+from conftest import CORPUS, QUESTION
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from iter_plugins import Passage, Searcher
+from iter_plugins.history.citations import check, with_footnotes
+from iter_plugins.history.given import Given
+from iter_plugins.history.guessing import as_hits
+from iter_plugins.ranking.terms import Focus
+from iter_plugins.tools.snippets import snippet
+from iter_plugins.tools.text import spans_of
+
+TEXT = "The **fee** is $1.50 a day, and isn't due on [Sundays](x.md). It falls by 5% in May."
+URL = "https://example.org/fees"
+GIVEN = [
+    Given(as_hits(["guide.md#7"])[0], TEXT),
+    Given(Passage(id="Q3 [draft], v2.md", text=""), "Draft."),
+    Given(Passage(id="0", text=""), "Zero."),
+    Given(
+        Passage(id="12", title="<b>Fees</b>", text="", metadata={"url": URL, "page": 3}), "Fees."
+    ),
+    Given(as_hits(["lead.md#1"])[0], None),
+]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("Yes [guide.md#7].", "guide.md#7"),
+        ("Yes[guide.md#7][12], [0].", "guide.md#7 12 0"),
+        ("Yes [docid: guide.md#7; docid: 12] (docid: 0)", "guide.md#7 12 0"),
+        ("Yes [guide.md#7, #8 and lead.md#1]", "guide.md#7 -guide.md#8 -lead.md#1"),
+        ("Yes (see guide.md#7, line 4) and `guide.md#9`", "guide.md#7 -guide.md#9"),
+        ("Yes \u301012\u2020source\u3011, it closed[12]. [^0] [99]", "12 12 0 -99"),
+        ("Yes [Q3 [draft], v2.md]", "Q3 [draft], v2.md"),
+        ("Yes [guide.md], docid: made_up.", "guide.md -made_up"),
+        (
+            f"See {URL}/. Or [the list]({URL}), not <https://example.org/no>",
+            "12 12 -https://example.org/no",
+        ),
+        ("Sources:\n- guide.md#7\n- other.md#2", "guide.md#7 -other.md#2"),
+        ("Use a[0], m[0][12] or `rows[12]` [sic]. In 12 days (or 0).", ""),
+        ("[guide.md#7](setup.html) - [x] done [see below]\n```\nx = [12]\n```", ""),
+    ],
+)
+def test_what_is_a_citation(answer, expected):
+    found = ["-" * (one.status != "given") + one.id for one in check(answer, GIVEN)]
+    assert " ".join(found) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "holds"),
+    [
+        ("\u201cthe fee is $1.50 a day, and isn\u2019t due on Sundays.\u201d [guide.md#7]", True),
+        ('[guide.md#7] says: "The fee ... falls by 5% [in spring]"', True),
+        ("> It falls by 5%\n> in May.\n\n[guide.md#7]", True),
+        ('"The fee is $150 a day" [guide.md#7]', False),
+        ('"It falls by 5 in May" [guide.md#7]', False),
+        ('"in May ... The fee" [guide.md#7]', False),
+        ('"and is due on Sundays" [guide.md#7]', False),
+        ('"It falls by 5%" [12]', False),
+        ('"It falls by 5%" [12, guide.md#7]', True),
+        ('You asked for "the best price". It is low [guide.md#7].', None),
+    ],
+)
+def test_quotations(answer, holds):
+    assert check(answer, GIVEN)[0].quote_holds is holds
+
+
+def test_footnotes():
+    answer = (
+        f'Low [12, guide.md#7], as [listed]({URL}). "Free for all" [guide.md#7] or not [x.md#1]'
+    )
+    assert with_footnotes(answer, check(answer, GIVEN)).split("\n") == [
+        'Low [1][2], as listed [1]. "Free for all" [3] or not [4]',
+        *("", "Sources:", ""),
+        f"1. \\<b>Fees\\</b>, {URL}, page 3",
+        "2. guide.md",
+        "3. guide.md (does not hold the quotation)",
+        "4. x.md#1 (not among what was read)",
+    ]
+
+
+def test_leads_lines_and_hidden_passages(index):
+    session = Searcher(index, 1, filter={"tenant": "a"}).session(QUESTION)
+    search, get_document, find = session.tools(find=True)
+    search("bridge")
+    lead = session.trajectory.searches[0].leads[0].id
+    hidden, missing = (
+        session.citations(f"[docid: {name}]")[0]
+        for name in (CORPUS[1]["id"], "x" * len(CORPUS[1]["id"]))
+    )
+    assert vars(hidden) | {"id": ""} == vars(missing) | {"id": ""}
+    assert session.citations(f"[{lead}]")[0].status == "not given"
+    get_document(lead)
+    find("falcon")
+    assert [one.status for one in session.citations(f"[{lead}] [bird]")] == ["given"] * 2
+
+
+LINES = [
+    TEXT,
+    "## Fees",
+    "- an item, `code`",
+    "```",
+    "a  =  1",
+    "",
+    "| A | B |",
+    "|---|---|",
+    "| fee | 2 |",
+    "one<br>two",
+    "-------",
+]
+
+
+@given(st.lists(st.sampled_from(LINES), min_size=1, max_size=14), st.integers(8, 90))
+@settings(derandomize=True, max_examples=300, deadline=None)
+def test_snippets_are_verbatim_between_their_marks(lines, tokens):
+    text = "\n".join(lines)
+    shown = snippet(Passage(text=text), Focus(), tokens).text
+    highlighted = "".join(text[start:end] for start, end in spans_of(shown, text))
+    assert "".join(highlighted.split()) == "".join(shown.replace("...", "").split())
