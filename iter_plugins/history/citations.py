@@ -74,7 +74,8 @@ def check(answer: str, given: Iterable[Given], lookup: Lookup = _no_lookup) -> l
         name: by_id.get(name, []) + by_other.get(name, []) for name in (*by_id, *by_other)
     }
     urls = {name for name in by_other if "://" in name}
-    names = Names(named, [*by_id, *urls], shown)
+    ids = [*by_id, *urls, *(one.passage.document_id for one in given)]
+    names = Names(named, ids, shown, " ".join([*named, *{one.shown or "" for one in given}]))
     return [one for mark in marks_in(answer, names) for one in _checked(mark, named, lookup)]
 
 

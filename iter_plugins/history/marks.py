@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from urllib.parse import unquote
 
 _LABEL = r"(?:doc(?:ument)?[ _-]?ids?|ids?|sources?|refs?|cite|doc)\s*[:=]\s*"
@@ -31,6 +32,7 @@ _QUOTATION = re.compile(
 )
 _NEW_SENTENCE = re.compile(r"[.!?]\W*\s+[*_]*[A-Z]|\n\s*(?:[-*]|\d+\.) |\n\s*\n(?=\s*\w)")
 _FURTHEST_QUOTATION = 300
+_WEB = ("https://", "http://")
 
 
 @dataclass
@@ -49,67 +51,70 @@ class Names:
     """The ids, documents, sources and titles that a run knows. Others go by their likeness."""
 
     def __init__(
-        self, known: Collection[str], ids: Collection[str], given: Collection[str]
+        self, known: Collection[str], ids: Collection[str], given: Collection[str], read: str
     ) -> None:
-        self._known, self._given = known, given
-        self._shapes = set(map(_shape, ids))
+        self._known, self._given, self._read = known, given, read
+        self._patterns, self._shapes = set(map(_pattern, ids)), set(map(_shape, ids))
+        self._hosts = {name.split("/")[2] for name in known if name.startswith(_WEB)}
         self._has_urls = any("://" in name for name in ids)
 
-    def in_list(self, text: str, *, is_bracketed: bool) -> list[str]:
-        """All of it must be names, or say where in them."""
-        if is_bracketed and text in self._known:
-            return [text]
+    def knows(self, name: str) -> bool:
+        return name in self._known
+
+    def in_brackets(self, text: str) -> list[str]:
+        """The first part must be a name. Later ones may say where in it, as "line 4" does."""
         found, is_labelled = list[str](), False
-        for part in [text] if _LABELLED.sub("", text, 1) in self._known else _SEPARATOR.split(text):
+        is_one = text in self._known or _LABELLED.sub("", text, 1) in self._known
+        for part in [text] if is_one else _SEPARATOR.split(text):
             name = part.strip("^`*\"' ").partition("\u2020")[0]
             name = name[aside.end() :] if (aside := _ASIDE.match(name)) else name
             if label := _LABELLED.match(name):
                 name, is_labelled = name[label.end() :].strip("`*\"'"), True
             if re.fullmatch(r"#\d+", name) and found:  # a further piece
                 name = found[-1].partition("#")[0] + name
-            name = (
-                name if name in self._known or unquote(name) not in self._known else unquote(name)
-            )
-            name = name if name in self._known or not is_labelled else name.partition(" (")[0]
-            is_id = self.is_like_one(name) if is_bracketed else self.is_unmistakable(name)
-            if name and (is_id or (is_labelled and (" " not in name or label))):
+            spellings = [part, name, unquote(name), name.partition(" (")[0]]
+            name = next(filter(self.knows, spellings), spellings[-1])
+            if name and (self._may_be_one(name) or label or (is_labelled and " " not in name)):
                 found.append(name)
             elif not found:
                 return []
         return found
 
-    def is_like_one(self, name: str) -> bool:
-        if name in self._known:
-            return True
-        is_coded = re.fullmatch(r"\S*[^\W\d]\S*", name) and re.search(r"\d|[_/#]|\.\w", name)
-        if "://" in name:
-            return self._has_urls
-        return not _NO_ID.fullmatch(name) and bool(
-            is_coded or _shape(name) in self._shapes or re.search(r".#\d+$", name)
-        )
+    def _may_be_one(self, name: str) -> bool:
+        if name in self._known or "://" in name:
+            return self.is_unmistakable(name) or name in self._known
+        is_coded = " " not in name and _is_distinct(name) and re.search(r"[^\W\d]", name)
+        is_alike = _shape(name) in self._shapes or re.search(r".#\d+$", name)
+        return bool(is_coded or is_alike) and not _NO_ID.fullmatch(name)
 
-    def is_unmistakable(self, name: str) -> bool:
-        """Also outside of brackets, where an ordinary word or number must not pass for one."""
-        if "://" in name:
-            return name in self._known or self._has_urls
-        is_piece = re.fullmatch(r".+#\d+", name) and (
-            name.rpartition("#")[0] in self._known or _shape(name) in self._shapes
-        )
-        return bool(is_piece) or (name in self._given and _is_distinct(name))
+    def is_unmistakable(self, name: str, *, is_aside: bool = False) -> bool:
+        """Outside of brackets. What looks like an id counts as an aside, or if it is made up."""
+        if name.startswith(_WEB):
+            return name in self._known or self._has_urls or name.split("/")[2] in self._hosts
+        if re.fullmatch(r".+#\d+", name):
+            return name.rpartition("#")[0] in self._known or _shape(name) in self._shapes
+        is_alike = name in self._known or _pattern(name) in self._patterns
+        is_alike = is_alike and (is_aside or name not in self._read)
+        return _is_distinct(name) and (name in self._given or is_alike)
 
-    def knows(self, name: str) -> bool:
-        return name in self._known
 
-    def is_listed(self, name: str) -> bool:
-        return _is_distinct(name) and (name in self._known or _shape(name) in self._shapes)
+def _pattern(name: str) -> str:
+    """With its hashes and numbers blanked."""
+    return re.sub(
+        r"\d+",
+        "9",
+        re.sub(r"(?<![^\W_])[0-9a-f]{5,}(?![^\W_])", lambda run: "@" * len(run[0]), name),
+    )
 
 
 def _shape(name: str) -> str:
-    return re.sub(r"\d+", "9", re.sub(r"[^\W\d_]+", "a", re.sub(r"[0-9a-f]{8,}", "a9", name)))
+    return re.sub(r"[^\W\d_]+", "a", _pattern(name))
 
 
 def _is_distinct(name: str) -> bool:
-    return bool(re.search(r"[^\W\d_]", name) and re.search(r"\d|[_/#]|\.\w\w", name))
+    """No word, number or date."""
+    is_plain = re.fullmatch(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*|[\d\W]{0,10}|\d+|(?:\w\.)+\w?", name)
+    return not is_plain and not name.isspace()
 
 
 def marks_in(answer: str, names: Names) -> list[Mark]:
@@ -132,40 +137,40 @@ def marks_in(answer: str, names: Names) -> list[Mark]:
     return marks
 
 
-def _marks(answer: str, start: int, end: int, names: Names, listing: int) -> Iterator[Mark]:
+def _marks(answer: str, start: int, end: int, names: Names, aside_from: int) -> Iterator[Mark]:
     subscripted = -1
     for found in _CANDIDATE.finditer(answer, start, end):
         kind, text, label, ids = found.lastgroup, found[0], "", list[str]()
         if kind == "target":
-            target = found["target"].strip("<>")
-            ids, label = names.in_list(target, is_bracketed=False), found["label"][1:-1]
-        elif kind in ("brackets", "parentheses"):
-            ids = names.in_list(
-                text[1:-1].strip("[]") if text[:2] == "[[" else text[1:-1],
-                is_bracketed=kind == "brackets",
-            )
+            target, label = found["target"].strip("<>"), found["label"][1:-1]
+            ids = [target] * names.is_unmistakable(target, is_aside=True)
+        elif kind == "brackets":
+            ids = names.in_brackets(text[2:-2] if text[:2] + text[-2:] == "[[]]" else text[1:-1])
             before = answer[max(found.start() - 20, 0) : found.start()]
-            if kind == "brackets" and (
-                found.start() == subscripted or _is_subscript(before, ids, names)
-            ):
+            if found.start() == subscripted or _is_subscript(before, ids, names):
                 ids, subscripted = [], found.end()
+        elif kind == "parentheses":
+            inner = list(_marks(answer, found.start() + 1, found.end() - 1, names, 0))
+            ids = names.in_brackets(text[1:-1]) if _LABELLED.match(text, 1) else []
+            # Words beside the ids are the answer's own, and stay.
+            spans = pairwise(
+                [found.start(), *(at for one in inner for at in (one.start, one.end)), found.end()]
+            )
+            rest = "".join(answer[a:b] for a, b in list(spans)[::2])
+            label = text * (not ids and bool(re.search(r"\w", _ASIDE.sub("", rest))))
+            ids = ids or [name for one in inner for name in one.ids]
         elif kind in ("code", "bare"):
             name, label = text.strip("`"), text
-            ids = (
-                names.in_list(name, is_bracketed=False)
-                if " " not in name or _LABELLED.match(name)
-                else []
-            )
-            ids = ids or [name] * (found.start() >= listing and names.is_listed(name))
-            ids = (
-                names.in_list(name[1:-1], is_bracketed=True)
-                if re.fullmatch(r"\[[^\]]*[^\W\d][^\]]*\]", name)
-                else ids
-            )
+            if name.lower().startswith(("docid:", "docid ")) or re.fullmatch(
+                r"\[[^\]]*[^\W\d][^\]]*\]", name
+            ):
+                ids = names.in_brackets(name.strip("[]"))
+            else:
+                before = answer[max(found.start() - 200, 0) : found.start()].rpartition("\n")[2]
+                is_aside = found.start() >= aside_from or before.count("(") > before.count(")")
+                ids = [name] * names.is_unmistakable(name, is_aside=is_aside)
         if ids:
             yield Mark(found.start(), found.end(), ids, label)
-        elif kind == "parentheses":
-            yield from _marks(answer, found.start() + 1, found.end() - 1, names, listing)
 
 
 def _is_subscript(before: str, ids: Sequence[str], names: Names) -> bool:

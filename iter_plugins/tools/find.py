@@ -401,7 +401,8 @@ class Reply:
                 and title_of(record)
                 and passes(self.rule, record)
             ):
-                named[code] = one_line(title_of(record), 40)
+                named[code] = self.excerpts[code] = one_line(title_of(record), 40)
+                self.leads.append(Hit(**vars(record)))
         return named
 
     def _fitting(self, lines: list[str], total: int) -> list[str]:

@@ -22,6 +22,7 @@ GIVEN = [
     Given(
         Passage(id="12", title="<b>Fees</b>", text="", metadata={"url": URL, "page": 3}), "Fees."
     ),
+    Given(Passage(id="20310203-0-9f63a", text=""), "Hello."),
     Given(as_hits(["lead.md#1"])[0], None),
 ]
 
@@ -41,6 +42,11 @@ GIVEN = [
             f"See {URL}/. Or [the list]({URL}), not <https://example.org/no>",
             "12 12 -https://example.org/no",
         ),
+        (
+            "Yes (sent in 20310203-0-9f63a, closed in 20310204-1-60507)",
+            "20310203-0-9f63a -20310204-1-60507",
+        ),
+        ("It uses SHA-256 (as UTF-8, since 2031-02-03, e.g. v1.2)", ""),
         ("Sources:\n- guide.md#7\n- other.md#2", "guide.md#7 -other.md#2"),
         ("Use a[0], m[0][12] or `rows[12]` [sic]. In 12 days (or 0).", ""),
         ("[guide.md#7](setup.html) - [x] done [see below]\n```\nx = [12]\n```", ""),
