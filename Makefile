@@ -28,9 +28,9 @@ test-benchmarks: .venv/benchmarks-installed
 	command -v rg || test -x .tools/bin/rg || micromamba create -q -y -p ./.tools -c conda-forge ripgrep
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/pytest -q tests/benchmarks
 
-# Needs no download but packages. MODEL= names real weights of ITER's kind, and DEVICE= one GPU.
+# Needs no download but packages. MODEL= names real weights of ITER's kind, and DEVICE= one GPU, or mps.
 test-gpu:
-	@nvidia-smi -L || { echo "There is no CUDA GPU here. make test runs these checks on the CPU."; exit 1; }
+	@test $(DEVICE) = mps || nvidia-smi -L || { echo "There is no CUDA GPU here. make test runs these checks on the CPU."; exit 1; }
 	$(MAKE) .gpu/installed
 	.gpu/bin/pytest -q tests/devices --device $(DEVICE) $(if $(MODEL),--model $(MODEL))
 	.gpu/bin/python benchmarks/devices.py --device $(DEVICE) $(if $(MODEL),--model $(MODEL))
@@ -51,8 +51,8 @@ test-lowest:
 .gpu/installed: pyproject.toml
 	$(PYTHON) -m venv --clear .gpu
 	.gpu/bin/pip install --quiet --editable '.[train]' pytest pytest-asyncio
-	.gpu/bin/pip uninstall --quiet --yes faiss-cpu
-	.gpu/bin/pip install --quiet faiss-gpu
+	test $(DEVICE) = mps || .gpu/bin/pip uninstall --quiet --yes faiss-cpu
+	test $(DEVICE) = mps || .gpu/bin/pip install --quiet faiss-gpu
 	touch $@
 
 .venv/benchmarks-installed: .venv/dev-installed

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ _TOKENS_PER_PASS = 384
 # Reading the weights takes as long as this many tokens, so less padding beats a second pass.
 _COST_OF_A_PASS = 24
 _MOST_THREADS_A_PASS = 4
-INT8_FILE = "int8.onnx"
+_ATTENTION_CELLS = 2 * 2048**2
+"""Of all passes that run at once. Each cell takes about 150 bytes in a model of 12 heads."""
 Texts = Sequence[str] | Sequence[tuple[str, str]]
 
 
@@ -51,6 +53,7 @@ class ExportedModel:
         side_by_side: bool = False,
     ) -> None:
         self._file, self._threads, self._side_by_side = folder / file, threads, side_by_side
+        self._limit = limit
         self._session: Any = self._new_session()
         self._inputs = [one.name for one in self._session.get_inputs()]
         self._pad_id = json.loads((folder / "export.json").read_bytes())["pad_id"]
@@ -64,18 +67,26 @@ class ExportedModel:
         encodings = [self._tokenizer.encode(*([t] if isinstance(t, str) else t)) for t in texts]
         order = sorted(range(len(texts)), key=lambda n: len(encodings[n]))
         passes = list(_passes([encodings[n] for n in order]))
-        if self._side_by_side and len(passes) > 1:
-            with ThreadPoolExecutor(self._threads or usable_cpus()) as pool:
-                outputs = list(pool.map(self._pass, passes))
-        else:
-            outputs = list(map(self._pass, passes))
+        outputs: list[Any] = []
+        for workers, group in groupby(passes, self._workers_for):
+            if workers > 1 and len(passes) > 1:
+                with ThreadPoolExecutor(workers) as pool:
+                    outputs += pool.map(self._pass, group)
+            else:
+                outputs += map(self._pass, group)
         result: Vectors = np.concatenate(outputs)[np.argsort(order)]
         return result
+
+    def _workers_for(self, encodings: Sequence[Any]) -> int:
+        """Attention's memory grows with the square of a text's length."""
+        fitting = _ATTENTION_CELLS // max(len(encodings) * len(encodings[-1]) ** 2, 1)
+        return min(fitting, self._threads or usable_cpus()) if self._side_by_side else 1
 
     def _new_session(self) -> Any:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it plans for each shape, and shapes seldom recur
+        options.enable_cpu_mem_arena = self._limit <= 1024  # it never gives memory back
         shared = self._threads or min(usable_cpus(), _MOST_THREADS_A_PASS)
         options.intra_op_num_threads = 1 if self._side_by_side else shared
         # Threads that spin between passes would take a core from the search itself.
@@ -121,15 +132,13 @@ class ExportedEncoder:
         revision: str,
         profile: Profile,
         folder: Path,
-        int8: bool,
+        query_file: str,
         threads: int | None,
     ) -> None:
         self.name, self.revision, self.profile = name, revision, profile
         self.tokens: Tokens = ModelTokens((folder / "tokenizer.json").read_text("utf-8"))
         self._folder, self._threads, self._batcher = folder, threads, Batcher()
-        self._queries = ExportedModel(
-            folder, profile.query_tokens, INT8_FILE if int8 else "model.onnx", threads
-        )
+        self._queries = ExportedModel(folder, profile.query_tokens, query_file, threads)
 
     @cached_property
     def dimension(self) -> int:

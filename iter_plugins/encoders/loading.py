@@ -9,6 +9,8 @@ import threading
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from iter_plugins.core.errors import ModelError, check_choice, check_count, needs_extra
 from iter_plugins.core.passages import digest
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
@@ -19,7 +21,13 @@ from iter_plugins.system.files import replacing
 Model = str | os.PathLike[str] | EmbeddingServer
 RUNTIMES = ("auto", "torch", "int8")
 _EXPORT_VERSION = 2
-_LEAST_COSINE = 0.9999
+_LEAST_COSINE, _MOST_INT8_ERROR = 0.9999, 0.25
+_QUERIES = (
+    "who founded the company",
+    "How do I reset my password after the account was locked?",
+    "boiling point of ethanol at 2 bar",
+    "tax deadline 2031 for small businesses that import wine",
+)
 _loaded: WeakValueDictionary[tuple[object, ...], Encoder] = WeakValueDictionary()
 _lock = threading.Lock()
 
@@ -71,7 +79,7 @@ def _load(
     runtime: str,
     threads: int | None,
 ) -> Encoder:
-    from iter_plugins.encoders.exported import INT8_FILE, ExportedEncoder
+    from iter_plugins.encoders.exported import ExportedEncoder
 
     folder = export_folder(revision, profile.pooling, _settings_digest(Path(name)))
     use_export = runtime == "int8" or (runtime == "auto" and (device or _usual_device()) == "cpu")
@@ -99,32 +107,54 @@ def _load(
         if not exported and runtime == "int8":
             raise ModelError(f"{name} cannot run in int8: only small encoders can. Leave it out.")
         if not exported:
-            return local
-    if runtime == "int8" and not (folder / INT8_FILE).exists():
-        from onnx import TensorProto
-        from onnxruntime.quantization import quantize_dynamic
-
-        with replacing(folder / INT8_FILE, has_rivals=True) as unfinished:
-            quantize_dynamic(
-                folder / "model.onnx",
-                unfinished,
-                ["MatMul", "Attention"],
-                per_channel=True,
-                extra_options={"DefaultTensorType": TensorProto.FLOAT},  # of fused steps' outputs
+            is_for_mps = use_export and not device and sys.platform == "darwin"
+            return (
+                LocalEncoder(find_checkpoint(name, revision), profile, None, threads)
+                if is_for_mps
+                else local
             )
     try:
-        return ExportedEncoder(name, revision, profile, folder, runtime == "int8", threads)
+        file = _faithful_int8(folder, profile) if runtime == "int8" else "model.onnx"
+        encoder = file and ExportedEncoder(name, revision, profile, folder, file, threads)
     except Exception as error:
         raise ModelError(f"The cached export {folder} is damaged. Delete it. ({error})") from error
+    if not encoder:
+        raise ModelError(f'In int8, {name} gives wrong vectors. Leave runtime="int8" out.')
+    return encoder
+
+
+def _faithful_int8(folder: Path, profile: Profile) -> str | None:
+    """Checked at every start: without VNNI, a processor overflows unless the range is reduced."""
+    from onnx import TensorProto
+    from onnxruntime.quantization import quantize_dynamic
+
+    from iter_plugins.encoders.exported import ExportedModel
+
+    texts = [profile.query_prefix + text for text in _QUERIES]
+    exact = unit(ExportedModel(folder, profile.query_tokens).run(texts))
+    # Some models' vectors all lie close together, so an error counts against their spread.
+    spread = np.linalg.norm(exact - np.roll(exact, 1, 0), axis=1).mean()
+    for file, reduces in (("int8.onnx", False), ("int8-reduced.onnx", True)):
+        if not (folder / file).exists():
+            with replacing(folder / file, has_rivals=True) as unfinished:
+                quantize_dynamic(
+                    folder / "model.onnx",
+                    unfinished,
+                    ["MatMul", "Attention"],
+                    per_channel=True,
+                    reduce_range=reduces,
+                    extra_options={"DefaultTensorType": TensorProto.FLOAT},  # of fused steps
+                )
+        errors = unit(ExportedModel(folder, profile.query_tokens, file).run(texts)) - exact
+        if np.linalg.norm(errors, axis=1).max() <= _MOST_INT8_ERROR * spread:
+            return file
+    return None
 
 
 def _usual_device() -> str:
-    """torch takes seconds to import, so it is asked only where there may be a GPU."""
-    if (
-        sys.platform == "darwin"
-        or "torch" in sys.modules
-        or any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
-    ):
+    """torch takes seconds to import. On a Mac, a model that can be exported needs none of it."""
+    may_have_gpu = "torch" in sys.modules or any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
+    if may_have_gpu and sys.platform != "darwin":
         from iter_plugins.encoders.local import best_device
 
         return best_device()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,13 +17,14 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.auto import modeling_auto
 
+from iter_plugins.core.errors import ModelError
 from iter_plugins.encoders.base import Vectors, unit
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.checkpoints import Checkpoint, loading
 from iter_plugins.encoders.prefix_cache import PrefixCache
 from iter_plugins.encoders.profiles import Profile, read_config
 from iter_plugins.history.run import RunCache
-from iter_plugins.system.processes import in_forked_child, usable_cpus
+from iter_plugins.system.processes import in_forked_child, openmp_threads
 from iter_plugins.text.tokens import ModelTokens, Tokens
 
 # Left to itself, sentence-transformers wraps text in the tokenizer's chat template.
@@ -38,7 +40,7 @@ def best_device() -> str:
 
 def limit_threads(threads: int | None) -> None:
     """torch has one setting for the whole process, so it is only ever lowered unasked."""
-    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cpus()))
+    torch.set_num_threads(threads or min(torch.get_num_threads(), openmp_threads()))
     # A forked child would wait for ever for the OpenMP threads of its parent.
     in_forked_child(torch, lambda _: torch.set_num_threads(1))
 
@@ -116,6 +118,7 @@ class LocalEncoder:
         limit_threads(threads)
         self._devices = (device or best_device()).split(",")
         self._pool: Any = None
+        self._maker = os.getpid()
         device = self._devices[0]
         self.name, self.revision, self.profile = checkpoint.name, checkpoint.revision, profile
         self.model = load_sentence_transformer(checkpoint, profile, device, dtype_for(device))
@@ -172,6 +175,12 @@ class LocalEncoder:
 
     def _attention(self) -> AbstractContextManager[object]:
         """cuDNN's attention makes a new plan for each length, and lengths seldom recur."""
+        if self._devices[0] != "cpu" and os.getpid() != self._maker:
+            raise ModelError(
+                f"The model was put on {self._devices[0]} before this process was forked, and a "
+                "GPU cannot be used across a fork. Leave out --preload, or give create_app a "
+                "function that makes the searcher."
+            )
         if not self._devices[0].startswith("cuda"):
             return nullcontext()
         others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -21,7 +21,7 @@ from iter_plugins.index.database import Database
 from iter_plugins.index.rows import among, best_rows, count_new
 from iter_plugins.index.schema import Rows
 from iter_plugins.system.files import checksum, replacing
-from iter_plugins.system.processes import in_forked_child
+from iter_plugins.system.processes import in_forked_child, openmp_threads
 
 # A larger corpus has more passages that the codes cannot tell apart.
 _FEWEST_RESCORED, _MOST_RESCORED = 50, 110
@@ -60,6 +60,7 @@ class DenseIndex:
 
     def update(self, database: Database) -> bool:
         """Catch up with the database. True if everything had to be built anew."""
+        faiss.omp_set_num_threads(min(faiss.omp_get_max_threads(), openmp_threads()))
         if not self._suits(self._build, database):
             self._load(database)
         if is_new := self._build is None:

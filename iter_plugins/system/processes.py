@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -17,6 +18,15 @@ _Owner = TypeVar("_Owner")
 _before_fork = weakref.WeakKeyDictionary[Any, Callable[[Any], object]]()
 _in_child = weakref.WeakKeyDictionary[Any, Callable[[Any], object]]()
 _QUOTA_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
+
+if sys.platform == "darwin":
+    # The wheels of torch and FAISS each bring an OpenMP, and the second to start would abort.
+    # Side by side they are safe only while neither starts threads: see `openmp_threads`.
+    os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
+
+
+def openmp_threads() -> int:
+    return 1 if sys.platform == "darwin" else usable_cpus()
 
 
 def before_fork(owner: _Owner, action: Callable[[_Owner], object]) -> None:

@@ -1,6 +1,7 @@
 """What differs from one device to another. `make test-gpu` runs this on CUDA, and CI on the CPU."""
 
 import gc
+import os
 from dataclasses import replace
 
 import faiss
@@ -11,7 +12,7 @@ from conftest import CORPUS, QUESTION, ids
 from random_qwen import ITER_SHAPE, TINY, plain_transformers, save_random_qwen
 from transformers import AutoModel
 
-from iter_plugins import Index, Passage, Searcher
+from iter_plugins import Index, IterError, Passage, Searcher
 from iter_plugins.encoders.base import unit
 from iter_plugins.encoders.checkpoints import find_checkpoint
 from iter_plugins.encoders.loading import load_encoder
@@ -31,7 +32,7 @@ def encoder():
 @pytest.fixture(scope="module")
 def device(request):
     device = request.config.getoption("--device")
-    if device != "cpu" and not torch.cuda.is_available():
+    if device.startswith("cuda") and not torch.cuda.is_available():
         pytest.exit(f"torch {torch.__version__} sees no CUDA GPU. Install a CUDA build of it.", 1)
     return device
 
@@ -61,7 +62,7 @@ def test_vectors_are_those_of_plain_transformers_on_the_cpu(model, device, expec
     encoder = load_encoder(model, device=device)
     weights = next(encoder.model.parameters())
     assert weights.device.type == torch.device(device).type
-    assert weights.dtype.itemsize == (4 if device == "cpu" else 2)
+    assert weights.dtype.itemsize == (2 if device.startswith("cuda") else 4)
     assert_alike(encoder.encode_passages(TEXTS), expected, device)
     assert_alike(encoder.encode_queries(TEXTS), expected, device)
 
@@ -87,6 +88,19 @@ def test_a_pool_of_devices_gives_the_same_vectors_in_order(model, device, expect
     gc.collect()
 
 
+def test_a_child_that_is_forked_after_loading_works_or_says_why_not(model, device):
+    encoder = load_encoder(model, device=device)
+    encoder.encode_queries(["before"])
+    if not (child := os.fork()):
+        try:
+            os._exit(len(encoder.encode_queries(["after"])))
+        except IterError as error:
+            os._exit(2 * ("--preload" in str(error)))
+        finally:
+            os._exit(3)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (1 if device == "cpu" else 2)
+
+
 def test_faiss_searches_on_the_named_device_and_keeps_to_a_filter(model, device):
     if device == "cuda":
         device = f"cuda:{torch.cuda.device_count() - 1}"
@@ -99,7 +113,7 @@ def test_faiss_searches_on_the_named_device_and_keeps_to_a_filter(model, device)
     assert ids(result.hits) == list(map(str, best))
     flat = faiss.downcast_index(index.reader._derived.dense._faiss.index)
     place = f"cuda:{flat.getDevice()}" if hasattr(flat, "getDevice") else "cpu"
-    assert place == device, "A GPU needs faiss-gpu in place of faiss-cpu."
+    assert place == device.replace("mps", "cpu"), "A GPU needs faiss-gpu in place of faiss-cpu."
 
 
 def test_the_gpu_for_faiss_is_the_first_that_is_named(monkeypatch):
