@@ -231,6 +231,7 @@ class Searcher:
             self.start_run,
             partial(visit_under, self.pipeline),
             is_logged=self._log is not None,
+            warn_of_lost_reasoning=self.pipeline.warn_of_lost_reasoning,
             choose_question=choose_question,
             users_visit_tools=dict(names if isinstance(names, Mapping) else dict.fromkeys(names)),
         )

@@ -31,6 +31,7 @@ class Tracker:
     lookup: Callable[[str, Filter | None], Visit | None]
     """All that is under an id, within a filter."""
     is_logged: bool = False
+    warn_of_lost_reasoning: Callable[[], None] = lambda: None
     auto_attach: bool = True
     choose_question: Callable[[Sequence[Any]], str] | None = None
     users_visit_tools: dict[str, str | None] = field(default_factory=dict)

@@ -84,6 +84,8 @@ def _by_tool_call(
     if found is None:
         return None
     scope, model_call, position = found
+    if reading.has_lost_reasoning(model_call.reply):
+        tracker.warn_of_lost_reasoning()
     question, messages = model_call.question or _question_given_to(scope), model_call.messages
     transcript = reading.transcript_of(messages, scope.watched)
     reader = _reader(tracker, scope, question, messages, transcript, configurable)

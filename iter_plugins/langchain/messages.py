@@ -171,6 +171,18 @@ def _first(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:
     return None
 
 
+def has_lost_reasoning(reply: AIMessage) -> bool:
+    """By the tokens that the server counted. vLLM does not say how many were for reasoning."""
+    usage: Mapping[str, Any] = reply.usage_metadata or {}
+    if not usage or _reasoning(reply):
+        return False
+    unseen = usage["output_tokens"] - len(str([call["args"] for call in reply.tool_calls])) / 2
+    return bool(
+        usage.get("output_token_details", {}).get("reasoning")
+        or unseen > 40 * len(reply.tool_calls)
+    )
+
+
 def _reasoning(reply: AIMessage) -> str:
     return reasoning_in(reply.content, reply.additional_kwargs, calls_tools=bool(reply.tool_calls))
 

@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.config import ensure_config
 from langchain_core.runnables.configurable import DynamicRunnable
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, ToolException
 from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
 
 from iter_plugins.core.errors import InputError
@@ -18,7 +18,13 @@ from iter_plugins.core.filters import FilterSpec
 from iter_plugins.langchain import widening
 from iter_plugins.langchain.embeddings import IterEmbeddings
 from iter_plugins.sources.base import Request
-from iter_plugins.sources.functions import SIZE_NAMES, FunctionStore, is_search_engine, results_in
+from iter_plugins.sources.functions import (
+    SIZE_NAMES,
+    FunctionStore,
+    found_nothing,
+    is_search_engine,
+    results_in,
+)
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.wrapped import Store, Traits, call_settings
 
@@ -104,14 +110,17 @@ class RunnableStore(Store):
     ) -> Sequence[Found]:
         runnable, settings = self._runnable, call_settings(self._settings, request)
         size = size or self._size or (self._own_size if self._is_configurable else None)
-        if size or settings:
+        if size or settings or isinstance(_unbound(runnable), BaseTool):
             config = ensure_config()
             factor = size / (widening.size_of(runnable, config) or 10) if size else 1
             runnable = widening.adjusted(runnable, factor, settings, config)
         given = widening.tool_call(runnable, text, {}) if isinstance(runnable, BaseTool) else text
-        output = runnable.invoke(given) if blocking else await runnable.ainvoke(given)
+        try:
+            output = runnable.invoke(given) if blocking else await runnable.ainvoke(given)
+        except ToolException as error:  # some raise this when they find nothing
+            output = str(error) if found_nothing(str(error)) else error
         if isinstance(output, ToolMessage):
-            output = output.content if output.artifact is None else output.artifact
+            output = output.content if output.artifact in (None, {}) else output.artifact
         return results_in(output, self.traits.name)
 
 

@@ -18,6 +18,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.vectorstores import VectorStore
 
 from iter_plugins.sources.functions import SIZE_NAMES, is_search_engine, refuse_undelivered
+from iter_plugins.sources.nested import is_nested, nested_changes, nested_size
 
 # Where composites keep their members. By name, as most live in optional packages.
 _MEMBERS = ("retrievers", "base_retriever", "retriever")
@@ -40,7 +41,7 @@ def size_of(runnable: Any, config: RunnableConfig | None = None) -> int | None:
         return kept or (sizes[0] if isinstance(runnable, RunnableWithFallbacks) else total)
     if _has_store(runnable) and not _size_field(runnable):
         return size_in(runnable.search_kwargs) or 4
-    return size_in(_own_fields(runnable)) or size_in(_parameters(runnable))
+    return size_in(_own_fields(runnable)) or size_in(_parameters(runnable)) or nested_size(runnable)
 
 
 def size_in(settings: Settings) -> int | None:
@@ -49,7 +50,7 @@ def size_in(settings: Settings) -> int | None:
 
 def can_widen(runnable: Any) -> bool:
     return any(
-        _has_store(leaf) or _size_field(leaf) or _size_parameter(leaf)
+        _has_store(leaf) or _size_field(leaf) or _size_parameter(leaf) or is_nested(leaf)
         for leaf in leaves_of(runnable)
     )
 
@@ -121,7 +122,7 @@ def adjusted(runnable: Any, factor: float, settings: Settings, config: RunnableC
 
 
 def _adjusted_leaf(leaf: Any, factor: float, settings: Settings) -> Any:
-    own, rest, changes = size_of(leaf), dict(settings), dict[str, Any]()
+    own, rest, changes = size_of(leaf), dict(settings), nested_changes(leaf, factor)
     size = _times(own or 10, factor) if factor != 1 else None
     if size and (field := _size_field(leaf)):
         changes[field], size = size, None
@@ -140,6 +141,8 @@ def _adjusted_leaf(leaf: Any, factor: float, settings: Settings) -> Any:
         }
     if "**" not in parameters:
         refuse_undelivered(leaf.get_name(), rest.keys() - parameters.keys())
+    if isinstance(leaf, BaseTool):  # or its errors would come back as text
+        changes |= {"handle_tool_error": False, "handle_validation_error": False}
     leaf = _with(leaf, changes)
     if isinstance(leaf, BaseTool) and rest:
         return RunnableLambda(lambda text: tool_call(leaf, text, rest)) | leaf

@@ -25,10 +25,11 @@ from iter_plugins.sources.functions import (
     results_in,
 )
 from iter_plugins.sources.identity import Found
+from iter_plugins.sources.nested import nested_changes, nested_size
 from iter_plugins.sources.wrapped import Store, Traits
 from iter_plugins.system.blocking import off_loop
 
-_SIZES = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k")
+_SIZES = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k", "max_documents")
 _DEPENDENT = ("_sparse_top_k", "_hybrid_top_k")
 _MEMBERS = ("_retrievers", "_vector_retriever", "_retriever", "_retriever_dict")
 
@@ -108,6 +109,7 @@ def _widened(retriever: Any, factor: float) -> Any:
     """A copy, as other threads use the user's own."""
     wider = copy.copy(retriever)
     fields = vars(wider)
+    fields |= nested_changes(retriever, factor)
     for name in (*_SIZES, *_DEPENDENT):
         if type(fields.get(name)) is int:
             fields[name] = max(1, math.ceil(fields[name] * factor - 1e-9))
@@ -125,7 +127,11 @@ def _widened(retriever: Any, factor: float) -> Any:
 
 def _size_of(retriever: Any) -> int | None:
     own = [value for name in _SIZES if type(value := vars(retriever).get(name)) is int]
-    return own[0] if own else next(filter(None, map(_size_of, _members(retriever))), None)
+    return (
+        own[0]
+        if own
+        else next(filter(None, map(_size_of, _members(retriever))), nested_size(retriever))
+    )
 
 
 def _members(retriever: Any) -> list[Any]:

@@ -19,7 +19,7 @@ from iter_plugins.ranking.signals import OF_SEARCH, SIGNALS, Situation
 from iter_plugins.ranking.terms import Floats, Pool
 from iter_plugins.ranking.trail import Finding, Trail, findings_at
 from iter_plugins.ranking.weights import Weights
-from iter_plugins.sources.base import Request
+from iter_plugins.sources.base import Candidate, Request
 from iter_plugins.sources.index import Probe
 from iter_plugins.text.mentions import definition_name
 
@@ -93,6 +93,32 @@ def score(
         name: spread * weights.relative(name) * values for name, values in signals.items()
     }
     return Scored(pool, parts, {"blend": -behind} | signals)
+
+
+def keep_stores_first(scored: Scored, k: int) -> None:
+    """A store may know better than the query's words, as with another text for its embedding.
+
+    So its first result stays among the hits, and ahead of any that it scores half as high.
+    """
+    candidates = scored.pool.candidates
+    first = next((at for at, one in enumerate(candidates) if one.scores.get("rank") == 0), None)
+    if first is None or len(candidates) < 2:
+        return
+    scores, own = scored.scores, np.array([_own_score(one) for one in candidates])
+    is_distance = own[first] <= np.nanmin(own, initial=np.inf)
+    with np.errstate(invalid="ignore"):
+        is_far_behind = own > 2 * own[first] if is_distance else own < own[first] / 2
+    rivals = [
+        *scores[is_far_behind & (own[first] >= 0)],
+        *np.sort(scores)[::-1][k - 1 : k * (k > 1)],
+    ]
+    if (gap := max(rivals, default=-np.inf) - scores[first]) > 0:
+        scored.parts["first_of_store"] = (gap + 1e-6) * (np.arange(len(scores)) == first)
+
+
+def _own_score(candidate: Candidate) -> float:
+    found = getattr(candidate.original, "score", None), candidate.passage.metadata.get("score")
+    return next((float(one) for one in found if isinstance(one, int | float)), np.nan)
 
 
 def _best(scores: Floats, pool: Pool, request: Request) -> list[Finding]:

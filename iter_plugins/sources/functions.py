@@ -13,12 +13,12 @@ from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import TEXT_FIELDS, URL_FIELDS
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.identity import Found
-from iter_plugins.sources.wrapped import Store, Traits, call_settings
+from iter_plugins.sources.wrapped import ReturnedError, Store, Traits, call_settings
 from iter_plugins.system.blocking import off_loop
 
 SIZE_NAMES = (
     "k", "top_k", "top_k_results", "similarity_top_k", "num_results", "max_results", "n_results",
-    "num_search_results", "limit", "count", "num", "top_n",
+    "num_search_results", "limit", "count", "num", "top_n", "max_documents",
 )  # fmt: skip
 _SEARCH_ENGINES = re.compile(
     "bm25|tfidf|knn|svm|elastic|opensearch|solr|vespa|qdrant|weaviate|milvus", re.IGNORECASE
@@ -26,6 +26,10 @@ _SEARCH_ENGINES = re.compile(
 _TEXT_KEYS = (*TEXT_FIELDS, "snippet", "body", "description", "raw_content", "summary", "title")
 _EMPTY_RESPONSE_KEYS = {"searchInformation", "search_metadata", "query"}
 _LIST_KEYS = ("results", "organic", "organic_results", "items", "documents", "hits", "data", "web")
+_FAILED = re.compile(
+    r"\s*(?:[\w.]*(?:Error|Exception|Timeout)\w*(?:\(.*\)\s*\Z|: )|ERROR\b)", re.DOTALL
+)
+_NOTHING_FOUND = re.compile(r"(?i)no (?:good |relevant )?(?:\w+ ){0,2}results? (?:\w+ )?found")
 
 
 def is_search_engine(retriever: object) -> bool:
@@ -81,22 +85,34 @@ def refuse_undelivered(name: str, settings: Iterable[str]) -> None:
         )
 
 
+def found_nothing(text: str) -> bool:
+    return bool(_NOTHING_FOUND.match(text))
+
+
 def results_in(output: Any, name: str) -> list[Found]:
     """A list, or a response that holds one, also as JSON text."""
     if isinstance(output, str):
         with suppress(ValueError):
             output = json.loads(output) if output.lstrip().startswith(("[", "{")) else output
+    if isinstance(output, str) and found_nothing(output):
+        return []
     while not isinstance(output, str | list | tuple | None):
         fields = _fields_of(output)
+        if isinstance(output, BaseException) or (
+            fields.get("error") and not any(map(fields.get, _LIST_KEYS))
+        ):
+            raise ReturnedError(f"{name} failed: {fields.get('error') or output!r:.300}")
         if (key := next((key for key in _LIST_KEYS if key in fields), None)) is not None:
             output = fields[key]
         elif isinstance(output, Iterator):
             output = list(output)
-        elif fields and fields.keys() & _EMPTY_RESPONSE_KEYS and "error" not in fields:
+        elif fields and fields.keys() & _EMPTY_RESPONSE_KEYS:
             output = []
         else:
             raise IterError(f"{name} returned no list of results, but: {output!r:.300}")
     results = [output] if isinstance(output, str) else output or []
+    if len(results) == 1 and isinstance(results[0], str) and _FAILED.match(results[0]):
+        raise ReturnedError(f"{name} failed: {results[0]:.300}")
     return [_found(one, name) for one in results if one != ""]
 
 
@@ -122,7 +138,7 @@ def _found(result: Any, name: str) -> Found:
     )
     url = next(filter(None, map(fields.get, URL_FIELDS)), None)
     if key is None and not url and fields.keys().isdisjoint(_TEXT_KEYS):
-        raise IterError(
+        raise ReturnedError(
             f"{name} returned {result!r:.200}. A result is a document, a string, or a dict with "
             'its text under "content" or "text".'
         )

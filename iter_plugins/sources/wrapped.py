@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.errors import InputError, IterError, check_count
 from iter_plugins.core.filters import FilterSpec, all_of, matches
 from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import PassageKey
@@ -31,9 +31,13 @@ _QUESTION_RESULTS, _QUESTION_RESULTS_IF_PLAIN = 30, 100
 # An engine has weighed the words itself, so ours only break near ties. At 0 the ranker is off.
 _WORDS_OF_ENGINE = 0.01
 _NOTHING_NEW = (
-    "{} cannot be asked for more results, so a search that repeats another gives nothing new. Wrap "
+    "{} cannot be asked for more results, so later searches give less, or nothing new. Wrap "
     "something that has a setting such as k, top_k or max_results."
 )
+
+
+class ReturnedError(IterError):
+    """The user's object gave an error in place of results."""
 
 
 @dataclass(frozen=True)
@@ -177,7 +181,7 @@ class StoreSource(Source):
             size, before = size * (2 if self.is_metered else 4), len(found)
         if self.is_metered:
             request.cache.setdefault("responses", []).append({one.passage.key for one in found})
-        if wanted and not new and not self._traits.can_widen and not self._has_warned:
+        if len(new) < len(wanted) and not self._traits.can_widen and not self._has_warned:
             self._has_warned = True
             warnings.warn(_NOTHING_NEW.format(self.name), stacklevel=2)
         return kept
@@ -249,6 +253,13 @@ def prepared_vector(text: str) -> list[float] | None:
 
 _Results = TypeVar("_Results")
 _USUAL_CAPS = (1000, 500, 250, 200, 100, 50, 20, 10)
+_SIZE_WORDS = re.compile(
+    r"(?i)(?:results?|top_?[kn]|\bk|size|limit|count|num\w*)\b.{0,80}"
+    r"(?:must|exceed|between|at most|max|less than|too (?:large|many|big)|<=)|too many results"
+)
+_PASSING_WORDS = re.compile(
+    r"(?i)rate.?limit|quota|usage|credit|too many requests|\b429\b|timed? ?out"
+)
 _TRIES = 3
 _KEPT_SECONDS = 600
 """What looked like a cap may have been a passing fault, or a corpus that has grown since."""
@@ -273,13 +284,20 @@ class Cap:
         try:
             results = await ask(size)
         except Exception as error:
-            if size <= (safe := max(usual, self._worked)) or _is_passing(error):
-                raise
             named = [int(number) for number in re.findall(r"\b\d{1,5}\b", str(error))]
+            is_about_size = _SIZE_WORDS.search(str(error)) and not _PASSING_WORDS.search(str(error))
+            is_other = _is_passing(error) or (
+                isinstance(error, ReturnedError) and not is_about_size
+            )
+            if size <= (safe := max(usual, self._worked)) or is_other:
+                raise
         else:
             self._worked = max(self._worked, size)
             return results
         results, learnt = await ask(safe), safe
+        if not is_about_size:  # only one that comes again says something of the size
+            with suppress(Exception):
+                return await ask(size)
         guesses = [n for n in dict.fromkeys([*named, *_USUAL_CAPS]) if safe < n < size]
         for guess in guesses[:_TRIES]:
             with suppress(Exception):
