@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import os
+import re
+import sys
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from iter_plugins.cli import options
-from iter_plugins.cli.output import say
+from iter_plugins.cli.output import say, say_json
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.core.limits import USUAL_K
 from iter_plugins.index.index import Index
+from iter_plugins.index.opening import cached_index
+from iter_plugins.search.access import Access
 from iter_plugins.searcher import Searcher
-from iter_plugins.system.files import open_text
+from iter_plugins.system.files import DATABASE, open_text
+
+_INHERITED = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "XDG_CACHE_HOME", "SSL_CERT_FILE")
 
 
 def serve(
-    index: Annotated[Path, Argument(help="The index folder.")],
+    context: Context,
+    index: Annotated[Path, Argument(help="An index, or a folder of files to index in your cache.")],
+    print_config: Annotated[
+        bool, Option("--print-config", help="For a client; do not serve.")
+    ] = False,
     http: Annotated[bool, Option("--http", help="Streamable HTTP instead of stdio.")] = False,
     host: Annotated[str | None, Option(help="Default 127.0.0.1. Others need --tokens.")] = None,
     port: Annotated[int | None, Option(help="Default 8000.", min=0, max=65535)] = None,
     tokens: Annotated[Path | None, Option(help='A JSON file: {"TOKEN": FILTER, ...}.')] = None,
+    allow_origin: Annotated[list[str] | None, Option(help="A web page that may call.")] = None,
     history: Annotated[str | None, Option(help="A SQLite file or a redis:// URL.")] = None,
     expiry: Annotated[int, Option(help="Seconds for which an unused handle lives.")] = 3600,
     rate: Annotated[int, Option(help="Calls a minute for each token.")] = 1200,
@@ -29,6 +42,13 @@ def serve(
     leads: Annotated[int | None, Option(help="Further documents listed by each query.")] = None,
     reply_tokens: options.ReplyTokens = None,
     find: options.Find = True,
+    citations: Annotated[bool, Option("--citations", help="Add the tool check_citations.")] = False,
+    deep_research: Annotated[
+        bool, Option("--deep-research", help="OpenAI's search and fetch.")
+    ] = False,
+    code: options.Code = False,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
     field: options.Fields = None,
     description: Annotated[str | None, Option(help="Tells the model what the index holds.")] = None,
     filter: Annotated[str, Option(help="As JSON, for every client.")] = "{}",
@@ -42,11 +62,10 @@ def serve(
     model: options.ModelFolder = None,
     threads: options.Threads = None,
 ) -> None:
-    """Serve an index to any MCP client."""
+    """Serve an index or a folder to any MCP client."""
     with needs_extra("mcp"):
-        import uvicorn
-
-        from iter_plugins.mcp.server import build_service, create_app, is_loopback
+        from iter_plugins.mcp.server import Service
+        from iter_plugins.mcp.web import app_of, is_loopback
 
     http, host = http or host is not None or port is not None, host or "127.0.0.1"
     if tokens is None and not is_loopback(host):
@@ -57,24 +76,84 @@ def serve(
     settings |= options.given(
         tokens=_read_tokens(tokens) if tokens else None,
         search_description=description,
+        origins=allow_origin,
+        citations=citations,
+        deep_research=deep_research,
         leads=leads,
         reply_tokens=reply_tokens,
         metadata=options.fields_in(field),
     )
-    searcher = Searcher(
-        Index.open(index, device=device, model=model, threads=threads),
-        USUAL_K if k is None else k,
-        filter=options.json_object("--filter", filter),
-        require_filter=require_filter,
-        log=log,
-        **options.given(ranker=ranker, reranker=reranker),
-    )
-    if not http:
-        build_service(searcher, **settings).server.run()
+    rule, port = options.json_object("--filter", filter), 8000 if port is None else port
+    is_plain = index.expanduser().is_dir() and not (index.expanduser() / DATABASE).exists()
+    if not is_plain:
+        Index.open(index).close()  # a wrong path is refused now
+    if print_config:
+        say_json(_configuration(context, index, f"http://{host}:{port}/mcp" if http else None))
         return
-    app, port = create_app(searcher, **settings), 8000 if port is None else port
+
+    def make() -> Searcher:
+        walking = {"code": code, "include": include, "exclude": exclude}
+        return Searcher(
+            cached_index(index, model or "auto", walking, device=device, threads=threads)
+            if is_plain
+            else Index.open(index, device=device, model=model, threads=threads),
+            USUAL_K if k is None else k,
+            filter=rule,
+            require_filter=require_filter,
+            log=log,
+            **options.given(ranker=ranker, reranker=reranker),
+        )
+
+    service = Service(make, **settings)
+    service.clients.check(Access.of(rule, require_filter))
+    loading = service.start_loading()
+    assert loading is not None
+    if not http:
+        service.run()
+        return
+    import uvicorn
+
     say(f"Serving {index} at http://{host}:{port}/mcp", stderr=True)
-    uvicorn.run(app, host=host, port=port, log_level="warning")
+    server = uvicorn.Server(uvicorn.Config(app_of(service), host, port, log_level="warning"))
+
+    def stop_if_failed(done: Future[None]) -> None:
+        """Over stdio, the client shows the fault. Here a supervisor should see it."""
+        server.should_exit |= done.exception() is not None
+
+    loading.add_done_callback(stop_if_failed)
+    server.run()
+    if loading.done():
+        loading.result()
+
+
+def _configuration(context: Context, folder: Path, url: str | None) -> dict[str, Any]:
+    """A desktop client starts us in another folder, without this shell's PATH or variables."""
+    arguments = ["-P", "-m", "iter_plugins", "serve", str(folder.expanduser().absolute())]
+    for option in context.command.params:
+        given = context.params.get(option.name or "")
+        if option.name in ("index", "print_config") or given in (option.default, None, ()):
+            continue
+        if isinstance(given, bool):
+            arguments.append((option.opts if given else option.secondary_opts)[0])
+            continue
+        for value in map(str, given if isinstance(given, list | tuple) else [given]):
+            is_path = option.name in ("log", "model", "history") and "://" not in value
+            is_path |= option.name in ("ranker", "reranker") and Path(value).exists()
+            arguments += [
+                option.opts[-1],
+                str(Path(value).expanduser().absolute()) if is_path else value,
+            ]
+    server: dict[str, Any] = {"command": sys.executable, "args": arguments}
+    if variables := {name: os.environ[name] for name in _INHERITED if name in os.environ}:
+        server["env"] = variables
+    if url:
+        token = {"headers": {"Authorization": "Bearer TOKEN"}} if context.params["tokens"] else {}
+        server = {"type": "http", "url": url, **token}
+    return {
+        "mcpServers": {
+            re.sub(r"[^\w-]", "-", folder.resolve().name, flags=re.ASCII) or "kb": server
+        }
+    }
 
 
 def _read_tokens(path: Path) -> dict[str, Any]:

@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import sqlite3
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+from urllib.parse import parse_qsl, urlencode
 
 from iter_plugins.core.errors import StorageError, needs_extra
+from iter_plugins.system.blocking import in_background
+from iter_plugins.system.processes import in_forked_child, lazy
+
+_PATIENCE, _GIVE_UP_SECONDS = 0.4, 2
+_TABLES = """
+PRAGMA synchronous = OFF;
+CREATE TABLE IF NOT EXISTS runs (key PRIMARY KEY, owner, expires, state);
+CREATE INDEX IF NOT EXISTS by_expiry ON runs (expires, owner);
+"""
+# One key at a time, as a cluster keeps each elsewhere.
+_SWAP = """
+if (redis.call('get', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+redis.call('set', KEYS[1], ARGV[2], 'px', ARGV[3])
+return 1
+"""
+_Result = TypeVar("_Result")
+_logger = logging.getLogger("iter_plugins")
 
 
 class SavedRuns(Protocol):
@@ -23,19 +47,72 @@ class SavedRuns(Protocol):
     def count(self, owner: str) -> int: ...
 
 
-def open_saved_runs(place: str | Path, seconds: float) -> SavedRuns:
+def open_saved_runs(place: str | Path, seconds: float) -> GuardedRuns:
     scheme, is_url, rest = str(place).partition("://")
     if is_url:
-        return RedisRuns(f"{scheme.replace('valkey', 'redis')}://{rest}", seconds)
-    return SqliteRuns(Path(place).expanduser(), seconds)
+        return GuardedRuns(RedisRuns(f"{scheme.replace('valkey', 'redis')}://{rest}", seconds))
+    return GuardedRuns(SqliteRuns(Path(place).expanduser(), seconds))
+
+
+class GuardedRuns:
+    """A store that fails or hangs costs one short wait. Then it is left alone until it works."""
+
+    def __init__(self, store: SavedRuns) -> None:
+        self._store = store
+        self._probe: Future[Any] | None = None
+        """Set while the store is down."""
+        with suppress(TimeoutError):  # a wrong path or address is refused now
+            in_background(self._write_something).result(_PATIENCE)
+
+    async def get(self, key: str) -> str | None:
+        return await self._guarded(self._store.get, key)
+
+    async def swap(self, key: str, owner: str, old: str | None, new: str) -> bool:
+        return await self._guarded(self._store.swap, key, owner, old, new)
+
+    async def count(self, owner: str) -> int:
+        return await self._guarded(self._store.count, owner)
+
+    async def _guarded(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        if self._probe is not None and not self._probe.done():
+            raise StorageError("The history is still out of reach.")
+        try:
+            return await asyncio.wait_for(
+                asyncio.wrap_future(in_background(work, *arguments)), _PATIENCE
+            )
+        except (StorageError, TimeoutError) as error:
+            problem = str(error) or f"The history did not answer within {_PATIENCE} seconds."
+            if self._probe is None or self._probe.done():
+                _logger.error("%s Searches go on without it.", problem)
+                self._probe = in_background(
+                    _until_it_works, weakref.WeakMethod(self._write_something)
+                )
+            raise StorageError(problem) from error
+
+    def _write_something(self) -> None:
+        self._store.swap(f"probe {uuid.uuid4().hex}", "", None, "")
+
+
+def _until_it_works(attempt: Callable[[], Callable[[], None] | None]) -> None:
+    """Or until its server has gone."""
+    while write := attempt():
+        with suppress(StorageError):
+            start = time.monotonic()
+            write()
+            if time.monotonic() - start < _PATIENCE / 2:
+                return
+        del write
+        time.sleep(_PATIENCE)
 
 
 class SqliteRuns:
     def __init__(self, path: Path, seconds: float) -> None:
-        self._path, self._seconds = path, seconds
-        with self._connected(is_first=True) as db:
-            db.execute("CREATE TABLE IF NOT EXISTS runs (key PRIMARY KEY, owner, expires, state)")
-            db.execute("CREATE INDEX IF NOT EXISTS by_expiry ON runs (expires, owner)")
+        self._path, self._seconds = path.absolute(), seconds
+        self._new_lock()
+        in_forked_child(self, SqliteRuns._new_lock)
+
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()  # SQLite's own way of waiting is to sleep
 
     def get(self, key: str) -> str | None:
         with self._connected() as db:
@@ -58,14 +135,26 @@ class SqliteRuns:
             return int(db.execute(query, [time.time(), owner]).fetchone()[0])
 
     @contextmanager
-    def _connected(self, is_first: bool = False) -> Iterator[sqlite3.Connection]:
-        """A connection for each call, so that none crosses a fork."""
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        """A connection for each call, so that none crosses a fork or outlives a deleted file."""
         try:
-            if is_first:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._path.touch(0o600)  # it holds users' questions
-            with closing(sqlite3.connect(self._path, timeout=30)) as db, db:
-                yield db
+            if not self._lock.acquire(timeout=_GIVE_UP_SECONDS):
+                raise TimeoutError("it is locked")
+            with ExitStack() as stack:
+                stack.callback(self._lock.release)
+                if not self._path.exists():
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
+                    self._path.touch(0o600)  # it holds users' questions
+                elif self._path.is_file() and self._path.stat().st_mode & 0o007:
+                    with suppress(PermissionError):
+                        self._path.chmod(0o600)
+                address = f"{self._path.as_uri()}?mode=rw"
+                db = stack.enter_context(
+                    closing(sqlite3.connect(address, timeout=_GIVE_UP_SECONDS, uri=True))
+                )
+                db.executescript(_TABLES)
+                with db:
+                    yield db
         except (sqlite3.Error, OSError) as error:
             raise StorageError(
                 f"Cannot keep history in {self._path}: {error}. Give --history another file."
@@ -77,9 +166,23 @@ class RedisRuns:
         with needs_extra("redis"):
             import redis
         self._redis, self._seconds = redis, seconds
-        with self._explained():
-            self._client: Any = redis.from_url(url, decode_responses=True, socket_timeout=5)
-            self._client.ping()
+        # Some hosts ask for TLS in the query, which redis-py knows only as a scheme.
+        address, _, query = url.partition("?")
+        options = dict(parse_qsl(query))
+        if (options.pop("ssl", "") or options.pop("tls", "")).lower() in ("true", "1", "yes"):
+            address = address.replace("redis://", "rediss://", 1)
+        self._url = f"{address}?{urlencode(options)}"
+
+    @lazy
+    def _client(self) -> Any:
+        seconds = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], _GIVE_UP_SECONDS)
+        options: dict[str, Any] = {"decode_responses": True, **seconds}
+        client: Any = self._redis.from_url(self._url, **options)
+        with suppress(self._redis.ResponseError):  # INFO may be forbidden
+            if client.info("cluster").get("cluster_enabled"):
+                client.close()
+                return self._redis.RedisCluster.from_url(self._url, **options)
+        return client
 
     def get(self, key: str) -> str | None:
         with self._explained():
@@ -87,19 +190,15 @@ class RedisRuns:
         return state
 
     def swap(self, key: str, owner: str, old: str | None, new: str) -> bool:
-        name, owned, lifetime = f"iter:run:{key}", f"iter:owner:{owner}", int(1000 * self._seconds)
-        with self._explained(), self._client.pipeline() as commands:
-            commands.watch(name)
-            if commands.get(name) != old:
+        owned, lifetime = f"iter:owner:{owner}", int(1000 * self._seconds)
+        with self._explained():
+            if not self._client.eval(_SWAP, 1, f"iter:run:{key}", old or "", new, lifetime):
                 return False
-            commands.multi()
-            commands.set(name, new, px=lifetime)
+            commands = self._client.pipeline(transaction=False)
             commands.zremrangebyscore(owned, 0, time.time())
-            commands.zadd(owned, {key: time.time() + self._seconds}).pexpire(owned, lifetime)
-            try:
-                return bool(commands.execute())
-            except self._redis.WatchError:
-                return False
+            commands.zadd(owned, {key: time.time() + self._seconds})
+            commands.pexpire(owned, lifetime).execute()
+        return True
 
     def count(self, owner: str) -> int:
         with self._explained():
@@ -109,7 +208,12 @@ class RedisRuns:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (self._redis.RedisError, ValueError) as error:
+        except (
+            self._redis.RedisError,
+            self._redis.exceptions.RedisClusterException,
+            ValueError,
+            TypeError,
+        ) as error:
             raise StorageError(
                 f"Cannot keep history in Redis: {error} Check the address given as --history."
             ) from error

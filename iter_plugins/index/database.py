@@ -33,7 +33,7 @@ from iter_plugins.index.schema import (
     stored_passage,
 )
 from iter_plugins.ingest.records import Note
-from iter_plugins.system.files import replacing
+from iter_plugins.system.files import identity_of, replacing
 from iter_plugins.system.processes import before_fork, scratch_folder
 from iter_plugins.text.mentions import HEADER, term_sequence
 from iter_plugins.text.words import Analyzer, analyzer_for
@@ -58,7 +58,7 @@ class Database:
     """One connection. The caller keeps threads apart."""
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
-        self.path = path
+        self.path, self.identity = path, identity_of(path)
         # Without its log beside it, SQLite can open a read-only folder's database only as frozen.
         mode = "?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1"
         with _explained(path):
@@ -478,6 +478,7 @@ _MOST_IDLE = 4
 class Connections:
     def __init__(self, path: Path) -> None:
         self._path, self._is_closed = path, False
+        self.identity = self._own_identity = identity_of(path)
         self.is_read_only = not (os.access(path.parent, os.W_OK) and os.access(path, os.W_OK))
         self._files = self._state_of_files()
         try:
@@ -493,7 +494,7 @@ class Connections:
                 shutil.copyfile(file, folder / file.name)
             self._path = folder / path.name
             Database(self._path).close()
-            self._idle = []
+            self._idle, self._own_identity = [], identity_of(self._path)
         # SQLite's locks do not survive a fork, though a child's connections believe that they do.
         before_fork(self, Connections._close_idle)
 
@@ -508,7 +509,7 @@ class Connections:
         try:
             database = self._idle.pop()
         except IndexError:
-            database = Database(self._path, read_only=self.is_read_only)
+            database = self._opened()
         try:
             with database.transaction():
                 yield database
@@ -522,10 +523,21 @@ class Connections:
         self._is_closed = True
         self._close_idle()
 
+    def _opened(self) -> Database:
+        if identity_of(self._path) == self._own_identity:
+            database = Database(self._path, read_only=self.is_read_only)
+            if identity_of(self._path) == self._own_identity:
+                return database
+            database.close()
+        raise StorageError(
+            f"The index {self._path.parent} has gone or is being replaced. Try again."
+        )
+
     def _close_idle(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
     def _state_of_files(self) -> tuple[int, bool]:
-        return self._path.stat().st_mtime_ns, Path(f"{self._path}-wal").exists()
+        changed = self._path.stat().st_mtime_ns if self._path.exists() else 0
+        return changed, Path(f"{self._path}-wal").exists()

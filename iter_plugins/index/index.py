@@ -9,7 +9,7 @@ import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -37,7 +37,7 @@ from iter_plugins.ingest.records import (
 )
 from iter_plugins.ingest.splitting import Splitter, UsersSplitter, joined
 from iter_plugins.ingest.walk import SOURCE_CODE, Globs
-from iter_plugins.system.files import DATABASE, located
+from iter_plugins.system.files import DATABASE, identity_of, located
 from iter_plugins.system.processes import remove_with
 from iter_plugins.text.tokens import EstimatedTokens
 from iter_plugins.text.words import Language, analyzer_for
@@ -75,7 +75,8 @@ class Index:
         self._wait, self._model_folder, self._threads = wait, model, threads
         if threads is not None:
             check_count("threads", threads)
-        self.reader = Reader(self.path, device)
+        self._file, self._reader = self.path / DATABASE, Reader(self.path, device)
+        self._is_closed = False
         stored = self.reader.settings.get("server")
         self._server = server or (EmbeddingServer(**stored) if stored else None)
         if server is not None and server.model != self.model:
@@ -186,6 +187,26 @@ class Index:
             threads=threads,
             tenant_field=tenant_field,
         )
+
+    @property
+    def reader(self) -> Reader:
+        """A new one once the folder has been replaced. Until that is whole, the old one serves."""
+        old = self._reader
+        if identity_of(self._file) not in (old.identity, None) and not self._is_closed:
+            with suppress(StorageError):
+                new = Reader(self.path, self._device)
+                if (
+                    any(
+                        new.settings[key] != old.settings[key]
+                        for key in ("revision", "profile", "dimension")
+                    )
+                    or new.analyzer is not old.analyzer
+                ):
+                    raise ModelError(
+                        f"{self.path} now has another model or language. Open it again."
+                    )
+                self._reader = new
+        return self._reader
 
     @property
     def tenant_field(self) -> str | None:
@@ -367,7 +388,8 @@ class Index:
 
     def close(self) -> None:
         """Release the files and the memory now, without waiting for garbage collection."""
-        self.reader.close()
+        self._is_closed = True
+        self._reader.close()
 
     def __enter__(self) -> Self:
         return self

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from iter_plugins.core.errors import InputError
+from iter_plugins.core.passages import digest
 from iter_plugins.encoders.base import EmbeddingServer
-from iter_plugins.encoders.loading import Model
+from iter_plugins.encoders.loading import Model, cache_folder
 from iter_plugins.index.index import Index
 from iter_plugins.system.files import DATABASE
 
@@ -51,3 +54,19 @@ def open_or_create(
             if not was_there:
                 index.path.rmdir()
         raise
+
+
+def cached_index(folder: Path, model: Model, walking: Mapping[str, Any], **options: Any) -> Index:
+    """Of a folder of files, kept in the user's cache and brought up to date."""
+    folder = folder.expanduser().resolve()
+    path = cache_folder() / "indexes" / f"{folder.name[:40]}-{digest(folder, model, walking)}"
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)  # it holds the files' text
+    with FileLock(f"{path}.lock"):  # clients often start several servers at once
+        if not (path / DATABASE).exists():
+            shutil.rmtree(path, ignore_errors=True)
+        with open_or_create(path, model, **options) as index:
+            changes = index.add_files(folder, prune=True, on_error="skip", **walking)
+            if not len(index):
+                cause = changes.skipped[0].cause if changes.skipped else "Check the path."
+                raise InputError(f"There is no text in {folder}. {cause}")
+    return index

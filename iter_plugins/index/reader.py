@@ -47,7 +47,7 @@ class Reader:
     def __init__(self, folder: Path, device: str | None) -> None:
         self._device = device
         self._folder, self._connections = folder, Connections(folder / DATABASE)
-        self.snapshot = self._connections.snapshot
+        self.snapshot, self.identity = self._connections.snapshot, self._connections.identity
         self.lines = Lines()
         self._samples: dict[tuple[Filter, Version], Sample] = {}
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
@@ -246,9 +246,9 @@ def _rows_of(
     database: Database, version: Version, keys: Set[PassageKey], cache: RunCache
 ) -> set[int]:
     """Each is looked up once for each run and state of the database."""
-    known_at, known = cache.get(database.path, (None, {}))
+    known_at, known = cache.get(database.identity, (None, {}))
     if known_at != version:
-        cache[database.path] = (version, known := {})
+        cache[database.identity] = (version, known := {})
     if missing := keys - known.keys():
         known |= database.rows_of(missing)
     return set(map(known.__getitem__, keys)) - {0}

@@ -3,6 +3,6 @@
 from iter_plugins.core.errors import needs_extra
 
 with needs_extra("mcp"):
-    from iter_plugins.mcp.server import create_app
+    from iter_plugins.mcp.web import create_app
 
 __all__ = ["create_app"]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.filters import FilterSpec
+from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.history.context import CallContext
-from iter_plugins.searcher import Searcher
+from iter_plugins.search.access import Access
 
 _SHORTEST_TOKEN = 16
 
@@ -19,7 +19,7 @@ _SHORTEST_TOKEN = 16
 class Client:
     name: str
     """A hash of its token, which is not kept."""
-    searcher: Searcher
+    rule: FilterSpec
     calls_a_minute: int
     _spent: float = 0
     _checked: float = field(default_factory=time.monotonic)
@@ -36,9 +36,7 @@ class Client:
 class Clients:
     """Without tokens there is one client, which needs none."""
 
-    def __init__(
-        self, searcher: Searcher, tokens: Mapping[str, FilterSpec] | None, calls_a_minute: int
-    ) -> None:
+    def __init__(self, tokens: Mapping[str, FilterSpec] | None, calls_a_minute: int) -> None:
         self.needs_token = tokens is not None
         if tokens is not None and not (
             tokens
@@ -49,11 +47,17 @@ class Clients:
                 "without spaces. `openssl rand -hex 24` makes one."
             )
         self._by_name = {
-            _hashed(token): Client(_hashed(token), searcher.with_filter(rule), calls_a_minute)
+            _hashed(token): Client(_hashed(token), all_of(rule), calls_a_minute)
             for token, rule in (tokens or {"": None}).items()
         }
-        for client in self._by_name.values():  # a missing required filter is refused now
-            client.searcher.pipeline.access.filter_for(CallContext())
+
+    def __iter__(self) -> Iterator[Client]:
+        return iter(self._by_name.values())
+
+    def check(self, access: Access) -> None:
+        """Refuses a token that lacks a required filter."""
+        for client in self:
+            access.with_filter(client.rule).filter_for(CallContext())
 
     def of(self, headers: Mapping[str, str] | None) -> Client | None:
         scheme, _, token = (headers or {}).get("authorization", "").partition(" ")

@@ -1,49 +1,49 @@
-"""The tools on the official SDK, over stdio or HTTP.
-
-The protocol has no sessions, so a handle names the run.
-"""
+"""The tools on the official SDK. The protocol has no sessions, so a handle names the run."""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from importlib.metadata import version
-from inspect import Parameter
-from ipaddress import ip_address
-from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import Any, Unpack
 
-from mcp.server.mcpserver import Context, MCPServer
-from mcp.server.transport_security import TransportSecuritySettings
-from mcp.types import CallToolResult, TextContent, ToolAnnotations
-from pydantic import Field
-from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from mcp import types
+from mcp.server.mcpserver import MCPServer
 
-from iter_plugins.core.errors import IterError, check_count
+from iter_plugins.core.errors import IterError, StorageError, check_count
 from iter_plugins.core.filters import FilterSpec
-from iter_plugins.core.limits import MAX_REQUEST_BYTES
+from iter_plugins.core.limits import MAX_REPLY_CHARS, MAX_REQUEST_BYTES
 from iter_plugins.encoders.loading import cache_folder
-from iter_plugins.history.guessing import ERROR_PREFIX
+from iter_plugins.history.context import CallContext
+from iter_plugins.history.guessing import ERROR_PREFIX, ids_in
 from iter_plugins.history.stores import open_saved_runs
 from iter_plugins.mcp.clients import Clients
-from iter_plugins.mcp.handles import Handles
+from iter_plugins.mcp.handles import HandleCall, Handles
 from iter_plugins.searcher import Searcher
-from iter_plugins.tools.base import Tool
-from iter_plugins.tools.toolset import ToolOptions, Toolset, disguised, parameters_of
+from iter_plugins.system.blocking import in_background
+from iter_plugins.system.files import DATABASE, identity_of
+from iter_plugins.tools.arguments import is_blank
+from iter_plugins.tools.base import Tool, ToolResult
+from iter_plugins.tools.citations import CHECK_CITATIONS
+from iter_plugins.tools.deep_research import DEEP_RESEARCH
+from iter_plugins.tools.toolset import TOOLS, ToolOptions, Toolset, configured
 
 _RUN_ARGUMENTS = {
-    "question": "In the first search: the user's whole question. You get a handle.",
-    "handle": "From the first search for this question.",
+    "question": "In the first search for it: the user's whole question. You get a handle.",
+    "handle": "The latest that you got. With a new question, it marks that as a follow-up.",
     "reasoning": "What you have learnt, and what is still missing.",
 }
 _HOW = " Give `question` in your first search, and the `handle` that it returns in later calls."
-_READS_ONLY = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_READS_ONLY = types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_HEAD_START, _LONGEST_WAIT = 0.3, 45
+"""Loading holds Python's lock for long stretches, and most clients give a call 60 seconds."""
+_logger = logging.getLogger("iter_plugins")
 
 
 class ServerOptions(ToolOptions, total=False):
@@ -57,124 +57,176 @@ class ServerOptions(ToolOptions, total=False):
     """Seconds for which a handle lives after its last use. Default 3600."""
     rate: int
     """Calls a minute for each token and worker. Default 1200."""
+    origins: Sequence[str]
+    """Web pages that may call, such as "https://app.example", beside this machine's."""
+    citations: bool
+    """True adds the tool `check_citations`."""
+    deep_research: bool
+    """True gives only `search` and `fetch`, as OpenAI's deep research needs. It has no history."""
 
 
-@dataclass(frozen=True)
-class Service:
-    server: MCPServer
-    clients: Clients
-    handles: Handles
+class Service(MCPServer):
+    """`searcher` may be a function that makes one. The tools are listed while that runs."""
 
-
-def build_service(searcher: Searcher, **options: Unpack[ServerOptions]) -> Service:
-    rest: dict[str, Any] = dict(options)
-    check_count("expiry", expiry := rest.pop("expiry", 3600))
-    check_count("rate", rate := rest.pop("rate", 1200))
-    # A program of release 0.2 may have given its own tool that name.
-    rest.setdefault(
-        "find",
-        searcher.index is not None
-        and "find" not in rest.values()
-        and rest.get("interface") != "paper",
-    )
-    clients = Clients(searcher, rest.pop("tokens", None), rate)
-    place: str | Path = rest.pop("history", None) or cache_folder() / "history.sqlite"
-    handles = Handles(open_saved_runs(place, expiry))
-    server = MCPServer("iter-plugins", version=version("iter-plugins"), log_level="WARNING")
-
-    def add(tool: Tool) -> None:
-        async def answer(
-            ctx: Context,
-            question: str = "",
-            handle: str = "",
-            reasoning: str = "",
-            **arguments: Any,
-        ) -> CallToolResult:
-            if (client := clients.of(ctx.headers)) is None or not client.may_call():
-                return _error(f"The limit is {rate:,} calls a minute. Wait, and call again.")
-            tools = Toolset(client.searcher.pipeline, **rest)
-            action = partial(tools.run, tool, arguments=arguments, k=searcher.k, blocking=False)
-            try:
-                result, note = await handles.call(
-                    client, handle, question, reasoning[-4000:], action
-                )
-            except IterError as error:
-                return _error(str(error))
-            return CallToolResult(
-                content=[TextContent(text=text) for text in (result.text, note) if text],
-                is_error=result.text.startswith(ERROR_PREFIX),
-                _meta={"iter_plugins": dict(result.artifact)},
-            )
-
-        further = [
-            Parameter(
-                name,
-                Parameter.KEYWORD_ONLY,
-                default="",
-                annotation=Annotated[str, Field(description=text)],
-            )
-            for name, text in _RUN_ARGUMENTS.items()
-            if tool.query_argument or name == "handle"
-        ]
-        context = Parameter("ctx", Parameter.POSITIONAL_OR_KEYWORD, annotation=Context)
-        function = disguised(
-            answer, tool, [context, *parameters_of(tool), *further], CallToolResult
+    def __init__(
+        self, searcher: Searcher | Callable[[], Searcher], **options: Unpack[ServerOptions]
+    ) -> None:
+        super().__init__("iter-plugins", version=version("iter-plugins"), log_level="WARNING")
+        rest: dict[str, Any] = dict(options)
+        check_count("expiry", expiry := rest.pop("expiry", 3600))
+        check_count("rate", rate := rest.pop("rate", 1200))
+        self.clients, self.origins = (
+            Clients(rest.pop("tokens", None), rate),
+            rest.pop("origins", ()),
         )
-        description = tool.description + _HOW * bool(tool.query_argument)
-        server.add_tool(function, tool.name, None, description, _READS_ONLY)
+        self._rate = rate
+        place = rest.pop("history", None) or cache_folder() / "history.sqlite"
+        self._table: Sequence[Tool] = (*TOOLS, *[CHECK_CITATIONS] * rest.pop("citations", False))
+        self._has_history = not rest.pop("deep_research", False)
+        self._table = self._table if self._has_history else DEEP_RESEARCH
+        # A program of release 0.2 may have given its own tool that name.
+        has_index = callable(searcher) or searcher.index is not None
+        rest.setdefault(
+            "find", has_index and "find" not in rest.values() and rest.get("interface") != "paper"
+        )
+        self._options, self._tools = rest, configured(self._table, rest)[0]
+        self._make = searcher if callable(searcher) else None
+        self._loading: Future[None] | None = None
+        self._searchers: dict[str, Searcher] = {}
+        self._made_from: object = None
+        if not callable(searcher):
+            self._adopt(searcher)
+        self.handles = Handles(open_saved_runs(place, expiry))
 
-    for tool in Toolset(searcher.pipeline, **rest):
-        add(tool)
-    return Service(server, clients, handles)
+    def start_loading(self) -> Future[None] | None:
+        """Also after a failure, and when the index's folder has been replaced."""
+        is_idle = self._loading is None or self._loading.done()
+        if self._make and is_idle and (not self._searchers or self._is_replaced()):
+            self._loading = in_background(self._load, self._make)
+        return self._loading
 
+    async def check_health(self) -> None:
+        self.start_loading()
+        if not self._searchers:
+            raise StorageError("The index is not loaded yet.")
+        await self.handles.store.get("health")
+        await asyncio.to_thread(next(iter(self._searchers.values())).pipeline.source.get, "health")
 
-def _error(text: str) -> CallToolResult:
-    return CallToolResult(content=[TextContent(text=ERROR_PREFIX + text)], is_error=True)
+    async def list_tools(self) -> list[types.Tool]:
+        def listed(tool: Tool) -> types.Tool:
+            schema = tool.arguments.model_json_schema()
+            schema["properties"] |= {
+                name: {"type": "string", "default": "", "description": text}
+                for name, text in _RUN_ARGUMENTS.items()
+                if self._has_history and (tool.query_argument or name == "handle")
+            }
+            description = tool.description + _HOW * bool(tool.query_argument)
+            return types.Tool(
+                name=tool.name,
+                description=description,
+                input_schema=schema,
+                annotations=_READS_ONLY,
+            )
 
+        return list(map(listed, self._tools))
 
-def create_app(searcher: Searcher, **options: Unpack[ServerOptions]) -> ASGIApp:
-    """An ASGI application for uvicorn or gunicorn, with MCP at /mcp and a check at /health.
-
-    `ServerOptions` describes the options.
-    """
-    service = build_service(searcher, **options)
-    needs_token = service.clients.needs_token
-    # Without tokens, the SDK's check of the Host header keeps web pages from calling us.
-    unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
-    inner = service.server.streamable_http_app(
-        json_response=True,
-        stateless_http=True,
-        max_request_body_size=MAX_REQUEST_BYTES,
-        transport_security=unchecked if needs_token else None,
-    )
-
-    def health() -> JSONResponse:
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Any = None
+    ) -> types.CallToolResult:
+        """In place of the SDK's, which decodes text that looks like JSON and refuses null."""
         try:
-            service.handles.store.get("health")
-            searcher.pipeline.source.get("health")
+            result, note = await self._answer(name, arguments, context and context.headers)
         except IterError as error:
-            logging.getLogger("iter_plugins").error("%s", error)
-            return JSONResponse({"status": "failing"}, 503)
-        return JSONResponse({"status": "ok"})
+            result, note = ToolResult(f"{ERROR_PREFIX}{error}"), ""
+        is_error = result.text.startswith(ERROR_PREFIX)
+        # Some clients show only the first block, and programs read the note from the second.
+        texts = [f"{result.text}\n\n{note}", note] if note else [result.text]
+        return types.CallToolResult(
+            content=[types.TextContent(text=text) for text in texts],
+            structured_content=None if self._has_history or is_error else json.loads(result.text),
+            is_error=is_error,
+            _meta={"iter_plugins": dict(result.artifact)},
+        )
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        answer: ASGIApp = inner
-        if scope["type"] == "lifespan":
-            pass
-        elif scope["path"] == "/health":
-            answer = await asyncio.to_thread(health)
-        elif service.clients.of(Headers(scope=scope)) is None:
-            refusal = {"error": "Send a known token as 'Authorization: Bearer TOKEN'."}
-            answer = JSONResponse(refusal, 401, {"WWW-Authenticate": "Bearer"})
-        elif not needs_token and not is_loopback((scope.get("client") or ["localhost"])[0]):
-            answer = JSONResponse({"error": "Without tokens, only this machine is served."}, 403)
-        await answer(scope, receive, send)
+    async def _answer(
+        self, name: str, arguments: dict[str, Any], headers: Mapping[str, str] | None
+    ) -> tuple[ToolResult, str]:
+        if (client := self.clients.of(headers)) is None or not client.may_call():
+            raise IterError(f"The limit is {self._rate:,} calls a minute. Wait, and call again.")
+        if (
+            len(json.dumps(arguments, ensure_ascii=False).encode(errors="replace"))
+            > MAX_REQUEST_BYTES
+        ):
+            raise IterError(
+                f"The arguments are over the limit of {MAX_REQUEST_BYTES:,} bytes. Shorten them."
+            )
+        if (tool := next((one for one in self._tools if one.name == name), None)) is None:
+            raise IterError(
+                f"There is no tool {name[:80]!r}. Use {', '.join(one.name for one in self._tools)}."
+            )
+        searcher = await self._searcher_of(client.name)
+        tools = Toolset(searcher.pipeline, self._table, **self._options)
+        question, handle, reasoning = (
+            "" if is_blank(value) else str(value).strip()
+            for value in map(arguments.get, _RUN_ARGUMENTS)
+        )
 
-    return app
+        async def action(context: CallContext) -> ToolResult:
+            result = await tools.run(tool, context, arguments, searcher.k, blocking=False)
+            return _within_limit(result, context) if self._has_history else result
+
+        if not self._has_history:
+            return await action(CallContext()), ""
+        question *= bool(tool.query_argument)
+        return await self.handles.call(
+            HandleCall(client.name, searcher, handle, question, reasoning[-4000:], action)
+        )
+
+    async def _searcher_of(self, client: str) -> Searcher:
+        if (loading := self.start_loading()) and (not loading.done() or not self._searchers):
+            await asyncio.wait([waiting := asyncio.wrap_future(loading)], timeout=_LONGEST_WAIT)
+            problem = (
+                waiting.exception() if waiting.done() else "It is still being prepared. Call again."
+            )
+            if not self._searchers:
+                raise IterError(f"The knowledge base is not ready. {problem}")
+        return self._searchers[client]
+
+    def _load(self, make: Callable[[], Searcher]) -> None:
+        time.sleep(_HEAD_START * (not self._searchers))
+        try:
+            self._adopt(searcher := make())
+            if searcher.index is not None:  # so that the first call need not open its files
+                next(iter(self._searchers.values())).search("ready")
+        except Exception as error:
+            _logger.error("%s", error)
+            raise
+
+    def _adopt(self, searcher: Searcher) -> None:
+        Toolset(searcher.pipeline, self._table, **self._options)  # refuses find on another source
+        self.clients.check(searcher.pipeline.access)
+        self._made_from = None if searcher.index is None else searcher.index.reader.identity
+        self._searchers = {
+            client.name: searcher.with_filter(client.rule) for client in self.clients
+        }
+
+    def _is_replaced(self) -> bool:
+        index = next(iter(self._searchers.values())).index
+        return index is not None and identity_of(index.path / DATABASE) not in (
+            None,
+            self._made_from,
+        )
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _within_limit(result: ToolResult, context: CallContext) -> ToolResult:
+    """Only a large k or page gets here. What is cut does not count as given."""
+    text, artifact = result.text, result.artifact
+    if len(text) > MAX_REPLY_CHARS:
+        text = text[:MAX_REPLY_CHARS]
+        text = text[: max(text.rfind("\n\n"), MAX_REPLY_CHARS // 2)]
+        if result.searches:
+            context.run.narrow(context.turn, context.position, ids_in(text))
+        text += "\n\n(Cut at the limit of one reply. Search again for the rest.)"
+    if len(json.dumps(artifact)) > 2 * MAX_REPLY_CHARS:
+        artifact = {}
+    return replace(result, text=text, artifact=artifact)

@@ -19,7 +19,7 @@ from iter_plugins.core.where import passes
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.context import CallContext, History
 from iter_plugins.history.records import Considered, Search, Snippet
-from iter_plugins.ranking.score import Scored, score
+from iter_plugins.ranking.score import Scored, keep_stores_first, score
 from iter_plugins.ranking.terms import Focus, Pool, QueryTerms
 from iter_plugins.ranking.trail import findings_at
 from iter_plugins.ranking.weights import Weights
@@ -78,9 +78,10 @@ class SearchResult:
 _EXTRA_RERANKED = 11
 _MOST_CANDIDATES = 100_000
 _NO_REASONING = (
-    "This encoder reads the agent's reasoning, and a search came without any. Use a chat model "
-    "class that keeps reasoning, prompt the model to think aloud before each tool call, or pass "
-    "reasoning= to session.search. use_reasoning=False silences this."
+    "{}, and a search came without any. Use a chat model class that keeps reasoning (ChatOpenAI "
+    "drops that of vLLM and other servers, and ChatDeepSeek keeps it), prompt the model to think "
+    "aloud before each tool call, or pass reasoning= to session.search. use_reasoning=False "
+    "silences this."
 )
 
 
@@ -127,8 +128,9 @@ class Pipeline:
         while True:
             rule, history = self.access.filter_for(context), context.history()
             job = partial(work, history, rule)
-            value, searches = await (
-                in_a_thread(job) if self.source.is_local and not blocking else job(blocking)
+            is_hop = self.source.is_local and not blocking
+            value, searches = await self.source.whole(
+                partial(in_a_thread, job) if is_hop else partial(job, blocking)
             )
             # Meanwhile the filter may have come into doubt, or a parallel call given these hits.
             if self.access.filter_for(context) == rule and context.add_searches(searches, history):
@@ -148,7 +150,7 @@ class Pipeline:
         """One query: plan, fetch, score, select. `taken` is withheld whatever the repeat policy."""
         profile, k = self.profile, selector.k
         if profile.reads_reasoning and history.turns and not history.reasoning.strip():
-            self.warn_once(_NO_REASONING)
+            self.warn_of_lost_reasoning()
         if profile.repeats == "show":
             selector = replace(selector, folds_copies=False)
         wanted = k + max(_EXTRA_RERANKED if self.reranker else 0, selector.further)
@@ -163,6 +165,8 @@ class Pipeline:
                 pool, has_more = await self._fetch(request, terms, probe, blocking)
                 read = history if profile.context_weight else None
                 scored = score(request, pool, self.weights, read, probe)
+                if not probe and request.lexical_weight:
+                    keep_stores_first(scored, k)
                 is_withheld = mark_withheld(scored.pool.candidates, withheld, unrecorded)
                 order = np.argsort(-scored.scores, kind="stable").tolist()
                 chosen = selector.select(scored.pool, order, is_withheld)
@@ -187,6 +191,15 @@ class Pipeline:
             considered = scored.considered(order, is_withheld)
             result = replace(result, focus=scored.pool.focus, considered=considered)
         return result, scored.pool
+
+    def warn_of_lost_reasoning(self) -> None:
+        """Where nothing reads it, nothing is lost."""
+        if self.profile.reads_reasoning:
+            self.warn_once(_NO_REASONING.format("This encoder reads the agent's reasoning"))
+        elif self.snippet_for_log and self.profile.use_reasoning:
+            self.warn_once(
+                _NO_REASONING.format("Training from the log needs the agent's reasoning")
+            )
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:

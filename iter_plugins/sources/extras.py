@@ -5,16 +5,18 @@ Our own sources need most of it. Release 0.2 exported all of it, so all of it st
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage, PassageKey
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.run import RunCache
 from iter_plugins.text.tokens import EstimatedTokens, Tokens
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,10 @@ class SourceExtras:
     def turn_for(self, request: Any) -> AbstractContextManager[object]:
         """Held from the first fetch to the hits."""
         return nullcontext()
+
+    async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Do work that must see one state of the source."""
+        return await work()
 
     def pieces(self, document_id: str) -> Sequence[Passage]:
         """The passages that a document was split into, in order."""

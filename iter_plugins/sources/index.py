@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from iter_plugins.sources.base import Candidate, Request, Source
 from iter_plugins.system.processes import in_forked_child, usable_cpus
 from iter_plugins.text.words import Term
 
+_Result = TypeVar("_Result")
 _FURTHEST_NEIGHBOUR, _LONGEST_THREAD = 2_000, 32
 
 
@@ -82,7 +83,7 @@ class IndexSource(Source):
     is_local = True
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
-        self.index, self.reader = index, index.reader
+        self.index, self._name = index, str(index.reader.settings["id"])
         self.encoder = index.query_encoder(query_model)
         self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
         self._new_places()
@@ -90,7 +91,24 @@ class IndexSource(Source):
 
     @property
     def name(self) -> str:
-        return str(self.reader.settings["id"])
+        return self._name
+
+    @property
+    def reader(self) -> Reader:
+        return self.index.reader
+
+    async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Done again if the folder is replaced meanwhile, so that nothing mixes two indexes."""
+        while True:
+            reader = self.reader
+            try:
+                result = await work()
+            except Exception:
+                if self.reader is reader:
+                    raise
+            else:
+                if self.reader is reader:
+                    return result
 
     @contextmanager
     def probe(self, request: Request, terms: Mapping[Term, float]) -> Iterator[Probe]:

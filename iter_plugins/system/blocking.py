@@ -7,7 +7,9 @@ the sync form of everything and never waits, so `run_blocking` can finish it wit
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -31,3 +33,18 @@ async def off_loop(blocking: bool, work: Callable[..., _Result], *arguments: Any
 async def in_a_thread(work: Callable[[bool], Coroutine[Any, Any, _Result]]) -> _Result:
     """Do a whole coroutine as a blocking one, in one hop to a thread instead of several."""
     return await asyncio.to_thread(lambda: run_blocking(work(True)))
+
+
+def in_background(work: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+    """In a thread of its own, as one that hangs must not use up a pool or delay the exit."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

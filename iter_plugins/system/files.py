@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
@@ -84,6 +85,15 @@ def located(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def identity_of(path: Path) -> tuple[int, int] | None:
+    """Tells a file from another that has taken its place. None if there is none."""
+    try:
+        found = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
 
 
 def checksum(path: Path) -> int:

@@ -11,7 +11,11 @@ from pydantic import BaseModel, BeforeValidator, Field, create_model
 
 from iter_plugins.core.passages import well_formed
 
-_NOTHING = ("", "null", "None", "[]", "{}")
+_NOTHING = ("", "null", "None", "undefined", "[]", "{}")
+
+
+def is_blank(value: Any) -> bool:
+    return str(value).strip() in _NOTHING
 
 
 def _text_of(value: Any) -> Any:
@@ -49,7 +53,7 @@ def _as_conditions(value: Any) -> list[Any]:
     for one in value if isinstance(value, list | tuple) else [value]:
         if isinstance(one, dict):
             conditions += [f"{name}={'|'.join(_listed(wanted))}" for name, wanted in one.items()]
-        elif str(one).strip() not in _NOTHING:
+        elif not is_blank(one):
             conditions.append(_text_of(one))
     return conditions
 
@@ -61,7 +65,7 @@ def _as_text(value: Any) -> str:
 
 def _as_number(value: Any) -> Any:
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return 0 if str(value).strip() in _NOTHING else value
+    return 0 if is_blank(value) else value
 
 
 Queries = Annotated[list[str], BeforeValidator(as_queries)]

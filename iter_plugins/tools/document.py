@@ -53,6 +53,12 @@ class DocumentArguments(BaseModel):
 
 
 async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
+    result = await call.pipeline.source.whole(lambda: _read_all(call, wanted))
+    call.context.add_visits(result.visits)
+    return result
+
+
+async def _read_all(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
     pipeline, context, style, blocking = call.pipeline, call.context, call.style, call.blocking
     names = list(dict.fromkeys(filter(None, map(as_id, wanted.docid))))
     if not 0 < len(names) <= MAX_IDS_PER_CALL:
@@ -94,7 +100,6 @@ async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
     if not visits:
         raise problems[0]
     texts += [f"({problem})" for problem in problems]
-    context.add_visits(visits)
     return ToolResult("\n\n".join(texts), visits=visits)
 
 

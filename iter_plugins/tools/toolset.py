@@ -57,36 +57,43 @@ class ToolOptions(TypedDict, total=False):
     """"paper" is what ITER's and LRAT's agents saw: each passage's start, and no leads or notes."""
 
 
+def configured(table: Sequence[Tool], options: Mapping[str, Any]) -> tuple[list[Tool], Style]:
+    """The tools as a model is told of them. This needs no index and no encoder."""
+    rest = dict(options)
+    tools = [
+        replace(
+            tool,
+            name=rest.pop(f"{tool.key}_name", tool.name),
+            description=rest.pop(f"{tool.key}_description", tool.description),
+        )
+        for tool in table
+    ]
+    if not rest.pop("find", False):
+        tools = [tool for tool in tools if tool.key != FIND.key]
+    style = Style(**rest)
+    refuse_namesakes(tool.name for tool in tools)
+
+    def arguments_of(tool: Tool) -> type[BaseModel]:
+        if style.interface == "paper" and tool.arguments is SEARCH.arguments:
+            return PaperArguments
+        return naming_fields(tool.arguments, style.exposed)
+
+    return [replace(tool, arguments=arguments_of(tool)) for tool in tools], style
+
+
 class Toolset:
     """The tools of one retriever, with the developer's names and options."""
 
     def __init__(
         self, pipeline: Pipeline, table: Sequence[Tool] = TOOLS, /, **options: Unpack[ToolOptions]
     ) -> None:
-        rest: dict[str, Any] = dict(options)
-        tools = [
-            replace(
-                tool,
-                name=rest.pop(f"{tool.key}_name", tool.name),
-                description=rest.pop(f"{tool.key}_description", tool.description),
-            )
-            for tool in table
-        ]
-        if not rest.pop("find", False):
-            tools = [tool for tool in tools if tool.key != FIND.key]
-        elif not isinstance(pipeline.source, IndexSource):
+        if options.get("find") and not isinstance(pipeline.source, IndexSource):
             raise InputError(
                 f"find=True needs an Index, as {pipeline.source.name} cannot list all that it "
                 "holds. Leave find out: where works on search too."
             )
-        self.pipeline, self._style = pipeline, Style(**rest)
-        self._tools = [replace(tool, arguments=self._arguments_of(tool)) for tool in tools]
-        refuse_namesakes(tool.name for tool in tools)
-
-    def _arguments_of(self, tool: Tool) -> type[BaseModel]:
-        if self._style.interface == "paper" and tool.key == SEARCH.key:
-            return PaperArguments
-        return naming_fields(tool.arguments, self._style.exposed)
+        self.pipeline = pipeline
+        self._tools, self._style = configured(table, options)
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools)
@@ -122,11 +129,16 @@ class Toolset:
         def synchronous(*values: Any, **named: Any) -> str:
             return run_blocking(asynchronous(*values, **named))
 
+        # SDKs read the name, the docstring and the signature.
         function: Any = synchronous if blocking else asynchronous
-        disguised(function, tool, parameters := parameters_of(tool), str)
+        function.__name__ = function.__qualname__ = tool.name
+        function.__doc__, parameters = tool.description, _parameters_of(tool)
+        function.__annotations__ = {one.name: one.annotation for one in parameters} | {
+            "return": str
+        }
         # google-genai checks values against the signature, and cannot read Annotated there.
         bare = [one.replace(annotation=get_args(one.annotation)[0]) for one in parameters]
-        function.__signature__ = function.__signature__.replace(parameters=bare)
+        function.__signature__ = Signature(bare, return_annotation=str)
         return cast(Callable[..., Any], function)
 
 
@@ -162,7 +174,7 @@ def named_arguments(tool: Tool, values: Sequence[Any], named: Mapping[str, Any])
     return {**dict(zip(tool.arguments.model_fields, values, strict=False)), **named}
 
 
-def parameters_of(tool: Tool) -> list[Parameter]:
+def _parameters_of(tool: Tool) -> list[Parameter]:
     return [
         Parameter(
             name,
@@ -174,16 +186,3 @@ def parameters_of(tool: Tool) -> list[Parameter]:
         )
         for name, field in tool.arguments.model_fields.items()
     ]
-
-
-def disguised(
-    function: Any, tool: Tool, parameters: Sequence[Parameter], returns: type
-) -> Callable[..., Any]:
-    """Gives a function the tool's name, description and signature, which is what SDKs read."""
-    function.__name__ = function.__qualname__ = tool.name
-    function.__doc__ = tool.description
-    function.__signature__ = Signature(parameters, return_annotation=returns)
-    function.__annotations__ = {one.name: one.annotation for one in parameters} | {
-        "return": returns
-    }
-    return cast(Callable[..., Any], function)

@@ -1,20 +1,29 @@
 """The MCP server, through the official client and LangChain's adapter."""
 
+import asyncio
 import json
+import socket
+import sqlite3
+import threading
 import time
+from contextlib import closing
 
 import httpx2
 import pytest
-from conftest import QUESTION
+from conftest import CORPUS, QUESTION, SMALL_MODEL
+from huggingface_hub.constants import HF_HUB_CACHE
 from langchain.agents import create_agent
 from mcp import Client, StdioServerParameters
 from mcp_servers import SERVE, call, check_parallel_calls, connected, handle_in, worker
 from scripted import Scripted, ask, outputs, search
 
-from iter_plugins import IterError, Searcher, read_log
+from iter_plugins import Index, IterError, Searcher, read_log
+from iter_plugins.encoders.loading import cache_folder
+from iter_plugins.history import stores
 from iter_plugins.history.guessing import ids_in
-from iter_plugins.mcp import create_app, handles
-from iter_plugins.mcp.server import build_service
+from iter_plugins.mcp import create_app, handles, server
+from iter_plugins.mcp.server import Service
+from iter_plugins.search.pipeline import Pipeline
 
 QUERIES = ["bridge closure", "faulty cables", "who owns Tessmark", "bridge"]
 A, B = "a" * 20, "b" * 20
@@ -29,7 +38,7 @@ def in_process(index):
 def local(index, tmp_path):
     def client(**options):
         options.setdefault("history", tmp_path / "history.sqlite")
-        return Client(build_service(Searcher(index, 2), **options).server)
+        return Client(Service(Searcher(index, 2), **options))
 
     return client
 
@@ -71,11 +80,9 @@ async def test_two_workers_take_turns_and_one_is_killed(index, tmp_path):
 
 async def test_each_token_has_its_filter_and_its_handles(index, tmp_path):
     (tmp_path / "t.json").write_text(json.dumps({A: {"tenant": "a"}, B: {"tenant": "b"}}))
-    with worker(index.path, "--tokens", tmp_path / "t.json", "--history", tmp_path / "h") as (
-        _,
-        url,
-    ):
-        async with connected(url, A) as a, connected(url, B) as b:
+    options = ("--tokens", tmp_path / "t.json", "--allow-origin", "https://app.example")
+    with worker(index.path, *options, "--history", tmp_path / "h") as (_, url):
+        async with connected(url, A) as a, connected(f"{url}/", B) as b:
             of_a, note = await call(a, query="falcon", question="Birds?")
             of_b, refusal = await call(b, query="falcon", handle=handle_in(note))
             hidden, _ = await call(b, "get_document", docid="bird")
@@ -83,7 +90,16 @@ async def test_each_token_has_its_filter_and_its_handles(index, tmp_path):
         large = httpx2.post(
             url, json={"a": "x" * 300_000}, headers={"Authorization": f"Bearer {A}"}
         )
-    assert large.status_code == 413
+        origins = [
+            "https://evil.example",
+            "http://localhost.evil.example",
+            "null",
+            "https://app.example",
+        ]
+        statuses = [
+            httpx2.post(url, json={}, headers={"Origin": one}).status_code for one in origins
+        ]
+    assert (large.status_code, statuses) == (413, [403, 403, 403, 401])
     assert [{index.get(i).metadata["tenant"] for i in ids_in(t)} for t in (of_a, of_b)] == [
         {"a"},
         {"b"},
@@ -117,3 +133,184 @@ def test_unsafe_settings_are_refused(cli, index, tmp_path):
         create_app(Searcher(index), tokens={"short": None}, history=tmp_path / "h")
     with pytest.raises(IterError, match="require_filter"):
         create_app(Searcher(index, require_filter="tenant"), tokens={A: {}}, history=tmp_path / "h")
+
+
+@pytest.mark.parametrize("blank", ["", None, "null"])
+async def test_blank_arguments_are_ignored_and_mistakes_are_answered_in_words(local, blank):
+    optional = dict.fromkeys(["handle", "question", "reasoning", "where", "page"], blank)
+    async with local() as client:
+        for query in ("falcon", '{"bird": "falcon"}', '["falcon"]'):
+            assert ids_in((await call(client, query=query, **optional))[0])[0] == "bird"
+        assert "falcon" in (await call(client, "get_document", docid="bird", **optional))[0]
+        for name, arguments, words in [
+            ("search", {}, '"query": Field required'),
+            ("get_document", {"docid": "bird", "page": "two"}, '"page": Input should be'),
+            ("look", {}, "Use search, get_document, find"),
+            ("search", {"query": "a", "reasoning": "x" * 300_000}, "over the limit"),
+        ]:
+            assert words in (await call(client, name, **arguments))[0]
+
+
+async def test_what_a_long_reply_loses_is_not_given(local, monkeypatch):
+    monkeypatch.setattr(server, "MAX_REPLY_CHARS", 300)
+    async with local() as client:
+        cut, note = await call(client, query="bridge", question="Why?")
+        monkeypatch.undo()
+        later, _ = await call(client, query="bridge", handle=handle_in(note))
+        whole, _ = await call(client, query="bridge", question="Why?")
+    assert "Cut at the limit" in cut
+    assert [*ids_in(cut), ids_in(later)[0]] == ids_in(whole)
+
+
+async def test_a_follow_up_and_its_citations(local, tmp_path):
+    async with local(citations=True) as client:
+        _, note = await call(client, query="small falcon", question="What is a kestrel bird?")
+        question = "What does it hunt?"
+        text, later = await call(client, query=question, question=question, handle=handle_in(note))
+    assert (ids_in(text)[0], "anew" in later) == ("bird", False)
+    async with local(citations=True) as other:
+        arguments = {"answer": "Mice [bird] [tolls].", "handle": handle_in(later)}
+        checked = await other.call_tool("check_citations", arguments)
+    assert checked.content[0].text.startswith("1 of 2 citations hold.\n\nMice [1][2].")
+    assert [one["status"] for one in checked.meta["iter_plugins"]["citations"]] == [
+        "given",
+        "not given",
+    ]
+
+
+async def test_the_shape_for_deep_research(local, index):
+    async with local(deep_research=True) as client:
+        tools = {
+            one.name: list(one.input_schema["properties"])
+            for one in (await client.list_tools()).tools
+        }
+        [block] = (await client.call_tool("search", {"query": "falcon"})).content
+        first = json.loads(block.text)["results"][0]
+        fetched = await client.call_tool("fetch", {"id": first["id"]})
+    assert tools == {"search": ["query"], "fetch": ["id"]}
+    assert (first["id"], first["url"], first["title"]) == ("bird", "bird", index.get("bird").title)
+    assert json.loads(fetched.content[0].text) == fetched.structured_content
+    assert index.get("bird").text in fetched.structured_content["text"]
+
+
+async def test_the_tools_are_listed_while_the_model_loads(index, tmp_path):
+    may_load, attempts = threading.Event(), iter([False, True])
+
+    def make():
+        assert may_load.wait(60)
+        return Searcher(index, 2 * next(attempts))
+
+    service = Service(make, history=tmp_path / "h")
+    service.start_loading()
+    async with Client(service) as client:
+        assert len((await client.list_tools()).tools) == 3
+        may_load.set()
+        assert "not ready. k must be" in (await call(client, query="falcon"))[0]
+        assert ids_in((await call(client, query="falcon"))[0])[0] == "bird"
+
+
+async def test_a_plain_folder_is_served_from_the_printed_configuration(cli, tmp_path, monkeypatch):
+    (docs := tmp_path / "my docs").mkdir()
+    (docs / "a.md").write_text("Ferries leave at noon.")
+    (docs / "b.md").write_text("Ferries never leave.")
+    (cache := tmp_path / "cache/iter_plugins").mkdir(parents=True)
+    for export in cache_folder().glob("*/export.json"):
+        (cache / export.parent.name).symlink_to(export.parent)
+    monkeypatch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache.parent))
+    monkeypatch.chdir(tmp_path)
+    printed = cli("serve", "my docs", "--print-config", "--no-find", "--log", "runs.jsonl")
+    [pasted] = json.loads(printed)["mcpServers"].values()
+    pasted["env"] |= {"PATH": "", "HF_HUB_OFFLINE": "1"}
+    for expected in (2, 1):
+        async with Client(StdioServerParameters(**pasted, cwd="/")) as client:
+            assert len((await client.list_tools()).tools) == 2
+            assert (
+                len(ids_in((await call(client, query="ferries", question="When?"))[0])) == expected
+            )
+        (docs / "b.md").unlink(missing_ok=True)
+    assert (len(list(read_log("runs.jsonl"))), list(docs.iterdir())) == (2, [docs / "a.md"])
+
+
+async def test_parallel_calls_on_one_handle_are_each_made_once(local, monkeypatch):
+    async with local() as client:
+        _, note = await call(client, query="bridge", question="Why?")
+        ranked, rank = [], Pipeline.rank
+        monkeypatch.setattr(Pipeline, "rank", lambda *a, **k: ranked.append(1) or rank(*a, **k))
+        await asyncio.gather(
+            *(call(client, query="bridge", handle=handle_in(note)) for _ in range(12))
+        )
+    assert len(ranked) == 12
+
+
+async def until_history_works(client):
+    for _ in range(300):
+        if "handle: " in (note := (await call(client, query="falcon", question="Birds?"))[1]):
+            return handle_in(note)
+        await asyncio.sleep(0.05)
+    raise AssertionError(note)
+
+
+@pytest.mark.parametrize("fault", ["BEGIN EXCLUSIVE", "BEGIN IMMEDIATE", "full"])
+async def test_searches_go_on_without_the_history_and_it_comes_back(
+    local, tmp_path, monkeypatch, caplog, fault
+):
+    async with local() as client:
+        handle = await until_history_works(client)
+        with closing(sqlite3.connect(tmp_path / "history.sqlite", isolation_level=None)) as other:
+            if fault == "full":
+                monkeypatch.setattr(stores, "_TABLES", "PRAGMA query_only = ON")
+            else:
+                other.execute(fault)
+            for _ in range(5):
+                text, note = await call(client, query="tram", handle=handle)
+                assert (len(ids_in(text)), "cannot reach" in note) == (2, True)
+        assert caplog.text.count("Searches go on without it") == 1
+        monkeypatch.undo()
+        await until_history_works(client)
+        assert "bird" not in ids_in((await call(client, query="falcon", handle=handle))[0])
+
+
+async def test_a_deleted_history_is_made_again_for_its_owner_alone(local, tmp_path):
+    (path := tmp_path / "history.sqlite").touch(0o644)
+    async with local() as client:
+        assert path.stat().st_mode & 0o777 == 0o600
+        path.unlink()
+        assert "handle: " in (await call(client, query="falcon", question="Birds?"))[1]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_redis_that_hangs_is_not_waited_for(local):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        async with local(history=f"redis://127.0.0.1:{mute.getsockname()[1]}") as client:
+            text, note = await call(client, query="falcon", question="Birds?")
+    assert (ids_in(text)[0], "cannot reach" in note) == ("bird", True)
+
+
+@pytest.mark.parametrize("is_made", [False, True])
+async def test_a_replaced_index_is_picked_up_whole(tmp_path, is_made):
+    for name in ("kb", "new"):
+        with Index.create(tmp_path / name, SMALL_MODEL) as made:
+            made.add(
+                [
+                    {"id": f"{name}{n}", "text": f"{one['text']} {name}"}
+                    for n, one in enumerate(CORPUS)
+                ]
+            )
+
+    def make():
+        return Searcher(Index.open(tmp_path / "kb"), 4)
+
+    async def origins():
+        texts = await asyncio.gather(*(call(client, query="bridge") for _ in range(8)))
+        return [{name.rstrip("0123456789") for name in ids_in(text)} for text, _ in texts]
+
+    async with Client(Service(make if is_made else make(), history=tmp_path / "h")) as client:
+        assert await origins() == [{"kb"}] * 8
+        during = asyncio.ensure_future(origins())
+        await asyncio.sleep(0.01)
+        (tmp_path / "kb").rename(tmp_path / "old")
+        (tmp_path / "new").rename(tmp_path / "kb")
+        assert all(one in ({"kb"}, {"new"}) for one in await during)
+        assert await origins() == [{"new"}] * 8
+        assert "new0" in (await call(client, "find", pattern="Kestrel Bridge is"))[0]

@@ -14,12 +14,12 @@ from scripted import call, search
 
 from iter_plugins import IterError, Searcher, langchain, llama_index
 from iter_plugins.encoders.profiles import SMALL_MODEL
-from iter_plugins.mcp.server import build_service
+from iter_plugins.mcp.server import Service
 
 
 async def test_no_schema_has_two_types_and_all_name_the_fields(index, tmp_path):
     options = {"find": True, "metadata": ["tenant"]}
-    server = build_service(Searcher(index), history=tmp_path / "h", **options).server
+    server = Service(Searcher(index), history=tmp_path / "h", **options)
     strict = [
         convert_to_openai_tool(t, strict=True)
         for t in langchain.IterRetriever(index).get_tools(**options)
