@@ -17,7 +17,8 @@ from iter_plugins import Index, langchain, llama_index
 from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.system.processes import usable_cpus
 
-K = 10
+K, THINKING = 10, 0.05
+"""A model thinks before its first search, for far longer than these seconds."""
 ALONE = """
 import sys, time
 from iter_plugins import Index
@@ -30,7 +31,9 @@ start = time.perf_counter()
 index.encoder.encode_passages(texts)
 print(len(texts) / (time.perf_counter() - start))
 """
-arguments = parser(__doc__).parse_args()
+options = parser(__doc__)
+options.add_argument("--only", help="Part of one peer's name.")
+arguments = options.parse_args()
 index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")[:120]
 passages, vectors = stored(index)
 INDEXED = min(len(passages), 1_000)
@@ -72,6 +75,7 @@ PAIRS = {
 def play(search, session, run):
     seconds = []
     with session(run.question):
+        time.sleep(THINKING)
         for step in run.searches:
             start = time.perf_counter()
             search(step.query)
@@ -80,30 +84,38 @@ def play(search, session, run):
 
 
 def measure(pair, agents, block):
-    """For each retriever: the median milliseconds of a search, and searches a second.
+    """For each retriever: milliseconds a search (median, and of processor time), and their rate.
 
     They take turns, `block` runs at a time, so that a busy machine slows both alike.
     """
-    seconds, elapsed = ([], []), [0.0, 0.0]
+    seconds, elapsed, busy = ([], []), [0.0, 0.0], [0.0, 0.0]
     with ThreadPoolExecutor(agents) as pool:
         for first in range(0, len(runs), block):
             for side, retriever in enumerate(pair):
                 play(*retriever, runs[first - 1])  # the other's threads go to sleep meanwhile
-                start = time.perf_counter()
+                start, used = time.perf_counter(), time.process_time()
                 for of_run in pool.map(partial(play, *retriever), runs[first : first + block]):
                     seconds[side].extend(of_run)
                 elapsed[side] += time.perf_counter() - start
+                busy[side] += time.process_time() - used
     return [
-        (1000 * statistics.median(times), len(times) / total)
-        for times, total in zip(seconds, elapsed, strict=True)
+        (1000 * statistics.median(times), 1000 * used / len(times), len(times) / total)
+        for times, total, used in zip(seconds, elapsed, busy, strict=True)
     ]
 
 
 for name, pair in PAIRS.items():
-    (we, _), (they, _) = measure(pair, agents=1, block=20)
+    if (arguments.only or "") not in name:
+        continue
+    (we, our_work, _), (they, their_work, _) = measure(pair, agents=1, block=20)
     print(f"{name}, one agent: {we:.1f} ms against {they:.1f} ms, {we / they:.2f} of its time")
-    (_, we), (_, they) = measure(pair, agents=16, block=60)
+    print(
+        f"{name}, processor: {our_work:.1f} against {their_work:.1f}, {our_work / their_work:.2f}"
+    )
+    (*_, we), (*_, they) = measure(pair, agents=16, block=60)
     print(f"{name}, 16 agents: {we:.0f}/s against {they:.0f}/s, {we / they:.2f} x", flush=True)
+if arguments.only:
+    sys.exit()
 
 
 def rate(work):

@@ -25,6 +25,7 @@ from iter_plugins.ranking.weights import RankerChoice, weights_for
 from iter_plugins.search.access import Access
 from iter_plugins.search.lookup import visit_under
 from iter_plugins.search.pipeline import Pipeline, SearchResult
+from iter_plugins.search.plan import prepare
 from iter_plugins.session import Session, read_dump
 from iter_plugins.sources.base import Source
 from iter_plugins.sources.functions import FunctionStore
@@ -207,7 +208,7 @@ class Searcher:
     def start_run(self, run_id: str, question: str, earlier: Sequence[Any] | None = None) -> Run:
         if not isinstance(question, str):
             raise InputError(f"The main question must be text, not {type(question).__name__}.")
-        text = well_formed(question.strip()[:MAX_QUESTION_CHARS])
+        text = _main_question(question)
         return self._attached(Run(run_id, text, conversation=conversation_of(earlier, text)))
 
     def start_session(
@@ -218,6 +219,7 @@ class Searcher:
         earlier: Sequence[Any] | None = None,
     ) -> Session:
         run = self.start_run(uuid.uuid4().hex[:16], question, earlier)
+        _prepare(self.pipeline, question, run.conversation)
         return Session(self.pipeline, run, outer, default_k)
 
     def tracker(
@@ -231,6 +233,7 @@ class Searcher:
             self.start_run,
             partial(visit_under, self.pipeline),
             is_logged=self._log is not None,
+            prepare=partial(_prepare, self.pipeline),
             warn_of_lost_reasoning=self.pipeline.warn_of_lost_reasoning,
             choose_question=choose_question,
             users_visit_tools=dict(names if isinstance(names, Mapping) else dict.fromkeys(names)),
@@ -249,6 +252,15 @@ class Searcher:
         context = CallContext().within(rule, *Session.enclosing(self.pipeline)[1])
         k = self.k if k is None else k
         return await self.pipeline.search(context, query, k, blocking=blocking)
+
+
+def _main_question(text: str) -> str:
+    return well_formed(text.strip()[:MAX_QUESTION_CHARS])
+
+
+def _prepare(pipeline: Pipeline, question: str, earlier: Sequence[Any]) -> None:
+    text = _main_question(question)
+    prepare(text, conversation_of(earlier, text), pipeline.profile, pipeline.source)
 
 
 def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Source:

@@ -31,6 +31,8 @@ class Tracker:
     lookup: Callable[[str, Filter | None], Visit | None]
     """All that is under an id, within a filter."""
     is_logged: bool = False
+    prepare: Callable[[str, Sequence[Any]], None] = lambda question, earlier: None
+    """For when a model that can search is given a question, with the messages before that."""
     warn_of_lost_reasoning: Callable[[], None] = lambda: None
     auto_attach: bool = True
     choose_question: Callable[[Sequence[Any]], str] | None = None

@@ -52,6 +52,12 @@ class IterCallbackHandler(BaseCallbackHandler):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **event: Any
     ) -> None:
         self._start(run_id, "model", event, inputs=list(messages[0]))
+        tools = (event.get("invocation_params") or {}).get("tools")
+        if tools and messages[0] and (question := reading.latest_question(messages[0][-1:])):
+            offered = str(tools)  # each provider has a form of its own
+            for tracker in _living_trackers():
+                if any(f"'{name}'" in offered for name in list(tracker.search_tools)):
+                    tracker.prepare(question.text, messages[0][:-1])
 
     def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **e: Any) -> None:
         self._start(run_id, "retriever", e)

@@ -134,6 +134,11 @@ def running_calls() -> list[Call]:
         return list(_calls.values())
 
 
+def _living_trackers() -> list[Tracker]:
+    with _lock:
+        return list(_trackers)
+
+
 def _forget(span_id: str) -> OpenSpan | None:
     _calls.pop(span_id, None)
     return spans.pop(span_id, None)
@@ -166,14 +171,15 @@ def _agent_step(event: object, scope: Scope) -> Call | None:
     """Tell the scope what happens. Returns the tool call that the step runs, if it runs one."""
     if isinstance(event, AgentInput):
         scope.model_is_asked(event)
+        for tracker in () if scope.replies else _living_trackers():
+            if not tracker.search_tools.keys().isdisjoint(scope.tool_names):
+                tracker.prepare(scope.question, scope.earlier())
     elif isinstance(event, AgentOutput):
         scope.model_replied(event)
     elif isinstance(event, ToolCall):
         return scope.tool_started(event)
     elif isinstance(event, ToolCallResult) and (call := scope.call_answered_by(event)):
-        with _lock:
-            trackers = list(_trackers)
-        for tracker in trackers:
+        for tracker in _living_trackers():
             if call.name in tracker.users_visit_tools:
                 scope.context(tracker, call, None)
         scope.tool_ended(call, event)

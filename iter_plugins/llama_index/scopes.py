@@ -59,7 +59,7 @@ class Scope:
             if tracker not in self._readers:
                 question, others = self._question_for(tracker), list(self._readers.values())
                 self._readers[tracker] = TranscriptReader(
-                    tracker, self.key, question, others, earlier=self._earlier()
+                    tracker, self.key, question, others, earlier=self.earlier()
                 )
             reader = self._readers[tracker]
         if call is None:
@@ -150,7 +150,7 @@ class Scope:
         same = [c for c in calls if (c.name, c.arguments) == (event.tool_name, event.tool_kwargs)]
         return same or calls
 
-    def _earlier(self) -> Sequence[ChatMessage]:
+    def earlier(self) -> Sequence[ChatMessage]:
         messages = self.messages()
         return messages[
             : max((at for at, one in enumerate(messages) if one.role == "user"), default=0)

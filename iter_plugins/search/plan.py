@@ -9,6 +9,7 @@ from iter_plugins.core.passages import PassageKey
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.context import History
 from iter_plugins.history.conversation import (
+    Conversation,
     chat_terms,
     refers_back,
     topic_words,
@@ -17,6 +18,7 @@ from iter_plugins.history.conversation import (
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.sources.base import Request, Source
 from iter_plugins.sources.index import IndexSource
+from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Analyzer
 
 # A sub-query of this many bytes gets the context weight as set; a terser one gets more.
@@ -45,14 +47,10 @@ def plan(
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
     is_index = isinstance(source, IndexSource)
-    # A format that holds the question has no weight for it, and no slot for earlier turns either.
-    steers = history.conversation and (profile.context_weight or profile.query_format != "subquery")
+    steers = _is_steered(history.conversation, profile)
     follow_up, turns = "", []
     if steers and is_index:
-        turns = [
-            (format_query(profile, tokens, text), share)
-            for text, share in weighted_texts(history.conversation)
-        ]
+        turns = _earlier_turns(history.conversation, profile, tokens)
     elif steers and (need := _need_of(question or query, analyzer, source.is_metered)):
         follow_up = " ".join(
             [question or query, *topic_words(history.conversation, question, analyzer)]
@@ -80,6 +78,28 @@ def plan(
         withheld=withheld,
         cache=history.cache,
     )
+
+
+def prepare(question: str, conversation: Conversation, profile: Profile, source: Source) -> None:
+    """As soon as a run starts."""
+    if isinstance(source, IndexSource) and question:
+        texts = [format_query(profile, source.tokens, question)] * bool(profile.context_weight)
+        if _is_steered(conversation, profile):
+            texts += [text for text, _ in _earlier_turns(conversation, profile, source.tokens)]
+        source.prepare(texts, question)
+
+
+def _is_steered(conversation: Conversation, profile: Profile) -> bool:
+    """A format that holds the question has no weight for it, and no slot for earlier turns."""
+    return bool(conversation and (profile.context_weight or profile.query_format != "subquery"))
+
+
+def _earlier_turns(
+    conversation: Conversation, profile: Profile, tokens: Tokens
+) -> list[tuple[str, float]]:
+    return [
+        (format_query(profile, tokens, text), share) for text, share in weighted_texts(conversation)
+    ]
 
 
 def _need_of(question: str, analyzer: Analyzer, must_refer_back: bool) -> float:

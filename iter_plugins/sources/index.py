@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
@@ -21,10 +22,12 @@ from iter_plugins.history.run import RunCache
 from iter_plugins.index.index import Index
 from iter_plugins.index.reader import Match, Reader
 from iter_plugins.sources.base import Candidate, Request, Source
+from iter_plugins.system.blocking import in_background
 from iter_plugins.system.processes import in_forked_child, usable_cpus
 from iter_plugins.text.words import Term
 
 _Result = TypeVar("_Result")
+_MOST_AHEAD, _MOST_UNUSED = 128, 16
 _FURTHEST_NEIGHBOUR, _LONGEST_THREAD = 2_000, 32
 
 
@@ -81,13 +84,14 @@ class IndexSource(Source):
     """The pipeline searches it through `probe`."""
 
     is_local = True
+    _ahead: dict[str, Future[dict[str, Vectors]]]
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
         self.index, self._name = index, str(index.reader.settings["id"])
         self.encoder = index.query_encoder(query_model)
         self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
-        self._new_places()
-        in_forked_child(self, IndexSource._new_places)
+        self._start_anew()
+        in_forked_child(self, IndexSource._start_anew)
 
     @property
     def name(self) -> str:
@@ -135,10 +139,37 @@ class IndexSource(Source):
             return iter([one.passage for one in islice(alike, _LONGEST_THREAD)])
 
     def question_vector(self, encoded_question: str, cache: RunCache) -> Vectors:
-        if encoded_question not in cache:
+        if not self._is_ready(encoded_question, cache):
             [cache[encoded_question]] = self.encoder.encode_queries([encoded_question])
         vector: Vectors = cache[encoded_question]
         return vector
+
+    def prepare(self, texts: Sequence[str], question: str) -> None:
+        """Encode what a run's first search will need, while its model thinks.
+
+        This pauses while runs start and none of them searches.
+        """
+        new = [text for text in dict.fromkeys(texts) if text not in self._ahead]
+        if new and self._unused < _MOST_UNUSED:
+            self._unused += 1
+            job = in_background(self._prepared, new, question)
+            self._ahead = dict(
+                [*list(self._ahead.items()), *((text, job) for text in new)][-_MOST_AHEAD:]
+            )
+
+    def _prepared(self, texts: Sequence[str], question: str) -> dict[str, Vectors]:
+        vectors = self.encoder.encode_queries(texts)
+        reader = self.reader
+        if statistics := reader.statistics(None):
+            for term in reader.analyzer.terms(question):
+                statistics.rarity(term)  # both keep what they have worked out
+        return dict(zip(texts, vectors, strict=True))
+
+    def _is_ready(self, text: str, cache: RunCache) -> bool:
+        self._unused = 0
+        if text not in cache and (job := self._ahead.get(text)) and job.exception() is None:
+            cache[text] = job.result()[text]
+        return text in cache
 
     def _vectors(self, request: Request) -> Vectors:
         """Rows: the query's with the question's, its own, the question's, the conversation's."""
@@ -146,9 +177,11 @@ class IndexSource(Source):
         texts = [question] * bool(request.context_weight) + [
             text for text, _ in request.earlier_turns
         ]
-        if new := [text for text in dict.fromkeys(texts) if text not in cache]:
+        if new := [text for text in dict.fromkeys(texts) if not self._is_ready(text, cache)]:
             own, *vectors = self.encoder.encode_queries([query, *new])
             cache.update(zip(new, vectors, strict=True))
+        elif self._is_ready(query, cache):
+            own = cache[query]
         else:
             [own] = self.encoder.encode_queries([query], cache)
         asked = cache[question] if request.context_weight else own
@@ -157,7 +190,9 @@ class IndexSource(Source):
             rows.append(unit(sum(share * cache[text] for text, share in request.earlier_turns)))
         return np.array(rows if texts else rows[:2], np.float32)
 
-    def _new_places(self) -> None:
+    def _start_anew(self) -> None:
+        self._ahead = {}
+        self._unused = 0
         # More threads than this spend their time handing Python's own lock to each other.
         self._places = threading.Semaphore(min(max(usable_cpus(), 2), 4))
 
