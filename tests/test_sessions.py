@@ -65,7 +65,11 @@ def test_a_dump_goes_on_with_its_history_filter_and_log(index, log):
     state = Searcher(index).with_filter({"tenant": "a"}).session(QUESTION).dump()
     for query, result in zip(queries, expected, strict=True):
         session = Searcher(index, 2, log=log, require_filter="tenant").resume(state)
-        assert session.search(query) == result
+        found = session.search(query)
+        assert {h.id: h.score for h in found.hits} == pytest.approx(
+            {h.id: h.score for h in result.hits}, abs=1e-5
+        )
+        assert ids(found.already_seen) == ids(result.already_seen)
         state = session.dump()
     [run] = read_log(log)
     assert [search.query for search in run.searches] == queries

@@ -60,7 +60,7 @@ def test_replay_separates_the_parts(cli):
 
 def test_replay_names_a_broken_run(cli, tmp_path):
     (tmp_path / "test.jsonl").write_text(json.dumps({"id": 1, "question": "q"}))
-    assert "line 1: searches" in cli("replay", tmp_path, fails=True)
+    assert "line 1: evidence" in cli("replay", tmp_path, fails=True)
 
 
 def test_the_measures_by_hand():

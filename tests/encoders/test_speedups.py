@@ -15,10 +15,11 @@ from drivers import langchain_store
 from sentence_transformers import CrossEncoder
 
 from iter_plugins import Index, Searcher
+from iter_plugins.encoders import exported
 from iter_plugins.encoders.batching import Batcher, Job, texts_of
 from iter_plugins.encoders.export import export
-from iter_plugins.encoders.exported import ExportedEncoder
-from iter_plugins.encoders.loading import load_encoder
+from iter_plugins.encoders.exported import ExportedEncoder, ExportedModel
+from iter_plugins.encoders.loading import _faithful_int8, load_encoder
 from iter_plugins.encoders.prefix_cache import PrefixCache
 from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.langchain import IterRetriever
@@ -36,6 +37,30 @@ def test_the_export_matches_torch_and_int8_comes_close():
     assert (fast.encode_queries(TEXTS) * expected).sum(1).min() > 0.9999
     assert 0.95 < (small.encode_queries(TEXTS) * expected).sum(1).mean() < 0.9999
     assert (small.encode_passages(TEXTS) * expected).sum(1).min() > 0.9999
+
+
+@pytest.mark.parametrize("spoilt", [["int8.onnx"], ["int8.onnx", "int8-reduced.onnx"]])
+def test_int8_that_gives_wrong_vectors_is_not_used(tmp_path, spoilt):
+    exact = load_encoder(SMALL_MODEL, device="cpu")
+    for file in ("model.onnx", "tokenizer.json", "export.json"):
+        (tmp_path / file).symlink_to(exact._folder / file)
+    model = onnx.load(tmp_path / "model.onnx")
+    weights = next(one for one in model.graph.initializer if list(one.dims) == [384, 1536])
+    weights.raw_data = (-onnx.numpy_helper.to_array(weights)).tobytes()
+    for file in spoilt:
+        onnx.save(model, tmp_path / file)
+    assert _faithful_int8(tmp_path, exact.profile) == ["int8-reduced.onnx", None][len(spoilt) - 1]
+
+
+@pytest.mark.parametrize(("tokens", "at_once"), [(100, 2), (250, 1)])
+def test_long_passages_are_not_encoded_side_by_side(monkeypatch, tokens, at_once):
+    folder = load_encoder(SMALL_MODEL, device="cpu")._folder
+    model, threads = ExportedModel(folder, 256, threads=2, side_by_side=True), set()
+    one_pass = model._pass
+    monkeypatch.setattr(exported, "_ATTENTION_CELLS", 300**2)
+    model._pass = lambda texts: threads.add(threading.get_ident()) or one_pass(texts)
+    assert len(model.run(["word " * tokens] * 12)) == 12
+    assert len(threads) == at_once
 
 
 def test_an_export_is_kept_only_if_it_matches(tmp_path, caplog):

@@ -175,6 +175,14 @@ async def test_the_users_own_agents_take_its_place(index, replayed, tmp_path):
     assert (other.failed, other.recall_searched) == (3, None)
 
 
+def test_the_share_of_citations_that_hold(index, tmp_path):
+    def agent(question):
+        [hit] = Searcher(index, 1).session(question).search(question).hits
+        return f"So it is [docid: {hit.id}], and [docid: made-up]."
+
+    assert evaluate(QUESTIONS, {"citing": agent}, tmp_path)["citing"].citations_hold.value == 0.5
+
+
 def test_an_agent_that_always_fails_is_stopped(tmp_path):
     (tmp_path / "q.tsv").write_text("".join(f"{n}\tquestion {n}?\n" for n in range(500)))
     with pytest.raises(IterError, match=r"failed runs in a row.*ZeroDivisionError"):

@@ -51,6 +51,7 @@ def test_the_diagnostics_by_hand():
         "query_overlap": 0.3333,
         "delayed_visits": 0.5,
         "visits_per_search": 1.5,
+        "citations_hold": None,
     }
     assert found.new_by_search == {1: 3, 2: 1}
     assert (found.comeback_ranks, found.visited_ranks) == ({2: 1}, {2: 1, 3: 1})
