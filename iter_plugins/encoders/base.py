@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Protocol
@@ -20,9 +21,10 @@ Vectors = NDArray[np.float32]
 def unit(vectors: ArrayLike) -> Vectors:
     """Rows of length 1 in float32, whatever precision they came in."""
     rows = np.asarray(vectors, dtype=np.float32)
-    if not np.isfinite(rows).all():
+    lengths = np.sqrt((rows * rows).sum(-1, keepdims=True))
+    if not math.isfinite(lengths.sum()):
         raise ModelError("A vector holds NaN or infinity. Check the model that made it.")
-    result: Vectors = rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
+    result: Vectors = rows / np.maximum(lengths, 1e-12)
     return result
 
 

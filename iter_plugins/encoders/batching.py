@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.run import RunCache
 from iter_plugins.system.processes import in_forked_child
@@ -54,9 +52,8 @@ class Batcher:
                         raise
                     jobs = [job]  # the fault may be another's
                     vectors = run(jobs)
-            ends = np.cumsum([len(one.texts) for one in jobs])[:-1]
-            for one, its_vectors in zip(jobs, np.split(vectors, ends), strict=True):
-                one.vectors = its_vectors.copy()
+            for one in jobs:
+                one.vectors, vectors = vectors[: len(one.texts)].copy(), vectors[len(one.texts) :]
         finally:
             with self._changed:
                 self._busy = False

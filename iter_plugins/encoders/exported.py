@@ -65,6 +65,8 @@ class ExportedModel:
     def run(self, texts: Texts) -> Vectors:
         self._session = self._session or self._new_session()
         encodings = [self._tokenizer.encode(*([t] if isinstance(t, str) else t)) for t in texts]
+        if len(encodings) == 1:
+            return np.asarray(self._pass(encodings))
         order = sorted(range(len(texts)), key=lambda n: len(encodings[n]))
         passes = list(_passes([encodings[n] for n in order]))
         outputs: list[Any] = []
