@@ -165,7 +165,7 @@ class Pipeline:
                 pool, has_more = await self._fetch(request, terms, probe, blocking)
                 read = history if profile.context_weight else None
                 scored = score(request, pool, self.weights, read, probe)
-                if not probe and request.lexical_weight:
+                if not probe:
                     keep_stores_first(scored, k)
                 is_withheld = mark_withheld(scored.pool.candidates, withheld, unrecorded)
                 order = np.argsort(-scored.scores, kind="stable").tolist()

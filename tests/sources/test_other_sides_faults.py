@@ -78,6 +78,15 @@ def test_what_the_store_clearly_puts_first_stays_first(k):
     assert retriever.retrieve(bundle)[0].node_id == "water"
 
 
+def test_the_main_question_does_not_push_out_a_functions_first_result():
+    def store(query, k=3):
+        first = int(query == QUESTION)
+        return [{"id": str(n), "text": f"Result {n}"} for n in range(first, first + k)]
+
+    session = Searcher.wrap(store, metered=False).session(QUESTION)
+    assert "0" in [hit.id for hit in session.search("bridge").hits]
+
+
 def test_reasoning_that_the_chat_model_dropped_is_named_once(index, log):
     class Dropping(Scripted):
         def _generate(self, *arguments, **options):
