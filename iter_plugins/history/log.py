@@ -82,7 +82,7 @@ def add_verdict(log: str | os.PathLike[str], run: str | Sequence[str], good: boo
 
 def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> Iterator[Run]:
     """The runs of a log. Only runs that overlap in the file are in memory together."""
-    path = Path(path)
+    path = Path(path).expanduser()
     last_place, verdicts = dict[str, str](), dict[str, Any]()
     for place, event in _events(path, on_problem):
         if event["event"] == "verdict":  # it may come days later

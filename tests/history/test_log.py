@@ -67,3 +67,9 @@ def test_a_log_that_fails_does_not_end_the_run(index, log, caplog):
     with searcher.session(QUESTION) as session:
         assert session.search("bridge").hits
     assert caplog.text.count("missing from the log") == 1
+
+
+def test_a_log_in_the_home_folder_is_read_by_the_same_name(index, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Searcher(index, log="~/runs.jsonl").session("Why?").search("bridge")
+    assert [run.question for run in read_log("~/runs.jsonl")] == ["Why?"]
