@@ -15,8 +15,9 @@ FOLDER = Path(__file__).parents[2] / "benchmarks"
 SCRIPTS = {  # its arguments, and words of its last line
     "agent_faults": ("agents --out out", "Injected"),
     "agent_loops": ("agents", "3 of 3 runs identical"),
+    "bad_days": ("agents", "0 without hits"),
     "build_musique": ("public.jsonl public.jsonl --out built", "2 passages"),
-    "conservation": ("html", "100.00% of 9 words"),
+    "conservation": ("html", "100.00% of 11 words"),
     "definitions": (f"{FOLDER} --count 5", "right line: 100"),
     "devices": ("--device cpu --vectors 300", "Searching 300 vectors"),
     "find": ("agents --large large --passages 300", "filter, a range"),
