@@ -6,6 +6,7 @@ from common import parser
 
 from iter_plugins import Searcher
 from iter_plugins.encoders.profiles import SMALL_MODEL
+from iter_plugins.history.guessing import blocks_in
 from iter_plugins.index.opening import open_or_create
 
 PAGES = "runtime-config* explicit-locking* transaction-iso* mvcc* errcodes* wal* indexes* ddl* "
@@ -46,5 +47,5 @@ shown = []
 for name in settings:
     text = (session := searcher.session("")).tools()[0](name)
     if name in session.trajectory.searches[0].hits[0].text:
-        shown.append(name in text.split("\n\n")[1].partition("\n")[2])
+        shown.append(name in blocks_in(text)[0][2])
 print(f"The first hit's snippet shows the setting: {sum(shown) / len(shown):.3f} of {len(shown)}")

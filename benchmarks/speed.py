@@ -1,5 +1,6 @@
 """A whole history-aware search and indexing, against the frameworks' own, in the same run."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+
+os.environ["LANCEDB_LOG"] = "error"  # or it spends time on two warnings a search
 
 import lancedb
 from common import index_for, langchain_faiss, llama_index_store, parser, stored
