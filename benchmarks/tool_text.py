@@ -10,6 +10,7 @@ from iter_plugins import Searcher
 from iter_plugins.evaluation.metrics import labels_of
 from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.evaluation.replay import play_with_tool
+from iter_plugins.history.guessing import blocks_in
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.search import SEARCH
@@ -49,11 +50,10 @@ for run in own:
             seconds[interface].append(elapsed)
             if interface == "snippets" and evidence.intersection(labels_of(result.hits)):
                 noted.append("Nothing matches well" in result.text)
-            for hit, block in zip(result.hits, result.text.split("\n\n")[1:], strict=False):
+            blocks = {hit.id: text.lower() for hit, _, text in blocks_in(result.text)}
+            for hit in result.hits:
                 if answer not in ("", "yes", "no") and answer in hit.text.lower():
-                    shown.setdefault(interface, []).append(
-                        answer in block.partition("\n")[2].lower()
-                    )
+                    shown.setdefault(interface, []).append(answer in blocks[hit.id])
 foreign = ["Nothing matches well" in t for run in other for t in play_with_tool(searcher, run)[1]]
 print(f"Noted: {statistics.fmean(foreign):.3f} of the other set's searches")
 print(f"Noted: {statistics.fmean(noted):.3f} of the searches that found evidence")
