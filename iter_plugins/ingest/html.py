@@ -34,8 +34,8 @@ _NEVER_SHOWN = (
     "annotation-xml, rp"
 )
 _FURNITURE = (
-    "nav, [role=navigation], [role=search], .headerlink, .mw-editsection, .sr-only, "
-    ".visually-hidden, .katex-html"
+    "nav, [role=navigation], [role=search], .navbar, .navheader, .navfooter, .breadcrumb, "
+    ".breadcrumbs, .headerlink, .mw-editsection, .sr-only, .visually-hidden, .katex-html"
 )
 _NAVIGATION = re.compile(
     r"(site-?|page-?|sphinx)?(nav(bar|header|footer|igation)?|sidebar|breadcrumbs?|footer|toc|menu)"

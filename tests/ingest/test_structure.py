@@ -22,7 +22,7 @@ TERMS = "".join(
     for n in range(6)
 )
 PAGE = f"""<title>Settings</title>
-<div class="navheader"><a href="a.html">Prev</a> <a href="b.html">Up</a></div>
+<div class="navheader"><a href="a.html">Prev</a> Chapter 20. Settings <a href="b.html">Up</a></div>
 <h1>Settings</h1><h2 id="memory">Memory</h2><p>{PROSE[20]} See <a href="../b.html#x">B</a>.</p>
 <p><b>All of them</b></p><dl>{TERMS}</dl>
 <h2>Locks</h2><pre>if a:
