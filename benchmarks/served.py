@@ -58,7 +58,7 @@ async def in_an_agent(tools, run):
     steps = [{"content": "", "calls": [("search", {"query": s.query})]} for s in run.searches]
     agent = create_agent(PassesTheHandle(script=iter(steps)), tools)
     return [
-        text.partition("Pass this to")[0]
+        text.partition("\n\nPass this to")[0]
         for text in outputs(await agent.ainvoke(ask(run.question)))
     ]
 

@@ -140,7 +140,8 @@ class Service(MCPServer):
             result, note = ToolResult(f"{ERROR_PREFIX}{error}"), ""
         is_error = result.text.startswith(ERROR_PREFIX)
         # Some clients show only the first block, and programs read the note from the second.
-        texts = [f"{result.text}\n\n{note}", note] if note else [result.text]
+        # LangChain joins the two with nothing between, so the handle needs the line's end.
+        texts = [f"{result.text}\n\n{note}\n", note] if note else [result.text]
         return types.CallToolResult(
             content=[types.TextContent(text=text) for text in texts],
             structured_content=None if self._has_history or is_error else json.loads(result.text),

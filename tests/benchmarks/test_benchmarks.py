@@ -86,6 +86,8 @@ def test_the_script_runs(data, name):
     command = [sys.executable, FOLDER / f"{name}.py", *arguments.split()]
     output = subprocess.check_output(command, cwd=data, text=True, timeout=900)
     assert words in output.strip().splitlines()[-1]
+    if name == "served":
+        assert output.count("the same text in 3 of 3 runs") == 2
     if name == "build_musique":
         [run] = read_runs(data / "built" / "test.jsonl")
         assert [search.query for search in run.searches] == ["Green performer", "Hillage spouse"]

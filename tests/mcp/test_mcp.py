@@ -55,6 +55,14 @@ async def test_over_stdio_it_says_what_the_tools_say_in_process(index, tmp_path,
     assert ([s.query for s in run.searches], len(run.visits)) == (QUERIES, 1)
 
 
+async def test_the_handle_works_when_a_client_joins_the_blocks_as_langchain_does(local):
+    async with local() as client:
+        first = await client.call_tool("search", {"query": "bridge", "question": QUESTION})
+        joined = "".join(block.text for block in first.content)
+        _, note = await call(client, query="bridge", handle=handle_in(joined))
+    assert note == ""
+
+
 async def test_two_workers_take_turns_and_one_is_killed(index, tmp_path):
     adapters = pytest.importorskip("langchain.mcp")
     options = (index.path, "-k", 2, "--history", tmp_path / "h")

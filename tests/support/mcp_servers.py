@@ -59,8 +59,8 @@ async def call(client, name="search", **arguments):
     """The tool's text, and the note on the handle."""
     text, *notes = [block.text for block in (await client.call_tool(name, arguments)).content]
     note = "".join(notes)
-    assert text.endswith(note)  # some clients show only the first block
-    return text.removesuffix(f"\n\n{note}") if note else text, note
+    assert note in text  # some clients show only the first block
+    return text.removesuffix(f"\n\n{note}\n") if note else text, note
 
 
 def handle_in(note):
