@@ -59,7 +59,7 @@ async def call(client, name="search", **arguments):
     """The tool's text, and the note on the handle."""
     text, *notes = [block.text for block in (await client.call_tool(name, arguments)).content]
     note = "".join(notes)
-    assert note in text  # some clients show only the first block
+    assert not note or text.endswith(f"\n\n{note}\n")  # some clients show only the first block
     return text.removesuffix(f"\n\n{note}\n") if note else text, note
 
 
