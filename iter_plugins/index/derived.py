@@ -17,7 +17,8 @@ from filelock import FileLock, Timeout
 
 from iter_plugins.core.errors import StorageError
 from iter_plugins.encoders.base import Vectors
-from iter_plugins.index.database import Connections, Database, Version
+from iter_plugins.index.connections import Connections
+from iter_plugins.index.database import Database, Version
 from iter_plugins.index.dense import DenseIndex
 from iter_plugins.index.lexical import LexicalIndex
 from iter_plugins.index.rows import among

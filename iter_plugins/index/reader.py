@@ -16,7 +16,8 @@ from iter_plugins.core.passages import Passage, PassageKey
 from iter_plugins.core.where import NODE_KEY, keys_of
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.run import RunCache
-from iter_plugins.index.database import Connections, Database, Version
+from iter_plugins.index.connections import Connections
+from iter_plugins.index.database import Database, Version
 from iter_plugins.index.lines import Lines
 from iter_plugins.index.rows import among, best_rows, count_new, rows_matching
 from iter_plugins.index.schema import Rows
