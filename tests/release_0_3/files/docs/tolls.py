@@ -1,0 +1,2 @@
+def toll(axles):
+    return 2 * axles
