@@ -29,7 +29,7 @@ _NAMED = 10
 
 def index(
     sources: Annotated[list[Path], Argument(help="Files and folders.")],
-    out: Annotated[Path, Option("--index", "--out", help="The index folder, new or existing.")],
+    out: Annotated[Path, Option("--index", help="The index folder, new or existing.")],
     model: options.Model = "auto",
     base_url: Annotated[str | None, Option(help="A server that runs the model.")] = None,
     id_field: Annotated[str | None, Option(help="Default: id, _id or docid.")] = None,

@@ -16,13 +16,13 @@ Model = Annotated[str, Option(help="A hub id or a model folder, for a new index.
 Device = Annotated[str | None, Option(help="cpu, cuda, mps and so on. Default: the best there is.")]
 Threads = Annotated[int | None, Option(help="For encoding. Default: the CPUs that it may use.")]
 ModelFolder = Annotated[Path | None, Option(help="A folder with the index's model, if offline.")]
-K = Annotated[int, Option("-k", "--k", help="Hits per search.")]
-ToolK = Annotated[int | None, Option("-k", "--k", help="Hits for each query. Default: as fit.")]
+K = Annotated[int, Option("-k", help="Hits per search.")]
+ToolK = Annotated[int | None, Option("-k", help="Hits for each query. Default: as fit.")]
 ReplyTokens = Annotated[int | None, Option(help="The length of one reply of a tool.")]
 Find = Annotated[bool, Option(help="Give the model the tool find.")]
 Fields = Annotated[
     list[str] | None,
-    Option("--field", "--fields", help="Metadata that the model may see and narrow by."),
+    Option("--field", help="Metadata that the model may see and narrow by."),
 ]
 Code = Annotated[bool, Option("--code", help="Read source code too, and honour .gitignore.")]
 Include = Annotated[list[str] | None, Option(help="Read only the files that match this glob.")]

@@ -84,11 +84,8 @@ class Service(MCPServer):
         self._table: Sequence[Tool] = (*TOOLS, *[CHECK_CITATIONS] * rest.pop("citations", False))
         self._has_history = not rest.pop("deep_research", False)
         self._table = self._table if self._has_history else DEEP_RESEARCH
-        # A program of release 0.2 may have given its own tool that name.
         has_index = callable(searcher) or searcher.index is not None
-        rest.setdefault(
-            "find", has_index and "find" not in rest.values() and rest.get("interface") != "paper"
-        )
+        rest.setdefault("find", has_index and rest.get("interface") != "paper")
         self._options, self._tools = rest, configured(self._table, rest)[0]
         self._make = searcher if callable(searcher) else None
         self._loading: Future[None] | None = None
@@ -139,11 +136,10 @@ class Service(MCPServer):
         except IterError as error:
             result, note = ToolResult(f"{ERROR_PREFIX}{error}"), ""
         is_error = result.text.startswith(ERROR_PREFIX)
-        # Some clients show only the first block, and programs read the note from the second.
-        # LangChain joins the two with nothing between, so the handle needs the line's end.
-        texts = [f"{result.text}\n\n{note}\n", note] if note else [result.text]
+        # One block, as some clients show only the first.
+        text = f"{result.text}\n\n{note}\n" if note else result.text
         return types.CallToolResult(
-            content=[types.TextContent(text=text) for text in texts],
+            content=[types.TextContent(text=text)],
             structured_content=None if self._has_history or is_error else json.loads(result.text),
             is_error=is_error,
             _meta={"iter_plugins": dict(result.artifact)},

@@ -55,9 +55,6 @@ class SearchResult:
     """Passages that were passed over, as they repeat a hit or a passage given before."""
     leads: list[Hit] = field(default_factory=list)
     """For the search tool: the next documents."""
-    # Release 0.2 had these two, and never set them for a caller.
-    is_weak: bool = False
-    lacking: list[str] = field(default_factory=list)
     focus: Focus = field(default_factory=Focus, repr=False, compare=False)
     """The words that snippets are chosen by."""
     considered: Considered | None = field(default=None, repr=False, compare=False)
@@ -213,8 +210,7 @@ class Pipeline:
             with self.source.probe(request, words) as probe:
                 yield probe
         else:
-            with self.source.turn_for(request):
-                yield None
+            yield None
 
     async def _fetch(
         self, request: Request, terms: QueryTerms, probe: Probe | None, blocking: bool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from iter_plugins.core.errors import IterError
@@ -39,7 +39,6 @@ class Candidate:
     """Optional: "dense", its similarity to the query, and "bm25". Otherwise its place counts."""
     original: Any = None
     """Your own object for it, which comes back as the hit's `original`."""
-    terms: InitVar[object] = None  # release 0.2 took it
 
 
 class Source(SourceExtras):

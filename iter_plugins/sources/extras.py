@@ -1,16 +1,12 @@
-"""What `Source` and `Request` have beyond their documented part.
-
-Our own sources need most of it. Release 0.2 exported all of it, so all of it stays.
-"""
+"""What our own sources need of `Source` and `Request`, beyond their documented part."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from iter_plugins.core.filters import Filter, matches
+from iter_plugins.core.filters import Filter
 from iter_plugins.core.passages import Passage, PassageKey
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.run import RunCache
@@ -42,9 +38,6 @@ class RequestExtras:
     withheld: Set[PassageKey] = frozenset()
     """Passages that will not be hits. A source may add candidates to make up for them."""
     cache: RunCache = field(default_factory=dict)
-    # Only programs written against release 0.2 use these two.
-    terms: Any = field(default_factory=dict)
-    scratch: Any = field(default_factory=dict)
 
 
 class SourceExtras:
@@ -54,10 +47,6 @@ class SourceExtras:
     is_local: bool = False
     """True if searching is work for this process, so that async callers do it all in a thread."""
 
-    def turn_for(self, request: Any) -> AbstractContextManager[object]:
-        """Held from the first fetch to the hits."""
-        return nullcontext()
-
     async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Do work that must see one state of the source."""
         return await work()
@@ -66,20 +55,6 @@ class SourceExtras:
         """The passages that a document was split into, in order."""
         return ()
 
-    def neighbours(self, passage_id: str) -> tuple[Passage | None, Passage | None]:
-        """The passages before and after one that is no piece, such as a thread's messages."""
-        return None, None
-
     def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
-        """The neighbours within the filter, one after another. A step of -1 goes back."""
-        while (beside := self.neighbours(passage.id)[step > 0]) and matches(rule, beside.metadata):
-            yield (passage := beside)
-
-    # Only programs written against release 0.2 use these three.
-    term_statistics = None
-
-    def named(self, request: Any, names: Any, limit: int) -> Sequence[Any]:
-        return ()
-
-    def lacking(self, terms: Any, rule: Any) -> Sequence[Any]:
-        return ()
+        """The messages after this one within the filter, or with a step of -1 those before it."""
+        return iter(())

@@ -56,11 +56,12 @@ async def connected(url, token=None):
 
 
 async def call(client, name="search", **arguments):
-    """The tool's text, and the note on the handle."""
-    text, *notes = [block.text for block in (await client.call_tool(name, arguments)).content]
-    note = "".join(notes)
-    assert not note or text.endswith(f"\n\n{note}\n")  # some clients show only the first block
-    return text.removesuffix(f"\n\n{note}\n") if note else text, note
+    """The tool's text, and the note on the handle that ends it."""
+    [block] = (await client.call_tool(name, arguments)).content
+    if not block.text.endswith("\n"):
+        return block.text, ""
+    text, _, note = block.text.rpartition("\n\n")
+    return text, note.strip()
 
 
 def handle_in(note):
