@@ -21,7 +21,7 @@ from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.system.blocking import off_loop, run_blocking
 from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
 
-DUMP_VERSION = 1
+DUMP_VERSION = 2
 _entered: ContextVar[tuple[Session, ...]] = ContextVar("iter_plugins_sessions", default=())
 
 

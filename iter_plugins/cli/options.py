@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.tools.text import USUALLY_CITED
+from iter_plugins.core.places import USUALLY_CITED
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Model = Annotated[str, Option(help="A hub id or a model folder, for a new index.")]

@@ -11,11 +11,11 @@ from typer import Argument, Option
 from iter_plugins.cli import options
 from iter_plugins.cli.output import say, say_json
 from iter_plugins.core.passages import Hit, checked_query
+from iter_plugins.core.places import citation
 from iter_plugins.index.index import Index
 from iter_plugins.search.pipeline import SearchResult
 from iter_plugins.searcher import Searcher
 from iter_plugins.tools.snippets import snippet
-from iter_plugins.tools.text import citation
 
 _HIT_FIELDS = ("id", "title", "text", "metadata", "score", "signals")
 

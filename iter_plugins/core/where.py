@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import translate
-from typing import Any
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import (
@@ -16,32 +15,18 @@ from iter_plugins.core.filters import (
     Condition,
     Filter,
     Scalar,
-    field_values,
     matches,
     number_in,
 )
 from iter_plugins.core.limits import MAX_CLAUSE_CHARS, MAX_CLAUSES
-from iter_plugins.core.passages import LOCATION_FIELDS, Passage
+from iter_plugins.core.passages import Passage
+from iter_plugins.core.places import fields_of, keys_of
 from iter_plugins.system.processes import lazy
 
 ALWAYS_EXPOSED = ("id", "title", "source", "section")
-_USUAL_KEYS = {
-    # No filter of a developer's can name a field that starts with a dollar sign.
-    "id": ("$id", "$document"),
-    "title": ("$title",),
-    "source": ("source", *LOCATION_FIELDS[:-1], "file_name", "filename", "file_path"),
-    "section": ("section", "header_path", "heading"),
-    # LangChain's PDF loaders count `page` from 0, and give the printed number as the label.
-    "page": ("page_label", "page_number", "page"),
-}
 ISO_DATE = re.compile(r"\d{4}-\d\d(?:-\d\d)?", re.ASCII)
 _OPERATORS = {">=": "$gte", "<=": "$lte", ">": "$gt", "<": "$lt"}
 _CLAUSE = re.compile(r"\s*([^<>=!:]+?)\s*(!=|==|[<>]=?|[=:])\s*(.+?)\s*", re.DOTALL)
-
-
-def keys_of(field: str) -> Sequence[str]:
-    """Where a field that the model knows may be stored, by us or by common loaders."""
-    return _USUAL_KEYS.get(field, (field,))
 
 
 @dataclass(frozen=True)
@@ -124,35 +109,6 @@ def field_named(name: str, exposed: Collection[str]) -> str:
     raise InputError(f"There is no field {name!r}.{near} The fields are: {', '.join(exposed)}.")
 
 
-def fields_of(passage: Passage) -> Mapping[str, Any]:
-    own = {"$id": passage.id, "$document": passage.document_id, "$title": passage.title}
-    return passage.metadata | own
-
-
 def passes(rule: Filter | None, passage: Passage) -> bool:
     """As `matches`, for a filter that may hold `where`."""
     return rule is None or matches(rule, fields_of(passage))
-
-
-def values_in(passage: Passage, field: str) -> list[Scalar]:
-    """Those that a model may see, under the first key that has any."""
-    fields, hidden = fields_of(passage), hidden_keys(passage)
-    for key in keys_of(field):
-        named = {name: value for name, value in fields.items() if key.startswith(str(name))}
-        values = [value for name, value in field_values(named) if name == key and value != ""]
-        if values and key not in hidden:
-            return values
-    return []
-
-
-NODE_KEY = "_llama_index"
-"""The metadata field that keeps what a node has beyond its text and metadata."""
-
-
-def hidden_keys(passage: Passage) -> Collection[str]:
-    """What a LlamaIndex node keeps from its model."""
-    original = getattr(passage, "original", None)
-    stored = passage.metadata.get(NODE_KEY)
-    return getattr(getattr(original, "node", original), "excluded_llm_metadata_keys", None) or (
-        stored.get("hidden", ()) if isinstance(stored, dict) else ()
-    )

@@ -18,7 +18,7 @@ from iter_plugins.history.records import Json
 from iter_plugins.history.run import Run
 from iter_plugins.system.files import OnProblem, json_lines, refuse
 
-LOG_VERSION = 1
+LOG_VERSION = 2
 _logger = logging.getLogger("iter_plugins")
 
 

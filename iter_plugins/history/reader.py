@@ -16,7 +16,7 @@ from iter_plugins.history.run import Run, run_lock
 from iter_plugins.history.transcript import Call, Transcript, queries_in
 
 VisitTools = str | Sequence[str] | Mapping[str, str]
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 _LOST = "?"
 """Stands for a previous turn that is neither in the transcript nor in memory."""
 
@@ -54,7 +54,8 @@ class Tracker:
     def record_of(self, call: Call) -> Mapping[str, Any] | None:
         """The call's record, if this retriever wrote it in a form that this release reads."""
         record = call.record or {}
-        return record if self.is_ours(call) and record.get("version") == RECORD_VERSION else None
+        is_readable = record.get("version") in range(1, RECORD_VERSION + 1)
+        return record if self.is_ours(call) and is_readable else None
 
 
 def tool_record(text: str, searches: Sequence[Search] = (), visits: Sequence[Visit] = ()) -> Json:

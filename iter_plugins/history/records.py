@@ -5,21 +5,20 @@ from __future__ import annotations
 import base64
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import compress, zip_longest
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from iter_plugins.core.passages import (
-    LOCATION_FIELDS,
     Hit,
     Part,
     Passage,
     PassageKey,
     json_safe,
-    locations_in,
 )
+from iter_plugins.core.places import place_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,76 +82,68 @@ class Search:
     def openable(self) -> list[Hit]:
         return [*self.hits, *self.leads, *self.copies]
 
-    def record(self, with_text: bool = False, with_metadata: bool = False) -> Json:
-        def listed(hits: Sequence[Hit], with_text: bool = with_text) -> list[Json]:
-            return [
-                {"id": hit.id, "title": hit.title, "score": round(hit.score, 5)}
-                | ({"text": hit.text} if with_text else {})
-                | ({"metadata": json_safe(hit.metadata)} if with_metadata else {})
-                for hit in hits
-            ]
+    def record(
+        self, with_text: bool = False, with_metadata: bool = False, with_details: bool = False
+    ) -> Json:
+        """The search as JSON.
 
-        record = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"hits": listed(self.hits)}
-        shown = {*(hit.id for hit in self.hits), *self.excerpts}
-        # The rest stands beside the hits, where release 0.1 overlooks it and can read the log.
-        further = {
-            "digests": [hit.text_digest for hit in self.hits],
-            "documents": {hit.id: hit.part.document for hit in self.openable if hit.part},
-            "leads": listed(self.leads, with_metadata),
-            "copies": listed(self.copies, with_metadata),
-            "snippets": [list(snippet) for snippet in self.snippets],
+        Args:
+            with_text, with_metadata: For sources in which a passage cannot be looked up again.
+            with_details: For a log, to explain the hits and to fit the ranker.
+        """
+
+        def listed(hit: Hit, *, is_hit: bool = False, snippet: Snippet | None = None) -> Json:
+            is_shown = is_hit or hit.id in self.excerpts
+            optional = {
+                "document": hit.part and hit.part.document,
+                "digest": is_shown and hit.text_digest,
+                "place": is_shown and place_of(hit),
+                "snippet": snippet and list(snippet),
+                "excerpt": self.excerpts.get(hit.id),
+                "text": (with_text if is_hit else with_metadata) and hit.text,
+                "metadata": with_metadata and json_safe(hit.metadata),
+            }
+            if is_hit and with_details:
+                optional["signals"] = {name: round(part, 3) for name, part in hit.signals.items()}
+            return {"id": hit.id, "title": hit.title, "score": round(hit.score, 5)} | _filled(
+                optional
+            )
+
+        record = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        record["hits"] = [
+            listed(hit, is_hit=True, snippet=snippet)
+            for hit, snippet in zip_longest(self.hits, self.snippets)
+        ]
+        if self.pattern is not None:
+            record["pattern"] = self.pattern
+        optional = {
+            "leads": list(map(listed, self.leads)),
+            "copies": list(map(listed, self.copies)),
             "where": list(self.where),
-            "excerpts": {
-                h.id: [h.text_digest, self.excerpts[h.id]]
-                for h in self.leads
-                if h.id in self.excerpts
-            },
-            "places": {
-                h.id: place for h in self.openable if (h.id in shown) and (place := _place_of(h))
-            },
             "is_whole": self.is_whole,
+            "considered": with_details and self.considered and self.considered.record(),
         }
-        record |= {} if self.pattern is None else {"pattern": self.pattern}
-        return record | {name: value for name, value in further.items() if value}
-
-    def details(self) -> Json:
-        """What only a log needs: to explain the hits, to find citations and to fit the ranker."""
-        return {
-            "signals": {h.id: {k: round(v, 3) for k, v in h.signals.items()} for h in self.hits},
-            "sources": {h.id: place for h in self.hits for place in locations_in(h.metadata)[:1]},
-        } | ({"considered": self.considered.record()} if self.considered else {})
+        return record | _filled(optional)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Reads every version of the format."""
         if not isinstance(record["query"], str):
             raise TypeError("the query is not text")
-        parts = {
-            key: Part(document=name) for key, name in dict(record.get("documents", {})).items()
-        }
-        signals, sources = dict(record.get("signals", {})), dict(record.get("sources", {}))
-        places, excerpts = dict(record.get("places", {})), dict(record.get("excerpts", {}))
-
-        def hit(fields: Json, digest: str = "") -> Hit:
-            known: Json = {"text": "", "text_digest": digest, "part": parts.get(fields["id"])}
-            known["signals"] = signals.get(fields["id"], {})
-            known["metadata"] = {"source": sources[fields["id"]]} if fields["id"] in sources else {}
-            known["metadata"] |= places.get(fields["id"], {})
-            return Hit(**known | fields)
-
-        digests = record.get("digests") or [""] * len(record["hits"])
+        hits, leads, copies = (_passages_in(record, kind) for kind in ("hits", "leads", "copies"))
         return cls(
             record["query"],
-            [hit(*pair) for pair in zip(record["hits"], digests, strict=True)],
+            list(map(_hit_of, hits)),
             record["already_seen"],
             record.get("encoded_query", ""),
             record["call"],
-            [hit(lead, *excerpts.get(lead["id"], ())[:1]) for lead in record.get("leads", ())],
-            [hit(copy) for copy in record.get("copies", ())],
-            [Snippet(*snippet) for snippet in record.get("snippets", ())],
+            list(map(_hit_of, leads)),
+            list(map(_hit_of, copies)),
+            [Snippet(*hit["snippet"]) for hit in hits if "snippet" in hit],
             Considered.from_record(record["considered"]) if "considered" in record else None,
             record.get("pattern"),
             record.get("where", ()),
-            {name: text for name, (_, text) in excerpts.items()},
+            {lead["id"]: lead["excerpt"] for lead in leads if "excerpt" in lead},
             record.get("is_whole", False),
         )
 
@@ -195,9 +186,9 @@ class Visit(Passage):
             "covers": [list(key) for key in self.covers],
             "listed": list(self.listed),
             "excerpts": dict(self.excerpts),
-            "place": _place_of(self),
+            "place": place_of(self),
         }
-        return record | {name: value for name, value in further.items() if value}
+        return record | _filled(further)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -214,10 +205,40 @@ class Visit(Passage):
         )
 
 
-def _place_of(passage: Passage) -> Json:
-    """What a citation needs, even after the index has changed."""
-    names = (*LOCATION_FIELDS, "anchor", "section", "page", "line")
-    return {name: json_safe(passage.metadata[name]) for name in names if name in passage.metadata}
+def _filled(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _hit_of(fields: Json) -> Hit:
+    return Hit(
+        id=fields["id"],
+        title=fields["title"],
+        text=fields.get("text", ""),
+        score=fields["score"],
+        metadata=fields.get("metadata") or fields.get("place", {}),
+        text_digest=fields.get("digest", ""),
+        part=Part(document=fields["document"]) if "document" in fields else None,
+        signals=fields.get("signals", {}),
+    )
+
+
+def _passages_in(search: Mapping[str, Any], kind: str) -> list[Json]:
+    """A search's hits, leads or copies, with the fields that version 1 kept beside them."""
+    passages = [dict(passage) for passage in search.get(kind, ())]
+    if kind == "hits":
+        for table, name in (("digests", "digest"), ("snippets", "snippet")):
+            for passage, value in zip(passages, search.get(table, ()), strict=False):
+                passage[name] = value
+    for passage in passages:
+        name = passage["id"]
+        if name in search.get("sources", ()):
+            passage["place"] = {"source": search["sources"][name]}
+        for table, own in (("documents", "document"), ("places", "place"), ("signals", "signals")):
+            if name in search.get(table, ()):
+                passage[own] = search[table][name]
+        if name in search.get("excerpts", ()):
+            passage["digest"], passage["excerpt"] = search["excerpts"][name]
+    return passages
 
 
 @dataclass

@@ -107,8 +107,7 @@ class Run:
         with run_lock:
             self._enter(turn).add_search(search)
             if self.on_event:
-                fields = search.record(self.records_text)
-                fields |= search.details() if self.keeps_details else {}
+                fields = search.record(self.records_text, with_details=self.keeps_details)
                 self.on_event(_event("search", turn, fields))
 
     def add_visit(self, turn: Turn, visit: Visit) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from iter_plugins.core.filters import Filter, Scalar
 from iter_plugins.core.passages import Passage, PassageKey
-from iter_plugins.core.where import NODE_KEY, keys_of
+from iter_plugins.core.places import NODE_KEY, keys_of
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.run import RunCache
 from iter_plugins.index.connections import Connections

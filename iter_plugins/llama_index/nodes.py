@@ -16,7 +16,7 @@ from llama_index.core.vector_stores.types import MetadataFilters
 from iter_plugins.core.errors import check_choice
 from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.passages import DOCUMENT_KEY, EXTRAS_KEY, START_KEY, Hit, Passage
-from iter_plugins.core.where import NODE_KEY
+from iter_plugins.core.places import NODE_KEY
 
 _NOT_FOR_MODELS = ("links", DOCUMENT_KEY, START_KEY)
 _OPERATORS = {"==": "$eq", "!=": "$ne", ">": "$gt", ">=": "$gte", "<": "$lt", "<=": "$lte"}

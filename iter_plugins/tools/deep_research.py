@@ -9,10 +9,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from iter_plugins.core.passages import Passage, locations_in
+from iter_plugins.core.places import citation
 from iter_plugins.tools import document, search
 from iter_plugins.tools.arguments import Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
-from iter_plugins.tools.text import citation, section_of, title_of
+from iter_plugins.tools.text import section_of, title_of
 
 _FETCHED_TOKENS = 8_000
 

@@ -18,6 +18,7 @@ from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import Filter
 from iter_plugins.core.limits import MAX_IDS_PER_CALL
 from iter_plugins.core.passages import Passage, as_id, checked_query
+from iter_plugins.core.places import citation
 from iter_plugins.history.records import Visit
 from iter_plugins.history.run import Run
 from iter_plugins.ingest.splitting import own_text, whole_of
@@ -30,16 +31,7 @@ from iter_plugins.tools.arguments import Ids, Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.pages import Pages
 from iter_plugins.tools.snippets import best_offset
-from iter_plugins.tools.text import (
-    Entries,
-    citation,
-    defused,
-    entry,
-    heading,
-    one_line,
-    shown_id,
-    untold,
-)
+from iter_plugins.tools.text import Entries, defused, entry, heading, one_line, shown_id, untold
 
 _PAPER_TOKENS, _HEADING_CHARACTERS, _LEAST_SHARE = 512, 120, 600
 _BEFORE, _AFTER, _LONGEST_LINE, _PAUSE_HOURS = 3, 10, 400, 12

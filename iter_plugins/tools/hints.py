@@ -9,7 +9,8 @@ from difflib import get_close_matches
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import Filter, Scalar, all_of
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.where import Where, passes, values_in
+from iter_plugins.core.places import values_in
+from iter_plugins.core.where import Where, passes
 from iter_plugins.index.reader import Reader
 from iter_plugins.tools.text import one_line
 

@@ -14,6 +14,7 @@ from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import Filter
 from iter_plugins.core.limits import MAX_K, MAX_QUERIES_PER_CALL, UsualK
 from iter_plugins.core.passages import Hit, checked_query
+from iter_plugins.core.places import citation
 from iter_plugins.core.where import Where
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search, Snippet, Turn
@@ -30,7 +31,6 @@ from iter_plugins.tools.leads import ByDocument
 from iter_plugins.tools.snippets import SNIPPET_TOKENS, snippet
 from iter_plugins.tools.text import (
     artifact,
-    citation,
     defused,
     entry,
     heading,

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from iter_plugins.core.passages import LOCATION_FIELDS, Hit, Passage, json_safe
-from iter_plugins.core.where import hidden_keys, keys_of, values_in
+from iter_plugins.core.passages import Hit, Passage, json_safe
+from iter_plugins.core.places import citation, hidden_keys
 from iter_plugins.history.records import Search
 from iter_plugins.text.markup import plain
 
@@ -87,26 +87,7 @@ def opening_words(passage: Passage) -> str:
     return one_line(plain(passage.text[:400]), 70)
 
 
-USUALLY_CITED = ("source", "section", "page", "line")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]")
-
-
-def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str, Any]:
-    """The chosen fields that the passage has. By default its source, section, page and line."""
-    metadata, hidden, found = passage.metadata, hidden_keys(passage), {}
-    for name in (USUALLY_CITED if fields is None else fields) if metadata else ():
-        keys = LOCATION_FIELDS if fields is None and name == "source" else (name,) * bool(fields)
-        values = (metadata.get(key) for key in (*keys, *keys_of(name)) if key not in hidden)
-        value = next((one for one in values if one is not None), None)
-        if name == "section" and value is None:
-            value = " > ".join(str(metadata[k]) for k in metadata if str(k)[:7] == "Header ")
-        elif "." in name and value is None:
-            value = ", ".join(map(str, values_in(passage, name)))
-        if value not in (None, "", "/"):
-            found[name] = json_safe(value)
-    if "source" in found and isinstance(anchor := metadata.get("anchor"), str):
-        found["source"] = f"{found['source']}#{anchor}"
-    return found
 
 
 _INVISIBLE = dict.fromkeys([0xAD, *range(0x200B, 0x2010), *range(0x2060, 0x2065), 0xFEFF])
