@@ -55,7 +55,7 @@ def test_processes_share_a_log(log):
 
 
 def test_a_newer_log_is_refused(log):
-    log.write_text(json.dumps({"version": 2, "run": "a", "event": "turn"}))
+    log.write_text(json.dumps({"version": 99, "run": "a", "event": "turn"}))
     with pytest.raises(IterError, match="Upgrade"):
         list(read_log(log))
 

@@ -53,7 +53,7 @@ def test_the_log():
 
 def test_the_session_dump():
     session = Searcher(Index.open("kb"), 2).resume(Path("session.json").read_text())
-    assert [one.holds for one in session.citations("[closure] [m1] [tessmark]")] == [1, 1, 0]
+    assert [one.holds for one in session.citations("[closure] [m0] [tessmark]")] == [1, 1, 0]
     assert ids(session.search("Kestrel Bridge closure").already_seen) == ["closure", "bridge"]
     assert "1~b" not in ids(session.search("canteen").hits)
 
