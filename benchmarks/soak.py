@@ -31,7 +31,12 @@ chance, counts, script = random.Random(0), Counter({"foreign history": 0}), {}
 index = Index.create(None, SMALL_MODEL)
 index.add([{**p, "tenant": n % TENANTS} for n, p in enumerate(passages())])
 module = langchain if is_langchain else llama_index
-retriever = module.IterRetriever(index, 2, lexical_weight=0, require_filter="tenant")
+retriever = module.IterRetriever(
+    index,
+    2,
+    lexical_weight=0,
+    filter=lambda config: {"tenant": config.get("configurable", config)["tenant"]},
+)
 make_tools = retriever.get_tools if is_langchain else retriever.to_tool_list
 _, read, find = make_tools(find=True, metadata=["tenant"], search_name="unused")
 rank, ids = Pipeline.rank, [passage["id"] for passage in passages()[:6]]
@@ -105,7 +110,7 @@ else:
 async def one_run(question):
     searches = [{"query": f"{question} {n}"} for n in range(2)]
     script[question] = RecordedRun(id="", question=question, searches=searches, evidence=[[]])
-    tags = {"iter_filter": {"tenant": tenant_of(question)}}
+    tags = {"tenant": tenant_of(question)}
     if is_langchain:
         run = asyncio.create_task(agent.ainvoke({"messages": [question]}, {"configurable": tags}))
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import all_of
-from iter_plugins.history.citations import Citation, with_footnotes
+from iter_plugins.history.citations import Citation, check, with_footnotes
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.given import Given, given_by
 from iter_plugins.search.lookup import check_citations
@@ -36,7 +36,11 @@ class ReadsFinishedRuns:
         """The citations of the run's answer, or of `answer`, checked against what it was given."""
         outcome, pipeline = self._read(result, answer), self._searcher.pipeline
         own = [one for one in outcome.records if one.get("source") == pipeline.source.name]
-        context = CallContext(filter=all_of(*(one.get("filter") for one in own[-1:])))
+        # The run's config is gone, but its records hold the filter that was made of it.
+        stored = all_of(*(one.get("filter") for one in own[-1:]))
+        if pipeline.access.functions and stored is None:
+            return check(outcome.answer or "", outcome.given)
+        context = CallContext(from_config=stored)
         return check_citations(pipeline, context, outcome.answer or "", outcome.given)
 
     def with_footnotes(self, result: Any, answer: str | None = None) -> str:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from iter_plugins.core.errors import InputError, check_count
-from iter_plugins.core.filters import FilterSpec
+from iter_plugins.core.filters import Filter, FilterSpec, all_of
 from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS, USUAL_K
 from iter_plugins.core.passages import well_formed
 from iter_plugins.encoders.profiles import QueryFormat, Repeats
@@ -22,7 +22,7 @@ from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.history.run import Run, collect
 from iter_plugins.index.index import Index
 from iter_plugins.ranking.weights import RankerChoice, weights_for
-from iter_plugins.search.access import Access
+from iter_plugins.search.access import Access, FilterFunction
 from iter_plugins.search.lookup import visit_under
 from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.search.plan import prepare
@@ -131,6 +131,8 @@ class Searcher:
             analyzer = source.index.reader.analyzer
         weights = weights_for(ranker, None if self.index is None else self.index.path)
         access = Access.of(filter, require_filter)
+        self._bound: Filter | None = None
+        """From `with_filter`. A session of the copy holds the whole retriever to it."""
         self.pipeline = Pipeline(
             source, profile, access, analyzer, weights, snippet_for_log=snippet if log else None
         )
@@ -170,6 +172,7 @@ class Searcher:
     def with_filter(self, filter: FilterSpec) -> Self:
         """A cheap copy that holds a further filter itself, in any thread, task or framework."""
         bound = copy.copy(self)
+        bound._bound = all_of(self._bound, filter)  # noqa: SLF001
         bound.pipeline = replace(self.pipeline, access=self.pipeline.access.with_filter(filter))
         return bound
 
@@ -181,9 +184,8 @@ class Searcher:
         Args:
             conversation: The chat's earlier messages, as `{"role": "user", "content": "..."}`.
         """
-        return self.start_session(
-            question, CallContext().within(filter), lambda: self.k, conversation
-        )
+        outer = CallContext().within(filter)
+        return self.start_session(question, outer, lambda: self.k, conversation, lends_filter=False)
 
     def resume(self, state: str) -> Session:
         """Go on with a session from its `dump()`. Its filter applies together with this one's."""
@@ -217,10 +219,26 @@ class Searcher:
         outer: CallContext,
         default_k: Callable[[], int],
         earlier: Sequence[Any] | None = None,
+        *,
+        lends_filter: bool = True,
     ) -> Session:
         run = self.start_run(uuid.uuid4().hex[:16], question, earlier)
         _prepare(self.pipeline, question, run.conversation)
-        return Session(self.pipeline, run, outer, default_k)
+        outer = outer.within(self._bound)
+        return Session(self.pipeline, run, outer, default_k, lends_filter=lends_filter)
+
+    def narrowed(self, rule: FilterSpec | FilterFunction, *, is_own: bool = False) -> Self:
+        """As `with_filter`, but also for a function of a call's config.
+
+        `is_own` marks the retriever's own filter, which its sessions need not pass on.
+        """
+        if not (callable(rule) or is_own):
+            return self.with_filter(rule)
+        access = self.pipeline.access
+        access = access.with_function(rule) if callable(rule) else access.with_filter(rule)
+        bound = copy.copy(self)
+        bound.pipeline = replace(self.pipeline, access=access)
+        return bound
 
     def tracker(
         self,
@@ -232,6 +250,7 @@ class Searcher:
             self.pipeline.source.name,
             self.start_run,
             partial(visit_under, self.pipeline),
+            self.pipeline.access.from_config,
             is_logged=self._log is not None,
             prepare=partial(_prepare, self.pipeline),
             warn_of_lost_reasoning=self.pipeline.warn_of_lost_reasoning,
@@ -249,7 +268,7 @@ class Searcher:
     async def _search(
         self, query: str, k: int | None, rule: FilterSpec, *, blocking: bool
     ) -> SearchResult:
-        context = CallContext().within(rule, *Session.enclosing(self.pipeline)[1])
+        context = Session.within_blocks(self.pipeline, CallContext().within(rule))
         k = self.k if k is None else k
         return await self.pipeline.search(context, query, k, blocking=blocking)
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
+import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar, Token
 from dataclasses import replace
 from typing import Self, Unpack
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.filters import Filter, FilterSpec, all_of, spec_of
+from iter_plugins.core.filters import Filter, FilterSpec, all_of, fields_named, spec_of
 from iter_plugins.core.passages import Passage, as_id, well_formed
 from iter_plugins.history.citations import Citation, with_footnotes
-from iter_plugins.history.context import CallContext, InheritedFilter
+from iter_plugins.history.context import CallContext
 from iter_plugins.history.conversation import conversation_of
 from iter_plugins.history.given import given_in
+from iter_plugins.history.records import Turn
 from iter_plugins.history.run import Run
 from iter_plugins.search.lookup import check_citations, open_passage, whole_visit
 from iter_plugins.search.pipeline import Pipeline, SearchResult
@@ -33,20 +35,37 @@ class Session:
     """
 
     def __init__(
-        self, pipeline: Pipeline, run: Run, outer: CallContext, default_k: Callable[[], int]
+        self,
+        pipeline: Pipeline,
+        run: Run,
+        outer: CallContext,
+        default_k: Callable[[], int],
+        *,
+        lends_filter: bool = False,
     ) -> None:
-        self._pipeline, self._run, self._default_k = pipeline, run, default_k
-        self._filter = self._settled(outer)
+        """`lends_filter` is set where a framework calls the retriever inside the block."""
+        self._pipeline = pipeline
+        self._run = run
+        self._default_k = default_k
+        self._lends_filter = lends_filter
+        self._outer = self.within_blocks(pipeline, outer)
         self._tokens: list[Token[tuple[Session, ...]]] = []
 
     def __enter__(self) -> Self:
-        self._filter = self._settled(CallContext(filter=self._filter))
+        self._outer = self.within_blocks(self._pipeline, self._outer)
         self._tokens.append(_entered.set((*_entered.get(), self)))
+        if self._lends_filter and self._fields:
+            self._pipeline.access.lent[self] = self._fields
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         _entered.reset(self._tokens.pop())
         self._run.cache.clear()
+        lent = self._pipeline.access.lent
+        if self in lent and not self._tokens:
+            if not self._run.turns and error_type is None:
+                lent[self._fields] = self._fields  # its searches may be in a stream, yet to be read
+            del lent[self]
 
     @property
     def id(self) -> str:
@@ -123,24 +142,39 @@ class Session:
         The text is not signed. Keep it where the user whom the filter restricts cannot change it.
         """
         run = self._run
-        rule = all_of(self._pipeline.access.filter, self._filter)
+        rule = all_of(self._pipeline.access.filter, self._outer.run_filter)
         state = {"version": DUMP_VERSION, "run": run.id, "question": run.question}
         state |= {"conversation": list(run.conversation)} if run.conversation else {}
         return json.dumps(state | {"filter": spec_of(rule), "events": list(run.events())})
 
     def next_call(self, reasoning: str = "") -> CallContext:
         """For adapters: the context of a call that becomes the session's next turn."""
-        context = CallContext(self._run, filter=self._filter)
-        context.turn.reasoning = well_formed(reasoning or "")
+        turn = Turn(uuid.uuid4().hex[:12], reasoning=well_formed(reasoning or ""))
+        return replace(self._outer, run=self._run, turn=turn)
+
+    @classmethod
+    def enclosing(cls, pipeline: Pipeline) -> Session | None:
+        """The retriever's innermost session whose block the caller is in."""
+        return next((one for one in reversed(_blocks_of(pipeline)) if one.is_entered), None)
+
+    @classmethod
+    def within_blocks(cls, pipeline: Pipeline, context: CallContext) -> CallContext:
+        """The context with the filters of all sessions whose blocks the caller is in."""
+        for session in _blocks_of(pipeline):
+            if session.is_entered:
+                context = context.within(session.filter)
+            else:  # a task that outlives the block may be serving anyone by now
+                doubtful = context.doubtful_fields | fields_named(session.filter)
+                context = replace(context, doubtful_fields=doubtful)
         return context
 
     @classmethod
-    def enclosing(cls, pipeline: Pipeline) -> tuple[Session | None, list[InheritedFilter]]:
-        """The retriever's session whose block the caller is in, and the filters of all such."""
-        ours = [s for s in _entered.get() if s.belongs_to(pipeline)]
-        return next((s for s in reversed(ours) if s.is_entered), None), [
-            s.lent_filter for s in ours
-        ]
+    def for_framework(cls, pipeline: Pipeline, context: CallContext) -> CallContext:
+        """As `within_blocks`, for a call that a framework may have carried out of its block."""
+        if cls.enclosing(pipeline) is None:
+            lent = list(pipeline.access.lent.values())
+            context = replace(context, doubtful_fields=context.doubtful_fields.union(*lent))
+        return cls.within_blocks(pipeline, context)
 
     def belongs_to(self, pipeline: Pipeline) -> bool:
         return self._pipeline.family is pipeline.family
@@ -150,13 +184,13 @@ class Session:
         return bool(self._tokens)
 
     @property
-    def lent_filter(self) -> InheritedFilter:
-        """A task that outlives the block keeps its context, and may be serving anyone by then."""
-        return InheritedFilter(self._filter, lambda: not self.is_entered)
+    def filter(self) -> Filter | None:
+        """What it was given, and what it took from the blocks around it."""
+        return self._outer.filter
 
-    def _settled(self, outer: CallContext) -> Filter | None:
-        """Fixed now, so that the session holds to it in any thread."""
-        return self._pipeline.access.of_run(outer.within(None, *self.enclosing(self._pipeline)[1]))
+    @property
+    def _fields(self) -> frozenset[str]:
+        return frozenset(fields_named(self.filter))
 
     async def _search(
         self, query: str, reasoning: str, k: int | None, rule: FilterSpec, *, blocking: bool
@@ -171,6 +205,10 @@ class Session:
         visit = await off_loop(blocking, whole_visit, source, passage, rule)
         context.add_visits([visit])
         return replace(passage, text=visit.text)
+
+
+def _blocks_of(pipeline: Pipeline) -> list[Session]:
+    return [session for session in _entered.get() if session.belongs_to(pipeline)]
 
 
 def read_dump(state: str | bytes) -> tuple[Run, FilterSpec]:

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import METADATA, LangChain, LlamaIndex, Plain
-from filter_shapes import SHAPES, A, run_of
+from filter_shapes import KEY, SHAPES, A, configured, from_config, run_of
+from langchain_core.runnables import RunnableLambda
 from scripted import call, search
 
 from iter_plugins import FilterError, read_log
@@ -103,19 +104,51 @@ async def tenants_shown(shape, retriever):
     return found or None
 
 
+IN_A_SESSION = [name for name in SHAPES if "session" in name or "block" in name]
+IN_A_CONFIG = [name for name in SHAPES if name not in IN_A_SESSION]
+
+
 @pytest.mark.parametrize("name", SHAPES)
-async def test_a_required_filter_holds_or_the_search_raises(index, name):
-    framework, shape, _ = SHAPES[name]
-    retriever = DRIVERS[framework](index, require_filter="tenant").retriever
-    assert await tenants_shown(shape, retriever) in ({"a"}, None)
+async def test_a_filter_holds_or_the_search_raises(index, name):
+    framework, shape, reaches_us = SHAPES[name]
+    options = {"filter": from_config} if name in IN_A_CONFIG else {}
+    shown = await tenants_shown(shape, DRIVERS[framework](index, **options).retriever)
+    assert shown == {"a"} or (shown is None and not reaches_us)
 
 
-@pytest.mark.parametrize("name", [name for name in SHAPES if SHAPES[name][2]])
-async def test_a_filter_that_reaches_us_holds_without_being_required(index, name):
+@pytest.mark.parametrize(
+    "name",
+    [name for name in IN_A_CONFIG if SHAPES[name][2] or "its_own" in name or "resumed" in name]
+    + ["llama_index: inner_tags"],
+)
+async def test_iter_filter_is_refused_with_the_upgrade(index, name):
     framework, shape, _ = SHAPES[name]
-    is_in_doubt = shape.__name__.startswith(("worker", "task"))
-    shown = await tenants_shown(shape, DRIVERS[framework](index).retriever)
-    assert shown == (None if is_in_doubt else {"a"})
+    KEY.set("iter_filter")
+    try:
+        text = await shape(DRIVERS[framework](index).retriever)
+    except FilterError as error:
+        text = str(error)
+    assert "iter_filter is no longer read" in text
+
+
+@pytest.mark.parametrize("rule", [None, {}, {"$and": []}, {"tenant": None}, "a"])
+def test_a_function_that_gives_no_filter_is_an_error_and_no_reply(index, rule):
+    search = LangChain(index, filter=lambda config: rule).retriever.get_tools()[0]
+    with pytest.raises(FilterError, match="filter function"):
+        search.invoke("bridge")
+
+
+def test_a_session_takes_the_config_of_the_run_that_it_starts_in(index):
+    retriever = LangChain(index, filter=from_config).retriever
+    chain = RunnableLambda(lambda query: retriever.session("Q").search(query).hits)
+    assert {hit.metadata["tenant"] for hit in chain.invoke("bridge", configured())} == {"a"}
+    with retriever.session("Q") as session:
+        assert retriever.invoke("bridge", configured())
+        with pytest.raises(FilterError, match="config"):
+            session.search("bridge")
+    with retriever.session("Q", filter=A):
+        retriever.invoke("bridge", configured())
+    assert retriever.invoke("bridge", {"configurable": {"rule": {"n": 1}}})
 
 
 @pytest.mark.parametrize("name", [name for name in SHAPES if "worker" not in name])
@@ -127,7 +160,7 @@ async def test_with_filter_holds_in_every_shape(index, name):
 
 @pytest.mark.parametrize("framework", ["langchain", "llama_index"])
 async def test_a_worker_that_calls_our_tool_for_another_running_tenant_is_refused(index, framework):
-    retriever = DRIVERS[framework](index).retriever
+    retriever = DRIVERS[framework](index, filter=from_config).retriever
     jobs, started, finished = asyncio.Queue(), asyncio.Event(), asyncio.Future()
 
     async def first(_):

@@ -53,14 +53,6 @@ class History:
 
 
 @dataclass(frozen=True)
-class InheritedFilter:
-    """A filter that reached a call through its thread or task, which may serve another run now."""
-
-    rule: Filter | None
-    is_doubtful: Callable[[], bool] = lambda: False
-
-
-@dataclass(frozen=True)
 class CallContext:
     """One call's place in a run. Without arguments, that of a lone search."""
 
@@ -71,15 +63,23 @@ class CallContext:
     seen: Seen | None = None
     """From an agent's transcript. None in a session: there, each call is the next turn."""
     filter: Filter | None = None
-    inherited: tuple[InheritedFilter, ...] = ()
+    from_config: Filter | None = None
+    """What the retriever's filter function made of the call's config."""
+    doubtful_fields: frozenset[str] = frozenset()
+    """Those of a session's filter that may, or may not, be meant for this call."""
     queries_behind: Callable[[str], Sequence[str]] = lambda _: ()
     """The conversation's queries whose results showed an id."""
     arguments: Any = None
     """What the caller passed beside the query, for a wrapped store."""
 
-    def within(self, rule: FilterSpec, *inherited: InheritedFilter) -> Self:
-        """The same place with further filters."""
-        return replace(self, filter=all_of(self.filter, rule), inherited=self.inherited + inherited)
+    def within(self, rule: FilterSpec) -> Self:
+        """The same place with a further filter."""
+        return replace(self, filter=all_of(self.filter, rule))
+
+    @property
+    def run_filter(self) -> Filter | None:
+        """The filter that belongs to this run, as opposed to the retriever's fixed one."""
+        return all_of(self.filter, self.from_config)
 
     def history(self) -> History:
         run = self.run

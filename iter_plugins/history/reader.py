@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from iter_plugins.core.errors import FilterError
 from iter_plugins.core.filters import Filter, spec_of
 from iter_plugins.core.passages import Passage, digest
 from iter_plugins.history import guessing
@@ -28,8 +30,10 @@ class Tracker:
     source_name: str
     start_run: Callable[[str, str, Sequence[Any]], Run]
     """From a run's id, its question and the messages before that."""
-    lookup: Callable[[str, Filter | None], Visit | None]
-    """All that is under an id, within a filter."""
+    lookup: Callable[[str, CallContext], Visit | None]
+    """All that is under an id, within a call's filters."""
+    filter_from: Callable[[Mapping[str, Any]], Filter | None] = lambda config: None
+    """What the retriever's filter function makes of a config."""
     is_logged: bool = False
     prepare: Callable[[str, Sequence[Any]], None] = lambda question, earlier: None
     """For when a model that can search is given a question, with the messages before that."""
@@ -47,6 +51,12 @@ class Tracker:
             self.search_tools[name] = query_argument
         else:
             self.our_visit_tools.add(name)
+
+    def configured(self, context: CallContext, config: Mapping[str, Any]) -> CallContext:
+        """The context with the filter that the config gives, if it gives one."""
+        with suppress(FilterError):
+            return replace(context, from_config=context.from_config or self.filter_from(config))
+        return context
 
     def is_ours(self, call: Call) -> bool:
         return call.name in self.search_tools or call.name in self.our_visit_tools
@@ -131,7 +141,7 @@ class TranscriptReader:
         """Learn from a finished call of the user's own tool: what it opened, and what it showed."""
         turn, position = context.turn, context.position
         if call.name in self._tracker.users_visit_tools:
-            context.add_visits(self._opened_by(call, turn, context.filter))
+            context.add_visits(self._opened_by(call, context))
         returned = turn.hits_of(position)
         given = self._seen_in(turn, position, call).given
         # If none is there, the tool has reworded or stored them, and which ones it used is unknown.
@@ -144,7 +154,7 @@ class TranscriptReader:
         searches = [search for search in turn.searches if search.call == context.position]
         record = self._tracker.record_of(call) or tool_record("", searches, turn.visits * has_read)
         return {
-            "filter": spec_of(context.filter),
+            "filter": spec_of(context.run_filter),
             **record,
             "id": self.run.id,
             "source": self.source_name,
@@ -194,7 +204,7 @@ class TranscriptReader:
                 [Visit(id=one.id, text=text) for one, _, text in guessing.blocks_in(call.output)],
             )
         elif call.name in tracker.users_visit_tools:
-            searches, visits = [], self._opened_by(call, turn, None)
+            searches, visits = [], self._opened_by(call, CallContext(self.run, turn))
         else:
             return False
         for search in searches:
@@ -239,17 +249,17 @@ class TranscriptReader:
             self._seen_by_call[turn.id, position] = (output, seen)
         return seen
 
-    def _opened_by(self, call: Call, turn: Turn, rule: Filter | None) -> list[Visit]:
+    def _opened_by(self, call: Call, context: CallContext) -> list[Visit]:
         """The user's tool may name a passage by its id, or by its title, URL or other metadata."""
         wanted = call.argument(self._tracker.users_visit_tools[call.name])
-        hits = [h for t in self.run.before(turn) for s in t.searches for h in s.openable]
+        hits = [h for t in self.run.before(context.turn) for s in t.searches for h in s.openable]
         visits = []
         for name in wanted if isinstance(wanted, list) else [wanted]:
             named = [hit for hit in hits if hit.id == str(name)] or [
                 hit for hit in hits if name in (hit.title, *hit.metadata.values())
             ]
             named = list({hit.id: hit for hit in named}.values())
-            if visit := self._tracker.lookup(name, rule):
+            if visit := self._tracker.lookup(name, context):
                 visits.append(visit)
             elif named:
                 text = "\n\n".join(hit.text for hit in named)

@@ -9,11 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.passages import well_formed
 
 QUESTION_KEY = "iter_question"
-FILTER_KEY = "iter_filter"
 QUESTION_FIELDS = ("question", "main_question", "input", "query", "task", "topic")
 """Where a graph's or workflow's input usually holds the question."""
 
@@ -31,10 +29,8 @@ class Call:
     """What a tool of ours put beside its output."""
     inner: list[Mapping[str, Any]] = field(default_factory=list)
     """The records of what it searched and read, through a sub-agent or through the retriever."""
-    filters: Sequence[FilterSpec] = ()
-    """While it runs: those of its run."""
-    searched: set[object] = field(default_factory=set)
-    """While it runs: the searches that were made for it."""
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """While it runs: LangChain's config of its run, or LlamaIndex's tags."""
 
     def argument(self, name: str | None) -> Any:
         """The named argument, or else the first that can be a query or an id."""
@@ -82,24 +78,15 @@ def queries_in(argument: object) -> Sequence[str]:
     return argument if isinstance(argument, list) else [argument]  # type: ignore[list-item]
 
 
-def rival_calls(
-    query: str, retriever: object, own: Sequence[Call], running: Sequence[Call]
-) -> list[Call]:
-    """The calls of other runs that a search may really be for. Ask once for each search.
+def rival_calls(query: str, own: Sequence[Call], running: Sequence[Call]) -> list[Call]:
+    """The calls of other runs that a search may really be for.
 
     A long-lived worker keeps the context of the run that started it, whoever it serves. It gives
-    itself away by searching for another call's argument, or for its own call's a second time.
+    itself away by searching for another call's argument.
     """
-    others = [call for call in running if call not in own and call.argument_holding(query)]
-    asking = [call for call in own if call.argument_holding(query)]
-    if not asking:
-        return others
-    search = (retriever, query)
-    if search not in asking[0].searched:
-        asking[0].searched.add(search)
+    if any(call.argument_holding(query) for call in own):
         return []
-    waiting = [call for call in others if search not in call.searched]
-    return [call for call in waiting if list(call.filters) != list(asking[0].filters)]
+    return [call for call in running if call not in own and call.argument_holding(query)]
 
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")

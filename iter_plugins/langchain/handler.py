@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from contextvars import ContextVar
@@ -16,12 +17,12 @@ from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
-from iter_plugins.core.filters import all_of
+from iter_plugins.core.errors import FilterError
 from iter_plugins.history.reader import Tracker
 from iter_plugins.history.transcript import Call
 from iter_plugins.langchain import messages as reading
+from iter_plugins.langchain.configs import ambient_config, merged, refuse_removed_key
 from iter_plugins.langchain.locate import locate, model_answered
-from iter_plugins.langchain.run_filters import inherit_filters, remember_for_resume
 from iter_plugins.langchain.tree import Kind, TraceNode, tree
 
 _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
@@ -31,17 +32,22 @@ _lock = threading.Lock()
 class IterCallbackHandler(BaseCallbackHandler):
     """Lets retrievers built with `auto_attach=False` follow a run: pass it in `callbacks`.
 
-    LangChain logs a handler's exceptions instead of raising them, so it cannot break a run.
+    LangChain logs its exceptions instead of raising them, so a fault in it cannot break a run.
     """
 
     run_inline = True
     is_automatic = False
 
+    @property
+    def raise_error(self) -> bool:  # type: ignore[override]
+        """LangChain asks this while it handles our exception. Only a lost filter ends a run."""
+        return isinstance(sys.exception(), FilterError)
+
     def _start(self, run_id: UUID, kind: Kind, event: dict[str, Any], **details: Any) -> None:
         if _trackers:
             parent_id, metadata = event.get("parent_run_id"), event.get("metadata") or {}
+            refuse_removed_key(ambient_config(), {"metadata": metadata})
             node = TraceNode(run_id, tree.get(parent_id), kind, metadata=metadata, **details)
-            inherit_filters(node, parent_id)
             tree.start(node)
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **event: Any) -> None:
@@ -66,6 +72,7 @@ class IterCallbackHandler(BaseCallbackHandler):
         name = (serialized or {}).get("name") or event.get("name") or ""
         arguments = event.get("inputs") or {"input": input_str}
         call = Call(event.get("tool_call_id") or "", name, arguments)
+        call.config = merged({"metadata": event.get("metadata")}, ambient_config())
         self._start(run_id, "tool", event, call=call)
 
     def on_agent_action(self, action: AgentAction, *, run_id: UUID, **event: Any) -> None:
@@ -84,10 +91,6 @@ class IterCallbackHandler(BaseCallbackHandler):
         if reply.tool_calls:
             for scope in model.ancestors():
                 scope.remember(messages, reply)
-            if model.filters and reply.id and "thread_id" in model.metadata:
-                remember_for_resume(
-                    model.metadata["thread_id"], reading.reply_id(reply), model.filters
-                )
         else:
             for tracker in _living_trackers():
                 if tracker.is_logged:
@@ -158,9 +161,14 @@ def _tool_succeeded(node: TraceNode, output: Any) -> None:
         node.call.record = artifact.get(reading.ARTIFACT_KEY)
     for tracker in _living_trackers():
         if node.call.name in tracker.users_visit_tools:
-            locate(tracker, node, ensure_config().get("configurable", {}))
+            located = locate(tracker, node, ensure_config().get("configurable", {}))
+            if located:
+                node.contexts[tracker] = (
+                    located[0],
+                    tracker.configured(located[1], node.call.config),
+                )
     for reader, context in node.contexts.values():
-        reader.call_ended(context := context.within(all_of(*node.filters)), node.call)
+        reader.call_ended(context, node.call)
         node.call.inner += [] if node.call.record else [reader.record_for(context, node.call)]
     _hand_up(node, node.call, output)
 

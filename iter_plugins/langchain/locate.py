@@ -7,14 +7,13 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from iter_plugins.core.filters import all_of
+from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.passages import digest
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.transcript import QUESTION_KEY, Call, Transcript
 from iter_plugins.langchain import messages as reading
 from iter_plugins.langchain.messages import message_lists
-from iter_plugins.langchain.run_filters import remembered
 from iter_plugins.langchain.tree import ModelCall, TraceNode, tree
 
 Located = tuple[TranscriptReader, CallContext]
@@ -48,6 +47,13 @@ def locate(
     if found and caller.call:
         caller.contexts[tracker] = found
     return found
+
+
+def remember_context(tracker: Tracker, start: TraceNode | None, context: CallContext) -> None:
+    """Give the tool call that `locate` found its context again, now with the call's filters."""
+    for node in callers_of(start) if start else ():
+        if tracker in node.contexts and node.contexts[tracker][1].turn is context.turn:
+            node.contexts[tracker] = (node.contexts[tracker][0], context)
 
 
 def model_answered(
@@ -89,8 +95,8 @@ def _by_tool_call(
     question, messages = model_call.question or _question_given_to(scope), model_call.messages
     transcript = reading.transcript_of(messages, scope.watched)
     reader = _reader(tracker, scope, question, messages, transcript, configurable)
-    filters = _filters_before_resume(tracker, transcript, scope.metadata.get("thread_id"))
-    return reader, reader.context(transcript, position, query).within(all_of(*filters))
+    stored = _filter_before_resume(tracker, transcript)
+    return reader, reader.context(transcript, position, query).within(stored)
 
 
 def _by_executor(
@@ -211,12 +217,12 @@ def _own_records(tracker: Tracker, transcript: Transcript) -> list[Mapping[str, 
     return [c.record for c in calls if c.record and "run" in c.record and tracker.is_ours(c)]
 
 
-def _filters_before_resume(tracker: Tracker, transcript: Transcript, thread: object) -> list[Any]:
-    """A resume may come with only a `thread_id`."""
+def _filter_before_resume(tracker: Tracker, transcript: Transcript) -> FilterSpec:
+    """The filter that our latest record in a checkpoint holds."""
     earlier = [reply for reply in transcript.replies if not reply.watched]
     calls = [call for reply in earlier for call in reply.calls if tracker.is_ours(call)]
     stored = [call.record.get("filter") for call in calls if call.record]
-    return [*stored[-1:], *remembered(thread, [reply.id for reply in earlier[-1:]])]
+    return stored[-1] if stored else None
 
 
 def _question_in(tracker: Tracker, state: Any) -> str | None:

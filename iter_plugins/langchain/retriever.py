@@ -36,6 +36,7 @@ from iter_plugins.langchain.handler import register
 from iter_plugins.langchain.messages import document_of, outcome_of, passage_of
 from iter_plugins.langchain.stores import RunnableStore, store_for
 from iter_plugins.langchain.tools import make_tool
+from iter_plugins.search.access import FilterFunction
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
@@ -47,8 +48,8 @@ from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
 class RetrieverOptions(SearchOptions, total=False):
     """The options of `IterRetriever`, `wrap` and `from_documents`."""
 
-    filter: FilterSpec
-    """A metadata filter for every search and visit."""
+    filter: FilterSpec | FilterFunction
+    """A metadata filter for every search and visit, or a function from a call's config to one."""
     question: Callable[[Sequence[BaseMessage]], str] | None
     """Picks the main question from the messages. By default it is the user's latest."""
     visit_tools: VisitTools
@@ -85,7 +86,8 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         inherited = {key: rest.pop(key) for key in BaseRetriever.model_fields if key in rest}
         tracking = [rest.pop("visit_tools", ()), rest.pop("question", None)]
         auto_attach = rest.pop("auto_attach", True)
-        searcher = Searcher(index, k, **rest)
+        rule = rest.pop("filter", None)
+        searcher = Searcher(index, k, **rest).narrowed(rule, is_own=True)
         super().__init__(**inherited)
         self.k, self._searcher = k, searcher
         self._tracker = searcher.tracker(*tracking)
@@ -147,19 +149,18 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         """None over a wrapped store."""
         return self._searcher.index
 
-    def with_filter(self, filter: FilterSpec) -> Self:
+    def with_filter(self, filter: FilterSpec | FilterFunction) -> Self:
         """A cheap copy that holds a further filter itself, in any chain, thread or task."""
         bound: Self = self.model_copy()
-        bound._searcher = self._searcher.with_filter(filter)
+        bound._searcher = self._searcher.narrowed(filter)
         return bound
 
     def session(
         self, question: str, *, filter: FilterSpec = None, conversation: Sequence[Any] | None = None
     ) -> Session:
         """For code that no hook can see: every search in the `with` block is part of one run."""
-        return self._searcher.start_session(
-            question, ambient_context().within(filter), lambda: self.k, conversation
-        )
+        outer = ambient_context(self._searcher.pipeline).within(filter)
+        return self._searcher.start_session(question, outer, lambda: self.k, conversation)
 
     def get_tools(self, **options: Unpack[ToolOptions]) -> list[BaseTool]:
         """`search`, `get_document` and, if asked for, `find`. See `ToolOptions`."""

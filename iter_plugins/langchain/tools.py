@@ -15,7 +15,7 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 
-from iter_plugins.core.filters import all_of, spec_of
+from iter_plugins.core.filters import spec_of
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.langchain.context import call_context
@@ -85,14 +85,13 @@ def _output(
     """The artifact is plain JSON, since a checkpoint gives objects back as dicts."""
     record = result.record
     if reader is not None:  # what a resume needs and its checkpoint lacks
-        trusted = [one.rule for one in context.inherited if not one.is_doubtful()]
         record = record | {
             "id": reader.run.id,
             "run": reader.key,
             "number": reader.number,
             "question": reader.run.question,
             "source": tracker.source_name,
-            "filter": spec_of(all_of(context.filter, *trusted)),
+            "filter": spec_of(context.run_filter),
         }
     return result.text, {"hits": [], **result.artifact, ARTIFACT_KEY: record}
 

@@ -20,8 +20,6 @@ from iter_plugins.langchain.messages import latest_question, reply_id
 
 _MODEL_CALLS_KEPT = 64
 Kind = Literal["chain", "graph node", "model", "tool", "retriever"]
-Specs = tuple[Any, ...]
-"""Filters as the user wrote them."""
 
 
 @dataclass
@@ -42,10 +40,6 @@ class TraceNode:
     inputs: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     call: Call | None = None
-    filters: Specs = ()
-    """Its own `iter_filter`, and those of everything around it."""
-    doubtful_filters: Specs = ()
-    """Those of them that come from a node that has ended."""
     is_open: bool = True
     is_graph: bool = False
     children: set[UUID] = field(default_factory=set)
@@ -90,7 +84,7 @@ class TraceTree:
         self._nodes: OrderedDict[UUID, TraceNode] = OrderedDict()
         self._calls: dict[UUID, Call] = {}
         # An entry lasts for as long as some task's config still holds the id.
-        self._ended = weakref.WeakKeyDictionary[UUID, tuple[Specs, Specs]]()
+        self._ended = weakref.WeakSet[UUID]()
         self.lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -99,15 +93,9 @@ class TraceTree:
     def get(self, node_id: UUID | None) -> TraceNode | None:
         return None if node_id is None else self._nodes.get(node_id)
 
-    def get_even_if_ended(self, node_id: UUID | None) -> TraceNode | None:
-        """Of an ended node, only the filters are left."""
+    def has_ended(self, node_id: UUID | None) -> bool:
         with self.lock:
-            if node_id is None or node_id in self._nodes or node_id not in self._ended:
-                return self.get(node_id)
-            filters, stale = self._ended[node_id]
-        return TraceNode(
-            node_id, None, "chain", filters=filters, doubtful_filters=stale, is_open=False
-        )
+            return node_id is not None and node_id not in self._nodes and node_id in self._ended
 
     def running_calls(self) -> list[Call]:
         with self.lock:
@@ -119,7 +107,6 @@ class TraceTree:
                 return
             self._nodes[node.id] = node
             if node.call is not None:
-                node.call.filters = node.filters
                 self._calls[node.id] = node.call
             if node.parent is not None:
                 node.parent.children.add(node.id)
@@ -130,20 +117,19 @@ class TraceTree:
             if len(self._nodes) > MAX_OPEN_RUNS:
                 self.end(next(iter(self._nodes)))
 
-    def end(self, node_id: UUID, stale: Specs | None = None) -> TraceNode | None:
+    def end(self, node_id: UUID) -> TraceNode | None:
         with self.lock:
             self._calls.pop(node_id, None)
             node = self._nodes.pop(node_id, None)
             if node is None:
                 return None
             node.is_open = False
-            node.doubtful_filters += node.filters if stale is None else stale
-            self._ended[node.id] = (node.filters, node.doubtful_filters)
+            self._ended.add(node.id)
             if node.parent is not None:
                 node.parent.children.discard(node_id)
             # Cancelled tools and model calls do not always report their end.
             for child in list(node.children):
-                self.end(child, node.doubtful_filters)
+                self.end(child)
             return node
 
     def clear(self) -> None:

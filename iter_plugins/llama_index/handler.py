@@ -6,6 +6,7 @@ import inspect
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -30,9 +31,9 @@ from llama_index_instrumentation.dispatcher import active_instrument_tags
 
 from iter_plugins.core.limits import MAX_OPEN_RUNS
 from iter_plugins.history.reader import Tracker
-from iter_plugins.history.transcript import FILTER_KEY, QUESTION_FIELDS, Call
-from iter_plugins.llama_index.nodes import filter_of
+from iter_plugins.history.transcript import QUESTION_FIELDS, Call
 from iter_plugins.llama_index.scopes import Scope
+from iter_plugins.search.access import REMOVED_KEY
 from iter_plugins.tools.toolset import name_of
 
 
@@ -46,15 +47,15 @@ class OpenSpan:
     """Under an engine, hits go to a model that has seen no earlier ones."""
     owner: str = ""
     """The span whose end is the scope's end."""
-    filters: tuple[Any, ...] = ()
-    """Every `iter_filter` from here upwards, as inner tags replace outer ones."""
+    has_removed_key: bool = False
+    """Whether the tags here or further up hold `iter_filter`."""
 
 
 spans: OrderedDict[str, OpenSpan] = OrderedDict()
-enclosing_step: ContextVar[tuple[str, tuple[Any, ...]] | None] = ContextVar(
+enclosing_step: ContextVar[tuple[str, Mapping[str, Any]] | None] = ContextVar(
     "iter_plugins_step", default=None
 )
-"""The span and the filters of the workflow step in which this task was started."""
+"""The span and the tags of the workflow step in which this task was started."""
 _calls: dict[str, Call] = {}
 _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
 _lock = threading.RLock()
@@ -79,19 +80,19 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
         if not _trackers or id_ in spans:  # a second handler reports the same span
             return
         parent = spans.get(parent_span_id or "", OpenSpan())
-        tagged = (tags or active_instrument_tags.get()).get(FILTER_KEY)
-        if tagged is not None and tagged not in parent.filters:
-            parent = replace(parent, filters=(*parent.filters, tagged))
+        tags = active_instrument_tags.get()
+        if REMOVED_KEY in tags:
+            parent = replace(parent, has_removed_key=True)
         span = _span_of(id_, instance, bound_args.arguments, parent)
         is_step = "ev" in bound_args.arguments and ".run-" in (parent_span_id or "")
-        if span.scope is None and not span.filters and not is_step:
+        if span.scope is None and not span.has_removed_key and not is_step:
             return
         if is_step:  # each runs in a task of its own, so this does not leak out of it
-            enclosing_step.set((id_, span.filters))
+            enclosing_step.set((id_, tags))
         with _lock:
             spans[id_] = span
             if span.call is not None and span.call is not parent.call:
-                span.call.filters = [filter_of(spec) for spec in span.filters]
+                span.call.config = tags
                 _calls[id_] = span.call
             if span.owner in spans:
                 spans.move_to_end(span.owner)
@@ -151,14 +152,16 @@ def _span_of(span_id: str, instance: Any, arguments: Any, parent: OpenSpan) -> O
         return OpenSpan(
             Scope(is_agent=True, tool_names=names, outer=parent.call),
             owner=span_id,
-            filters=parent.filters,
+            has_removed_key=parent.has_removed_key,
         )
     if is_run or isinstance(instance, BaseQueryEngine | BaseChatEngine):
         if parent.scope is not None:
             return replace(parent, own_model_call=True)
         scope = _scope_of(instance, arguments)
         if scope.question:
-            return OpenSpan(scope, own_model_call=True, owner=span_id, filters=parent.filters)
+            return OpenSpan(
+                scope, own_model_call=True, owner=span_id, has_removed_key=parent.has_removed_key
+            )
     elif parent.scope is not None and parent.scope.is_agent and parent.call is None:
         if "ctx" in arguments and isinstance(arguments.get("ev"), _AGENT_EVENTS):
             with suppress(RuntimeError):  # a store that has to be waited for gives no history

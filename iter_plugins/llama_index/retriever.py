@@ -22,16 +22,16 @@ from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
 from iter_plugins.finished import Outcome, ReadsFinishedRuns
-from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import VisitTools
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.llama_index.context import call_context, inherited_filters
+from iter_plugins.llama_index.context import ambient_context, call_context
 from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
 from iter_plugins.llama_index.scopes import outcome_of
 from iter_plugins.llama_index.stores import store_for
 from iter_plugins.llama_index.tools import make_tool
+from iter_plugins.search.access import FilterFunction
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
@@ -43,11 +43,16 @@ from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
 _TOOL_WRAPPING = re.compile(r"\A\n\w+ is (.*)\n\Z", re.DOTALL)
 
 
+AnyFilter = (
+    MetadataFilters | FilterSpec | Callable[[Mapping[str, Any]], MetadataFilters | FilterSpec]
+)
+
+
 class RetrieverOptions(SearchOptions, total=False):
     """The options of `IterRetriever`, `wrap`, `from_nodes` and `from_documents`."""
 
-    filter: MetadataFilters | FilterSpec
-    """A metadata filter for every search and visit."""
+    filter: AnyFilter
+    """A metadata filter for every search and visit, or a function from a call's tags to one."""
     question: Callable[[Sequence[ChatMessage]], str] | None
     """Picks the main question from the messages. By default it is the user's latest."""
     visit_tools: VisitTools
@@ -70,11 +75,12 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     def __init__(
         self, index: Index | Source, k: int = USUAL_K, **options: Unpack[RetrieverOptions]
     ) -> None:
-        rest: dict[str, Any] = {**options, "filter": filter_of(options.get("filter"))}
+        rest: dict[str, Any] = dict(options)
         super().__init__(callback_manager=rest.pop("callback_manager", None))
         tracking = [rest.pop("visit_tools", ()), rest.pop("question", None)]
         auto_attach = rest.pop("auto_attach", True)
-        self._searcher = Searcher(index, k, **rest)
+        rule = _translated(rest.pop("filter", None))
+        self._searcher = Searcher(index, k, **rest).narrowed(rule, is_own=True)
         self.k, self.index = k, self._searcher.index
         self._tracker = self._searcher.tracker(*tracking)
         self._tracker.auto_attach = auto_attach
@@ -142,10 +148,10 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         own_k = settings.get("similarity_top_k", USUAL_K) if is_bare else source.own_k
         return cls(source, own_k if k is None else k, **options)
 
-    def with_filter(self, filter: MetadataFilters | FilterSpec) -> Self:
+    def with_filter(self, filter: AnyFilter) -> Self:
         """A cheap copy that holds a further filter itself, in any engine, thread or task."""
         bound: Self = copy.copy(self)
-        bound._searcher = self._searcher.with_filter(filter_of(filter))
+        bound._searcher = self._searcher.narrowed(_translated(filter))
         return bound
 
     def session(
@@ -156,7 +162,7 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         conversation: Sequence[Any] | None = None,
     ) -> Session:
         """For code that no hook can see: every search in the `with` block is part of one run."""
-        scope = CallContext().within(filter_of(filter), *inherited_filters())
+        scope = ambient_context(self._searcher.pipeline).within(filter_of(filter))
         return self._searcher.start_session(question, scope, lambda: self.k, conversation)
 
     def to_tool_list(self, **options: Unpack[ToolOptions]) -> list[FunctionTool]:
@@ -182,3 +188,9 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         context = replace(call_context(pipeline, self._tracker, query), arguments=bundle)
         result = await pipeline.search(context, query, self.k, blocking=blocking)
         return [node_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
+
+
+def _translated(rule: AnyFilter) -> FilterSpec | FilterFunction:
+    if callable(rule):
+        return lambda tags: filter_of(rule(tags))
+    return filter_of(rule)

@@ -15,7 +15,6 @@ from llama_index.core.agent.workflow import AgentInput, AgentOutput, ToolCall, T
 from llama_index.core.base.llms.types import ChatMessage
 from llama_index_instrumentation.dispatcher import active_instrument_tags
 
-from iter_plugins.core.filters import all_of
 from iter_plugins.finished import Outcome
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.given import Given
@@ -132,7 +131,8 @@ class Scope:
         call.record = getattr(event.tool_output.raw_output, "iter_record", None)
         for tracker, reader in list(self._readers.items()):
             if (context := self._contexts.pop((tracker, call), None)) is not None:
-                reader.call_ended(context := context.within(all_of(*call.filters)), call)
+                context = tracker.configured(context, call.config)
+                reader.call_ended(context, call)
                 call.inner.append(reader.record_for(context, call))
         if call.inner:  # the one place in a tool's output that is kept as plain data
             event.tool_output.raw_input[RECORDS_KEY] = call.inner

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from iter_plugins.core.errors import FilterError, InputError
 from iter_plugins.core.filters import Filter, FilterSpec, all_of, fields_named, restricts
 from iter_plugins.history.context import CallContext
 
+FilterFunction = Callable[[Any], FilterSpec]
+"""Makes a call's filter from LangChain's config, or from LlamaIndex's instrumentation tags."""
+
+REMOVED_KEY = "iter_filter"
+REMOVED_KEY_ERROR = (
+    "iter_filter is no longer read, as frameworks can drop it without a sign. Give the retriever "
+    'filter=lambda config: {"tenant": config["configurable"]["tenant"]} (in LlamaIndex, a function '
+    "of the tags), and put the tenant in the config in place of iter_filter."
+)
 _REMEDY = "Call with_filter({...}) on the retriever or searcher, and search through that copy."
 
 
@@ -18,10 +27,14 @@ class Access:
     """A retriever's own filters and requirements."""
 
     filter: Filter | None = None
-    """From the constructor: the same for every run."""
+    functions: tuple[FilterFunction, ...] = ()
     required: tuple[str, ...] = ()
-    bound: Filter | None = None
-    """From `with_filter`."""
+    lent: dict[object, frozenset[str]] = field(default_factory=dict, compare=False)
+    """The fields of each session's filter that a search may have lost on its way to us.
+
+    A thread pool does not inherit a `with` block, and a stream may be read after it. So a session
+    is here while its block is open, and stays if the block ended before any search.
+    """
 
     @classmethod
     def of(cls, rule: FilterSpec, required: str | Sequence[str] | None) -> Self:
@@ -32,34 +45,65 @@ class Access:
             raise InputError(
                 f'require_filter takes the name of a field, such as "tenant", not {required!r}.'
             )
-        return cls(all_of(rule), tuple(names))
+        return cls(all_of(rule), required=tuple(names))
 
     def with_filter(self, rule: FilterSpec) -> Self:
-        return replace(self, bound=all_of(self.bound, rule))
+        return replace(self, filter=all_of(self.filter, rule))
 
-    def of_run(self, context: CallContext) -> Filter | None:
-        """A doubtful filter is dropped only where a trusted one fixes each of its fields."""
-        if not context.inherited:
-            return all_of(self.bound, context.filter)
-        trusted, doubtful = [self.bound, context.filter], list[Filter | None]()
-        for inherited in context.inherited:
-            (doubtful if inherited.is_doubtful() else trusted).append(inherited.rule)
-        rule = all_of(*trusted)
-        fields = fields_named(all_of(*(one for one in doubtful if one not in trusted)))
-        if unsettled := {name for name in fields if not restricts(rule, name, to_one_value=True)}:
+    def with_function(self, function: FilterFunction) -> Self:
+        return replace(self, functions=(*self.functions, function))
+
+    def from_config(self, config: Mapping[str, Any], *rivals: Mapping[str, Any]) -> Filter | None:
+        """The filter that the functions make of a call's config. None if there are no functions.
+
+        `rivals` are the configs of other runs, for which a shared worker may really be searching.
+        """
+        rule = all_of(*(_made_by(function, config) for function in self.functions))
+        if any(self.from_config(rival) != rule for rival in rivals):
             raise FilterError(
-                f"The filter on {', '.join(sorted(unsettled))} is in doubt: this task or thread "
-                "has outlived the call that started it, or is serving another run's. " + _REMEDY
+                "The filter is in doubt: this search seems to be for another run than the one "
+                "whose config it has. Pass each job's config to the worker. Or: " + _REMEDY
             )
         return rule
 
+    def check_is_live(self, has_ended: bool) -> None:
+        if has_ended and self.functions:
+            raise FilterError(
+                "The filter is in doubt: this task or thread has the config of a run that has "
+                "ended, and may be serving someone else. Pass it the job's config. Or: " + _REMEDY
+            )
+
     def filter_for(self, context: CallContext) -> Filter | None:
-        rule = all_of(self.filter, self.of_run(context))
+        """All filters of the call together. Raises FilterError if one may have been lost."""
+        if self.functions and context.from_config is None:
+            raise FilterError(
+                "The retriever makes its filter from a config, and this call has none that gives "
+                "one. Start the session inside the run. Or: " + _REMEDY
+            )
+        rule = all_of(self.filter, context.filter, context.from_config)
+        for name in sorted(context.doubtful_fields):
+            if not restricts(rule, name, to_one_value=True):
+                raise FilterError(
+                    f"A session's filter on {name!r} may be meant for this search, which runs "
+                    "outside the session's with block: in another thread, or after the block's "
+                    "end. Call session.search, give this search a session of its own, or: "
+                    + _REMEDY
+                )
         for name in self.required:
             if not restricts(rule, name):
                 raise FilterError(
                     f"require_filter needs a condition on {name!r}, and this call has none that "
-                    "every passage must meet. If you set one for the run, it was lost on the way "
-                    "here. " + _REMEDY
+                    "every passage must meet. " + _REMEDY
                 )
         return rule
+
+
+def _made_by(function: FilterFunction, config: Mapping[str, Any]) -> Filter:
+    remedy = "Threads and some chains drop the config: pass it on to the retriever. Or: " + _REMEDY
+    try:
+        rule = all_of(function(config))
+    except Exception as error:
+        raise FilterError(f"The filter function failed with {error!r}. {remedy}") from error
+    if rule is None or not fields_named(rule):
+        raise FilterError(f"The filter function gave an empty filter. {remedy}")
+    return rule

@@ -53,10 +53,10 @@ def whole_visit(source: Source, opened: Passage, rule: Filter | None) -> Visit:
     return Visit.of(opened, allowed)
 
 
-def visit_under(pipeline: Pipeline, passage_id: object, rule: Filter | None) -> Visit | None:
+def visit_under(pipeline: Pipeline, passage_id: object, context: CallContext) -> Visit | None:
     """What a tool of the user's has read by this name."""
     with suppress(InputError, FilterError):
-        rule = pipeline.access.filter_for(CallContext(filter=rule))
+        rule = pipeline.access.filter_for(context)
         opened = pipeline.source.get(as_id(passage_id))
         if opened and matches(rule, opened.metadata):
             return whole_visit(pipeline.source, opened, rule)

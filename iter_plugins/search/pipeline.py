@@ -122,15 +122,16 @@ class Pipeline:
 
         If the work fails or the caller is cancelled, nothing is added.
         """
+        rule = self.access.filter_for(context)
         while True:
-            rule, history = self.access.filter_for(context), context.history()
+            history = context.history()
             job = partial(work, history, rule)
             is_hop = self.source.is_local and not blocking
             value, searches = await self.source.whole(
                 partial(in_a_thread, job) if is_hop else partial(job, blocking)
             )
-            # Meanwhile the filter may have come into doubt, or a parallel call given these hits.
-            if self.access.filter_for(context) == rule and context.add_searches(searches, history):
+            # Meanwhile a parallel call may have given these hits.
+            if context.add_searches(searches, history):
                 return value
 
     async def rank(

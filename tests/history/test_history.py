@@ -5,7 +5,6 @@ from conftest import CORPUS, QUESTION, ids
 from drivers import langchain_store, llama_outputs
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
-from langchain_core.caches import InMemoryCache
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import ConfigurableField
 from langchain_core.tools import create_retriever_tool, tool
@@ -137,18 +136,6 @@ def test_k_can_be_set_and_configured_within_a_session(index):
         retriever.k = 4
         found += retriever.invoke("bridge") + session.search("bridge").hits
     assert len(set(ids(found))) == 11
-
-
-def test_a_cached_reply_does_not_carry_another_threads_filter(index):
-    model = Scripted(script={"Q": [search("bridge")]}, cache=InMemoryCache())
-    tools = IterRetriever(index).get_tools()
-    agent = create_agent(model, tools, checkpointer=InMemorySaver(), interrupt_before=["tools"])
-    for tenant in "ab":
-        agent.invoke(
-            ask("Q"), {"configurable": {"thread_id": tenant, "iter_filter": {"tenant": tenant}}}
-        )
-    [found] = shown(agent.invoke(None, {"configurable": {"thread_id": "a"}}))
-    assert {index.get(i).metadata["tenant"] for i in found} == {"a"}
 
 
 def test_hits_that_were_cut_from_a_recorded_result_come_back(index):

@@ -209,7 +209,7 @@ async def test_langchain(index, log, tmp_path):
         with retriever.session(question=QUESTION, filter={"tenant": "a"}):
             assert ids(retriever.invoke("bridge")) != ids(retriever.invoke("bridge"))
         agent = create_agent(Scripted(script={QUESTION: STEPS}), retriever.get_tools(**TOOLS))
-        configurable = {"iter_question": "Birds?", "iter_filter": {"tenant": "a"}}
+        configurable = {"iter_question": "Birds?"}
         config = {"configurable": configurable, "callbacks": [langchain.IterCallbackHandler()]}
         state = agent.invoke(ask(QUESTION), config)
         assert state["messages"][2].artifact["hits"][0].keys() >= {"id", "title", "score"}
@@ -246,6 +246,6 @@ async def test_llama_index(index, log, tmp_path):
         tools = retriever.to_tool_list(**TOOLS)
         assert "[docid: bird]" in tools[0].call("falcon").raw_output
         agent = FunctionAgent(tools=tools, llm=llama_model({QUESTION: STEPS}))
-        with instrument_tags({"iter_question": "Birds?", "iter_filter": {"n": {"$gte": 0}}}):
+        with instrument_tags({"iter_question": "Birds?"}):
             assert CORPUS[14]["text"] in (await llama_outputs(agent, QUESTION))[1]
         assert list(read_log(log))[-1].question == "Birds?"

@@ -90,10 +90,9 @@ class LangChain:
         )
 
     async def play(self, question, steps, rule=None):
-        agent = create_agent(
-            Scripted(script={question: steps}), self.retriever.get_tools(**self.tools)
-        )
-        return outputs(await agent.ainvoke(ask(question), {"configurable": {"iter_filter": rule}}))
+        retriever = self.retriever.with_filter(rule and (lambda c: c["configurable"]["rule"]))
+        agent = create_agent(Scripted(script={question: steps}), retriever.get_tools(**self.tools))
+        return outputs(await agent.ainvoke(ask(question), {"configurable": {"rule": rule}}))
 
 
 class LlamaIndex:
@@ -103,8 +102,9 @@ class LlamaIndex:
         self.retriever = make.wrap(llama_store(), **options) if wrapped else make(index, **options)
 
     async def play(self, question, steps, rule=None):
+        retriever = self.retriever.with_filter(rule and (lambda tags: tags["rule"]))
         agent = FunctionAgent(
-            tools=self.retriever.to_tool_list(**self.tools), llm=llama_model({question: steps})
+            tools=retriever.to_tool_list(**self.tools), llm=llama_model({question: steps})
         )
-        with instrument_tags({"iter_filter": rule}):
+        with instrument_tags({"rule": rule}):
             return await llama_outputs(agent, question)

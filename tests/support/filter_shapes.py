@@ -2,6 +2,8 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
 
 from drivers import llama_model, llama_outputs
 from langchain.agents import create_agent
@@ -14,7 +16,7 @@ from langchain_classic.retrievers import (
 )
 from langchain_classic.retrievers.document_compressors import DocumentCompressorPipeline
 from langchain_core.prompts import ChatPromptTemplate
-from langchain_core.runnables import RunnableLambda
+from langchain_core.runnables import RunnableLambda, ensure_config
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from llama_index.core.agent.workflow import FunctionAgent
@@ -25,13 +27,22 @@ from llama_index_instrumentation.dispatcher import instrument_tags
 from scripted import Scripted, ask, outputs, search
 
 A, B = {"tenant": "a"}, {"tenant": "b"}
-CONFIG = {"configurable": {"iter_filter": A}}
+KEY = ContextVar("the key under which a shape puts its filter", default="rule")
 SCRIPT = {"Q": [search("bridge")], "Other": [search("tram")]}
 SHAPES = {}
 
 
+def configured():
+    return {"configurable": {KEY.get(): A}}
+
+
+def from_config(config):
+    """The filter function, for LangChain's config and for LlamaIndex's tags."""
+    return (config | config.get("metadata", {}) | config.get("configurable", {}))["rule"]
+
+
 def shape(*frameworks, reaches_us=True):
-    """`reaches_us` is False where the framework drops the filter before anything of ours runs."""
+    """`reaches_us` is False where the framework drops the filter, so that the search must raise."""
 
     def register(function):
         for framework in frameworks:
@@ -58,23 +69,25 @@ def executor_of(retriever):
 
 @shape("langchain", reaches_us=False)
 async def executor(retriever):
-    return executor_of(retriever).invoke({"input": "Q"}, CONFIG)["intermediate_steps"][0][1]
+    return executor_of(retriever).invoke({"input": "Q"}, configured())["intermediate_steps"][0][1]
 
 
 @shape("langchain", reaches_us=False)
 async def async_executor(retriever):
-    result = await executor_of(retriever).ainvoke({"input": "Q"}, CONFIG)
+    result = await executor_of(retriever).ainvoke({"input": "Q"}, configured())
     return result["intermediate_steps"][0][1]
 
 
 @shape("langchain", reaches_us=False)
 async def streamed_executor(retriever):
-    return [*executor_of(retriever).stream({"input": "Q"}, CONFIG)][-1]["intermediate_steps"][0][1]
+    return [*executor_of(retriever).stream({"input": "Q"}, configured())][-1]["intermediate_steps"][
+        0
+    ][1]
 
 
 @shape("langchain")
 async def executor_with_metadata(retriever):
-    config = {"metadata": {"iter_filter": A}}
+    config = {"metadata": {KEY.get(): A}}
     return executor_of(retriever).invoke({"input": "Q"}, config)["intermediate_steps"][0][1]
 
 
@@ -85,28 +98,28 @@ def compressed(retriever):
 
 @shape("langchain", reaches_us=False)
 async def compression(retriever):
-    return texts(compressed(retriever).invoke("bridge", CONFIG))
+    return texts(compressed(retriever).invoke("bridge", configured()))
 
 
 @shape("langchain")
 async def compression_with_metadata(retriever):
-    return texts(compressed(retriever).invoke("bridge", {"metadata": {"iter_filter": A}}))
+    return texts(compressed(retriever).invoke("bridge", {"metadata": {KEY.get(): A}}))
 
 
 @shape("langchain")
 async def compression_in_a_chain(retriever):
-    return (compressed(retriever) | texts).invoke("bridge", CONFIG)
+    return (compressed(retriever) | texts).invoke("bridge", configured())
 
 
 @shape("langchain", reaches_us=False)
 async def multi_query(retriever):
     outer = MultiQueryRetriever.from_llm(retriever, Scripted(script=iter(["bridge\ncables"])))
-    return texts(outer.invoke("bridge", CONFIG))
+    return texts(outer.invoke("bridge", configured()))
 
 
 @shape("langchain", reaches_us=False)
 async def merger(retriever):
-    return texts(await MergerRetriever(retrievers=[retriever]).ainvoke("bridge", CONFIG))
+    return texts(await MergerRetriever(retrievers=[retriever]).ainvoke("bridge", configured()))
 
 
 @shape("langchain", reaches_us=False)
@@ -114,12 +127,12 @@ async def retrieval_qa(retriever):
     chain = RetrievalQA.from_llm(
         Scripted(script=iter(())), retriever=retriever, return_source_documents=True
     )
-    return texts(chain.invoke("bridge", CONFIG)["source_documents"])
+    return texts(chain.invoke("bridge", configured())["source_documents"])
 
 
 @shape("langchain")
 async def top_level_key(retriever):
-    return texts(retriever.invoke("bridge", {"iter_filter": A}))
+    return texts(retriever.invoke("bridge", {KEY.get(): A}))
 
 
 async def in_a_tool(work):
@@ -128,12 +141,12 @@ async def in_a_tool(work):
         """Search."""
         return work(query)
 
-    return outputs(await create_agent(Scripted(script=SCRIPT), [outer]).ainvoke(ask("Q"), CONFIG))[
-        0
-    ]
+    return outputs(
+        await create_agent(Scripted(script=SCRIPT), [outer]).ainvoke(ask("Q"), configured())
+    )[0]
 
 
-@shape("langchain")
+@shape("langchain", reaches_us=False)
 async def sub_agent_with_its_own_thread(retriever):
     inner = create_agent(
         Scripted(script=SCRIPT), retriever.get_tools(), checkpointer=InMemorySaver()
@@ -142,13 +155,13 @@ async def sub_agent_with_its_own_thread(retriever):
     return await in_a_tool(lambda _: outputs(inner.invoke(ask("Q"), config))[0])
 
 
-@shape("langchain")
+@shape("langchain", reaches_us=False)
 async def chain_with_its_own_configurable(retriever):
     chain = retriever | RunnableLambda(texts)
     return await in_a_tool(lambda query: chain.invoke(query, {"configurable": {"other": 1}}))
 
 
-@shape("langchain")
+@shape("langchain", reaches_us=False)
 async def resumed_with_only_a_thread_id(retriever):
     agent = create_agent(
         Scripted(script={"Q": [search("tram"), search("bridge")]}),
@@ -156,7 +169,7 @@ async def resumed_with_only_a_thread_id(retriever):
         checkpointer=InMemorySaver(),
         interrupt_before=["tools"],
     )
-    agent.invoke(ask("Q"), {"configurable": {"thread_id": "t", "iter_filter": A}})
+    agent.invoke(ask("Q"), {"configurable": {"thread_id": "t", KEY.get(): A}})
     agent.invoke(None, {"configurable": {"thread_id": "t"}})
     return "\n".join(outputs(agent.invoke(None, {"configurable": {"thread_id": "t"}})))
 
@@ -166,7 +179,7 @@ async def llama_run(work, rule=A, question="Q"):
         return await work(query)
 
     agent = FunctionAgent(tools=[FunctionTool.from_defaults(search)], llm=llama_model(SCRIPT))
-    with instrument_tags({"iter_filter": rule}):
+    with instrument_tags({KEY.get(): rule}):
         return (await llama_outputs(agent, question))[0]
 
 
@@ -177,14 +190,14 @@ async def langchain_run(work, rule=A, question="Q"):
         return await work(query)
 
     agent = create_agent(Scripted(script=SCRIPT), [search])
-    return outputs(await agent.ainvoke(ask(question), {"configurable": {"iter_filter": rule}}))[0]
+    return outputs(await agent.ainvoke(ask(question), {"configurable": {KEY.get(): rule}}))[0]
 
 
 def run_of(retriever):
     return langchain_run if hasattr(retriever, "invoke") else llama_run
 
 
-@shape("llama_index")
+@shape("llama_index", reaches_us=False)
 async def inner_tags(retriever):
     async def work(query):
         with instrument_tags({"step": 1}):
@@ -195,13 +208,13 @@ async def inner_tags(retriever):
 
 @shape("llama_index", reaches_us=False)
 async def inner_tags_outside_any_span(retriever):
-    with instrument_tags({"iter_filter": A}), instrument_tags({"step": 1}):
+    with instrument_tags({KEY.get(): A}), instrument_tags({"step": 1}):
         return find(retriever)
 
 
 @shape("llama_index")
 async def query_engine(retriever):
-    with instrument_tags({"iter_filter": A}):
+    with instrument_tags({KEY.get(): A}):
         engine = RetrieverQueryEngine.from_args(retriever, llm=MockLLM())
         return texts(engine.query("bridge").source_nodes)
 
@@ -215,7 +228,21 @@ async def thread_pool_in_a_tool(retriever):
     return await run_of(retriever)(work)
 
 
+@shape("langchain")
+async def thread_pool_that_is_given_the_config(retriever):
+    async def work(query):
+        with ThreadPoolExecutor() as pool:
+            return texts(pool.submit(retriever.invoke, query, ensure_config()).result())
+
+    return await langchain_run(work)
+
+
 @shape("langchain", "llama_index")
+async def agent_with_a_tool_of_the_users(retriever):
+    return await run_of(retriever)(partial(asyncio.to_thread, find, retriever))
+
+
+@shape("langchain", "llama_index", reaches_us=False)
 async def worker_started_by_another_tenant(retriever):
     queue, workers = asyncio.Queue(), []
 
@@ -264,7 +291,7 @@ async def stream_read_after_the_block(retriever):
     return "".join(stream)
 
 
-@shape("langchain", "llama_index")
+@shape("langchain", "llama_index", reaches_us=False)
 async def task_that_outlives_the_block(retriever):
     with retriever.session("Q", filter=A):
         task = asyncio.create_task(asyncio.to_thread(find, retriever))
