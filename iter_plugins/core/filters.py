@@ -149,6 +149,15 @@ def all_of(*specs: FilterSpec) -> Filter | None:
     return parts[0] if parts else None
 
 
+def all_needed(rule: Filter | None) -> Iterator[Filter]:
+    """The parts of a filter that every passage must meet."""
+    if isinstance(rule, Combination) and rule.operator == "$and":
+        for part in rule.parts:
+            yield from all_needed(part)
+    elif rule is not None:
+        yield rule
+
+
 def spec_of(rule: Filter | None) -> dict[str, Any]:
     """The filter as JSON, which `all_of` reads back."""
     if rule is None:

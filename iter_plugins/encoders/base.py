@@ -44,6 +44,16 @@ class Encoder(Protocol):
         """Unit vectors of plain passage texts."""
 
 
+def passage_vectors(encoder: Encoder, texts: Sequence[str]) -> Vectors:
+    """As `encode_passages`, for a model that the user has chosen to fill a store."""
+    if encoder.profile.passage_revision:
+        raise ModelError(
+            f"{encoder.name} was trained for queries only. Fill the store with the model that it "
+            "was trained against, and use this one to search it."
+        )
+    return encoder.encode_passages(texts)
+
+
 @dataclass(frozen=True)
 class EmbeddingServer:
     """A model on an OpenAI-compatible server such as vLLM, TEI or OpenAI's own.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.filters import Combination, Condition, Filter, Scalar, number_in
+from iter_plugins.core.filters import Combination, Condition, Filter, Scalar, all_needed, number_in
 from iter_plugins.core.where import ISO_DATE, Clause, passes
 from iter_plugins.index.database import ISO_GLOB, Database
 from iter_plugins.index.schema import Rows
@@ -52,7 +52,7 @@ def rows_matching(database: Database, rule: Filter | None) -> Rows:
 
     If one of its conditions is narrow, the work does not grow with the corpus.
     """
-    parts = list(_all_needed(rule))
+    parts = list(all_needed(rule))
     tests: Tests = cache(partial(_tests, database))
     for narrowest in _ways_in(database, parts, tests) if len(parts) > 1 else ():
         if all(database.count_with(*test, most=_FEW) < _FEW for test in narrowest):
@@ -65,14 +65,6 @@ def rows_matching(database: Database, rule: Filter | None) -> Rows:
 Test = tuple[Any, ...]
 """SQL that a value must pass, and its parameters."""
 Tests = Callable[[Condition, bool], list[Test]]
-
-
-def _all_needed(rule: Filter | None) -> Iterator[Filter]:
-    if isinstance(rule, Combination) and rule.operator == "$and":
-        for part in rule.parts:
-            yield from _all_needed(part)
-    elif rule is not None:
-        yield rule
 
 
 def _ways_in(database: Database, parts: Sequence[Filter], tests: Tests) -> Iterator[list[Test]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from langchain_core.embeddings import Embeddings
 
+from iter_plugins.encoders.base import passage_vectors
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.sources.wrapped import prepared_vector
@@ -22,7 +23,7 @@ class IterEmbeddings(Embeddings):
         self.encoder = load_encoder(model, revision, device=device)
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        return list(self.encoder.encode_passages(texts).tolist()) if texts else []
+        return list(passage_vectors(self.encoder, texts).tolist()) if texts else []
 
     def embed_query(self, text: str) -> list[float]:
         if vector := prepared_vector(text):

@@ -14,9 +14,9 @@ from langchain_core.tools import BaseTool, ToolException
 from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.filters import FilterSpec
 from iter_plugins.langchain import widening
 from iter_plugins.langchain.embeddings import IterEmbeddings
+from iter_plugins.langchain.store_filters import filtering_of
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.functions import (
     SIZE_NAMES,
@@ -26,10 +26,8 @@ from iter_plugins.sources.functions import (
     results_in,
 )
 from iter_plugins.sources.identity import Found
-from iter_plugins.sources.wrapped import Store, Traits, call_settings
-
-# Their `filter` reads {"field": "value"} as ours does.
-_SAME_FILTERS = {"Chroma", "FAISS", "PGVector", "PineconeVectorStore"}
+from iter_plugins.sources.narrowing import Narrowing
+from iter_plugins.sources.wrapped import Filtering, Store, Traits, call_settings
 
 
 def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
@@ -75,6 +73,8 @@ class RunnableStore(Store):
             and not self._is_configurable
             and not widening.members_of(core),
             names_filter=widening.names_filter(runnable),
+            filtering=_filtering(runnable),
+            is_composite=hasattr(core, "retrievers") or hasattr(core, "base_retriever"),
             encoder=encoder,
         )
 
@@ -85,35 +85,21 @@ class RunnableStore(Store):
         size = widening.size_of(self._runnable, ensure_config())
         return None if size == self._own_size else size
 
-    def divided(self, rule: Any) -> tuple[FilterSpec, dict[str, Any]]:
-        ours, theirs = super().divided(rule)
-        if theirs:
-            return ours, theirs
-        core = _unbound(self._runnable)
-        if isinstance(core, VectorStoreRetriever) and isinstance(rule, Mapping) and len(rule) == 1:
-            is_understood = not _SAME_FILTERS.isdisjoint(
-                c.__name__ for c in type(core.vectorstore).__mro__
-            )
-            is_free = (
-                "filter" not in {**core.search_kwargs, **self._settings} and core is self._runnable
-            )
-            if (
-                is_understood
-                and is_free
-                and all(isinstance(v, str) and "." not in k for k, v in rule.items())
-            ):
-                return rule, {"filter": rule}
-        return rule, {}
-
     async def ask(
-        self, text: str, size: int | None, request: Request, *, blocking: bool
+        self,
+        text: str,
+        size: int | None,
+        request: Request,
+        narrowing: Narrowing | None,
+        *,
+        blocking: bool,
     ) -> Sequence[Found]:
         runnable, settings = self._runnable, call_settings(self._settings, request)
         size = size or self._size or (self._own_size if self._is_configurable else None)
-        if size or settings or isinstance(_unbound(runnable), BaseTool):
+        if size or settings or narrowing or isinstance(_unbound(runnable), BaseTool):
             config = ensure_config()
             factor = size / (widening.size_of(runnable, config) or 10) if size else 1
-            runnable = widening.adjusted(runnable, factor, settings, config)
+            runnable = widening.adjusted(runnable, factor, settings, config, narrowing)
         given = widening.tool_call(runnable, text, {}) if isinstance(runnable, BaseTool) else text
         try:
             output = runnable.invoke(given) if blocking else await runnable.ainvoke(given)
@@ -129,3 +115,11 @@ def _unbound(runnable: Any) -> Any:
     while isinstance(runnable, RunnableBindingBase | DynamicRunnable):
         [runnable] = widening.members_of(runnable)
     return runnable
+
+
+def _filtering(runnable: Any) -> Filtering:
+    """A composite may add metadata to what its stores hold."""
+    if not widening.is_configurable(runnable) and not widening.members_of(_unbound(runnable)):
+        return filtering_of(_unbound(runnable))
+    takes_any = any(filtering_of(leaf) != "none" for leaf in widening.leaves_of(runnable))
+    return "on trial" if takes_any else "none"

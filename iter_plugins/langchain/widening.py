@@ -17,7 +17,9 @@ from langchain_core.runnables.fallbacks import RunnableWithFallbacks
 from langchain_core.tools import BaseTool
 from langchain_core.vectorstores import VectorStore
 
+from iter_plugins.langchain.store_filters import narrowed
 from iter_plugins.sources.functions import SIZE_NAMES, is_search_engine, refuse_undelivered
+from iter_plugins.sources.narrowing import Narrowing
 from iter_plugins.sources.nested import is_nested, nested_changes, nested_size
 
 # Where composites keep their members. By name, as most live in optional packages.
@@ -92,11 +94,17 @@ def members_of(runnable: Any) -> list[Any]:
     return list(held) if isinstance(held, list) else [held]
 
 
-def adjusted(runnable: Any, factor: float, settings: Settings, config: RunnableConfig) -> Any:
+def adjusted(
+    runnable: Any,
+    factor: float,
+    settings: Settings,
+    config: RunnableConfig,
+    narrowing: Narrowing | None = None,
+) -> Any:
     """With `factor` times its results. A setting that would not reach the search is refused."""
     if isinstance(runnable, DynamicRunnable):
         prepared, config = runnable.prepare(config)
-        wider = adjusted(prepared, factor, settings, config)
+        wider = adjusted(prepared, factor, settings, config, narrowing)
         return wider.with_config(configurable=config.get("configurable", {}))
     if isinstance(runnable, RunnableBindingBase):
         # As in a plain call, what it has bound reaches only a retriever that takes arguments.
@@ -105,11 +113,12 @@ def adjusted(runnable: Any, factor: float, settings: Settings, config: RunnableC
         if own := size_in(runnable.kwargs):
             factor *= own / (size_of(bound, config) or own)
         settings = {name: kwargs.pop(name) for name in _DEPENDENT if name in kwargs} | {**settings}
-        changes = {"bound": adjusted(bound, factor, settings, config), "kwargs": kwargs}
+        changes = {"bound": adjusted(bound, factor, settings, config, narrowing), "kwargs": kwargs}
         return runnable.model_copy(update=changes)
     if not (members := members_of(runnable)):
-        return _adjusted_leaf(runnable, factor, settings)
-    wider = [adjusted(member, factor, settings, config) for member in members]
+        leaf = _adjusted_leaf(runnable, factor, settings)
+        return narrowed(leaf, narrowing) if narrowing else leaf
+    wider = [adjusted(member, factor, settings, config, narrowing) for member in members]
     if isinstance(runnable, RunnableWithFallbacks):
         return runnable.model_copy(update={"runnable": wider[0], "fallbacks": wider[1:]})
     if isinstance(runnable, RunnableSequence):

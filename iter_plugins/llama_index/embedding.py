@@ -8,7 +8,7 @@ from typing import Any
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from pydantic import PrivateAttr
 
-from iter_plugins.encoders.base import Encoder
+from iter_plugins.encoders.base import Encoder, passage_vectors
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.sources.wrapped import prepared_vector
@@ -43,7 +43,7 @@ class IterEmbedding(BaseEmbedding):
         return list(self._encoder.encode_queries([text])[0].tolist())
 
     def _get_text_embeddings(self, texts: list[str]) -> list[list[float]]:
-        return list(self._encoder.encode_passages(texts).tolist())
+        return list(passage_vectors(self._encoder, texts).tolist())
 
     def _get_text_embedding(self, text: str) -> list[float]:
         return self._get_text_embeddings([text])[0]

@@ -17,6 +17,7 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.llama_index.embedding import IterEmbedding
+from iter_plugins.llama_index.store_filters import filtering_of, narrow
 from iter_plugins.sources.base import Request
 from iter_plugins.sources.functions import (
     FunctionStore,
@@ -25,8 +26,9 @@ from iter_plugins.sources.functions import (
     results_in,
 )
 from iter_plugins.sources.identity import Found
+from iter_plugins.sources.narrowing import Narrowing
 from iter_plugins.sources.nested import nested_changes, nested_size
-from iter_plugins.sources.wrapped import Store, Traits
+from iter_plugins.sources.wrapped import Filtering, Store, Traits
 from iter_plugins.system.blocking import off_loop
 
 _SIZES = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k", "max_documents")
@@ -77,15 +79,27 @@ class RetrieverStore(Store):
             is_metered,
             is_plain,
             is_search_engine(retriever),
+            filtering=_filtering(retriever),
+            is_composite=len(_members(retriever)) > 1,
             encoder=encoder,
         )
 
     async def ask(
-        self, text: str, size: int | None, request: Request, *, blocking: bool
+        self,
+        text: str,
+        size: int | None,
+        request: Request,
+        narrowing: Narrowing | None,
+        *,
+        blocking: bool,
     ) -> Sequence[Found]:
         is_own = isinstance(request.arguments, QueryBundle) and request.encoded_query
         bundle = replace(request.arguments, query_str=text) if is_own else QueryBundle(text)
-        retriever = _widened(self._retriever, size / (self.traits.size or size) if size else 1)
+        factor = size / (self.traits.size or size) if size else 1
+        # Narrowing may read every node's metadata, or connect to a database.
+        retriever = await off_loop(
+            blocking or not narrowing, _widened, self._retriever, factor, narrowing
+        )
         # LlamaIndex's default async method is the sync one, which would block the event loop.
         if blocking or type(self._retriever)._aretrieve is BaseRetriever._aretrieve:
             nodes = await off_loop(blocking, retriever.retrieve, bundle)
@@ -105,7 +119,7 @@ class _WithoutMasked(BaseRetriever):
         return [found for found in self._inner.retrieve(query_bundle) if found.score]
 
 
-def _widened(retriever: Any, factor: float) -> Any:
+def _widened(retriever: Any, factor: float, narrowing: Narrowing | None) -> Any:
     """A copy, as other threads use the user's own."""
     wider = copy.copy(retriever)
     fields = vars(wider)
@@ -115,14 +129,26 @@ def _widened(retriever: Any, factor: float) -> Any:
             fields[name] = max(1, math.ceil(fields[name] * factor - 1e-9))
     for name in _MEMBERS:
         if isinstance(held := fields.get(name), BaseRetriever):
-            fields[name] = _widened(held, factor)
+            fields[name] = _widened(held, factor, narrowing)
         elif isinstance(held, list):
-            fields[name] = [_widened(member, factor) for member in held]
+            fields[name] = [_widened(member, factor, narrowing) for member in held]
         elif isinstance(held, dict):
-            fields[name] = {key: _widened(member, factor) for key, member in held.items()}
+            fields[name] = {
+                key: _widened(member, factor, narrowing) for key, member in held.items()
+            }
+    if narrowing:
+        narrow(wider, narrowing)
     if "bm25" in fields:  # it refuses to give more nodes than it has
         wider.similarity_top_k = min(wider.similarity_top_k, int(wider.bm25.scores["num_docs"]))
     return _WithoutMasked(wider) if fields.get("corpus_weight_mask") else wider
+
+
+def _filtering(retriever: Any) -> Filtering:
+    """A composite may return other nodes than its stores hold."""
+    if not _members(retriever):
+        return filtering_of(retriever)
+    takes_any = any(filtering_of(leaf) != "none" for leaf in _leaves(retriever))
+    return "on trial" if takes_any else "none"
 
 
 def _size_of(retriever: Any) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from iter_plugins.core.errors import check_count
+from iter_plugins.core.errors import FilterError, check_count
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import Hit, PassageKey, checked_query, digest
@@ -30,7 +30,7 @@ from iter_plugins.search.select import (
     mark_withheld,
     withheld_keys,
 )
-from iter_plugins.sources.base import Candidate, Request, Source
+from iter_plugins.sources.base import Candidate, Fetched, Request, Source
 from iter_plugins.sources.index import IndexSource, Probe
 from iter_plugins.system.blocking import in_a_thread, off_loop
 from iter_plugins.text.words import Analyzer, analyzer_for
@@ -55,6 +55,8 @@ class SearchResult:
     """Passages that were passed over, as they repeat a hit or a passage given before."""
     leads: list[Hit] = field(default_factory=list)
     """For the search tool: the next documents."""
+    cut_off_at: int = 0
+    """Set if there may be more hits: a filter had to be checked on only so many results."""
     focus: Focus = field(default_factory=Focus, repr=False, compare=False)
     """The words that snippets are chosen by."""
     considered: Considered | None = field(default=None, repr=False, compare=False)
@@ -74,6 +76,18 @@ class SearchResult:
 
 _EXTRA_RERANKED = 11
 _MOST_CANDIDATES = 100_000
+_FILTER_IT_YOURSELF = (
+    "Set the filter on the store or function that you wrap, or, if results are free, pass "
+    "metered=False and a higher max_fetch=."
+)
+_NOTHING_PASSES = (
+    "None of the best {:,} results of {} passes the filter, which cannot be put into its own "
+    "query, so others may. " + _FILTER_IT_YOURSELF
+)
+_FEW_PASS = (
+    "A search gave fewer than k results, as the filter cannot be put into the query of {}. "
+    + _FILTER_IT_YOURSELF
+)
 _NO_REASONING = (
     "{}, and a search came without any. Use a chat model class that keeps reasoning (ChatOpenAI "
     "drops that of vLLM and other servers, and ChatDeepSeek keeps it), prompt the model to think "
@@ -111,6 +125,8 @@ class Pipeline:
             result, _ = await self.rank(query, history, rule, Selector(k), blocking=blocking)
             search = result.as_search(query, context.position)
             search.is_whole = True
+            if result.cut_off_at:
+                self.warn_once(_FEW_PASS.format(self.source.name))
             if self.snippet_for_log and history.keeps_details:
                 search.snippets = [self.snippet_for_log(hit, result.focus) for hit in result.hits]
             return result, [search]
@@ -160,7 +176,7 @@ class Pipeline:
         terms = QueryTerms.of(request, self.analyzer)
         with self._opened(request, terms) as probe:
             while True:
-                pool, has_more = await self._fetch(request, terms, probe, blocking)
+                pool, fetched = await self._fetch(request, terms, probe, blocking)
                 read = history if profile.context_weight else None
                 scored = score(request, pool, self.weights, read, probe)
                 if not probe:
@@ -170,9 +186,14 @@ class Pipeline:
                 chosen = selector.select(scored.pool, order, is_withheld)
                 is_crowded = chosen.missing > 0 and request.limit < selector.deepest(chosen)
                 is_short = is_crowded or is_withheld.count(False) < k
-                if not has_more or not (all(is_withheld) if self.source.is_metered else is_short):
+                if self.source.is_metered:
+                    is_short = bool(is_withheld) and all(is_withheld)
+                has_more = request.limit <= min(len(fetched.candidates), _MOST_CANDIDATES)
+                if fetched.cut_off_at or not (has_more and is_short):
                     break
                 request = replace(request, limit=max(4 * request.limit, len(withheld) + wanted))
+        if fetched.cut_off_at and not (pool.candidates or pool.ruled_out):
+            raise FilterError(_NOTHING_PASSES.format(fetched.cut_off_at, self.source.name))
         if self.reranker and chosen.hits:
             await off_loop(blocking, self._rerank, query, scored, order, is_withheld, k)
             chosen = selector.select(scored.pool, order, is_withheld)
@@ -181,9 +202,10 @@ class Pipeline:
         result = SearchResult(
             scored.hits(chosen.hits),
             scored.hits(chosen.already_seen),
-            request.encoded_query,
+            fetched.sent,
             scored.hits(chosen.copies),
             scored.hits(chosen.leads),
+            fetched.cut_off_at if len(chosen.hits) < k else 0,
         )
         if history.keeps_details:
             considered = scored.considered(order, is_withheld)
@@ -215,13 +237,13 @@ class Pipeline:
 
     async def _fetch(
         self, request: Request, terms: QueryTerms, probe: Probe | None, blocking: bool
-    ) -> tuple[Pool, bool]:
-        """The distinct candidates that pass the filter, and whether the source may have more."""
-        found: Sequence[Candidate]
+    ) -> tuple[Pool, Fetched]:
+        """The distinct candidates that pass the filter, and the source's own answer."""
         if probe:
-            found = probe.candidates(request.limit)
+            fetched = Fetched(probe.candidates(request.limit), request.encoded_query)
         else:
-            found = self.source.search(request) if blocking else await self.source.asearch(request)
+            fetched = await self.source.fetch(request, blocking=blocking)
+        found = fetched.candidates
         kept: dict[PassageKey, Candidate] = {}
         for candidate in map(self._identified, found):
             if matches(request.filter, candidate.passage.metadata):
@@ -235,7 +257,11 @@ class Pipeline:
                 probe.source.reader.statistics(request.filter),
                 probe.sequences,
             )
-        return pool, request.limit <= min(len(found), _MOST_CANDIDATES)
+        is_last = self.source.is_metered or len(found) >= _MOST_CANDIDATES
+        has_dropped = len(pool.candidates) < len(found) and bool(request.filter or request.where)
+        if is_last and has_dropped and len(found) >= request.limit and not fetched.cut_off_at:
+            fetched = fetched._replace(cut_off_at=len(found))
+        return pool, fetched
 
     def _identified(self, candidate: Candidate) -> Candidate:
         if not isinstance(candidate, Candidate):

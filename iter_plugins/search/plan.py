@@ -66,6 +66,7 @@ def plan(
         encoded_query=format_query(
             profile, tokens, query, question, history.reasoning, history.turns
         ),
+        has_history_format=profile.query_format != "subquery",
         question=question,
         encoded_question=format_query(profile, tokens, question) if weight else "",
         context_weight=weight,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from iter_plugins.core.errors import IterError
 from iter_plugins.core.filters import Filter, spec_of
@@ -41,6 +41,16 @@ class Candidate:
     """Your own object for it, which comes back as the hit's `original`."""
 
 
+class Fetched(NamedTuple):
+    """What a source gave for one request."""
+
+    candidates: Sequence[Candidate]
+    sent: str
+    """The text that was searched for."""
+    cut_off_at: int = 0
+    """How many results were checked, if a filter dropped some and no more could be asked for."""
+
+
 class Source(SourceExtras):
     """Where candidates come from. Override `search`, `asearch` or both."""
 
@@ -54,6 +64,11 @@ class Source(SourceExtras):
     async def asearch(self, request: Request) -> Sequence[Candidate]:
         """As `search`, which it calls in a thread unless you override it."""
         return await asyncio.to_thread(self.search, request)
+
+    async def fetch(self, request: Request, *, blocking: bool) -> Fetched:
+        """For the pipeline: `search` or `asearch`, with what is known beside the candidates."""
+        found = self.search(request) if blocking else await self.asearch(request)
+        return Fetched(found, request.query)
 
     def get(self, passage_id: str) -> Passage | None:
         """The passage of this id, if there is one. Filters are checked afterwards."""

@@ -25,6 +25,8 @@ class RequestExtras:
     """What the model asks for beside the filter. It is checked on every candidate."""
     encoded_query: str = ""
     """The text for the encoder, in the profile's query format."""
+    has_history_format: bool = False
+    """Whether that format holds more than the query."""
     encoded_question: str = ""
     context_weight: float = 0.0
     """How much the main question counts beside this query. 0 is not at all."""

@@ -12,8 +12,10 @@ from typing import Any
 from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import TEXT_FIELDS, URL_FIELDS
 from iter_plugins.sources.base import Request
+from iter_plugins.sources.caps import ReturnedError
 from iter_plugins.sources.identity import Found
-from iter_plugins.sources.wrapped import ReturnedError, Store, Traits, call_settings
+from iter_plugins.sources.narrowing import Narrowing
+from iter_plugins.sources.wrapped import Store, Traits, call_settings
 from iter_plugins.system.blocking import off_loop
 
 SIZE_NAMES = (
@@ -63,7 +65,13 @@ class FunctionStore(Store):
         )
 
     async def ask(
-        self, text: str, size: int | None, request: Request, *, blocking: bool
+        self,
+        text: str,
+        size: int | None,
+        request: Request,
+        narrowing: Narrowing | None,
+        *,
+        blocking: bool,
     ) -> Sequence[Found]:
         settings = call_settings(self._settings, request)
         if size and self._size_name:

@@ -6,26 +6,25 @@ It is always asked by text and through the user's own object, so their filters a
 from __future__ import annotations
 
 import asyncio
-import math
-import re
-import time
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 from iter_plugins.core.errors import InputError, IterError, check_count
-from iter_plugins.core.filters import FilterSpec, all_of, matches
+from iter_plugins.core.filters import FilterSpec, all_of, fields_named, matches
 from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.where import passes
 from iter_plugins.encoders.base import Encoder, Vectors
 from iter_plugins.encoders.profiles import Profile
-from iter_plugins.sources.base import Candidate, Request, Source
+from iter_plugins.sources.base import Candidate, Fetched, Request, Source
+from iter_plugins.sources.caps import Cap, is_passing
 from iter_plugins.sources.identity import Found, Identifier
-from iter_plugins.system.blocking import off_loop, run_blocking
+from iter_plugins.sources.narrowing import Narrowing, portable
+from iter_plugins.system.blocking import off_loop
 
 _QUESTION_RESULTS, _QUESTION_RESULTS_IF_PLAIN = 30, 100
 # An engine has weighed the words itself, so ours only break near ties. At 0 the ranker is off.
@@ -36,8 +35,9 @@ _NOTHING_NEW = (
 )
 
 
-class ReturnedError(IterError):
-    """The user's object gave an error in place of results."""
+Filtering = Literal["whole", "equalities", "on trial", "none"]
+"""What a store can be trusted with: all of a filter, as it runs our own check; the equalities; or
+nothing for sure, so that a filtered search which finds nothing is made again without the filter."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,9 @@ class Traits:
     """It has no cutoff and shows no scores, so the question's own results may be added."""
     names_filter: bool = False
     """Its search has a `filter` parameter of its own."""
+    filtering: Filtering = "none"
+    is_composite: bool = False
+    """It merges other searches, so that a longer list may start with other results."""
     encoder: Encoder | None = None
     """Ours, if that is what the store embeds with."""
 
@@ -76,7 +79,13 @@ class Store:
         return (None, {"filter": rule}) if self.traits.names_filter else (rule, {})
 
     async def ask(
-        self, text: str, size: int | None, request: Request, *, blocking: bool
+        self,
+        text: str,
+        size: int | None,
+        request: Request,
+        narrowing: Narrowing | None,
+        *,
+        blocking: bool,
     ) -> Sequence[Found]:
         """So many results, or with None as many as the user has set."""
         raise NotImplementedError
@@ -117,74 +126,139 @@ class StoreSource(Source):
         """Where the user's number is unknown, all that their object returns is passed on."""
         return min(self._traits.size or (USUAL_K if self._traits.can_widen else MAX_K), MAX_K)
 
-    def search(self, request: Request) -> Sequence[Candidate]:
-        return run_blocking(self._search(request, blocking=True))
-
-    async def asearch(self, request: Request) -> Sequence[Candidate]:
-        return await self._search(request, blocking=False)
-
-    async def _search(self, request: Request, *, blocking: bool) -> list[Candidate]:
+    async def fetch(self, request: Request, *, blocking: bool) -> Fetched:
         # One call's own settings may hold a filter, which the question's results have not passed.
         has_settings = isinstance(request.arguments, dict)
         slot = ("question results", request.filter, has_settings)
         takes_additions = self._traits.takes_additions and not has_settings
         asks_question = bool(request.context_weight and not self.is_metered)
+        fetched: Fetched
         if asks_question and slot not in request.cache:
             jobs = (self._for_query(request, blocking), self._for_question(request, blocking))
-            found, request.cache[slot] = await _both(*jobs, blocking=blocking)
+            fetched, request.cache[slot] = await _both(*jobs, blocking=blocking)
         else:
-            found = await self._for_query(request, blocking)
+            fetched = await self._for_query(request, blocking)
+        found = list(fetched.candidates)
         scores = {one.passage.key: {"rank": float(rank)} for rank, one in enumerate(found)}
         for rank, one in enumerate(request.cache[slot] if asks_question else ()):
             if one.passage.key not in scores and takes_additions and found:
                 found.append(one)
                 scores[one.passage.key] = {}
             scores.get(one.passage.key, {})["question_rank"] = rank
-        return [replace(one, scores=scores[one.passage.key]) for one in found]
+        scored = [replace(one, scores=scores[one.passage.key]) for one in found]
+        return fetched._replace(candidates=scored)
 
     async def _for_question(self, request: Request, blocking: bool) -> list[Candidate]:
         size = _QUESTION_RESULTS_IF_PLAIN if self._traits.is_plain else _QUESTION_RESULTS
         # What a call passes beside its query may belong to that query, such as its embedding.
-        found, _ = await self._ask(
-            request.follow_up or request.question,
-            size,
-            replace(request, encoded_query=""),
-            blocking,
+        plain = replace(request, encoded_query="", where=None)
+        text = request.follow_up or request.question
+        found = await self._narrowest(
+            plain, lambda narrowing: self._ask(text, size, plain, narrowing, blocking)
         )
         return [one for one in found if matches(request.filter, one.passage.metadata)]
 
-    async def _for_query(self, request: Request, blocking: bool) -> list[Candidate]:
-        """Ask for more until enough new passages pass the filter, or the store runs out."""
-        size, before, vector = self._first_size(request), -1, None
-        text = request.query
-        if self.is_metered and request.follow_up and text == request.question:
-            text = request.follow_up  # a second search would cost money
+    async def _for_query(self, request: Request, blocking: bool) -> Fetched:
+        text = sent = request.encoded_query if request.has_history_format else request.query
+        vector = None
+        if self.is_metered and request.follow_up and request.query == request.question:
+            text = sent = request.follow_up  # a second search would cost money
         elif encoder := self._traits.encoder:
-            texts = [request.encoded_query]
-            [vector] = await off_loop(blocking, encoder.encode_queries, texts, request.cache)
-        while True:
-            with prepared_query(request.query, vector):
-                found, is_capped = await self._ask(text, size, request, blocking)
-            kept = [one for one in found if matches(request.filter, one.passage.metadata)]
-            wanted = [one for one in kept if passes(request.where, one.passage)]
-            new = [one for one in wanted if not _is_withheld(one.passage.key, request)]
-            if len(new) == len(found) and size == self._traits.size:
-                break  # exactly what the user's own search gives
-            if self.is_metered:
-                is_enough = len(new) >= (1 if len(wanted) == len(found) else request.limit)
-            else:
-                is_enough = len(new) >= (request.limit if len(wanted) < len(found) else request.k)
-            # A composite may give fewer than it was asked for, and more when asked again.
-            is_spent = len(found) < size if self._traits.is_plain else len(found) <= max(before, 0)
-            if is_enough or is_capped or is_spent:
-                break
-            size, before = size * (2 if self.is_metered else 4), len(found)
+            text = request.query
+            sent = request.encoded_query
+            [vector] = await off_loop(blocking, encoder.encode_queries, [sent], request.cache)
+        is_cut_off = False
+
+        async def enough(narrowing: Narrowing | None) -> list[Candidate]:
+            nonlocal is_cut_off
+            found, is_cut_off = await self._until_enough(text, request, narrowing, blocking)
+            return found
+
+        with prepared_query(text, vector):
+            found = await self._narrowest(request, enough)
         if self.is_metered:
             request.cache.setdefault("responses", []).append({one.passage.key for one in found})
-        if len(new) < len(wanted) and not self._traits.can_widen and not self._has_warned:
+        kept = [one for one in found if matches(request.filter, one.passage.metadata)]
+        return Fetched(kept, sent, len(found) if is_cut_off else 0)
+
+    async def _narrowest(
+        self, request: Request, search: Callable[[Narrowing | None], Awaitable[list[Candidate]]]
+    ) -> list[Candidate]:
+        """The results of a search with as much of the filter inside it as the store takes."""
+        whole = all_of(request.filter, request.where)
+        for narrowing, is_sure in self._narrowings(request):
+            try:
+                found = await search(narrowing)
+            except Exception as error:
+                if is_passing(error) or isinstance(error, IterError):
+                    raise
+                continue  # such as a store that filters only on indexed fields
+            if is_sure or any(passes(whole, one.passage) for one in found):
+                return found
+        return await search(None)
+
+    def _narrowings(self, request: Request) -> Iterator[tuple[Narrowing, bool]]:
+        """The filters to try in turn, each with whether it is sure to miss nothing."""
+        whole = all_of(request.filter, request.where)
+        filtering = self._traits.filtering
+        if whole is None or filtering == "none":
+            return
+        if filtering == "whole":
+            # Stores without ids get ours only afterwards.
+            known = request.filter if fields_named(whole) & {"$id", "$document"} else whole
+            yield from [(Narrowing(known, None), True)] if known else ()
+            return
+        likely = portable(whole, guesses=True)
+        sure = portable(whole, guesses=False) if filtering == "equalities" else None
+        if likely != sure:
+            yield Narrowing(whole, likely), False
+        if sure is not None:
+            yield Narrowing(whole, sure), True
+
+    async def _until_enough(
+        self, text: str, request: Request, narrowing: Narrowing | None, blocking: bool
+    ) -> tuple[list[Candidate], bool]:
+        """Ask for more until enough new results pass the filter, or the store runs out.
+
+        Returns the last response, and whether the filter left too few of it.
+        """
+        traits = self._traits
+        whole = all_of(request.filter, request.where)
+        size = self._first_size(request)
+        if whole is not None and self.is_metered and narrowing is None:
+            size = max(size, 2 * request.limit)  # all of its budget at once
+        earlier_count = 0
+        while True:
+            found = await self._ask(text, size, request, narrowing, blocking)
+            wanted = [one for one in found if passes(whole, one.passage)]
+            new = [one for one in wanted if not _is_withheld(one.passage.key, request)]
+            has_dropped = len(wanted) < len(found)
+            if self.is_metered:
+                is_enough = len(new) >= (request.limit if has_dropped else 1)
+            else:
+                is_enough = len(new) >= (request.limit if has_dropped else request.k)
+            is_users_own = len(new) == len(found) and size == traits.size
+            # A composite may give fewer than it was asked for, and more when asked again.
+            is_spent = len(found) < size if traits.is_plain else len(found) <= earlier_count
+            if is_enough or is_users_own or not found:
+                is_cut_off = False
+                break
+            if not traits.can_widen or size >= self._cap.most or (self.is_metered and has_dropped):
+                asked = min(size, self._cap.most) if traits.can_widen else traits.size or 0
+                is_cut_off = has_dropped and (len(found) >= asked or traits.is_composite)
+                break
+            if is_spent:
+                is_cut_off = False
+                break
+            size *= 2 if self.is_metered else 4
+            earlier_count = len(found)
+        if len(new) < len(wanted) and not traits.can_widen and not self._has_warned:
             self._has_warned = True
             warnings.warn(_NOTHING_NEW.format(self.name), stacklevel=2)
-        return kept
+        if traits.is_composite and not self.is_metered and size != (traits.size or size):
+            own = await self._ask(text, traits.size or size, request, narrowing, blocking)
+            found = list({one.passage.key: one for one in [*own, *found]}.values())
+        return found, is_cut_off
 
     def _first_size(self, request: Request) -> int:
         seen, k = len(request.withheld), request.limit
@@ -197,21 +271,19 @@ class StoreSource(Source):
         return min(max(k + min(seen, -(-3 * k // 5)), known + max(1, round(0.4 * k))), 4 * k)
 
     async def _ask(
-        self, text: str, size: int, request: Request, blocking: bool
-    ) -> tuple[list[Candidate], bool]:
-        """The candidates, and whether asking for more is impossible."""
+        self, text: str, size: int, request: Request, narrowing: Narrowing | None, blocking: bool
+    ) -> list[Candidate]:
         traits = self._traits
 
         async def ask(count: int) -> Sequence[Found]:
             wanted = count if traits.can_widen and count != traits.size else None
-            return await self._store.ask(text, wanted, request, blocking=blocking)
+            return await self._store.ask(text, wanted, request, narrowing, blocking=blocking)
 
         if traits.can_widen:
             found = await self._cap.ask_within(size, traits.size or request.k, ask)
         else:
             found = await ask(size)
-        candidates = self._identifier.candidates(found, by_url=traits.is_metered)
-        return candidates, not traits.can_widen or size >= self._cap.most
+        return self._identifier.candidates(found, by_url=traits.is_metered)
 
 
 def _is_withheld(key: PassageKey, request: Request) -> bool:
@@ -249,65 +321,3 @@ def prepared_query(text: str, vector: Vectors | None) -> Iterator[None]:
 def prepared_vector(text: str) -> list[float] | None:
     query, vector = _prepared.get()
     return None if vector is None or query != text else list(vector.tolist())
-
-
-_Results = TypeVar("_Results")
-_USUAL_CAPS = (1000, 500, 250, 200, 100, 50, 20, 10)
-_SIZE_WORDS = re.compile(
-    r"(?i)(?:results?|top_?[kn]|\bk|size|limit|count|num\w*)\b.{0,80}"
-    r"(?:must|exceed|between|at most|max|less than|too (?:large|many|big)|<=)|too many results"
-)
-_PASSING_WORDS = re.compile(
-    r"(?i)rate.?limit|quota|usage|credit|too many requests|\b429\b|timed? ?out"
-)
-_TRIES = 3
-_KEPT_SECONDS = 600
-"""What looked like a cap may have been a passing fault, or a corpus that has grown since."""
-
-
-class Cap:
-    """Learns how many results a store will give, instead of failing on its limit."""
-
-    def __init__(self, max_fetch: int) -> None:
-        self._max_fetch, self._learnt, self._until = max_fetch, max_fetch, -math.inf
-        self._worked = 0
-
-    @property
-    def most(self) -> int:
-        return self._learnt if time.monotonic() < self._until else self._max_fetch
-
-    async def ask_within(
-        self, size: int, usual: int, ask: Callable[[int], Awaitable[_Results]]
-    ) -> _Results:
-        """`usual` is the user's own number. If that fails too, the error is theirs to see."""
-        size = min(size, self.most)
-        try:
-            results = await ask(size)
-        except Exception as error:
-            named = [int(number) for number in re.findall(r"\b\d{1,5}\b", str(error))]
-            is_about_size = _SIZE_WORDS.search(str(error)) and not _PASSING_WORDS.search(str(error))
-            is_other = _is_passing(error) or (
-                isinstance(error, ReturnedError) and not is_about_size
-            )
-            if size <= (safe := max(usual, self._worked)) or is_other:
-                raise
-        else:
-            self._worked = max(self._worked, size)
-            return results
-        results, learnt = await ask(safe), safe
-        if not is_about_size:  # only one that comes again says something of the size
-            with suppress(Exception):
-                return await ask(size)
-        guesses = [n for n in dict.fromkeys([*named, *_USUAL_CAPS]) if safe < n < size]
-        for guess in guesses[:_TRIES]:
-            with suppress(Exception):
-                results, learnt = await ask(guess), guess
-                break
-        self._learnt, self._until = learnt, time.monotonic() + _KEPT_SECONDS
-        self._worked = learnt
-        return results
-
-
-def _is_passing(error: Exception) -> bool:
-    status = getattr(getattr(error, "response", error), "status_code", None)
-    return isinstance(error, ConnectionError | TimeoutError) or status in (429, 502, 503, 504)

@@ -222,6 +222,11 @@ def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None
         notes.append(
             "No new results. You have seen the best matches." if has_seen else "No results."
         )
+    if result.cut_off_at:
+        notes.append(
+            f"Only the best {result.cut_off_at:,} results could be checked against the conditions, "
+            "so there may be more. Put what you need into the query."
+        )
     if _is_weak(pool, lacking):
         notes.append("Nothing matches well: the answer may not be here, or be in other words.")
     if words := _spelt(pool, lacking):

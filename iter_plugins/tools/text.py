@@ -94,7 +94,8 @@ _INVISIBLE = dict.fromkeys([0xAD, *range(0x200B, 0x2010), *range(0x2060, 0x2065)
 _HEADING = re.compile(r"\[(?=\s*docid\s*:)", re.IGNORECASE)
 _NOTE = re.compile(
     r"\W*(?:(?:no )?(?:new )?results for|no (?:new )?results\.|already seen|leads[,:]"
-    r"|no passage holds|nothing matches|\d+ (?:near-)?cop(?:y|ies) |page \d+ of|this is part of"
+    r"|no passage holds|only the best \d"
+    r"|nothing matches|\d+ (?:near-)?cop(?:y|ies) |page \d+ of|this is part of"
     r"|error:|outline:|comes (?:before|after) this|(?:no room|\d[\d,]* more)\b.*(?:offset|ask))",
     re.IGNORECASE,
 )

@@ -1,0 +1,120 @@
+"""Putting our filter into the query of a LlamaIndex vector store, beside the user's own.
+
+`MetadataFilters` is the last resort: stores translate it only in part, and PostgreSQL's writes
+its values into SQL as they are.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llama_index.core import QueryBundle
+from llama_index.core.retrievers import VectorIndexRetriever
+from llama_index.core.vector_stores.types import MetadataFilter, MetadataFilters
+
+from iter_plugins.core.filters import Condition, all_needed
+from iter_plugins.sources import narrowing as forms
+from iter_plugins.sources.narrowing import FilteredFaiss, Narrowing
+from iter_plugins.sources.wrapped import Filtering
+
+# No query language gives these characters a meaning inside a quoted value.
+_HARMLESS = re.compile(r"[\w @.-]+")
+
+
+def _in_memory(retriever: Any, narrowing: Narrowing) -> None:
+    stored = retriever._vector_store.data.metadata_dict
+    if stored:  # very old stores keep no metadata
+        ids = [key for key in retriever._node_ids or stored if key in stored]
+        retriever._node_ids = [key for key in ids if narrowing.accepts(key, stored[key])]
+
+
+def _faiss(retriever: Any, narrowing: Narrowing) -> None:
+    node_ids = retriever._index.index_struct.nodes_dict
+
+    def accepts(position: int) -> bool:
+        node = retriever._docstore.get_document(node_ids.get(str(position), ""), raise_error=False)
+        return node is not None and narrowing.accepts(node.node_id, node.metadata)
+
+    store = retriever._vector_store = copy.copy(retriever._vector_store)
+    store._faiss_index = FilteredFaiss(store._faiss_index, accepts)
+
+
+def _chroma(retriever: Any, narrowing: Narrowing) -> None:
+    from llama_index.vector_stores.chroma.base import _to_chroma_filter
+
+    if narrowing.portable is None or (retriever._filters and "where" in retriever._kwargs):
+        return
+    filters = retriever._filters
+    theirs = _to_chroma_filter(filters) if filters else retriever._kwargs.get("where")
+    retriever._kwargs = retriever._kwargs | {"where": forms.for_chroma(narrowing.portable, theirs)}
+    retriever._filters = None
+
+
+def _qdrant(retriever: Any, narrowing: Narrowing) -> None:
+    if narrowing.portable is None:
+        return
+    theirs = retriever._kwargs.get("qdrant_filters")
+    if theirs is None:  # that argument replaces all other conditions
+        query = retriever._build_vector_store_query(QueryBundle("any"))
+        theirs = retriever._vector_store._build_query_filter(query)
+    both = forms.for_qdrant(narrowing.portable, theirs)
+    retriever._kwargs = retriever._kwargs | {"qdrant_filters": both}
+
+
+def _postgres(retriever: Any, narrowing: Narrowing) -> None:
+    if (rule := narrowing.portable) is None:
+        return
+    retriever._vector_store._initialize()  # or every copy would open connections of its own
+    store = retriever._vector_store = copy.copy(retriever._vector_store)
+    theirs = store._customize_query_fn
+
+    def customized(statement: Any, table: Any, **settings: Any) -> Any:
+        statement = theirs(statement, table, **settings) if theirs else statement
+        return statement.where(forms.for_postgres(rule, table.metadata_))
+
+    store._customize_query_fn = customized
+
+
+def _any_other(retriever: Any, narrowing: Narrowing) -> None:
+    """Only a flat list of equalities is read alike by all."""
+    theirs = retriever._filters or MetadataFilters(filters=[])
+    ours = [
+        MetadataFilter(key=part.field, value=part.values[0])
+        for part in all_needed(narrowing.portable)
+        if isinstance(part, Condition) and _is_one_harmless_value(part)
+    ]
+    if ours and theirs.condition in (None, "and"):
+        retriever._filters = MetadataFilters(filters=[*theirs.filters, *ours])
+
+
+def _is_one_harmless_value(condition: Condition) -> bool:
+    texts = {str(value).lower() for value in condition.values}
+    return condition.operator == "$in" and len(texts) == 1 and all(map(_HARMLESS.fullmatch, texts))
+
+
+# By name, as each lives in an optional package. The functions change a copy of the retriever.
+_STORES: dict[str, tuple[Filtering, Callable[[Any, Narrowing], None]]] = {
+    "SimpleVectorStore": ("whole", _in_memory),
+    "FaissVectorStore": ("whole", _faiss),
+    "ChromaVectorStore": ("equalities", _chroma),
+    "QdrantVectorStore": ("equalities", _qdrant),
+    "PGVectorStore": ("equalities", _postgres),
+}
+
+
+def filtering_of(retriever: Any) -> Filtering:
+    """How far this retriever's store takes our filters."""
+    return _row_of(retriever)[0] if isinstance(retriever, VectorIndexRetriever) else "none"
+
+
+def narrow(copied_retriever: Any, narrowing: Narrowing) -> None:
+    """Make a copy of the user's retriever ask its store for less."""
+    if isinstance(copied_retriever, VectorIndexRetriever):
+        _row_of(copied_retriever)[1](copied_retriever, narrowing)
+
+
+def _row_of(retriever: Any) -> tuple[Filtering, Callable[[Any, Narrowing], None]]:
+    return _STORES.get(type(retriever._vector_store).__name__, ("on trial", _any_other))
