@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import io
 import json
 import os
 import uuid
@@ -19,6 +20,8 @@ DATABASE = "passages.sqlite"
 """A folder that holds this is an index."""
 
 
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
+
 OnProblem = Callable[[str], None]
 
 
@@ -27,15 +30,25 @@ def refuse(problem: str) -> None:
 
 
 @contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -> Iterator[TextIO]:
+    """In the encoding that a byte-order mark names, or else in the given one, or else in UTF-8."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline=newline) as file:
-            yield file
+        with opener(path, "rb") as file:
+            marked = json.detect_encoding(file.peek(4)[:4])
+            encoding = marked if marked in _MARKED_ENCODINGS else encoding or "utf-8"
+            yield io.TextIOWrapper(file, encoding, errors)
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise not_text(path, encoding) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {error}. Check the path and the file.") from None
+
+
+def not_text(path: Path, encoding: str | None) -> InputError:
+    return InputError(
+        f"{path} is not {(encoding or 'utf-8').upper()} text. Save it as UTF-8, or name its "
+        'encoding, as in encoding="cp1252" (--encoding).'
+    )
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -61,10 +74,13 @@ def bounded_lines(file: TextIO, path: Path, limit: int = MAX_LINE_CHARS) -> Iter
 
 
 def json_lines(
-    path: Path, on_problem: OnProblem = refuse, limit: int = MAX_LINE_CHARS
+    path: Path,
+    on_problem: OnProblem = refuse,
+    limit: int = MAX_LINE_CHARS,
+    encoding: str | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """Each value with its place, as "file, line 3"."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(bounded_lines(file, path, limit), 1):
             if not line.strip():
                 continue
