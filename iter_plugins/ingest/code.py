@@ -39,8 +39,8 @@ _FUNCTION_VALUES = ("arrow_function", "function_expression", "function", "genera
 _LEADS_IN = re.compile(r"\w*comment|decorator|attribute_item")
 
 
-def code_document(path: Path) -> StructuredText:
-    text = read_text(path)
+def code_document(path: Path, encoding: str | None = None) -> StructuredText:
+    text = read_text(path, encoding)
     language = _LANGUAGES.get(path.suffix.lower())
     marks = list(_scopes(text, language)) if language else []
     return StructuredText(text, marks=[*FROM_LINE_1, *marks], syntax=language or "text")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import json
 import re
 import tomllib
 from bisect import bisect_right
@@ -16,49 +16,50 @@ import yaml
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_DOCUMENT_CHARS
 from iter_plugins.ingest.records import LeftOut, Mark, StructuredText
-from iter_plugins.system.files import open_text
+from iter_plugins.system.files import not_text, open_text
 from iter_plugins.text.markup import plain
 
 _FRONT_MATTER = re.compile(
-    r"\s*(---|\+\+\+) *\n(.{0,100000}?)\n(?:\1|\.\.\.) *(?:\n+|\Z)", re.DOTALL
+    r"\s*(---|\+\+\+)[ \t]*\n(.*?)\n(?:\1|\.\.\.)[ \t]*(?:\n+|\Z)", re.DOTALL
 )
+_FIELD = re.compile(r"""\s*(?:#.*\n\s*)*["']?[\w.$@-]+["']?(?::(?:\s|\Z)|[ \t]*=)""")
+_UNCLOSED = re.compile(r"\s*(?:---|\+\+\+)[ \t]*\n(?=\S)")
+# People write `title: Plan: layoffs`, which YAML takes for a mapping in a mapping.
+_VALUE_WITH_COLON = re.compile(r"^([\w-]+: +)(\w.*:(?: .*)?)$", re.MULTILINE)
+_MOST_FRONT_MATTER_CHARS = 100_000
 _EMBEDDED = re.compile(r"(?<=;base64,)[\w+/=%-]{40,}|(?<![\w+/])[A-Za-z0-9+/]{400,}=*")
-_METADATA_CHARACTERS = 1_500
+_LONGEST_FIELD_CHARS = 1_500
+"""Every piece holds the metadata, so longer prose is read once, as text."""
 FROM_LINE_1 = (Mark(0, "line", 1),)
-_logger = logging.getLogger("iter_plugins")
 
 
-def text_document(path: Path) -> StructuredText:
+def text_document(path: Path, encoding: str | None = None) -> StructuredText:
     """The title is the opening Markdown heading, if there is one."""
-    return _titled(read_text(path))
+    return _titled(read_text(path, encoding))
 
 
-def markdown_document(path: Path) -> StructuredText:
-    text = read_text(path)
+def markdown_document(path: Path, encoding: str | None = None) -> StructuredText:
+    """Front matter becomes the title and metadata. If it cannot be read, the file is refused."""
+    text = read_text(path, encoding)
     block = _FRONT_MATTER.match(text)
+    if block is None and (opening := _UNCLOSED.match(text)) and _FIELD.match(text, opening.end()):
+        raise _bad_front_matter(path, "it is not closed")
     fields = _front_matter(block[1], block[2], path) if block else None
-    if block is None or not isinstance(fields, dict):
+    if block is None or fields is None:
         return _titled(text)
     title = str(fields.pop("title", None) or _titled(text[block.end() :]).title)
-    # Every piece holds the metadata. What is too long for that is read once, as text.
-    sizes = {name: len(str(value)) + len(str(name)) for name, value in fields.items()}
-    ends = accumulate(sorted(sizes.values()))
-    kept = {
-        n
-        for n, end in zip(sorted(sizes, key=sizes.__getitem__), ends, strict=True)
-        if end <= _METADATA_CHARACTERS
+    metadata = {
+        name: value
+        for name, value in fields.items()
+        if not (isinstance(value, str) and len(value) > _LONGEST_FIELD_CHARS)
     }
-    start = block.end() if len(kept) == len(fields) else block.start(2)
-    notes = [
-        LeftOut(f"the long field {name!r} is text, which no filter sees")
-        for name in fields
-        if name not in kept
-    ]
-    body = text[start:] if not notes else f"{block[2]}\n{text[block.end(2) + 4 :]}"
-    metadata = {name: value for name, value in fields.items() if name in kept}
-    return StructuredText(
-        body, title, metadata, [Mark(0, "line", text.count("\n", 0, start) + 1)], notes
-    )
+    if len(metadata) == len(fields):
+        start = block.end()
+        body = text[start:]
+    else:
+        start = block.start(2)
+        body = f"{block[2]}\n{text[block.end(2) + 4 :]}"
+    return StructuredText(body, title, metadata, [Mark(0, "line", text.count("\n", 0, start) + 1)])
 
 
 def without_embedded_data(document: StructuredText) -> StructuredText:
@@ -83,15 +84,15 @@ def without_embedded_data(document: StructuredText) -> StructuredText:
     )
 
 
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    with open_text(path, encoding) as file:
         text = file.read(MAX_DOCUMENT_CHARS + 1)
     if len(text) > MAX_DOCUMENT_CHARS:
         raise InputError(
             f"{path} is over the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it."
         )
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise not_text(path, encoding)
     return text
 
 
@@ -102,17 +103,39 @@ def _titled(text: str) -> StructuredText:
     )
 
 
-def _front_matter(fence: str, block: str, path: Path) -> Any:
+def _front_matter(fence: str, block: str, path: Path) -> dict[Any, Any] | None:
+    """The fields, or None if the block is ordinary text between two rules."""
     try:
-        if fence == "+++":
-            return tomllib.loads(block)
-        # A few lines of aliases can unfold into gigabytes.
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(block)) > 16:
-            raise ValueError("it has too many aliases")
-        return yaml.safe_load(block)
+        if len(block) > _MOST_FRONT_MATTER_CHARS:
+            raise ValueError(f"it is longer than {_MOST_FRONT_MATTER_CHARS:,} characters")
+        fields = tomllib.loads(block) if fence == "+++" else _yaml_fields(block)
+        if not isinstance(fields, dict):
+            raise ValueError("it is no mapping")
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        _logger.warning(
-            "The front matter of %r is read as text, so no filter sees its fields: %s",
-            *(str(path), " ".join(str(error).split())),
-        )
+        if any(map(_FIELD.match, block.splitlines())) and not block.startswith("\n"):
+            raise _bad_front_matter(path, " ".join(str(error).split())) from None
         return None
+    return fields
+
+
+def _yaml_fields(block: str) -> Any:
+    try:
+        events = list(yaml.parse(block))
+    except yaml.YAMLError:
+        block = _VALUE_WITH_COLON.sub(lambda line: line[1] + json.dumps(line[2].strip()), block)
+        events = list(yaml.parse(block))
+    # A few lines of aliases can unfold into gigabytes.
+    if sum(isinstance(event, yaml.AliasEvent) for event in events) > 16:
+        raise ValueError("it has too many aliases")
+    if isinstance(root := yaml.compose(block, yaml.SafeLoader), yaml.MappingNode):
+        names = [str(key.value) for key, _ in root.value]
+        if len(set(names)) < len(names):
+            raise ValueError("it names a field twice")
+    return yaml.safe_load(block)
+
+
+def _bad_front_matter(path: Path, cause: str) -> InputError:
+    return InputError(
+        f"{path}: the front matter cannot be read ({cause}), so no filter would see its fields. "
+        "Correct it."
+    )

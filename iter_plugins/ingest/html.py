@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import html
 import re
 from collections import defaultdict
@@ -16,6 +17,7 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_DOCUMENT_CHARS
 from iter_plugins.ingest import grids
+from iter_plugins.ingest.documents import read_text
 from iter_plugins.ingest.records import LeftOut, Mark, StructuredText
 from iter_plugins.system.files import read_bytes
 from iter_plugins.text.markup import LINK, bracketed
@@ -59,12 +61,17 @@ _MATH = {"mfrac": "{}/{}", "msup": "{}^{}", "msub": "{}_{}", "msubsup": "{}_{}^{
          "mroot": "{1}\u221a{0}"}  # fmt: skip
 
 
-def html_document(path: Path) -> StructuredText:
+def html_document(path: Path, encoding: str | None = None) -> StructuredText:
     data = read_bytes(path, MAX_DOCUMENT_CHARS)
     is_xml = ".xhtml" in path.name.lower() or b"<?xml" in data[:100] or b"DTD XHTML" in data[:300]
+    if encoding:  # otherwise the page's own declaration counts
+        data = codecs.BOM_UTF8 + read_text(path, encoding).encode()
     document = from_markup(data, is_xml=is_xml)
     if document.text.count("\ufffd") > data.count("\ufffd".encode()):
-        raise InputError(f"{path} is not in the encoding that it declares. Save it as UTF-8.")
+        raise InputError(
+            f"{path} is not in the encoding that it declares. Save it as UTF-8, or name its "
+            "encoding with encoding= (--encoding)."
+        )
     return document
 
 

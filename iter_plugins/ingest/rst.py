@@ -31,8 +31,8 @@ _ROLE = re.compile(r":[\w:]+:`([^`<]*)[^`]*`|``?([^`<]*)[^`]*``?_*")
 _DESCRIPTION_LEVEL = 6
 
 
-def rst_document(path: Path) -> StructuredText:
-    text = read_text(path)
+def rst_document(path: Path, encoding: str | None = None) -> StructuredText:
+    text = read_text(path, encoding)
     lines = text.split("\n")
     marks = list(_blocks(lines, dict(_titles(lines))))
     title = next((heading for _, _, (kind, _, heading) in marks if kind == "heading"), "")

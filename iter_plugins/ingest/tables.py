@@ -29,35 +29,46 @@ _ESCAPED_LETTERS = re.compile(r"(\\\\)|(?:\\u(?!00[0-9]|202[89])[0-9a-fA-F]{4})+
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][+-][0-9]{1,2})?)?")
 
 
+class Row(dict[str, Any]):
+    """The cells of a table's row that are not blank."""
+
+    def __init__(self, cells: dict[str, Any], blank_columns: Sequence[str]) -> None:
+        super().__init__(cells)
+        self.blank_columns = blank_columns
+
+
 def records(
     path: Path,
     kind: str,
     text_fields: Sequence[str],
     verbatim: Sequence[str],
     on_problem: OnProblem,
+    encoding: str | None,
 ) -> Records:
     if kind in (".csv", ".tsv"):
-        return csv_records(path, text_fields, verbatim)
+        return csv_records(path, text_fields, verbatim, encoding)
     if kind == ".parquet":
         return parquet_records(path)
-    return json_records(path) if kind == ".json" else json_lines(path, on_problem)
+    if kind == ".json":
+        return json_records(path, encoding)
+    return json_lines(path, on_problem, encoding=encoding)
 
 
-def has_text(path: Path, kind: str, text_fields: Sequence[str]) -> bool:
+def has_text(path: Path, kind: str, text_fields: Sequence[str], encoding: str | None) -> bool:
     """Whether it is meant as records, however many of them are bad."""
     if kind in (".csv", ".tsv"):
-        return _header_of(path, text_fields) is not None
+        return _header_of(path, text_fields, encoding) is not None
     try:
         return any(
             isinstance(value, str) and key.strip().lower() in text_fields
-            for _, record in islice(records(path, kind, (), (), refuse), _TEXT_WITHIN)
+            for _, record in islice(records(path, kind, (), (), refuse, encoding), _TEXT_WITHIN)
             if isinstance(record, dict)
             for key, value in record.items()
         )
     except InputError:
         if kind != ".json":
             return True
-    with open_text(path) as file:  # broken records, or settings with comments?
+    with open_text(path, encoding) as file:  # broken records, or settings with comments?
         return bool(
             re.search(
                 rf'(?i)"({"|".join(map(re.escape, text_fields))})"\s*:\s*"', file.read(100_000)
@@ -65,7 +76,7 @@ def has_text(path: Path, kind: str, text_fields: Sequence[str]) -> bool:
         )
 
 
-def table_document(path: Path, kind: str) -> StructuredText:
+def table_document(path: Path, kind: str, encoding: str | None) -> StructuredText:
     if kind == ".parquet":
         lines, size = [], 0
         for _, record in parquet_records(path):
@@ -73,7 +84,7 @@ def table_document(path: Path, kind: str) -> StructuredText:
             if (size := size + sum(map(len, lines[-1]))) > MAX_DOCUMENT_CHARS:
                 raise InputError(f"{path} has no text column. Name one with --text-field.")
         return StructuredText(grids.table([list(record), *lines]) if lines else "")
-    text = read_text(path)
+    text = read_text(path, encoding)
     if kind not in (".csv", ".tsv"):
         text = _ESCAPED_LETTERS.sub(lambda run: run[1] or json.loads(f'"{run[0]}"'), text)
         hint = [LeftOut("its fields, as none is named text (name one with --text-field)")]
@@ -107,8 +118,8 @@ def table_document(path: Path, kind: str) -> StructuredText:
     )
 
 
-def json_records(path: Path) -> Records:
-    with open_text(path) as file:
+def json_records(path: Path, encoding: str | None) -> Records:
+    with open_text(path, encoding) as file:
         text = file.read(MAX_JSON_BYTES + 1)
     if len(text) > MAX_JSON_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes. Use JSONL.")
@@ -126,17 +137,19 @@ def json_records(path: Path) -> Records:
         yield f"{path}, record {number}", record
 
 
-def csv_records(path: Path, text_fields: Sequence[str], verbatim: Sequence[str]) -> Records:
+def csv_records(
+    path: Path, text_fields: Sequence[str], verbatim: Sequence[str], encoding: str | None
+) -> Records:
     """Cells that are plain numbers become numbers, except in the `verbatim` columns."""
-    if (header := _header_of(path, text_fields)) is None:
-        with open_text(path) as file:
+    if (header := _header_of(path, text_fields, encoding)) is None:
+        with open_text(path, encoding) as file:
             raise InputError(
                 f"{path}: no header names a text column ({', '.join(text_fields)}). It starts with "
                 f"{file.read(80)!r}. Name the column with --text-field."
             )
     skipped, delimiter = header
     columns = defaultdict[str, _Column](lambda: _Column(delimiter))
-    for _, record in _rows(path, skipped, delimiter, text_fields):
+    for _, record in _rows(path, skipped, delimiter, text_fields, encoding):
         for name, cell in record.items():
             if name.lower() not in verbatim:
                 columns[name].note(cell)
@@ -148,15 +161,15 @@ def csv_records(path: Path, text_fields: Sequence[str], verbatim: Sequence[str])
                 "day or its month. For range filters, write 1234.5 and 2024-01-31.",
                 stacklevel=1,
             )
-    for place, record in _rows(path, skipped, delimiter, text_fields):
-        yield (
-            place,
-            {n: columns[n].typed(cell) if n in columns else cell for n, cell in record.items()},
-        )
+    for place, record in _rows(path, skipped, delimiter, text_fields, encoding):
+        typed = {n: columns[n].typed(cell) if n in columns else cell for n, cell in record.items()}
+        yield place, Row(typed, record.blank_columns)
 
 
-def _rows(path: Path, skipped: int, delimiter: str, text_fields: Sequence[str]) -> Records:
-    with open_text(path) as file:
+def _rows(
+    path: Path, skipped: int, delimiter: str, text_fields: Sequence[str], encoding: str | None
+) -> Records:
+    with open_text(path, encoding) as file:
         lines = islice(bounded_lines(file, path), skipped, None)
         rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
         try:
@@ -177,7 +190,8 @@ def _rows(path: Path, skipped: int, delimiter: str, text_fields: Sequence[str]) 
                     record = {header[n] or f"column {n + 1}": cell for n, cell in cells}
                     if record.keys().isdisjoint(text_columns):
                         record[text_columns[0]] = ""
-                    yield place, record
+                    blank = [name for name in header if name and name not in record]
+                    yield place, Row(record, blank)
         except csv.Error as error:
             raise InputError(
                 f"{path}, line {skipped + rows.line_num}: {error}. Check the quotes there."
@@ -196,10 +210,12 @@ def parquet_records(path: Path) -> Records:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _header_of(path: Path, text_fields: Sequence[str]) -> tuple[int, str] | None:
+def _header_of(
+    path: Path, text_fields: Sequence[str], encoding: str | None
+) -> tuple[int, str] | None:
     """The header is the line that names the text column, and that shows the delimiter too."""
     csv.field_size_limit(MAX_LINE_CHARS)
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         lines = list(islice(bounded_lines(file, path), _HEADER_WITHIN))
     for number, line in enumerate(lines):
         splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in ",;\t|"}
