@@ -27,7 +27,7 @@ def index_for(arguments, split=None):
     """A kept index keeps its model, which is how to measure another one."""
     is_kept = arguments.index and (arguments.index / DATABASE).exists()
     with open_or_create(arguments.index, "auto" if is_kept else SMALL_MODEL) as index:
-        add_with_progress(index, [arguments.data / "corpus.jsonl"], split=split)
+        add_with_progress(index, [arguments.data / "corpus.jsonl"], split=split, replace=True)
     return index
 
 

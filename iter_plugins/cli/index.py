@@ -39,6 +39,10 @@ def index(
     title_field: Annotated[str | None, Option(help="Default: title.")] = None,
     split: Annotated[bool | None, Option(help="Default: all but records with an id.")] = None,
     prune: Annotated[bool, Option("--prune", help="Drop what is gone from the sources.")] = False,
+    replace: Annotated[
+        bool, Option("--replace", help="Replace other files' records of the same id.")
+    ] = False,
+    encoding: options.Encoding = None,
     vectors: Annotated[Path | None, Option(help="A .npy file with a row for each record.")] = None,
     structure: Annotated[
         str, Option(help="auto, exact, compressed or ivf, for a new index.")
@@ -77,6 +81,8 @@ def index(
                 title_field=title_field,
                 split=split,
                 prune=prune,
+                replace=replace,
+                encoding=encoding,
                 vectors=vectors,
                 metadata=options.json_object("--metadata", metadata),
                 on_error=on_error,
@@ -89,10 +95,11 @@ def index(
     if as_json:
         say_json({"index": str(out), "model": opened.model, "passages": len(opened), **changes})
     else:
-        counts = ", ".join(
-            f"{count:,} {name}" for name, count in changes.items() if isinstance(count, int)
-        )
+        names = ("added", "replaced", "unchanged", "removed", "encoded")
+        counts = ", ".join(f"{changes[name]:,} {name}" for name in names)
         say(f"{out} holds {len(opened):,} passages: {counts}.")
+        if changes["gone"]:
+            say(f"{changes['gone']:,} stored files are gone from disk. --prune removes them.")
         _say_missed(changes)
 
 

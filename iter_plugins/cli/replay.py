@@ -75,7 +75,9 @@ def replay(
     with open_or_create(index, model, device=device) as opened:
         Searcher(opened, k, **settings)  # refuse a bad option before the corpus is encoded
         if (not is_log and not len(opened)) or (folder / "corpus.jsonl").exists():
-            add_with_progress(opened, [folder / "corpus.jsonl"], split=sections or None)
+            add_with_progress(
+                opened, [folder / "corpus.jsonl"], split=sections or None, replace=True
+            )
     if log:
         searcher = Searcher(opened, k, log=log, **settings)
         with progress("Simulating", len(runs)) as advance:

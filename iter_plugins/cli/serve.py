@@ -49,6 +49,7 @@ def serve(
     code: options.Code = False,
     include: options.Include = None,
     exclude: options.Exclude = None,
+    encoding: options.Encoding = None,
     field: options.Fields = None,
     description: Annotated[str | None, Option(help="Tells the model what the index holds.")] = None,
     filter: Annotated[str, Option(help="As JSON, for every client.")] = "{}",
@@ -93,6 +94,7 @@ def serve(
 
     def make() -> Searcher:
         walking = {"code": code, "include": include, "exclude": exclude}
+        walking |= options.given(encoding=encoding)
         return Searcher(
             cached_index(index, model or "auto", walking, device=device, threads=threads)
             if is_plain

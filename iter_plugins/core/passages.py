@@ -155,14 +155,17 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def as_id(value: object) -> str:
-    """Models and spreadsheets give ids as numbers; 7, 7.0 and "7" are one id."""
+def as_id(value: object, most: int = 4 * MAX_ID_CHARS) -> str:
+    """Models and spreadsheets give ids as numbers; 7, 7.0 and "7" are one id.
+
+    By default there is room for what we add to a record's id: its tenant, file and piece.
+    """
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool | list | dict):
         raise InputError(f"An id must be text or a number, not {value!r}.")
     text = "" if value is None else well_formed(str(value)).strip()
-    if len(text) > MAX_ID_CHARS:
+    if len(text) > most:
         raise InputError(f"An id is longer than {MAX_ID_CHARS:,} characters. Use a shorter one.")
     return text
 
@@ -180,6 +183,10 @@ def checked_query(query: object) -> str:
     return well_formed(query).strip()
 
 
+class EmptyTextError(InputError):
+    """A record has neither a title nor text."""
+
+
 def as_passage(record: Passage | Mapping[str, Any]) -> Passage:
     """Check a record. Fields besides the id, title and text become metadata."""
     if isinstance(record, Passage):
@@ -190,7 +197,7 @@ def as_passage(record: Passage | Mapping[str, Any]) -> Passage:
         )
     rest = dict(record)
     names = ", ".join(map(str, rest)) or "none"
-    passage_id, title = as_id(_take(rest, ID_FIELDS)), _take(rest, ("title",))
+    passage_id, title = as_id(_take(rest, ID_FIELDS), MAX_ID_CHARS), _take(rest, ("title",))
     text, metadata = _take(rest, TEXT_FIELDS), _take(rest, ("metadata",))
     if text is None:
         raise InputError(
@@ -208,7 +215,7 @@ def as_passage(record: Passage | Mapping[str, Any]) -> Passage:
         metadata=rest,
     )
     if not passage.titled_text.strip():
-        raise InputError("The record's text is empty. Give it text or leave it out.")
+        raise EmptyTextError("The record's text is empty. Give it text or leave it out.")
     return passage
 
 

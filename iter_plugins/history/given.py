@@ -11,7 +11,7 @@ from iter_plugins.core.passages import Passage
 from iter_plugins.history import guessing
 from iter_plugins.history.records import Search, Visit
 
-_ENTRY = re.compile(r"^- (\S.{0,999}?)(?: \([^\n]*?\))?: (.*(?:\n  .*)*)", re.MULTILINE)
+_ENTRY = re.compile(r"^- (\S.{0,3999}?)(?: \([^\n]*?\))?: (.*(?:\n  .*)*)", re.MULTILINE)
 _OUR_LINE = re.compile(
     r"^(?:Leads:|Outline:|Already seen:|Results for "
     r"|\d+ cop(?:y|ies) folded|\((?:Page|This is|Cut|Comes) )",

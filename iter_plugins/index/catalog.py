@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -10,8 +11,8 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY
 from iter_plugins.index.database import Database
+from iter_plugins.index.identity import lying_under
 from iter_plugins.index.rows import rows_matching
-from iter_plugins.index.writer import lying_under
 from iter_plugins.ingest.records import as_skipped
 
 _TYPICAL = 5
@@ -31,23 +32,50 @@ class Listed(TypedDict):
 def documents(
     database: Database, ids: Sequence[str] | None, path: Path | None, rule: FilterSpec
 ) -> list[Listed]:
-    """With those of their passages that meet all that is given. A path may also be as in an id."""
+    """The documents and records, with those of their passages that meet all that is given."""
     rows = None if all_of(rule) is None else set(rows_matching(database, all_of(rule)).tolist())
-    is_under, wanted, found = lying_under([path or Path()]), set(ids or ()), dict[str, Listed]()
-    for row, key, document, origin, title, size in database.listing():
-        if (rows is not None and row not in rows) or (
-            ids is not None and wanted.isdisjoint([key, document])
-        ):
-            continue
-        if path is None or (
-            origin and (is_under(origin) or f"{document}/".startswith(f"{path.as_posix()}/"))
-        ):
-            one = found.setdefault(
-                document, Listed(id=document, title=title, passages=0, characters=0, file=origin)
-            )
-            one["passages"] += 1
-            one["characters"] += size
+    is_under = lying_under([path] if path else [])
+    within = [
+        passage
+        for passage in database.listing()
+        if (rows is None or passage.row in rows)
+        and (path is None or (passage.origin and is_under(passage.origin)))
+    ]
+    if ids is not None:
+        wanted = set(ids)
+        if rows is not None or path is not None:
+            wanted |= _stored_as(database, wanted, {passage.document for passage in within})
+        within = [one for one in within if one.id in wanted or one.document in wanted]
+    found: dict[str, Listed] = {}
+    for _, _, document, origin, title, size in within:
+        empty = Listed(id=document, title=title, passages=0, characters=0, file=origin)
+        listed = found.setdefault(document, empty)
+        listed["passages"] += 1
+        listed["characters"] += size
     return [found[name] for name in sorted(found)]
+
+
+def _stored_as(database: Database, ids: set[str], within: set[str]) -> set[str]:
+    """For each id that no record `within` has, the one there that came with it, such as `1~b`."""
+    found: dict[str, str] = {}
+    for stored, given in database.given_ids().items():
+        is_meant = given in ids and given not in within and stored in within
+        if is_meant and found.setdefault(given, stored) != stored:
+            raise InputError(
+                f"The id {given!r} may mean {found[given]!r} or {stored!r}. Give one of those."
+            )
+    return set(found.values())
+
+
+def check_no_pieces(database: Database, ids: Sequence[str]) -> None:
+    """A document that lacks one of its pieces could no longer be read."""
+    wanted = set(ids)
+    entries = database.entries_of([name for name in ids if "#" in name]).values()
+    counts = Counter(entry.owner for entry in entries if entry.owner not in wanted)
+    for document, count in counts.items():
+        check_whole(
+            database, [Listed(id=document, title="", passages=count, characters=0, file=None)]
+        )
 
 
 def check_whole(database: Database, listed: Sequence[Listed]) -> None:

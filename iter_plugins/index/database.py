@@ -24,9 +24,12 @@ from iter_plugins.index.schema import (
     INDEX_VERSION,
     TO_VERSION_2,
     TO_VERSION_3,
+    TO_VERSION_4,
     VERSION_1,
     Entry,
     Rows,
+    Stored,
+    given_id_in_version_3,
     stored_passage,
 )
 from iter_plugins.ingest.records import Note
@@ -37,7 +40,7 @@ from iter_plugins.text.words import Analyzer, analyzer_for
 _BATCH = 8192
 _CACHE_KIB = 32_768
 _AMONG = "IN (SELECT value FROM json_each(?))"
-_COLUMNS = {"$id": "id", "$document": "document", "$title": "title"}
+_COLUMNS = {"$id": "id", "$document": "coalesce(document, id)", "$title": "title"}
 ISO_GLOB = "'[0-9][0-9][0-9][0-9]-[0-9][0-9]*'"
 
 
@@ -48,6 +51,17 @@ class NeedsUpgradeError(StorageError):
 class Version(NamedTuple):
     rows: int = 0
     removals: int = 0
+
+
+class Listing(NamedTuple):
+    """One passage, as far as a list of documents needs it."""
+
+    row: int
+    id: str
+    document: str
+    origin: str | None
+    title: str
+    characters: int
 
 
 class Database:
@@ -214,16 +228,47 @@ class Database:
         )
         return {row: Entry(*columns) for row, *columns in found}
 
-    def origins(self) -> Iterator[tuple[str, str, str]]:
-        """The id of each record that came from a file, with that file and its metadata."""
-        return self._db.execute(
-            "SELECT coalesce(document, id), origin, metadata FROM passages WHERE origin NOT NULL"
-        )
+    def origins(self) -> list[str]:
+        """The files that passages came from."""
+        query = "SELECT DISTINCT origin FROM passages WHERE origin IS NOT NULL"
+        return [origin for (origin,) in self._db.execute(query)]
 
-    def listing(self) -> Iterator[tuple[int, str, str, str | None, str, int]]:
-        """Of each passage: its row, id, document, origin, title and length."""
+    def records_from(self, origin: str) -> list[Stored]:
+        query = (
+            "SELECT coalesce(document, id), given_id, metadata FROM passages "
+            "INDEXED BY by_origin WHERE origin = ? GROUP BY 1"
+        )
+        found = self._db.execute(query, [origin])
+        return [Stored(key, given or key, json.loads(metadata)) for key, given, metadata in found]
+
+    def ids_like_pieces_of(self, document: str) -> list[str]:
+        """The records that are named as a piece of this document would be, but are none."""
+        query = (
+            "SELECT coalesce(document, id) FROM passages WHERE id > ?1 || '#' AND id < ?1 || '$' "
+            "AND document IS NOT ?1"
+        )
+        return [key for (key,) in self._db.execute(query, [document])]
+
+    def given_ids(self) -> dict[str, str]:
+        """For each stored id that is not its record's own, that one."""
+        if self._format() >= 4:
+            query = "SELECT coalesce(document, id), given_id FROM passages WHERE given_id NOT NULL"
+            return dict(self._db.execute(query))
+        field = self.settings().get("tenant_field")
+        query = "SELECT coalesce(document, id), metadata FROM passages WHERE instr(id, '~')"
+        found = {
+            key: given_id_in_version_3(key, data, field) for key, data in self._db.execute(query)
+        }
+        return {key: given for key, given in found.items() if given}
+
+    def set_origin(self, record_id: str, origin: str) -> None:
+        """The one change that a row may undergo. Nothing is derived from it."""
+        query = "UPDATE passages SET origin = ?2 WHERE id = ?1 OR document = ?1"
+        self._db.execute(query, [record_id, origin])
+
+    def listing(self) -> Iterator[Listing]:
         columns = "row, id, coalesce(document, id), origin, title, length(text)"
-        return self._db.execute(f"SELECT {columns} FROM passages")
+        return map(Listing._make, self._db.execute(f"SELECT {columns} FROM passages"))
 
     def field_names(self) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT DISTINCT field FROM fields")]
@@ -342,7 +387,7 @@ class Database:
         rows = {}
         for entry, vector in zip(entries, vectors.astype("<f4"), strict=True):
             row = self._db.execute(
-                "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 list(vars(entry).values()),
             ).lastrowid
             assert row is not None
@@ -389,6 +434,12 @@ class Database:
     def prepare_for_writing(self) -> None:
         for statement in TO_VERSION_3 if self._format() == 2 else ():
             self._db.execute(statement)
+        if self._format() == 3:
+            given_ids = self.given_ids()
+            for statement in TO_VERSION_4:
+                self._db.execute(statement)
+            query = "UPDATE passages SET given_id = ?2 WHERE id = ?1 OR document = ?1"
+            self._db.executemany(query, given_ids.items())
 
     def _upgrade(self) -> None:
         with self.transaction(write=True):

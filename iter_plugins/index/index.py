@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
 import os
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from functools import cached_property
 from itertools import islice
@@ -23,6 +24,7 @@ from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.index import catalog
 from iter_plugins.index.database import Database
+from iter_plugins.index.identity import ImportPlanner
 from iter_plugins.index.reader import Reader
 from iter_plugins.index.schema import Entry
 from iter_plugins.index.writer import Changes, Writer, batches, writing
@@ -244,12 +246,20 @@ class Index:
         if isinstance(passages, str | Mapping | Passage):
             raise InputError("add takes a list of passages. Put a single one in brackets.")
         splitting = Splitter(lambda: self.encoder, section_words, splitter)
-        records: Iterable[Record] = _records(passages, split if vectors is None else False)
-        if isinstance(passages, Sequence) or vectors is not None:
-            records = list(records)
-            vectors = self._checked(vectors, len(records))
+        records = _records(passages, split if vectors is None else False)
         with self._writing() as writer:
-            self._store(writer, records, splitting, vectors)
+
+            def claimed(record: Record) -> list[Entry]:
+                passage = writer.claim(record.passage)
+                given_id = None if passage.id == record.passage.id else record.passage.id
+                return _entries(dataclasses.replace(record, passage=passage), given_id, splitting)
+
+            entries: Iterable[list[Entry]] = map(claimed, records)
+            if isinstance(passages, Sequence) or vectors is not None:
+                entries = list(entries)
+                vectors = self._checked(vectors, len(entries))
+                writer.check(entries)
+            self._store(writer, entries, vectors)
         return writer.changes
 
     def add_files(
@@ -269,10 +279,13 @@ class Index:
         code: bool = False,
         include: Globs = None,
         exclude: Globs = None,
+        replace: bool = False,
+        encoding: str | None = None,
     ) -> Changes:
         """Add files and folders. All are checked before anything is written.
 
-        After an interruption, call it again: what was stored is not encoded again.
+        A file replaces all that it gave before, and nothing else. After an interruption, call it
+        again: what was stored is not encoded again.
 
         Args:
             split: As for `add`. Documents, unlike records, are split unless it is False.
@@ -285,6 +298,9 @@ class Index:
             section_words, splitter: As for `add`.
             code: Read source code too, and honour .gitignore.
             include, exclude: Globs as in .gitignore, from the given folder.
+            replace: Let records replace those of the same id from other files, and `metadata`
+                change the values that a file was indexed with.
+            encoding: That of text files without a byte-order mark. Default UTF-8.
         """
         check_choice("on_error", on_error or "raise", ("raise", "skip"))
         if not isinstance(metadata := metadata or {}, Mapping):
@@ -300,18 +316,26 @@ class Index:
                 split if vectors is None else False,
                 tags,
                 on_error,
-                writer.is_anothers,
                 code,
                 include,
                 exclude,
                 writer.tenant_field,
+                encoding,
             )
-            writer.tags = tags
             files.stage(roots, records)
-            count, changes = len(records), writer.changes
+            with writer.database.transaction():
+                plan = ImportPlanner(
+                    writer.database, files, records, roots, prune=prune, replace=replace
+                ).plan()
+            files.notes += plan.notes
+            count = len(records)
+            changes = writer.changes
+            changes.gone = plan.gone
             changes.skipped = as_skipped(files.notes, is_partial=False)
             changes.left_out = as_skipped(files.notes, is_partial=True)
-            if not count and not prune and not (changes.skipped and on_error == "skip"):
+            if not (count or prune or plan.dropped) and not (
+                changes.skipped and on_error == "skip"
+            ):
                 causes = [one.cause for one in changes.skipped]
                 cause = (
                     SOURCE_CODE
@@ -320,13 +344,14 @@ class Index:
                 )
                 raise InputError(f"There is no text in {', '.join(map(str, roots))}. {cause}")
             vectors = self._checked(vectors, count)
-            self._store(
-                writer, records, splitting, vectors, lambda n: progress and progress(n, count)
-            )
-            if prune:
-                writer.prune(roots, records, files.spared)
-            writer.keep_notes(roots, files.notes)
-        _warn_of(changes, writer.crossed)
+            writer.move(plan.moved)
+            writer.dropped = plan.dropped
+            named = map(plan.named, records)
+            entries = (_entries(*pair, splitting) if pair else [] for pair in named)
+            self._store(writer, entries, vectors, lambda done: progress and progress(done, count))
+            writer.delete(sorted(plan.dropped))
+            writer.keep_notes(roots, files.notes, tags)
+        _warn_of(changes)
         return changes
 
     def get(self, id: str) -> Passage | None:
@@ -351,7 +376,7 @@ class Index:
         """The documents and records, or those that meet all that is given.
 
         Args:
-            path: A file or folder that they came from, on disk or as their ids start.
+            path: A file or folder on disk that they came from.
         """
         with self.reader.snapshot() as database:
             return catalog.documents(
@@ -382,6 +407,8 @@ class Index:
                 with writer.database.transaction(write=True):
                     catalog.check_whole(writer.database, listed)
                     writer.database.replace_notes(files.__contains__, [], None)
+            with writer.database.transaction():
+                catalog.check_no_pieces(writer.database, wanted or ())
             for batch in batches(wanted or (), BATCH_SIZE):
                 writer.delete(batch)
         return writer.changes.removed
@@ -438,26 +465,19 @@ class Index:
     def _store(
         self,
         writer: Writer,
-        records: Iterable[Record],
-        splitter: Splitter,
+        records: Iterable[list[Entry]],
         vectors: Any,
         on_batch: Callable[[int], object] = lambda _: None,
     ) -> None:
+        """Each record comes as its entries. One that has none is passed over, with its vector."""
         done = cut_short = 0
-
-        def entries(record: Record) -> list[Entry]:
-            nonlocal cut_short
-            pieces = [writer.claim(record.passage)]
-            if record.split:
-                pieces = splitter.split(pieces[0], record.marks, record.syntax)
-            elif vectors is None:
-                limit = self.reader.settings["profile"]["passage_tokens"]
-                cut_short += EstimatedTokens().count(record.passage.text) > 3 * limit
-            return [Entry.of(piece, record.origin) for piece in pieces]
-
+        limit = self.reader.settings["profile"]["passage_tokens"]
         size = BATCH_SIZE if vectors is None else 16 * BATCH_SIZE
-        for batch in batches(map(entries, records), size, weight=len):
-            writer.put(batch, None if vectors is None else unit(vectors[done : done + len(batch)]))
+        for batch in batches(records, size, weight=len):
+            places = [done + n for n, record in enumerate(batch) if record]
+            kept = list(filter(None, batch))
+            writer.put(kept, None if vectors is None else unit(vectors[places]))
+            cut_short += sum(EstimatedTokens().count(record[0].text) > 3 * limit for record in kept)
             done += len(batch)
             on_batch(done)
         if cut_short and writer.changes.encoded:
@@ -506,6 +526,14 @@ def _records(
         yield record
 
 
+def _entries(record: Record, given_id: str | None, splitter: Splitter) -> list[Entry]:
+    """The record's pieces as they are stored, or the record itself."""
+    pieces = [record.passage]
+    if record.split:
+        pieces = splitter.split(record.passage, record.marks, record.syntax)
+    return [Entry.of(piece, record.origin, given_id) for piece in pieces]
+
+
 def _ids(given: Iterable[str] | None) -> list[str] | None:
     return None if given is None else list(map(as_id, [given] if isinstance(given, str) else given))
 
@@ -516,12 +544,10 @@ def _checked_field(name: str | None) -> str | None:
     return name
 
 
-def _warn_of(changes: Changes, crossed: Set[str]) -> None:
-    if crossed:
-        warnings.warn(
-            f"This import replaced or pruned passages with another value of {min(crossed)!r}. If "
-            f"that names a tenant, tenant_field={min(crossed)!r} (--tenant-field) keeps both.",
-            stacklevel=3,
+def _warn_of(changes: Changes) -> None:
+    if changes.gone:
+        logging.getLogger("iter_plugins").warning(
+            "%d stored files are gone from disk. prune=True (--prune) removes them.", changes.gone
         )
     if missed := changes.skipped + changes.left_out:
         sources = sum(one.cause == SOURCE_CODE for one in missed)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from iter_plugins.core.filters import tenant_of
 from iter_plugins.core.passages import Part, Passage, digest
 from iter_plugins.ingest.records import metadata_json
 
-INDEX_VERSION = 3
+INDEX_VERSION = 4
 VERSION_1 = """
 PRAGMA page_size = 16384;
 PRAGMA journal_mode = WAL;
@@ -57,7 +58,13 @@ TO_VERSION_3 = (
     "CREATE TABLE notes (origin, path, cause, is_partial, tenant)",
     "PRAGMA user_version = 3",
 )
-"""Only a write does this. Release 0.2 knows neither pieces of code nor a tenant field."""
+TO_VERSION_4 = (
+    "ALTER TABLE passages ADD COLUMN given_id TEXT",
+    "CREATE INDEX by_origin ON passages (origin) WHERE origin IS NOT NULL",
+    "CREATE INDEX by_owner ON passages (coalesce(document, id))",
+    "PRAGMA user_version = 4",
+)
+"""From version 2 on, only a write upgrades."""
 
 
 @dataclass(frozen=True)
@@ -75,15 +82,25 @@ class Entry:
     title: str
     text: str
     part: str | None
+    given_id: str | None = None
+    """The id that its record came with, if a tenant's or file's name had to be added to that."""
 
     @classmethod
-    def of(cls, passage: Passage, origin: str | None = None) -> Self:
+    def of(cls, passage: Passage, origin: str | None = None, given_id: str | None = None) -> Self:
         document = None if passage.document_id == passage.id else passage.document_id
         fields = vars(passage.part) | {"document": None} if passage.part else None
         part = None if fields is None else json.dumps({k: v for k, v in fields.items() if v})
         encoded, metadata = digest(passage.indexed_text), metadata_json(passage)
         return cls(
-            passage.id, document, origin, encoded, metadata, passage.title, passage.text, part
+            passage.id,
+            document,
+            origin,
+            encoded,
+            metadata,
+            passage.title,
+            passage.text,
+            part,
+            given_id,
         )
 
     @property
@@ -96,6 +113,23 @@ class Entry:
         return stored_passage(*vars(self).values())
 
 
+class Stored(NamedTuple):
+    """A record or a whole document, without its text."""
+
+    id: str
+    given_id: str
+    metadata: dict[str, Any]
+
+
+def given_id_in_version_3(stored_id: str, metadata: str, tenant_field: str | None) -> str | None:
+    """The id without the tenant's name behind it. None if it has none."""
+    ending = f"~{'+'.join(tenant_of(json.loads(metadata), tenant_field))}"
+    given = stored_id
+    while tenant_field and given.endswith(ending):
+        given = given.removesuffix(ending)
+    return None if given == stored_id else given
+
+
 def stored_passage(
     key: str,
     document: str | None,
@@ -105,6 +139,7 @@ def stored_passage(
     title: str,
     text: str,
     part: str | None,
+    given_id: str | None = None,
 ) -> Passage:
     return Passage(
         id=key,

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import filecmp
 import json
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,9 +15,10 @@ from filelock import FileLock, Timeout
 
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.filters import tenant_of
-from iter_plugins.core.passages import Passage, as_id, well_formed
+from iter_plugins.core.passages import Passage, as_id
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.index.database import Database
+from iter_plugins.index.identity import lying_under, tenant_ending
 from iter_plugins.index.schema import Entry
 from iter_plugins.ingest.records import Note, Skipped
 from iter_plugins.system.files import DATABASE
@@ -37,6 +36,8 @@ class Changes:
     unchanged: int = 0
     removed: int = 0
     encoded: int = 0
+    gone: int = 0
+    """The stored files that are no longer on disk, and that `prune=True` would remove."""
     skipped: list[Skipped] = field(default_factory=list)
     """The files and records that `add_files` did not take."""
     left_out: list[Skipped] = field(default_factory=list)
@@ -56,10 +57,8 @@ class Writer:
             settings, self._analyzer = database.settings(), database.analyzer()
         self._lexical = LexicalIndex(database.path.parent / "lexical", settings["id"])
         self.tenant_field: str | None = settings.get("tenant_field")
-        self.tags: Mapping[str, Any] = {}
-        """The metadata that the caller gives to all of this import."""
-        self.crossed = set[str]()
-        """The tags in which a replaced or pruned passage differed, if no tenant field is set."""
+        self.dropped: Set[str] = frozenset()
+        """The ids that this import will delete, so that others may take them."""
         self._claimed: dict[str, list[str]] = {}
 
     def claim(self, passage: Passage) -> Passage:
@@ -67,7 +66,7 @@ class Writer:
         if not self.tenant_field:
             return passage
         own = tenant_of(passage.metadata, self.tenant_field)
-        name, ending = passage.id, f"~{'+'.join(own)}"
+        name, ending = passage.id, tenant_ending(own)
         while self._holder(name) not in (None, own) or (
             self._holder(name) is None and self._holder(name + ending) == own
         ):
@@ -82,6 +81,20 @@ class Writer:
             entry = self.database.first_entry(name)
         return tenant_of(json.loads(entry.metadata), self.tenant_field) if entry else None
 
+    def check(self, records: Sequence[Sequence[Entry]]) -> None:
+        """Raise now what `put` would raise for any batch of these."""
+        last = {record[0].owner: record for record in records}
+        new = [entry for record in last.values() for entry in record]
+        with self.database.transaction():
+            stored = self.database.entries_of([*last, *(entry.id for entry in new)])
+        _check_owners(new, stored.values(), last)
+
+    def move(self, origins: Mapping[str, str]) -> None:
+        """Give records, by id, the file that they are now in."""
+        with self.database.transaction(write=True):
+            for record_id, origin in origins.items():
+                self.database.set_origin(record_id, origin)
+
     def put(self, records: Sequence[Sequence[Entry]], vectors: Vectors | None = None) -> None:
         """Store records, each a passage or all pieces of a document, in place of their namesakes.
 
@@ -94,14 +107,18 @@ class Writer:
             stored = self.database.entries_of([*last, *entries])
             known = self.database.vectors_by_digest([entry.digest for entry in entries.values()])
             terms = self.database.terms(list(stored))
-        _check_owners([e for n in last.values() for e in records[n]], stored.values(), last)
-        kept = {
+        replaced_ids = {*last, *(e.owner for e in stored.values() if e.owner in self.dropped)}
+        _check_owners([e for n in last.values() for e in records[n]], stored.values(), replaced_ids)
+        same = {
             entry.id
             for row, entry in stored.items()
             if entries.get(entry.id) == entry
             and terms[row] == term_sequence(entry.passage, self._analyzer)  # of an older release
             and (entry.id not in given or np.array_equal(given[entry.id], known[entry.digest]))
         }
+        # A document is written whole, as `find` derives its lines from all its pieces.
+        changed = {e.owner for e in (*stored.values(), *entries.values()) if e.id not in same}
+        kept = {name for name in same if entries[name].owner not in changed}
         old = {row: entry for row, entry in stored.items() if entry.id not in kept}
         new = [entry for entry in entries.values() if entry.id not in kept]
         texts = {
@@ -114,13 +131,11 @@ class Writer:
         with self.database.transaction(write=True):
             self.database.remove(old)
             self.database.insert(new, np.array([given.get(e.id, known.get(e.digest)) for e in new]))
-        for entry in old.values():
-            self._note_crossing(entry.metadata)
         replaced = sum(entry.id in entries for entry in old.values())
         self.changes.added += len(new) - replaced
-        self.changes.replaced += replaced
+        self.changes.replaced += replaced - len(same - kept)
         self.changes.removed += len(old) - replaced
-        self.changes.unchanged += len(kept)
+        self.changes.unchanged += len(same)
         self.changes.encoded += len(texts)
         if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
             self._refresh_lexical()
@@ -135,45 +150,12 @@ class Writer:
         with self.database.transaction(write=True):
             self.database.save_settings(self.database.settings() | changed)
 
-    def keep_notes(self, roots: Sequence[Path], notes: Sequence[Note]) -> None:
-        tenant = json.dumps(tenant_of(self.tags, self.tenant_field))
+    def keep_notes(
+        self, roots: Sequence[Path], notes: Sequence[Note], tags: Mapping[str, Any]
+    ) -> None:
+        tenant = json.dumps(tenant_of(tags, self.tenant_field))
         with self.database.transaction(write=True):
             self.database.replace_notes(lying_under(roots), notes, tenant)
-
-    def prune(self, roots: Sequence[Path], present: Container[str], spared: Set[str]) -> None:
-        """Remove what came from under these paths, but no spared one, and is gone."""
-        is_ours, gone, own = (
-            lying_under(roots, spared),
-            set[str](),
-            tenant_of(self.tags, self.tenant_field),
-        )
-        with self.database.transaction():
-            for name, origin, metadata in self.database.origins():
-                if not is_ours(origin) or name in self._claimed or name in present:
-                    continue
-                if (
-                    not self.tenant_field
-                    or tenant_of(json.loads(metadata), self.tenant_field) == own
-                ):
-                    gone.add(name)
-                    self._note_crossing(metadata)
-        self.delete(sorted(gone))
-
-    def _note_crossing(self, metadata: str) -> None:
-        if self.tags and not self.tenant_field:
-            stored = json.loads(metadata)
-            self.crossed.update(key for key, tag in self.tags.items() if stored.get(key) != tag)
-
-    def is_anothers(self, name: str, origin: Path) -> bool:
-        """Whether an id belongs to another file. One that has moved here is the same file."""
-        with self.database.transaction():
-            entry = self.database.first_entry(name)
-        if entry is None or entry.origin in (None, well_formed(str(origin))):
-            return False
-        stored, other = entry.passage.metadata, Path(str(entry.origin))
-        if any(stored.get(key, value) != value for key, value in self.tags.items()):
-            return True
-        return other.is_file() and not filecmp.cmp(other, origin, shallow=False)
 
     def finish(self, device: str | None) -> None:
         from iter_plugins.index.dense import DenseIndex
@@ -192,17 +174,6 @@ class Writer:
         with self.database.transaction(), updating(self.database.path.parent):
             self._lexical.update(self.database)
         self._refreshed = time.monotonic()
-
-
-def lying_under(roots: Sequence[Path], spared: Set[str] = frozenset()) -> Callable[[str], bool]:
-    folders = [root.resolve() for root in roots]
-
-    @cache
-    def is_under(origin: str) -> bool:
-        places = [Path(origin), *Path(origin).parents]
-        return any(f in places for f in folders) and spared.isdisjoint(map(str, places))
-
-    return is_under
 
 
 def _check_owners(new: Sequence[Entry], stored: Iterable[Entry], replaced: Container[str]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import os
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -9,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from iter_plugins.core.errors import InputError, MissingExtraError, needs_extra
 from iter_plugins.core.filters import field_values, tenant_of
@@ -17,6 +19,7 @@ from iter_plugins.core.passages import (
     ID_FIELDS,
     PROSE,
     TEXT_FIELDS,
+    EmptyTextError,
     Passage,
     as_passage,
     well_formed,
@@ -25,7 +28,7 @@ from iter_plugins.ingest import tables
 from iter_plugins.ingest.documents import without_embedded_data
 from iter_plugins.ingest.records import Note, Record, StagedRecords, StructuredText
 from iter_plugins.ingest.walk import Found, Globs, Walk, globs, kind_of
-from iter_plugins.system.files import located, refuse
+from iter_plugins.system.files import located, open_text, refuse
 
 # By name, as most need the `files` extra.
 _DOCUMENTS = {
@@ -44,6 +47,8 @@ _DOCUMENTS = {
 }
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _KINDS = (*_TABLES, *_DOCUMENTS)
+_TEXT_READERS = ("documents", "rst", "html", "code")
+"""The modules whose formats do not fix their encoding."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +68,24 @@ class Fields:
         if not named or not isinstance(record, Mapping):
             return as_passage(record)
         keys = {str(key).strip().lower(): key for key in record}
+        blank = [name.lower() for name in getattr(record, "blank_columns", ())]
         taken = {}
         for ours, theirs in named.items():
             if theirs.lower() in keys:
                 taken[ours] = keys[theirs.lower()]
-            elif ours != "title":
+            elif ours != "title" and theirs.lower() not in blank:
                 raise InputError(f"No field {theirs!r}. The record has: {', '.join(record)}.")
         rest = {key: value for key, value in record.items() if key not in taken.values()}
         displaced = {key: rest.pop(key) for key in taken if key in rest}
         passage = as_passage({ours: record[key] for ours, key in taken.items()} | rest)
         return replace(passage, metadata=passage.metadata | displaced)
+
+
+class FileRead(NamedTuple):
+    root: Path
+    """The real path of the file or folder that the caller named."""
+    is_whole: bool
+    """False if bad records were skipped."""
 
 
 @dataclass
@@ -84,18 +97,27 @@ class FileReader:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     on_error: str | None = None
     """By default, a walk goes on past a document that it cannot read, but not past a bad record."""
-    is_anothers: Callable[[str, Path], bool] = lambda name, origin: False
-    """Whether the index has this id for another file than this one."""
     code: bool = False
     include: Globs = None
     exclude: Globs = None
     tenant_field: str | None = None
+    encoding: str | None = None
     notes: list[Note] = field(default_factory=list)
     spared: set[str] = field(default_factory=set)
     """The origins of files that were not read, and must not be pruned."""
-    _origins: dict[str, Path] = field(default_factory=dict)
+    read: dict[str, FileRead] = field(default_factory=dict)
+    """The files that were read, by origin, even if they held nothing."""
+    _real_paths: set[str] = field(default_factory=set)
     _tables: dict[bool, Path] = field(default_factory=dict)
     """One that holds records, and one that does not."""
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except (LookupError, TypeError):
+            raise InputError(
+                f'Unknown encoding {self.encoding!r}. Name one of Python\'s, such as "cp1252".'
+            ) from None
 
     def stage(self, roots: Sequence[Path], staged: StagedRecords) -> None:
         selection = globs("include", self.include), globs("exclude", self.exclude)
@@ -108,33 +130,46 @@ class FileReader:
             for path, cause, is_spared in walk.files(root) if root.is_dir() else [Found(root)]:
                 if cause or is_spared:
                     self._skip(root, path, cause, is_spared)
-                    continue
-                forgives = self.on_error == "skip" or (self.on_error is None and path != root)
-                try:
-                    with staged.whole_or_nothing():
-                        if self._holds_records(root, path):
-                            # A repository's fixtures are often bad on purpose.
-                            forgives &= self.code or self.on_error == "skip"
-                            self._read_records(root, path, staged.add, forgives)
-                        else:
-                            self._read_document(root, path, staged.add)
-                except (InputError, MissingExtraError) as error:
-                    if not forgives:
-                        raise
-                    self._skip(root, path, str(error))
+                elif os.path.realpath(path) not in self._real_paths:
+                    self._stage_file(root, path, staged)
         if self.fields.text and list(self._tables) == [False] and self.on_error != "skip":
             raise InputError(
                 f"No field {self.fields.text!r} holds text in {self._tables[False]} or in any "
                 "other table. Check its name."
             )
 
+    def _stage_file(self, root: Path, path: Path, staged: StagedRecords) -> None:
+        forgives = self.on_error == "skip" or (self.on_error is None and path != root)
+        origin = well_formed(str(_origin(root, path)))
+        self.spared.discard(origin)
+        try:
+            with staged.whole_or_nothing():
+                if self._holds_records(root, path):
+                    # A repository's fixtures are often bad on purpose.
+                    forgives &= self.code or self.on_error == "skip"
+                    self._read_records(root, path, staged.add, forgives)
+                else:
+                    self._read_document(root, path, staged.add)
+        except (InputError, MissingExtraError) as error:
+            if not forgives:
+                raise
+            self._skip(root, path, str(error))
+        else:
+            self.read[origin] = FileRead(root.resolve(), origin not in self.spared)
+            self._real_paths.add(os.path.realpath(path))
+
     def _holds_records(self, root: Path, path: Path) -> bool:
         """A table that is named itself is meant as records."""
-        if (kind := kind_of(path)) not in _TABLES:
+        kind = kind_of(path)
+        if kind not in _TABLES or (kind != ".parquet" and self._is_blank(path)):
             return False
-        verdict = path == root or tables.has_text(path, kind, self.fields.text_names)
+        verdict = path == root or tables.has_text(path, kind, self.fields.text_names, self.encoding)
         self._tables[verdict] = path
         return verdict
+
+    def _is_blank(self, path: Path) -> bool:
+        with open_text(path, self.encoding) as file:
+            return not file.read(1_000).strip() and not file.read(1)
 
     def _read_records(
         self, root: Path, path: Path, add: Callable[[str, Record], None], forgives: bool
@@ -149,17 +184,17 @@ class FileReader:
             "title",
             *(name.lower() for name in vars(self.fields).values() if name),
         ]
-        for place, raw in tables.records(
-            path, kind_of(path), self.fields.text_names, verbatim, on_problem
-        ):
+        rows = tables.records(
+            path, kind_of(path), self.fields.text_names, verbatim, on_problem, self.encoding
+        )
+        for place, raw in rows:
             try:
-                with located(place):
-                    add(
-                        place,
-                        Record.of(self._tagged(self.fields.passage_of(raw)), self.split, origin),
-                    )
+                add(place, Record.of(self._tagged(self.fields.passage_of(raw)), self.split, origin))
             except InputError as error:
-                on_problem(str(error))
+                if isinstance(error, EmptyTextError) and isinstance(raw, tables.Row):
+                    self._note(root, path, f"{place}: a row without text, such as totals or units.")
+                else:
+                    on_problem(f"{place}: {error}")
 
     def _read_document(self, root: Path, path: Path, add: Callable[[str, Record], None]) -> None:
         if kind_of(path) not in _KINDS and not self.code:
@@ -167,14 +202,12 @@ class FileReader:
                 f"Cannot read {path}. The known kinds are: {', '.join(_KINDS)}. For source code "
                 "and other text, pass code=True (--code)."
             )
-        document, origin = read_document(path), _origin(root, path)
+        document, origin = read_document(path, self.encoding), _origin(root, path)
         if not document.text.strip():
-            is_scan = not document.syntax and kind_of(path) not in (".txt", ".md")
-            self._skip(
-                root, path, "It has no text." + " A scan needs OCR first." * is_scan, is_scan
-            )
+            hint = " A scan needs OCR first." if kind_of(path) == ".pdf" else ""
+            self._note(root, path, f"It has no text.{hint}")
             return
-        name = self._name(origin, Path(root.resolve().name, path.relative_to(root)))
+        name = well_formed(Path(root.resolve().name, path.relative_to(root)).as_posix())
         title, metadata = (
             document.title or name * (document.syntax not in PROSE),
             {"source": name} | document.metadata,
@@ -184,7 +217,10 @@ class FileReader:
                 Passage(id=name, title=title, text=document.text, metadata=metadata)
             )
             record = Record.of(self._tagged(passage), self.split is not False, str(origin))
-            add(str(path), replace(record, marks=document.marks, syntax=document.syntax))
+            add(
+                str(path),
+                replace(record, marks=document.marks, syntax=document.syntax, named_by="path"),
+            )
         for rule, count in Counter(one.rule for one in document.left_out).items():
             self._note(root, path, rule + f" ({count:,} times)" * (count > 1), is_partial=True)
 
@@ -198,15 +234,6 @@ class FileReader:
             )
         own = _without(passage.metadata, fixed) if fixed else passage.metadata
         return replace(passage, metadata={**own, **self.metadata})
-
-    def _name(self, origin: Path, usual: Path) -> str:
-        """The path from the given folder, with more of its parents if another file has that id."""
-        for count in range(len(usual.parts), len(origin.parts) + 1):
-            name = well_formed(Path(*origin.parts[-count:]).as_posix())
-            if self._origins.get(name, origin) == origin and not self.is_anothers(name, origin):
-                break
-        self._origins[name] = origin
-        return name
 
     def _skip(self, root: Path, path: Path, cause: str, is_spared: bool = True) -> None:
         if cause:
@@ -225,14 +252,14 @@ def read_records(paths: Sequence[Path], fields: Fields | None = None) -> Iterato
         yield from staged
 
 
-def read_document(path: Path) -> StructuredText:
+def read_document(path: Path, encoding: str | None = None) -> StructuredText:
     if (kind := kind_of(path)) in _TABLES:
-        return without_embedded_data(tables.table_document(path, kind))
+        return without_embedded_data(tables.table_document(path, kind, encoding))
     module, function = _DOCUMENTS.get(kind, "code.code_document").split(".")
     with needs_extra("files"):
-        return without_embedded_data(
-            getattr(import_module(f"{__package__}.{module}"), function)(path)
-        )
+        reader = getattr(import_module(f"{__package__}.{module}"), function)
+        document = reader(path, encoding) if module in _TEXT_READERS else reader(path)
+    return without_embedded_data(document)
 
 
 def _origin(root: Path, path: Path) -> Path:

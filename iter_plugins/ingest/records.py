@@ -89,6 +89,20 @@ def as_skipped(notes: Iterable[Note], *, is_partial: bool) -> list[Skipped]:
     return [Skipped(one.path, one.cause) for one in notes if one.is_partial == is_partial]
 
 
+NamedBy = Literal["user", "content", "path"]
+"""Where a record's id comes from."""
+
+
+class Heading(NamedTuple):
+    """What decides a staged record's identity."""
+
+    origin: str
+    id: str
+    named_by: NamedBy
+    split: bool
+    text_digest: str
+
+
 @dataclass(frozen=True)
 class Record:
     passage: Passage
@@ -96,6 +110,7 @@ class Record:
     origin: str | None = None
     marks: Sequence[Mark] = ()
     syntax: str = ""
+    named_by: NamedBy = "user"
 
     @classmethod
     def of(cls, passage: Passage, split: bool | None, origin: str | None = None) -> Record:
@@ -108,7 +123,17 @@ class Record:
             )
         passage = replace(passage, metadata=json.loads(metadata_json(passage)))
         origin = origin and well_formed(origin)
-        return cls(replace(passage, id=passage.id or content_id(passage)), split, origin)
+        if passage.id:
+            return cls(passage, split, origin)
+        return cls(replace(passage, id=content_id(passage)), split, origin, named_by="content")
+
+    def at_path(self, name: str) -> Record:
+        """A document under another path, which is also its source and, for code, its title."""
+        passage = self.passage
+        title = name if passage.title == passage.id else passage.title
+        source = {"source": name} if passage.metadata.get("source") == passage.id else {}
+        renamed = replace(passage, id=name, title=title, metadata=passage.metadata | source)
+        return replace(self, passage=renamed)
 
 
 def metadata_json(passage: Passage) -> str:
@@ -149,20 +174,26 @@ def _plain(value: Any) -> Any:
 class StagedRecords:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
-        self._db.execute("CREATE TABLE records (id TEXT, digest, place, record)")
-        self._db.execute("CREATE INDEX by_id ON records (id)")
+        columns = ", ".join(Heading._fields)
+        self._db.execute(f"CREATE TABLE records ({columns}, digest, place, record)")
+        self._db.execute("CREATE INDEX by_id ON records (id, origin)")
 
     def __len__(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM records").fetchone()[0])
 
     def __iter__(self) -> Iterator[Record]:
         for (stored,) in self._db.execute("SELECT record FROM records ORDER BY rowid"):
-            passage_id, title, text, metadata, split, origin, marks, syntax = json.loads(stored)
+            passage_id, title, text, metadata, split, origin, marks, *rest = json.loads(stored)
             passage = Passage(id=passage_id, title=title, text=text, metadata=json.loads(metadata))
-            yield Record(passage, split, origin, [Mark(*mark) for mark in marks], syntax)
+            yield Record(passage, split, origin, [Mark(*mark) for mark in marks], *rest)
 
     def __contains__(self, record_id: object) -> bool:
         return bool(self._db.execute("SELECT 1 FROM records WHERE id = ?", [record_id]).fetchone())
+
+    def headings(self) -> Iterator[Heading]:
+        """In the order of reading."""
+        query = f"SELECT {', '.join(Heading._fields)} FROM records ORDER BY rowid"
+        return map(Heading._make, self._db.execute(query))
 
     def close(self) -> None:
         self._db.close()
@@ -180,12 +211,14 @@ class StagedRecords:
     def add(self, place: str, record: Record) -> None:
         passage = record.passage
         parts = [passage.id, passage.title, passage.text, metadata_json(passage)]
-        query, content = "SELECT place FROM records WHERE id = ? AND digest != ?", digest(parts)
-        if first := self._db.execute(query, [passage.id, content]).fetchone():
+        content = digest(parts)
+        query = "SELECT place FROM records WHERE id = ? AND origin = ? AND digest != ?"
+        if first := self._db.execute(query, [passage.id, record.origin, content]).fetchone():
             raise InputError(
                 f"the id {passage.id!r} is already used by {first[0]}, with other content. Give "
                 "each record its own id, or name another field with --id-field."
             )
-        stored = json.dumps([*parts, record.split, record.origin, record.marks, record.syntax])
-        row = [passage.id, content, well_formed(place), stored]
-        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
+        stored = [*parts, record.split, record.origin, record.marks, record.syntax, record.named_by]
+        heading = [record.origin, passage.id, record.named_by, record.split, digest(passage.text)]
+        row = [*heading, content, well_formed(place), json.dumps(stored)]
+        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)

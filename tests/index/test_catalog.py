@@ -48,12 +48,18 @@ def test_delete_says_what_went(cli, kb):
         return [one["id"] for one in cli("delete", kb.path, *arguments, "--json")["documents"]]
 
     before = len(kb)
-    for arguments in ({}, {"filter": {}}, {"path": ""}, {"filter": {"line": 1}}):
+    for arguments in (
+        {},
+        {"filter": {}},
+        {"path": ""},
+        {"filter": {"line": 1}},
+        {"ids": ["docs/a.md#2"]},
+    ):
         with pytest.raises(IterError, match=r"Say what|whole or not at all"):
             kb.delete(**arguments)
     assert (kb.delete([]), len(kb)) == (0, before)
     assert gone("1", "3", "--filter", '{"team": "ops"}') == ["1"]
-    assert gone("--path", "docs/a.md") == ["docs/a.md"]
+    assert gone("--path", kb.path.with_name("docs") / "a.md") == ["docs/a.md"]
     assert "Removed 3 (1)" in cli("delete", kb.path, "3")
     assert [one["id"] for one in kb.ls()] == ["2", "docs/a.md.txt"]
 

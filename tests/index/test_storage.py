@@ -179,7 +179,7 @@ def test_a_killed_writer_loses_no_finished_batch(empty_index, request):
         assert_whole(empty_index.path, max([first, *map(int, writer.communicate()[0].split())]))
 
 
-@pytest.mark.parametrize("limit", ["300000", "1000000"])
+@pytest.mark.parametrize("limit", ["500000", "1000000"])
 def test_a_full_disk_loses_no_finished_batch(empty_index, limit):
     empty_index.close()
     output, error = write_until_stopped(empty_index.path, limit).communicate()

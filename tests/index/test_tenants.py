@@ -46,8 +46,8 @@ def test_no_import_replaces_or_prunes_another_tenants_passages(cli, empty_index,
     assert upload(empty_index, faq, "b", "id,text\n1,New").replaced == 1
     upload(empty_index, faq, "a", "id,text\n1,Back")
     faq.unlink()
-    assert empty_index.add_files(faq.parent, metadata={"tenant": "b"}, prune=True).removed == 1
-    assert (len(empty_index), texts(empty_index, "a")[0][-4:]) == (1, "Back")
+    assert upload(empty_index, faq.with_name("other.md"), "b", "Other", prune=True).removed == 1
+    assert (len(empty_index) - 1, texts(empty_index, "a")[0][-4:]) == (1, "Back")
 
 
 def test_add_keeps_tenants_apart_within_one_call(tmp_path):
@@ -63,11 +63,22 @@ def test_add_keeps_tenants_apart_within_one_call(tmp_path):
         Index.open(index.path, tenant_field="team")
 
 
-def test_without_the_field_a_replacement_names_the_option(empty_index, faq):
+@pytest.mark.parametrize("name", ["faq.csv", "other.csv"])
+def test_without_the_field_another_value_is_refused_before_any_write(empty_index, faq, name):
     upload(empty_index, faq, "a", "id,text\n1,Of a")
-    with pytest.warns(UserWarning, match="tenant_field='tenant'"):
-        upload(empty_index, faq, "b", "id,text\n1,Of b")
-    assert empty_index.get("1").text == "Of b"
+    (path := faq.with_name(name)).write_text("id,text\n1,Of b")
+    with pytest.raises(IterError, match="tenant_field="):
+        empty_index.add_files(path, metadata={"tenant": "b"})
+    assert empty_index.get("1").text == "Of a"
+    empty_index.add_files(path, metadata={"tenant": "b"}, replace=True)
+    assert (len(empty_index), empty_index.get("1").text) == (1, "Of b")
+
+
+def test_a_tenant_deletes_its_record_by_the_id_that_it_gave(tmp_path):
+    index = Index.create(tmp_path / "kb", SMALL_MODEL, tenant_field="tenant")
+    index.add([{"id": "1", "text": f"Of {one}", "tenant": one} for one in "ab"])
+    assert index.delete(["1"], filter={"tenant": "b"}) == 1
+    assert [one["id"] for one in index.ls()] == ["1"]
 
 
 @pytest.mark.parametrize("given", [{"org.tenant": "a"}, {"org": {"tenant": "a"}}])

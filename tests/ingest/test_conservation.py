@@ -296,7 +296,7 @@ def test_markdown(empty_index, tmp_path):
         f"## Mafia\n\n{PROSE[1]}\n\n[i]: <data:image/png;base64,{image}>\n"
     )
     changes, pieces = empty_index.add_files(path), empty_index.show("a.md")
-    assert "embedded data" in changes.left_out[1].cause
+    assert "embedded data" in changes.left_out[0].cause
     assert not any("iVBOR" in piece.text or "about" in piece.metadata for piece in pieces)
     assert pieces[-1].metadata["team"] == "ops"
     assert words(keywords) <= words(empty_index.get("a.md").text)

@@ -71,7 +71,7 @@ def test_documents(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.csv", CSV.encode("cp1251", "replace"), "not UTF-8.*--encoding"),
         ("a.csv", b"id,body\n1,x", "--text-field"),
         ("a.csv", b"id,text\n1,x,y", "line 2: more cells"),
         ("a.csv", b'id,text\n1,"x\n2,y', "quotes"),
@@ -227,3 +227,64 @@ def test_filters_on_cells(empty_index, tmp_path, rule, expected):
             Searcher(empty_index, filter=rule).search("x")
     else:
         assert ids(Searcher(empty_index, filter=rule).search("x").hits) == expected
+
+
+@pytest.mark.parametrize("kind", ["txt", "md", "rst", "html", "py", "csv", "jsonl", "json"])
+@pytest.mark.parametrize(
+    ("saved_as", "named"),
+    [("utf-16", None), ("utf-32", None), ("cp1252", "cp1252"), ("utf-8-sig", "cp1252")],
+)
+def test_text_in_other_encodings(empty_index, tmp_path, kind, saved_as, named):
+    text = "Café costs €5"
+    forms = {
+        "csv": f"text\n{text}",
+        "jsonl": f'{{"text": "{text}"}}',
+        "json": f'[{{"text": "{text}"}}]',
+    }
+    (folder := tmp_path / "docs").mkdir()
+    (folder / f"a.{kind}").write_bytes(forms.get(kind, text).encode(saved_as))
+    empty_index.add_files(folder, code=True, encoding=named)
+    assert [empty_index.get(one["id"]).text for one in empty_index.ls()] == [text]
+
+
+def test_an_unknown_encoding_and_a_key_in_utf_16(empty_index, tmp_path):
+    folder = write(tmp_path / "docs/a.md", "Fine.").parent
+    (folder / "b.txt").write_bytes(f"-----BEGIN PRIVATE KEY-----\n{'MIIE' * 20}".encode("utf-16"))
+    with pytest.raises(IterError, match="Unknown encoding"):
+        empty_index.add_files(folder, encoding="hex")
+    assert "secret" in empty_index.add_files(folder).skipped[0].cause
+
+
+@pytest.mark.parametrize("fields", [{}, {"id_field": "id"}])
+def test_rows_of_units_and_totals_do_not_refuse_a_table(empty_index, tmp_path, fields):
+    path = write(tmp_path / "a.csv", "id,text,kg\n,,(kg)\n1,Bolts,2\n2,Nuts,3\nTotal,,5")
+    changes = empty_index.add_files(path, **fields)
+    assert [one["id"] for one in empty_index.ls()] == ["1", "2"]
+    assert ["line 2" in one.cause or "line 5" in one.cause for one in changes.skipped] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("block", "is_read"),
+    [
+        ("title: Plan: layoffs\naudience: internal\n---", True),
+        (f"audience: [internal, {', '.join(f'group{n}' for n in range(400))}]\n---\t", True),
+        ("title: [Plan\naudience: internal\n---", False),
+        ("title: Plan\n\taudience: internal\n---", False),
+        ("audience: internal\naudience: public\n---", False),
+        ("audience: internal\n--", False),
+    ],
+    ids=["colon", "long list", "bracket", "tab", "twice", "not closed"],
+)
+def test_front_matter_never_loses_its_fields(empty_index, tmp_path, block, is_read):
+    folder = write(tmp_path / "docs/plan.md", f"---\n{block}\nLayoffs in May.").parent
+    write(folder / "rules.md", "---\nProse between rules.\n---\nLayoffs are rare.")
+    skipped = empty_index.add_files(folder).skipped
+    public = Searcher(empty_index, filter={"audience": {"$ne": "internal"}})
+    assert {hit.document_id for hit in public.search("layoffs").hits} == {"docs/rules.md"}
+    assert bool(empty_index.get("docs/plan.md")) == is_read
+    assert is_read or "front matter" in skipped[0].cause
+
+
+def test_the_pieces_of_the_longest_id_can_be_opened(empty_index):
+    empty_index.add([{"id": "x" * 1_000, "text": LONG}], split=True)
+    assert Searcher(empty_index).session("").visit("x" * 1_000 + "#2").text in LONG

@@ -64,7 +64,7 @@ def test_files_that_are_no_records_are_documents(empty_index, folder):
         with pytest.raises(IterError, match=message):
             empty_index.add_files(root, **options)
     with pytest.raises(IterError, match="line 2"):
-        empty_index.add_files(folder({"faq.csv": "id,text\n1,\n2,Fine."}))
+        empty_index.add_files(folder({"faq.csv": "id,text\n1,a,b\n2,Fine."}))
 
 
 @pytest.mark.parametrize("code", [False, True])

@@ -36,6 +36,16 @@ def test_the_index():
     assert index.add([{**CORPUS[0], **A}]).unchanged == 1
 
 
+def test_the_index_knows_its_tenants_ids_and_follows_its_folder():
+    index = Index.open("kb")
+    assert [one["id"] for one in index.ls(["1"], filter={"tenant": "b"})] == ["1~b"]
+    before = [one["id"] for one in index.ls()]
+    index.add_files("docs", metadata=A, section_words=40, code=True, prune=True)
+    assert index.add_files("theirs.csv", metadata={"tenant": "b"}).unchanged == 1
+    assert [one["id"] for one in index.ls()] == before
+    assert index.delete(["1"], filter={"tenant": "b"}) == 1
+
+
 def test_the_log():
     [run] = read_log("runs.jsonl")
     assert (run.question, run.verdict, len(run.conversation)) == (QUESTION, True, 2)
