@@ -201,7 +201,7 @@ class Session:
     async def _visit(self, passage_id: str, reasoning: str, *, blocking: bool) -> Passage:
         context, source = self.next_call(reasoning), self._pipeline.source
         passage = await open_passage(self._pipeline, context, passage_id, blocking=blocking)
-        rule = self._pipeline.access.filter_for(context)
+        rule = self._pipeline.filter_for(context)
         visit = await off_loop(blocking, whole_visit, source, passage, rule)
         context.add_visits([visit])
         return replace(passage, text=visit.text)

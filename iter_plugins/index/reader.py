@@ -52,6 +52,7 @@ class Reader:
         self.lines = Lines()
         self._samples: dict[tuple[Filter, Version], Sample] = {}
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
+        self._unmixed_rows: Rows = np.empty(0, np.int64)
         with self.snapshot() as database:
             self.settings: dict[str, Any] = database.settings()
             self.analyzer = database.analyzer()
@@ -168,6 +169,23 @@ class Reader:
             counts.update(dict(database.tally(key, left[is_here])) if is_here.any() else {})
             left = left[~is_here]
         return counts.most_common()
+
+    def mixed_piece(self, rule: Filter) -> str | None:
+        """The id of a piece that the filter lets through, and that holds several sections."""
+        from iter_plugins.ingest.blocks import holds_two_sections
+
+        with self.snapshot() as database:
+            version = database.version()
+            rows = self.allowed(database, rule, version)
+            assert rows is not None
+            unchecked = rows[~among(rows, self._unmixed_rows)]
+            for start in range(0, len(unchecked), _FEW_ROWS):
+                for piece in database.passages_at(unchecked[start:][:_FEW_ROWS].tolist()).values():
+                    if piece.part and not piece.is_code and holds_two_sections(piece.text):
+                        return piece.id
+        if len(unchecked):
+            self._unmixed_rows = np.union1d(self._unmixed_rows, unchecked)
+        return None
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> set[Term]:
         """Those that no passage within the filter holds."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import dropwhile
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -17,6 +18,7 @@ from iter_plugins.text.markup import plain
 _LONGEST_HEADING = 300
 _TERM_LEVEL = 6
 _CAPTION = re.compile(r"(\*\*.{1,200}\*\*|.{0,200}:|Note|Tip|Warning|Caution|See also)\s*\Z")
+_MAY_BE_HEADING = re.compile(r"\n {0,3}(?:#|=|-+ *$)", re.MULTILINE)
 _OWN_ANCHOR = re.compile(r" *\{#([^\s}]+)\} *$")
 
 
@@ -74,6 +76,14 @@ def blocks_of(text: str, marks: Sequence[Mark] = ()) -> list[Block]:
         if block.kind == "text" and _CAPTION.match(text, block.start, block.end):
             block.kind = "caption"
     return blocks
+
+
+def holds_two_sections(text: str) -> bool:
+    """Whether a heading comes after some body text, as in a piece from the user's own splitter."""
+    if not _MAY_BE_HEADING.search(text):
+        return False
+    kinds = [kind for _, kind, _, _ in _starts(text)]
+    return "heading" in dropwhile(lambda kind: kind == "heading", kinds)
 
 
 def _starts(text: str) -> Iterator[tuple[int, str, int, str]]:

@@ -15,8 +15,6 @@ from iter_plugins.text.markup import SENTENCE_END, plain
 from iter_plugins.text.tokens import Tokens
 
 SECTION_WORDS = 110
-_SHORT = 0.4
-"""A section under this share of the size takes in the next, where both fit."""
 _TOKENS_A_WORD = 2.3
 _MOST_LEAD_INS = 12
 _WORD = re.compile(r"\S*\w\S*")
@@ -38,14 +36,12 @@ class Packer:
     words: int
 
     def sections(self, blocks: Sequence[Block]) -> list[list[Block]]:
-        packed: list[list[Sized]] = []
-        for section in _under_one_heading(blocks):
-            chunks = list(self._packed([part for b in section for part in self._fitting(b)]))
-            if packed and len(chunks) == 1 and _may_join(packed[-1], chunks[0]):
-                packed[-1] += chunks[0]
-            else:
-                packed += chunks
-        return [[block for block, _ in chunk] for chunk in packed]
+        """The blocks of each piece. None holds two sections, which a filter may tell apart."""
+        return [
+            [block for block, _ in chunk]
+            for section in _under_one_heading(blocks)
+            for chunk in self._packed([part for block in section for part in self._fitting(block)])
+        ]
 
     def _size(self, text: str) -> float:
         text, room = plain(text), min(self.room, _TOKENS_A_WORD * self.words)
@@ -140,9 +136,13 @@ def _with_lead_ins(parts: Sequence[Sized]) -> Iterator[list[Sized]]:
 
 
 def _under_one_heading(blocks: Sequence[Block]) -> Iterator[list[Block]]:
-    """A heading or caption without a body of its own stays with the next."""
+    """The blocks of each section and page. A heading or caption stays with what it leads to."""
     section: list[Block] = []
-    for _, group in groupby(blocks, lambda block: (block.headings, block.location)):
+    for _, grouped in groupby(blocks, lambda block: (block.headings, block.location)):
+        group = list(grouped)
+        if section and not _leads_to(section, group[0]):
+            yield section
+            section = []
         section += group
         body = [n for n, block in enumerate(section) if not block.leads_in]
         if len(section) > _MOST_LEAD_INS and not body:
@@ -154,10 +154,10 @@ def _under_one_heading(blocks: Sequence[Block]) -> Iterator[list[Block]]:
         yield section
 
 
-def _may_join(earlier: Sequence[Sized], later: Sequence[Sized]) -> bool:
-    """Pages stay apart, and so do definitions unless they are a few words each."""
-    sizes = [sum(size for _, size in chunk) for chunk in (earlier, later)]
-    blocks = [block for block, _ in (*earlier, *later)]
-    short = _SHORT / 4 if any(block.kind == "term" for block in blocks) else _SHORT
-    pages = {block.location.get("page") for block in blocks if not block.leads_in}
-    return sum(sizes) <= 1 and len(pages) <= 1 and (sizes[0] < short or sizes[1] < short / 2)
+def _leads_to(waiting: Sequence[Block], block: Block) -> bool:
+    """Whether headings and captions without a body of their own belong with the next block."""
+    last = waiting[-1]
+    if block.headings == last.headings or block.kind == last.kind == "term":
+        return True
+    is_below = block.headings[: len(last.headings)] == last.headings
+    return is_below and all(one.kind != "caption" for one in waiting)

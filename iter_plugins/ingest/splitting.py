@@ -90,8 +90,6 @@ class Splitter:
             return
         blocks[0].start = 0
         sections = Packer(text, *self._room(document), self.words or SECTION_WORDS).sections(blocks)
-        if len(sections) > 1 and all(block.kind == "heading" for block in sections[-1]):
-            sections[-2:] = [sections[-2] + sections[-1]]
         for section in sections:
             body = next((block for block in section if not block.leads_in), section[-1])
             start, stretch = section[0].start, text[section[0].start : section[-1].end]

@@ -27,7 +27,7 @@ async def open_passage(
     pipeline: Pipeline, context: CallContext, passage_id: object, *, blocking: bool
 ) -> Passage:
     """The passage, if this call may read it. Nothing is recorded."""
-    wanted, rule = as_id(passage_id), pipeline.access.filter_for(context)
+    wanted, rule = as_id(passage_id), pipeline.filter_for(context)
     if pipeline.source.has_lookup:
         passage = await off_loop(blocking, pipeline.source.get, wanted)
     else:
@@ -56,7 +56,7 @@ def whole_visit(source: Source, opened: Passage, rule: Filter | None) -> Visit:
 def visit_under(pipeline: Pipeline, passage_id: object, context: CallContext) -> Visit | None:
     """What a tool of the user's has read by this name."""
     with suppress(InputError, FilterError):
-        rule = pipeline.access.filter_for(context)
+        rule = pipeline.filter_for(context)
         opened = pipeline.source.get(as_id(passage_id))
         if opened and matches(rule, opened.metadata):
             return whole_visit(pipeline.source, opened, rule)
@@ -86,7 +86,7 @@ def check_citations(
     pipeline: Pipeline, context: CallContext, answer: str, given: Iterable[Given]
 ) -> list[Citation]:
     """What the filter now hides looks as if it were gone."""
-    source, rule = pipeline.source, pipeline.access.filter_for(context)
+    source, rule = pipeline.source, pipeline.filter_for(context)
 
     @cache
     def current(name: str) -> Passage | None:

@@ -133,12 +133,18 @@ class Pipeline:
 
         return await self.record(context, work, blocking=blocking)
 
+    def filter_for(self, context: CallContext) -> Filter | None:
+        """All filters of the call together. Raises FilterError if they cannot be kept."""
+        rule = self.access.filter_for(context)
+        self.source.check_filter(rule)
+        return rule
+
     async def record(self, context: CallContext, work: Work[_Value], *, blocking: bool) -> _Value:
         """Do one call's work within its filter and history, and add its searches to the run.
 
         If the work fails or the caller is cancelled, nothing is added.
         """
-        rule = self.access.filter_for(context)
+        rule = self.filter_for(context)
         while True:
             history = context.history()
             job = partial(work, history, rule)

@@ -53,6 +53,9 @@ class SourceExtras:
         """Do work that must see one state of the source."""
         return await work()
 
+    def check_filter(self, rule: Filter | None) -> None:
+        """Raise FilterError if the source cannot keep to the developer's filter."""
+
     def pieces(self, document_id: str) -> Sequence[Passage]:
         """The passages that a document was split into, in order."""
         return ()

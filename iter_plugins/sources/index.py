@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from iter_plugins.core.errors import InputError
-from iter_plugins.core.filters import Filter, all_of, matches
+from iter_plugins.core.errors import FilterError, InputError
+from iter_plugins.core.filters import Filter, all_of, fields_named, matches
 from iter_plugins.core.passages import Passage
 from iter_plugins.encoders.base import Vectors, unit
 from iter_plugins.encoders.profiles import Profile
@@ -120,6 +120,14 @@ class IndexSource(Source):
         probe = Probe(self, request, self._vectors(request), terms)
         with self._places:
             yield probe
+
+    def check_filter(self, rule: Filter | None) -> None:
+        if rule and "section" in fields_named(rule) and (name := self.reader.mixed_piece(rule)):
+            raise FilterError(
+                f"The filter on 'section' cannot be kept, as {name!r} holds several sections. An "
+                "earlier release or a splitter of yours made it. Index its file again, without "
+                "splitter=."
+            )
 
     def get(self, passage_id: str) -> Passage | None:
         return self.index.get(passage_id)

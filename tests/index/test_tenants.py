@@ -133,3 +133,26 @@ def test_another_tenants_titles_leave_the_link_signal_on(empty_index):
         [{"id": n, "title": "Zorvath", "text": f"Note {n}", "tenant": "b"} for n in range(200)]
     )
     assert link() > 0.7 * alone > 0
+
+
+@pytest.mark.parametrize("secret", ["Layoffs in May.", "**Layoffs in May**", "Layoffs in:", ""])
+@pytest.mark.parametrize("rule", ["Leave", {"$ne": "Secret"}])
+def test_a_filter_on_section_shows_no_other_sections_text(empty_index, secret, rule):
+    text = f"## Leave\n\nThirty days.\n\n## Secret\n\n{secret}\n\n## Lunch\n\nAt noon.\n\n## Secret"
+    empty_index.add([{"id": "hr", "text": text}], split=True)
+    search, read, find = (
+        Searcher(empty_index, filter={"section": rule}).session("").tools(find=True)
+    )
+    for reply in (search("leave lunch"), read("hr"), find(".")):
+        assert "Thirty days" in reply
+        assert "Layoffs" not in reply
+        assert "Secret" not in reply
+
+
+def test_a_piece_of_several_sections_refuses_a_filter_on_section(empty_index):
+    text = "## Leave\n\nThirty days.\n\n## Secret\n\nLayoffs."
+    empty_index.add([{"id": "hr", "text": text}], split=True, splitter=lambda text: [text])
+    session = Searcher(empty_index, filter={"section": "Leave"}).session("")
+    for call in (session.search, session.visit):
+        with pytest.raises(IterError, match="several sections"):
+            call("hr")
