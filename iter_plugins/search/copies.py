@@ -1,87 +1,45 @@
-"""Which candidates say the same as another. Folding a different text would hide evidence."""
+"""Which candidates say the same as another. One word can turn a text round, so none may differ."""
 
 from __future__ import annotations
 
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-import regex
+from iter_plugins.core.filters import field_values
+from iter_plugins.core.passages import DOCUMENT_KEY, EXTRAS_KEY, LOCATION_FIELDS, START_KEY, Passage
+from iter_plugins.core.places import NODE_KEY, PDF_LOADER_KEYS, keys_of
+from iter_plugins.sources.base import Candidate
 
-from iter_plugins.core.passages import Passage
-from iter_plugins.ranking.terms import Pool
-from iter_plugins.text.words import Analyzer, Term
-
-_MOST_ADDED, _MOST_REWORDED = 0.2, 0.05
-_WORD = regex.compile(r"[-+\p{Sc}<>]?\w+(?:[-.,:/'\u2019]\w+)*[%+#]*|[\p{Sc}<>=\u2713\u2717]")
-_PLAIN_WORD = regex.compile(r"\p{Ll}+")
-_DECISIVE = regex.compile(
-    r"no|not|non[e]?|nor|never|neither|cannot|without|except|unless|only|yes|true|false|on|off"
-    r"|before|after|above|below|more|less|may|must|zero|one|two|three|four|five|six|seven|eight"
-    r"|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred"
-    r"|thousand|[mb]illion|half|once|twice|first|second|third|last|(?:dai|week|month|year)ly"
-    r"|(?:minute|hour|day|week|month|year)s?|(?:un|dis)\w{4,}"
-)
-_MAIL_PREFIX = regex.compile(r"^(?:(?:re|fwd?|aw): *)+", regex.IGNORECASE | regex.MULTILINE)
-_MIXERS = np.random.default_rng(0).integers(2**31, size=(12, 1)).astype(np.uint32) * 2 + 1
+_WHERE_IT_IS = {
+    *(*LOCATION_FIELDS, *keys_of("source"), *keys_of("page"), *PDF_LOADER_KEYS, "line", "anchor"),
+    *("links", DOCUMENT_KEY, START_KEY, EXTRAS_KEY, NODE_KEY, "id", "score"),
+}
+"""Copies may differ in these fields. Any other, such as a status, is part of what is said."""
 
 
 class CopyFinder:
-    """Only candidates that share a MinHash band of their terms are compared word by word."""
-
-    def __init__(self, pool: Pool) -> None:
-        self._candidates, self._analyzer = pool.candidates, pool.analyzer
-        self._asked, counts = pool.terms.weights, pool.counts
-        hashes = np.zeros((len(_MIXERS), counts.size), np.uint32)
-        if (filled := counts.lengths > 0).any():
-            mixed = _MIXERS * counts.terms
-            hashes[:, filled] = np.minimum.reduceat(mixed, counts.starts[filled], axis=1)
-        self._bands = hashes.reshape(4, 3, -1).sum(1).T.tolist()
-        self._kept: dict[int, list[int]] = {}
-        self._words: dict[int, list[str]] = {}
+    def __init__(self, candidates: Sequence[Candidate]) -> None:
+        self._candidates = candidates
+        self._kept: dict[str, list[Passage]] = {}
 
     def keep(self, at: int) -> None:
         """Later candidates are compared with this one."""
-        for band in self._bands[at]:
-            self._kept.setdefault(band, []).append(at)
+        passage = self._candidates[at].passage
+        self._kept.setdefault(_wording(passage), []).append(passage)
 
     def is_copy(self, at: int) -> bool:
-        alike = {other for band in self._bands[at] for other in self._kept.get(band, ())[:20]}
-        return any(
-            says_the_same(self._words_of(at), self._words_of(other), self._analyzer, self._asked)
-            for other in alike
-        )
-
-    def _words_of(self, at: int) -> list[str]:
-        if at not in self._words:
-            self._words[at] = words_of(self._candidates[at].passage)
-        return self._words[at]
+        passage = self._candidates[at].passage
+        alike = self._kept.get(_wording(passage), ())
+        return any(_fields(other) == _fields(passage) for other in alike)
 
 
-def words_of(passage: Passage) -> list[str]:
-    text = _MAIL_PREFIX.sub("", unicodedata.normalize("NFKC", passage.indexed_text))
-    return list(_WORD.findall(text))
+def _wording(passage: Passage) -> str:
+    """Its title, headings and text. Only in code does white space count."""
+    headings = passage.part.headings if passage.part else ()
+    text = unicodedata.normalize("NFC", " ".join([passage.title, *headings, passage.text]))
+    return text if passage.is_code else " ".join(text.split())
 
 
-def says_the_same(
-    one: Sequence[str], other: Sequence[str], analyzer: Analyzer, asked: Collection[Term] = ()
-) -> bool:
-    """True if they differ in few words: none a name, number, code or negation, or asked for."""
-    first, second = (list(map(str.casefold, words)) for words in (one, other))
-    if first == second:
-        return True
-    added, dropped = Counter(first) - Counter(second), Counter(second) - Counter(first)
-    fewer, more = sorted([added.total(), dropped.total()])
-    if more > _MOST_ADDED * len(first) or fewer > _MOST_REWORDED * len(first):
-        return False
-    differing = added.keys() | dropped.keys()
-    # The same words in another order may give each number to another name.
-    if [w for w in first if w not in differing] != [w for w in second if w not in differing]:
-        return False
-    for word in {word for word in (*one, *other) if word.casefold() in differing}:
-        terms = analyzer.terms(word)
-        is_plain = _PLAIN_WORD.fullmatch(word) or (word[1:].islower() and not terms)
-        if not is_plain or _DECISIVE.fullmatch(word.casefold()) or any(t in asked for t in terms):
-            return False
-    return True
+def _fields(passage: Passage) -> set[tuple[str, object]]:
+    said = {name: value for name, value in passage.metadata.items() if name not in _WHERE_IT_IS}
+    return set(field_values(said))

@@ -57,7 +57,9 @@ class Selector:
 
     def select(self, pool: Pool, order: Sequence[int], is_withheld: Sequence[bool]) -> Selection:
         """The best that are new, and the withheld ones among the best k of all."""
-        chosen = Selection(CopyFinder(pool) if self.folds_copies else None, missing=self.k)
+        chosen = Selection(
+            CopyFinder(pool.candidates) if self.folds_copies else None, missing=self.k
+        )
         chosen.already_seen = [at for at in order[: self.k] if is_withheld[at]]
         # A copy ranks beside its original, so the given ones that matter are among the candidates.
         for at in order:
