@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache
 from typing import Any, Literal
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.limits import MAX_ANSWER_CHARS
 from iter_plugins.core.passages import Passage, digest, locations_in
+from iter_plugins.core.places import citation
 from iter_plugins.history.given import Given
 from iter_plugins.history.marks import Mark, Names, marks_in
+from iter_plugins.history.quotations import Quotable
 from iter_plugins.text.markup import plain
 
 Status = Literal["given", "not given", "changed"]
+Standing = tuple[dict[str, Any], list[Quotable]]
+"""A citation's own fields, and the texts that it may quote."""
 Lookup = Callable[[Given, str], Passage | None]
 """What is under an id now, within the run's filter. Raises LookupError if that cannot be told."""
 _URL = re.compile(r"https?://[^\s<>\"')\]]{1,2000}(?<![.,;:!?])")
-_GAP = re.compile(r"\.\.\.|\u2026|\[[^\[\]\n]{0,60}\]")
-_WORD = re.compile(
-    r"(?<![\w)])-?\d+(?:[.,:]\d+)*|[^\W\d_\u2e80-\u9fff]+|\w(?<!_)|[%$\u20ac\u00a3]|\.\.\."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +34,7 @@ class Citation:
     status: Status
     """"changed" if the run was given it, and its text has changed or gone since."""
     quote_holds: bool | None = None
-    """Whether the quotations beside it are in the passage. None if there are none."""
+    """Whether the quotations beside it are known to be in the passage. None if there are none."""
     quotes: Sequence[str] = ()
     text: str = ""
     """What the model was shown of it."""
@@ -76,7 +75,8 @@ def check(answer: str, given: Iterable[Given], lookup: Lookup = _no_lookup) -> l
     urls = {name for name in by_other if "://" in name}
     ids = [*by_id, *urls, *(one.passage.document_id for one in given)]
     names = Names(named, ids, shown, " ".join([*named, *{one.shown or "" for one in given}]))
-    return [one for mark in marks_in(answer, names) for one in _checked(mark, named, lookup)]
+    standing = cache(lambda name: _standing(name, named.get(name, []), lookup))
+    return [one for mark in marks_in(answer, names) for one in _checked(mark, standing)]
 
 
 def _other_names(passage: Passage) -> set[str]:
@@ -93,26 +93,22 @@ def _other_names(passage: Passage) -> set[str]:
     return {passage.document_id, *places, passage.title * (" " in passage.title)} - {"", passage.id}
 
 
-def _checked(mark: Mark, named: dict[str, list[Given]], lookup: Lookup) -> Iterable[Citation]:
+def _checked(mark: Mark, standing: Callable[[str], Standing]) -> Iterable[Citation]:
     """A quotation beside several citations needs to be in one of them."""
-    found = {name: _standing(name, named.get(name, []), lookup) for name in mark.ids}
-    texts = [text for _, readable in found.values() for text in readable]
-    holds = all(any(is_quoted_from(quote, text) for text in texts) for quote in mark.quotes)
-    for fields, _ in found.values():
-        is_known = mark.quotes and (texts or fields["status"] == "not given")
+    found = [standing(name) for name in dict.fromkeys(mark.ids)]
+    texts = [text for _, readable in found for text in readable]
+    holds = all(any(text.holds(quote) for text in texts) for quote in mark.quotes)
+    for fields, _ in found:
         yield Citation(
             **fields,
-            quote_holds=holds and fields["status"] != "not given" if is_known else None,
+            quote_holds=holds and fields["status"] != "not given" if mark.quotes else None,
             quotes=tuple(mark.quotes),
             span=(mark.start, mark.end),
             label=mark.label,
         )
 
 
-def _standing(
-    name: str, given: Sequence[Given], lookup: Lookup
-) -> tuple[dict[str, Any], list[str]]:
-    """The citation's own fields, and the texts that it may quote."""
+def _standing(name: str, given: Sequence[Given], lookup: Lookup) -> Standing:
     if not (given := [one for one in given if one.shown is not None]):
         return {"id": name, "status": "not given"}, []
     status, shown, whole, first = "given", list[str](), list[str](), None
@@ -132,19 +128,22 @@ def _standing(
         first = first or passage
     assert first is not None
     ids = {one.passage.id for one in given}
-    place = first.metadata
-    source = next(iter(locations_in(place)), first.document_id if first.part else None)
-    own = ["section", "page", "line"] * (len(ids) == 1 or name in ids)
+    place = citation(first)
+    is_one_place = len(ids) == 1 or name in ids
+    source = place.get("source", first.document_id if first.part else None)
     fields = {
         "id": first.id if len(ids) == 1 and name != first.document_id else name,
         "status": status,
         "text": "\n...\n".join(filter(None, dict.fromkeys(shown))),
         "title": first.title,
-        "source": f"{source}#{place['anchor']}" if source and own and "anchor" in place else source,
+        "source": source if is_one_place else next(iter(locations_in(first.metadata)), source),
     }
-    readable = list(filter(None, [*shown, *whole]))
-    headed = f"{first.title} {place.get('section') or ''} {shown[0]}"
-    return fields | {key: place.get(key) for key in own}, readable and [*readable, headed]
+    if is_one_place:
+        fields |= {key: place.get(key) for key in ("section", "page", "line")}
+    readable = list(filter(None, dict.fromkeys([*shown, *whole])))
+    if readable:
+        readable.append(f"{first.title} {place.get('section') or ''} {shown[0]}")
+    return fields, list(map(Quotable, readable))
 
 
 def _is_same(given: Given, now: Passage, lookup: Lookup) -> bool:
@@ -156,23 +155,12 @@ def _is_same(given: Given, now: Passage, lookup: Lookup) -> bool:
         re.sub(r"\A.{1,300}?:(?: |$)|^  \d+: ", "", line)
         for line in (given.shown or "").split("\n")
     )
-    return all(is_quoted_from(line, text) for line in lines)
+    words = _letters(text)
+    return all(_letters(part) in words for line in lines for part in line.split("..."))
 
 
-def is_quoted_from(quote: str, text: str) -> bool:
-    """Case, punctuation and markup do not count. What an ellipsis leaves out may be anything."""
-    at, words = 0, _words_of(text)
-    for part in _GAP.split(plain(quote)):
-        if (wanted := _words_of(part)).strip() and (at := words.find(wanted, at)) < 0:
-            return False
-        at += len(wanted) - 1 if wanted.strip() else 0
-    return True
-
-
-@lru_cache(maxsize=8)
-def _words_of(text: str) -> str:
-    text = re.sub(r"(?<=\w)['\u2019](?=\w)", "", unicodedata.normalize("NFKC", plain(text)))
-    return f" {' '.join(_WORD.findall(text.casefold()))} "
+def _letters(text: str) -> str:
+    return re.sub(r"\W|_", "", plain(text))
 
 
 def with_footnotes(answer: str, citations: Sequence[Citation]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -25,12 +26,33 @@ _ASIDE = re.compile(r"(?i)(?:see also|see|also|cf\.|e\.g\.,?|per|from|in) ")
 _SEPARATOR = re.compile(r"\s*[;|]\s*|,\s*|\s+(?:and|&)\s+")
 _SOURCE_LIST = re.compile(r"(?im)^\W*(?:sources?|references?|citations?)\W*(?::|$)")
 _NO_ID = re.compile(r"(?i)sic|x|notes?|updated?|edit(ed)?|redacted|optional|unknown|todo|source|ok")
+# A quotation may run over a line's end, but not over a blank line.
+_QUOTED = r"((?:[^{}\n]|\n(?![ \t]*\n)){{1,20000}}+)"
+_IN_SINGLE_QUOTES = r"((?:[^'\u2018\u2019\n]|(?<=\w)['\u2019](?=\w)|\n(?![ \t]*\n)){1,3000}+)"
 _QUOTATION = re.compile(
-    r"\u201c([^\u201d\n]{1,3000})\u201d|\u201e([^\u201c\n]{1,3000})\u201c|\u00ab([^\u00bb\n]{1,3000})\u00bb"
-    r"|\u300c([^\u300d\n]{1,3000})\u300d|(?<![\w\"])\"([^\"\n]{1,3000})\"|((?:^> ?.+\n?)+)",
+    "|".join(
+        [
+            *(
+                opening + _QUOTED.format(opening + closing) + closing
+                for opening, closing in (
+                    "\u201c\u201d",
+                    "\u201e\u201c",
+                    "\u00ab\u00bb",
+                    "\u300c\u300d",
+                )
+            ),
+            r'(?<![\w"])"' + _QUOTED.format('"') + '"',
+            rf"(?<![\w'\]).])['\u2018](?=\S){_IN_SINGLE_QUOTES}['\u2019]",
+            r"(?P<block>(?:^> ?.+\n?)+)",
+        ]
+    ),
     re.MULTILINE,
 )
 _NEW_SENTENCE = re.compile(r"[.!?]\W*\s+[*_]*[A-Z]|\n\s*(?:[-*]|\d+\.) |\n\s*\n(?=\s*\w)")
+# A sentence that only says where the one before it is from, such as "See [id]".
+_POINTER = re.compile(
+    r"(?i)\b(?:see(?: also)?|sources?|cf|per|from|in|according to|ref(?:erence)?s?|citation)\W*\Z"
+)
 _FURTHEST_QUOTATION = 300
 _WEB = ("https://", "http://")
 
@@ -120,7 +142,7 @@ def _is_distinct(name: str) -> bool:
 def marks_in(answer: str, names: Names) -> list[Mark]:
     quotations = list(_QUOTATION.finditer(answer))
     quoted = bytearray(len(answer) + 1)
-    for one in (one for one in quotations if not one[6]):
+    for one in (one for one in quotations if not one["block"]):
         quoted[one.start() : one.end()] = b"\1" * len(one[0])
     listing = next((found.end() for found in _SOURCE_LIST.finditer(answer)), len(answer))
     marks: list[Mark] = []
@@ -129,7 +151,8 @@ def marks_in(answer: str, names: Names) -> list[Mark]:
         if quoted[mark.start] and not (answer[mark.start] == "[" and _is_distinct(mark.ids[0])):
             continue
         if marks and not mark.label and not answer[marks[-1].end : mark.start].strip(" ,;"):
-            marks[-1].ids, marks[-1].end = marks[-1].ids + mark.ids, mark.end
+            marks[-1].ids += mark.ids
+            marks[-1].end = mark.end
         else:
             marks.append(mark)
     for quotation in quotations:
@@ -184,21 +207,33 @@ def _is_subscript(before: str, ids: Sequence[str], names: Names) -> bool:
 def _attach(quotation: re.Match[str], answer: str, marks: Sequence[Mark]) -> None:
     """To the next citation in its sentence, or else to the one before."""
     start, end = quotation.span()
-    inside = [mark for mark in marks if start <= mark.start < end]
+    first_inside, first_after = (bisect_left(marks, at, key=_start_of) for at in (start, end))
+    inside = marks[first_inside:first_after]
     text = answer[start : inside[0].start] if inside else next(filter(None, quotation.groups()))
     text = re.sub(r"(?m)^> ?", "", text)
-    if quotation[6] and (inner := _QUOTATION.match(text)):
+    if quotation["block"] and (inner := _QUOTATION.match(text)):
         text = inner[0]
-    after = [
-        (answer[end - 2 : mark.start + 1], mark)
-        for mark in marks
-        if 0 <= mark.start - end < _FURTHEST_QUOTATION
-    ][:1]
-    before = [
-        (answer[mark.end : start], mark)
-        for mark in marks
-        if 0 <= start - mark.end < _FURTHEST_QUOTATION
-    ][-1:]
-    beside = inside or [mark for gap, mark in (*after, *before) if not _NEW_SENTENCE.search(gap)]
+    beside = list(inside)
+    for mark in marks[first_after : first_after + 1]:
+        gap = answer[end - 2 : mark.start + 1] if mark.start - end < _FURTHEST_QUOTATION else None
+        if gap is not None and _is_one_thought(gap):
+            beside.append(mark)
+    for mark in marks[max(first_inside - 1, 0) : first_inside]:
+        is_near = 0 <= start - mark.end < _FURTHEST_QUOTATION
+        if is_near and not _NEW_SENTENCE.search(answer, mark.end, start):
+            beside.append(mark)
     if beside and re.search(r"\w\W+\w|\d|[^\0-\u2e7f]{4}", text):  # one word is a term
         beside[0].quotes.append(text.strip())
+
+
+def _start_of(mark: Mark) -> int:
+    return mark.start
+
+
+def _is_one_thought(gap: str) -> bool:
+    """Whether the text from a quotation to a citation is one sentence, or ends in a pointer."""
+    breaks = list(_NEW_SENTENCE.finditer(gap))
+    if len(breaks) != 1:
+        return not breaks
+    sentence = gap[breaks[0].end() - 1 : -1]
+    return len(sentence.split()) <= 5 and bool(_POINTER.search(sentence))

@@ -23,6 +23,7 @@ GIVEN = [
         Passage(id="12", title="<b>Fees</b>", text="", metadata={"url": URL, "page": 3}), "Fees."
     ),
     Given(Passage(id="20310203-0-9f63a", text=""), "Hello."),
+    Given(Passage(id="unknown-text", text=""), ""),
     Given(as_hits(["lead.md#1"])[0], None),
 ]
 
@@ -61,7 +62,17 @@ def test_what_is_a_citation(answer, expected):
     ("answer", "holds"),
     [
         ("\u201cthe fee is $1.50 a day, and isn\u2019t due on Sundays.\u201d [guide.md#7]", True),
-        ('[guide.md#7] says: "The fee ... falls by 5% [in spring]"', True),
+        ('[guide.md#7] says: "[t]he fee ... $1.50 a day [sic]"', True),
+        ('[guide.md#7] says: "The fee ... falls by 5%"', False),
+        ("It says 'the fee is $1.50 a day, and isn't due' [guide.md#7]", True),
+        ("It says 'the fee is waived' [guide.md#7]", False),
+        ("It says \u2018the fee is waived\u2019 [guide.md#7]", False),
+        ("The users' fee isn't the banks' [guide.md#7]", None),
+        ('It says "the fee is\nwaived" [guide.md#7]', False),
+        ('It says "the fee is waived". See [guide.md#7].', False),
+        ('"The fee is waived." Source: [guide.md#7]', False),
+        ('"It falls by 5%". (See [guide.md#7].)', True),
+        ('"Any words at all" [unknown-text]', False),
         ("> It falls by 5%\n> in May.\n\n[guide.md#7]", True),
         ('"The fee is $150 a day" [guide.md#7]', False),
         ('"It falls by 5 in May" [guide.md#7]', False),
@@ -74,6 +85,65 @@ def test_what_is_a_citation(answer, expected):
 )
 def test_quotations(answer, holds):
     assert check(answer, GIVEN)[0].quote_holds is holds
+
+
+@pytest.mark.parametrize(
+    ("source", "true", "false"),
+    [
+        (
+            "Keep the dose < 5 mg daily",
+            "dose <5 mg",
+            "dose > 5 mg|dose 5 mg|5 mg daily|dose ... mg",
+        ),
+        ("It came to -$500 in all", "to \u2212$500", "$500|500 in all|to $500|to +$500"),
+        ("Sales moved \u22125% then", "moved -5%", "5%|moved 5%|moved -5"),
+        ("Net loss $(1,200) here", "loss $(1,200)", "loss $1,200|1,200 here"),
+        ("It is not safe to use", "It ... not safe", "is ... safe|safe to use|is [...] safe"),
+        ("It is safe and cheap", "is \u2026 cheap", "is [very] safe|is [not] safe"),
+        ("It isn\u2019t due. No. Fees rise.", "Fees rise", "It ... due"),
+        ("From 5\u201310 to 10\u00b2 or .5", "From 5-10", "to 102|or 5|5.10"),
+        ("A non-toxic \ufb01lm, three of them", "non-toxic film", "toxic film|film ... of them"),
+        ("Well... yes, x[0] != y", "Well... yes, x[0] != y", "x[0] = y"),
+    ],
+)
+def test_a_quotation_says_what_the_source_says(source, true, false):
+    given = [Given(Passage(id="doc-1", text=source), source)]
+    assert check(f'"{true}" [doc-1]', given)[0].holds
+    for quote in false.split("|"):
+        assert not check(f'"{quote}" [doc-1]', given)[0].holds, quote
+
+
+def test_a_passage_is_looked_up_and_read_once_however_often_it_is_cited():
+    looked_up = []
+    passage = Passage(id="doc-1", text=TEXT)
+
+    def lookup(_, name):
+        looked_up.append(name)
+        return passage
+
+    found = check('So "it falls by 5%" [doc-1]. ' * 2_000, [Given(passage, TEXT)], lookup)
+    assert [one.holds for one in found] == [True] * 2_000
+    assert len(looked_up) <= 2
+
+
+@pytest.mark.parametrize(
+    ("metadata", "page"),
+    [
+        ({"page": 0, "page_label": "1", "total_pages": 9}, 1),
+        ({"page": 3, "total_pages": 9}, 4),
+        ({"page": 0}, 1),
+        ({"page": 3}, 3),
+        ({"page_label": "3"}, "3"),
+    ],
+)
+def test_tools_citations_and_footnotes_name_the_same_page(metadata, page):
+    results = [{"id": "doc-1", "text": "Fees rise.", "metadata": metadata}]
+    searcher = Searcher.wrap(lambda query: results)
+    session = searcher.session("Fees?")
+    assert f"(page: {page})" in session.tools()[0]("fees")
+    for one in (session, searcher.resume(session.dump())):
+        assert one.citations("[doc-1]")[0].page == page
+        assert one.with_footnotes("[doc-1]").endswith(f"page {page}")
 
 
 def test_footnotes():

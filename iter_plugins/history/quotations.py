@@ -1,0 +1,120 @@
+"""Whether a quotation says what its source says."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import regex
+
+from iter_plugins.text.markup import plain
+
+_SIGN = r"(?:(?:[<>]=?|[\u2264\u2265\u2260\u00b1~\u2248]) ?|(?<![\w)%])[-+])"
+_AMOUNT = rf"{_SIGN}*(?:\p{{Sc}} ?)?[-+]?(?:(?<!\w)\.)?\d+(?:[.,:/^]\d+)*(?: ?%)?"
+# A number is one token with its signs and brackets, so that a quotation cannot leave them out.
+_TOKEN = regex.compile(
+    rf"(?P<number>(?:\p{{Sc}} ?)?\( ?{_AMOUNT} ?\)|{_AMOUNT})"
+    r"|[^\W\d_\u2e80-\u9fff]+(?:'[^\W\d_]+)*|[^\W_]"
+    r"|(?P<sign>!=|[%\u2713-\u2718]|[\p{Sc}\p{Sm}--[|~]])|(?P<gap>\.\.\.)",
+    regex.V1,
+)
+_GAP = re.compile(r"\[ ?(?:\.\.\.|\. \. \.) ?\]|\.\.\.|\. \. \.")
+_NEGATION = re.compile(
+    r"no|not|non|none|nor|never|neither|nothing|nobody|nowhere|cannot|without|except|unless"
+    r"|hardly|barely|\w+n't|nicht|kein\w*|nie|ohne|ne|n'\w+|pas|jamais|sans|aucun\w*|nunca|sin"
+    r"|n\u00e3o|sem|niet|geen|\u043d\u0435|\u043d\u0435\u0442|[\u4e0d\u6ca1\u65e0\u975e\u672a]"
+)
+_NUMBER_WORD = re.compile(
+    r"zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|hundred|thousand"
+    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|[mb]illion|half|twice|minus|negative"
+)
+_FOLDED = str.maketrans(
+    dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
+    | dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("\u00ad\u200b", "")
+)
+_SUPERSCRIPT = re.compile(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070\u2074-\u207b])")
+_BLOCK_QUOTE = re.compile(r"^ *>+(?! ?\W?\d)", re.MULTILINE)
+
+
+class Quotable:
+    """A source's text. Case, markup and punctuation do not count, apart from a number's."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def holds(self, quote: str) -> bool:
+        """Whether the quotation is in the text, and its gaps drop no negation, number or sign."""
+        quote = re.sub(r"(?i)\[sic\]", "", _normalised(quote))
+        # Words in square brackets were put in, and must be the source's like any other.
+        parts = [_words(part.replace("[", "").replace("]", "")) for part in _GAP.split(quote)]
+        as_written = _words(quote)  # the dots or brackets may be the source's own
+        return any(map(self._holds_in_order, [[as_written], list(filter(None, parts))]))
+
+    def _holds_in_order(self, parts: Sequence[list[str]]) -> bool:
+        if not parts or not parts[0]:
+            return False
+        first, *rest = parts
+        ends = {at + len(first) for at in self._starts_of(first) if not self._is_negated(at)}
+        for part in rest:
+            reachable = self._reachable_from(ends)
+            ends = {at + len(part) for at in self._starts_of(part) if at in reachable}
+        return bool(ends)
+
+    def _starts_of(self, part: list[str]) -> Iterator[int]:
+        for at in self._places.get(part[0], ()):
+            if self._words[at : at + len(part)] == part:
+                yield at
+
+    def _reachable_from(self, ends: set[int]) -> set[int]:
+        """The places that a gap can lead to without dropping anything that changes the sense."""
+        reachable: set[int] = set()
+        for at in ends:
+            while at < len(self._tokens) and at not in reachable:
+                reachable.add(at)
+                word = self._tokens[at][0]
+                if (
+                    self._tokens[at].lastgroup
+                    or _NEGATION.fullmatch(word)
+                    or _NUMBER_WORD.fullmatch(word)
+                ):
+                    break
+                at += 1
+        return reachable
+
+    def _is_negated(self, at: int) -> bool:
+        """Whether a negation stands right before this place, in the same clause."""
+        if not at or not _NEGATION.fullmatch(self._tokens[at - 1][0]):
+            return False
+        negation, token = self._tokens[at - 1 : at + 1]
+        return token.string[negation.end() : token.start()] in ("", " ", "-")
+
+    @cached_property
+    def _tokens(self) -> list[re.Match[str]]:
+        return list(_TOKEN.finditer(_normalised(self._text)))
+
+    @cached_property
+    def _words(self) -> list[str]:
+        return list(map(_word_of, self._tokens))
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for at, word in enumerate(self._words):
+            places.setdefault(word, []).append(at)
+        return places
+
+
+def _normalised(text: str) -> str:
+    text = _SUPERSCRIPT.sub("^", _BLOCK_QUOTE.sub("", plain(text)))
+    return unicodedata.normalize("NFKC", text).translate(_FOLDED).casefold()
+
+
+def _words(normalised: str) -> list[str]:
+    return list(map(_word_of, _TOKEN.finditer(normalised)))
+
+
+def _word_of(token: re.Match[str]) -> str:
+    return token[0].replace(" ", "").replace("'", "")
