@@ -16,7 +16,7 @@ from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.limits import MAX_LOG_LINE_CHARS
 from iter_plugins.history.records import Json
 from iter_plugins.history.run import Run
-from iter_plugins.system.files import OnProblem, json_lines, refuse
+from iter_plugins.system.files import OnProblem, json_lines, make_private, refuse
 
 LOG_VERSION = 2
 _logger = logging.getLogger("iter_plugins")
@@ -28,7 +28,7 @@ class LogWriter:
         self._lock = threading.Lock()
         self._failing = False
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_private(self.path)
             self.path.open("ab").close()
         except OSError as error:
             raise StorageError(
@@ -41,7 +41,7 @@ class LogWriter:
         line = json.dumps(record | event).encode() + b"\n"
         try:
             # One unbuffered append is not interleaved with another process's.
-            with self._lock, self.path.open("a+b", buffering=0) as file:
+            with self._lock, open(self.path, "a+b", 0, opener=_privately) as file:
                 if file.seek(0, os.SEEK_END):
                     file.seek(-1, os.SEEK_END)
                     if file.read(1) != b"\n":
@@ -54,6 +54,11 @@ class LogWriter:
                 _logger.error("Events are missing from the log %s: %s", self.path, error)
             self._failing = True
         return not self._failing
+
+
+def _privately(path: str, flags: int) -> int:
+    """For `open`, as a log that has been rotated away is made anew."""
+    return os.open(path, flags, 0o600)
 
 
 def add_verdict(log: str | os.PathLike[str], run: str | Sequence[str], good: bool) -> None:

@@ -18,6 +18,7 @@ from urllib.parse import parse_qsl, urlencode
 
 from iter_plugins.core.errors import StorageError, needs_extra
 from iter_plugins.system.blocking import in_background
+from iter_plugins.system.files import make_private
 from iter_plugins.system.processes import in_forked_child, lazy
 
 _PATIENCE, _GIVE_UP_SECONDS = 0.4, 2
@@ -142,12 +143,7 @@ class SqliteRuns:
                 raise TimeoutError("it is locked")
             with ExitStack() as stack:
                 stack.callback(self._lock.release)
-                if not self._path.exists():
-                    self._path.parent.mkdir(parents=True, exist_ok=True)
-                    self._path.touch(0o600)  # it holds users' questions
-                elif self._path.is_file() and self._path.stat().st_mode & 0o007:
-                    with suppress(PermissionError):
-                        self._path.chmod(0o600)
+                make_private(self._path)  # it holds users' questions
                 address = f"{self._path.as_uri()}?mode=rw"
                 db = stack.enter_context(
                     closing(sqlite3.connect(address, timeout=_GIVE_UP_SECONDS, uri=True))

@@ -9,7 +9,7 @@ import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -101,6 +101,16 @@ def located(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def make_private(path: Path) -> None:
+    """Create a file that only its owner can read, or take others' rights away from one."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+    elif path.is_file() and path.stat().st_mode & 0o007:  # rights for a group are deliberate
+        with suppress(PermissionError):
+            path.chmod(0o600)
 
 
 def identity_of(path: Path) -> tuple[int, int] | None:

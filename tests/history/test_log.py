@@ -73,3 +73,12 @@ def test_a_log_in_the_home_folder_is_read_by_the_same_name(index, tmp_path, monk
     monkeypatch.setenv("HOME", str(tmp_path))
     Searcher(index, log="~/runs.jsonl").session("Why?").search("bridge")
     assert [run.question for run in read_log("~/runs.jsonl")] == ["Why?"]
+
+
+def test_a_log_is_private_also_if_it_was_not_or_is_rotated(index, log):
+    log.touch(0o644)
+    session = Searcher(index, log=log).session("Q")
+    assert log.stat().st_mode & 0o777 == 0o600
+    log.unlink()
+    session.search("bridge")
+    assert log.stat().st_mode & 0o777 == 0o600
