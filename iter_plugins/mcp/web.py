@@ -7,8 +7,10 @@ from collections.abc import Callable
 from ipaddress import ip_address
 from typing import Unpack
 
+from mcp import types
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -65,13 +67,26 @@ def app_of(service: Service) -> ASGIApp:
             answer = JSONResponse(refusal, 401, {"WWW-Authenticate": "Bearer"})
         elif not needs_token and not is_loopback((scope.get("client") or ["localhost"])[0]):
             answer = JSONResponse({"error": "Without tokens, only this machine is served."}, 403)
+        elif int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+            message = f"The request is over the limit of {MAX_REQUEST_BYTES:,} bytes. Shorten it."
+            error = {"code": types.INVALID_REQUEST, "message": message}
+            answer = JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 413)
         checked = [header for header in scope["headers"] if header[0] != b"origin"]
         # Many clients do not follow the redirect that a final slash would get.
         return await answer(
             {**scope, "path": scope["path"].rstrip("/") or "/", "headers": checked}, receive, send
         )
 
-    return app
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=sorted(origins),
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["WWW-Authenticate"],
+        allow_private_network=True,
+    )
 
 
 def is_loopback(host: str) -> bool:
