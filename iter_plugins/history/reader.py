@@ -103,6 +103,10 @@ class TranscriptReader:
         run_id = digest(key, name, number) if number else digest(key, name)
         self.run = tracker.start_run(run_id, question, earlier)
         self._tracker = tracker
+        sibling = next((other for other in others if other.key == key), None)
+        self.runs_of_agent: list[Run] = sibling.runs_of_agent if sibling else []
+        """This run, and those of the other retrievers that work on the same question."""
+        self.runs_of_agent.append(self.run)
         self._recovered: set[str] = set()
         self._unrecorded: set[tuple[str, int]] = set()
         self._seen_by_call: dict[tuple[str, int], tuple[str, Seen]] = {}
@@ -166,7 +170,7 @@ class TranscriptReader:
         with run_lock:
             turn = self._follow(transcript) if transcript else Turn("answer", run.last_turn_id)
         if run.turns:
-            run.finish(turn, answer)
+            run.finish(turn, answer, [other for other in self.runs_of_agent if other is not run])
 
     def _follow(self, transcript: Transcript) -> Turn:
         """Give each reply its turn, and return the last."""

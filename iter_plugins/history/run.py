@@ -70,11 +70,15 @@ class Run:
     def last_turn_id(self) -> str | None:
         return self.turns[-1].id if self.turns else None
 
-    def cited(self) -> list[Json]:
-        """Each citation's id and whether it held, as of when the answer was given."""
+    def cited(self, others: Sequence[Run] = ()) -> list[Json]:
+        """Each citation's id and whether it held, as of when the answer was given.
+
+        `others` are the runs of the agent's other retrievers, whose passages it may cite too.
+        """
         if self._cited is not None:
             return self._cited
-        found = check((self.answer or "")[:MAX_ANSWER_CHARS], given_in(self.searches, self.visits))
+        given = [one for run in (self, *others) for one in given_in(run.searches, run.visits)]
+        found = check((self.answer or "")[:MAX_ANSWER_CHARS], given)
         return [{"id": one.id, "holds": one.holds} for one in found]
 
     def snapshot(self) -> Run:
@@ -120,12 +124,13 @@ class Run:
             turn.narrow(call, ids)
             self._emit(_event("shown", turn, {"call": call, "ids": list(ids)}))
 
-    def finish(self, turn: Turn, answer: str) -> None:
+    def finish(self, turn: Turn, answer: str, others: Sequence[Run] = ()) -> None:
         with run_lock:
             self._enter(turn)
             self.answer, self._cited = answer, None
-        if self.on_event:
-            self._emit({"event": "answer", "text": answer, "citations": self.cited()})
+        if self.on_event or others:
+            self._cited = self.cited(others)
+            self._emit({"event": "answer", "text": answer, "citations": self._cited})
 
     def events(self) -> Iterator[Json]:
         """The whole run as events."""

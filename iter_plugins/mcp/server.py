@@ -21,7 +21,7 @@ from iter_plugins.core.filters import FilterSpec
 from iter_plugins.core.limits import MAX_REPLY_CHARS, MAX_REQUEST_BYTES
 from iter_plugins.encoders.loading import cache_folder
 from iter_plugins.history.context import CallContext
-from iter_plugins.history.guessing import ERROR_PREFIX, ids_in
+from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.history.stores import open_saved_runs
 from iter_plugins.mcp.clients import Clients
 from iter_plugins.mcp.handles import HandleCall, Handles
@@ -169,8 +169,12 @@ class Service(MCPServer):
         )
 
         async def action(context: CallContext) -> ToolResult:
-            result = await tools.run(tool, context, arguments, searcher.k, blocking=False)
-            return _within_limit(result, context) if self._has_history else result
+            most = MAX_REPLY_CHARS if self._has_history else None  # JSON cannot be cut
+            result = await tools.run(
+                tool, context, arguments, searcher.k, blocking=False, most_characters=most
+            )
+            is_too_large = len(json.dumps(result.artifact)) > 2 * MAX_REPLY_CHARS
+            return replace(result, artifact={}) if is_too_large else result
 
         if not self._has_history:
             return await action(CallContext()), ""
@@ -213,17 +217,3 @@ class Service(MCPServer):
             None,
             self._made_from,
         )
-
-
-def _within_limit(result: ToolResult, context: CallContext) -> ToolResult:
-    """Only a large k or page gets here. What is cut does not count as given."""
-    text, artifact = result.text, result.artifact
-    if len(text) > MAX_REPLY_CHARS:
-        text = text[:MAX_REPLY_CHARS]
-        text = text[: max(text.rfind("\n\n"), MAX_REPLY_CHARS // 2)]
-        if result.searches:
-            context.run.narrow(context.turn, context.position, ids_in(text))
-        text += "\n\n(Cut at the limit of one reply. Search again for the rest.)"
-    if len(json.dumps(artifact)) > 2 * MAX_REPLY_CHARS:
-        artifact = {}
-    return replace(result, text=text, artifact=artifact)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
@@ -13,11 +14,14 @@ from iter_plugins.core.limits import MAX_K
 from iter_plugins.core.passages import Hit
 from iter_plugins.core.where import ALWAYS_EXPOSED
 from iter_plugins.history.context import CallContext
+from iter_plugins.history.guessing import ids_in
 from iter_plugins.history.reader import tool_record
 from iter_plugins.history.records import Json, Search, Visit
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.tools.arguments import as_queries
+from iter_plugins.tools.text import artifact, shown_id
 
+_LISTED = re.compile(r"^- (.+?)(?: \(.*?\))?: ", re.MULTILINE)
 Interface = Literal["snippets", "paper"]
 CHARACTERS_A_TOKEN, _REPLY_TOKENS = 4, 1_000
 
@@ -71,6 +75,8 @@ class ToolCall:
     names: Mapping[str, str]
     """What the model calls each tool, by the tool's key."""
     blocking: bool
+    most_characters: int | None = None
+    """Where a reply is cut, if its way to the model has a limit."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,28 @@ class ToolResult:
     @property
     def hits(self) -> list[Hit]:
         return [hit for search in self.searches for hit in search.hits]
+
+    def cut_to(self, most: int | None) -> ToolResult:
+        """The result within so many characters, with a record of only what is left of it."""
+        if most is None or len(self.text) <= most:
+            return self
+        text = self.text[:most]
+        is_list = any(search.pattern is not None for search in self.searches)
+        end = text.rfind("\n- " if is_list else "\n\n[docid: ")
+        if end > 0:
+            text = text[:end]
+            visits = [visit for visit in self.visits if shown_id(visit.id) in ids_in(text)]
+        else:  # one page fills the reply
+            shown = text.partition("\n")[2]
+            visits = [replace(one, text=shown, covers=(), listed=()) for one in self.visits[:1]]
+        named = {*ids_in(text), *_LISTED.findall(text)}
+        searches = []
+        for search in self.searches:
+            kept = search.narrowed([hit.id for hit in search.hits if shown_id(hit.id) in named])
+            leads = [lead for lead in search.leads if shown_id(lead.id) in named]
+            searches.append(replace(kept, leads=leads))
+        note = "(Cut at the limit of one reply. Ask for less, or search again for the rest.)"
+        return ToolResult(f"{text}\n\n{note}", searches, visits, artifact(searches, None))
 
 
 @dataclass(frozen=True)

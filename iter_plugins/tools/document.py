@@ -46,6 +46,7 @@ class DocumentArguments(BaseModel):
 
 async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
     result = await call.pipeline.source.whole(lambda: _read_all(call, wanted))
+    result = result.cut_to(call.most_characters)
     call.context.add_visits(result.visits)
     return result
 
@@ -62,7 +63,7 @@ async def _read_all(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
     run = Run("", "") if is_paper else context.run
     fields = () if is_paper else style.metadata
     reader = PageReader(
-        pipeline, pipeline.access.filter_for(context), run, fields, style.page_tokens, is_paper
+        pipeline, pipeline.filter_for(context), run, fields, style.page_tokens, is_paper
     )
     read = reader.opening if is_paper and not (wanted.page or wanted.query) else reader.read
     found, problems = {}, []

@@ -118,9 +118,9 @@ async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
         search = Search(words or history.question or "*", reply.hits, call=call.context.position)
         search.leads, search.snippets, search.excerpts = reply.leads, reply.snippets, reply.excerpts
         search.pattern, search.where = asked.pattern, [one.text for one in conditions]
-        return ToolResult(text, [search], artifact=artifact([search], call.style.metadata)), [
-            search
-        ]
+        result = ToolResult(text, [search], artifact=artifact([search], call.style.metadata))
+        result = result.cut_to(call.most_characters)
+        return result, list(result.searches)
 
     return await call.pipeline.record(call.context, work, blocking=call.blocking)
 
@@ -401,7 +401,7 @@ class Reply:
                 and title_of(record)
                 and passes(self.rule, record)
             ):
-                named[code] = self.excerpts[code] = one_line(title_of(record), 40)
+                named[code] = one_line(title_of(record), 40)
                 self.leads.append(Hit(**vars(record)))
         return named
 

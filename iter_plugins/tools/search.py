@@ -111,7 +111,10 @@ async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
             texts.append(text)
             room -= len(text) + 2
         cited = artifact(searches, call.style.metadata)
-        return ToolResult("\n\n".join(texts), searches, artifact=cited), searches
+        reply = ToolResult("\n\n".join(texts), searches, artifact=cited).cut_to(
+            call.most_characters
+        )
+        return reply, list(reply.searches)
 
     return await call.pipeline.record(call.context, work, blocking=call.blocking)
 

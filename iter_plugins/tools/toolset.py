@@ -106,10 +106,11 @@ class Toolset:
         k: int,
         *,
         blocking: bool,
+        most_characters: int | None = None,
     ) -> ToolResult:
         """A model's mistakes are answered in words, so that they do not end its run."""
         names = {one.key: one.name for one in self}
-        call = ToolCall(self.pipeline, context, k, self._style, names, blocking)
+        call = ToolCall(self.pipeline, context, k, self._style, names, blocking, most_characters)
         try:
             return await tool.run(call, tool.arguments.model_validate(arguments))
         except ValidationError as error:
