@@ -84,7 +84,7 @@ def within(field: str, value: Scalar, name: str, bound: Scalar) -> bool | None:
         or (
             not isinstance(bound, str)
             and "," in value
-            and GROUPED_OR_DECIMAL.fullmatch(_bare(value))
+            and GROUPED_OR_DECIMAL.fullmatch(bare_number(value))
         )
     ):
         raise FilterError(
@@ -92,13 +92,15 @@ def within(field: str, value: Scalar, name: str, bound: Scalar) -> bool | None:
             "numbers such as 1,200, which can be read in two ways. Store dates as 2024-02-01, and "
             "numbers without a mark for thousands."
         )
+    left, right = (number_in(bare_number(x)) if isinstance(x, str) else x for x in (value, bound))
+    if left is not None and right is not None:
+        return bool(RANGES[name](left, right))
     if isinstance(value, str) and isinstance(bound, str):
-        return bool(RANGES[name](*(_YEAR_FIRST.sub(r"\1-\2-\3", one) for one in (value, bound))))
-    left, right = (number_in(_bare(one)) if isinstance(one, str) else one for one in (value, bound))
-    return None if left is None or right is None else bool(RANGES[name](left, right))
+        return bool(RANGES[name](*(_YEAR_FIRST.sub(r"\1-\2-\3", x) for x in (value, bound))))
+    return None
 
 
-def _bare(number: str) -> str:
+def bare_number(number: str) -> str:
     """Without a currency sign or spaces between thousands, and in ASCII's digits."""
     return _AROUND_A_NUMBER.sub("", unicodedata.normalize("NFKC", number))
 
@@ -254,6 +256,8 @@ def _condition(field: str, name: str, operand: object) -> Filter:
             f"{MAX_FILTER_VALUES:,}. Give the passages a group, and filter on that."
         )
     values = tuple(_scalar(field, value) for value in operand)
+    if name in RANGES and isinstance(values[0], str) and LOCAL_DATE.fullmatch(values[0]):
+        raise InputError(f"Write the date {values[0]!r} in the range on {field!r} as 2024-02-01.")
     condition = Condition(field, name if name in RANGES else "$in", values)
     return Combination("$nor", (condition,)) if name in ("$ne", "$nin") else condition
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
 from difflib import get_close_matches
 from fnmatch import translate
+from typing import Any
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import (
@@ -15,49 +18,88 @@ from iter_plugins.core.filters import (
     Condition,
     Filter,
     Scalar,
+    field_values,
     matches,
-    number_in,
 )
 from iter_plugins.core.limits import MAX_CLAUSE_CHARS, MAX_CLAUSES
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.places import fields_of, keys_of
+from iter_plugins.core.places import PDF_LOADER_KEYS, fields_of, keys_of
+from iter_plugins.core.readings import (
+    ISO_DATE,
+    Reading,
+    readings_of,
+    readings_of_bound,
+    ruled_out_by,
+)
 from iter_plugins.system.processes import lazy
 
 ALWAYS_EXPOSED = ("id", "title", "source", "section")
-ISO_DATE = re.compile(r"\d{4}-\d\d(?:-\d\d)?", re.ASCII)
 _OPERATORS = {">=": "$gte", "<=": "$lte", ">": "$gt", "<": "$lt"}
+_ZONE = re.compile(r"(?:Z|[+-]\d\d:?\d\d)$")
 _CLAUSE = re.compile(r"\s*([^<>=!:]+?)\s*(!=|==|[<>]=?|[=:])\s*(.+?)\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Clause(Condition):
-    """A glob or a range. Unlike a filter's condition, it passes over what it cannot compare."""
+    """A glob or a range. It passes over what it cannot compare, which `Where.settled` reports."""
+
+    ruled_out: frozenset[str] = frozenset()
+    """The conventions for dates and numbers that the field's values do not follow."""
 
     def holds_for(self, value: Scalar, excluding: bool) -> bool:
-        bound = str(self.values[0])
         if self.operator not in RANGES:
-            return any(self._glob.match(one.lower()) for one in _as_texts(value))
-        left, right = number_in(value) if isinstance(value, str) else value, number_in(bound)
-        if left is not None and right is not None:
-            return bool(RANGES[self.operator](left, right))
-        if not isinstance(value, str):
+            return any(self._glob.match(text.lower()) for text in _as_texts(value))
+        return self._verdicts(value) == {True}
+
+    def cannot_judge(self, value: Scalar) -> bool:
+        """Whether a range may or may not take in the value. One such as "n/a" is just outside."""
+        if self.operator not in RANGES:
             return False
-        if ISO_DATE.match(value):  # "<=2026-03" takes in all of March
-            return bool(RANGES[self.operator](value[: len(bound)], bound))
-        is_text = left is None and right is None and not ISO_DATE.match(bound)
-        return is_text and bool(RANGES[self.operator](value.lower(), bound.lower()))
+        verdicts = self._verdicts(value)
+        return len(verdicts) > 1 or (not verdicts and bool(re.search(r"\d", str(value))))
+
+    def _verdicts(self, value: Scalar) -> set[bool]:
+        """The range's verdict under each way of reading the value and the bound."""
+        return {
+            bool(RANGES[self.operator](*_comparable(own, bound)))
+            for own in readings_of(value)
+            for bound in self.bounds
+            if own.kind == bound.kind and own.convention not in self.ruled_out
+        }
+
+    @lazy
+    def bounds(self) -> tuple[Reading, ...]:
+        return readings_of_bound(str(self.values[0]))
 
     @lazy
     def globs(self) -> list[str]:
-        """A day or a month stands for every time in it."""
+        """A day, month or year stands for every time in it, however it is written."""
         whole = str(self.values[0]).lower()
-        globs = dict.fromkeys([whole, *filter(None, map(str.strip, whole.split("|")))])
-        times = (f"{one}*" for one in globs if ISO_DATE.fullmatch(one))
-        return [*globs, *times, *(f"{one}-??*" for one in globs if re.fullmatch(r"\d{4}", one))]
+        globs = [whole, *filter(None, map(str.strip, whole.split("|")))]
+        for text in list(globs):
+            match readings_of_bound(text):
+                case [Reading("date", key)]:
+                    globs.append(key.lower())
+                case [Reading("number", key)] if "," in text:
+                    globs.append(f"{key:.15g}")
+        times = [f"{glob}*" for glob in globs if ISO_DATE.fullmatch(glob)]
+        years = [f"{glob}-??*" for glob in globs if re.fullmatch(r"\d{4}", glob)]
+        return list(dict.fromkeys([*globs, *times, *years]))
 
     @lazy
     def _glob(self) -> re.Pattern[str]:
         return re.compile("|".join(translate(one.replace("[", "[[]")) for one in self.globs))
+
+
+def _comparable(own: Reading, bound: Reading) -> tuple[Any, Any]:
+    if own.kind != "date":
+        return own.key, bound.key
+    with suppress(ValueError):
+        times = datetime.fromisoformat(own.key), datetime.fromisoformat(bound.key)
+        if all(time.tzinfo for time in times):
+            return times
+    local = _ZONE.sub("", bound.key) if "T" in bound.key else bound.key
+    return own.key[: len(local)], local  # "<=2026-03" takes in all of March
 
 
 def _as_texts(value: Scalar) -> list[str]:
@@ -73,8 +115,51 @@ class Where:
 
     text: str
     field: str
+    sign: str
     value: str
-    rule: Filter
+    ruled_out: frozenset[str] = frozenset()
+
+    @lazy
+    def rule(self) -> Filter:
+        operator = _OPERATORS.get(self.sign, "$glob")
+        parts: list[Filter] = [self._clause(key, self.value) for key in keys_of(self.field)]
+        alternatives = [text.strip() for text in self.value.split("|")]
+        if self.field == "id" and operator == "$glob":
+            # A glob is for the document's id, and reaches a piece's number only after a #.
+            pieces = "|".join(text for text in alternatives if "#" in text)
+            parts = [parts[1], self._clause("$id", pieces)] if pieces else [parts[1]]
+        elif self.field == "page" and all(text.isdecimal() for text in alternatives):
+            from_zero = "|".join(str(int(text) - 1) for text in alternatives)
+            is_loaded = _has_any(PDF_LOADER_KEYS)
+            number, page, label = parts
+            parts = [
+                number,
+                Combination("$and", (is_loaded, self._clause("page", from_zero))),
+                Combination("$and", (Combination("$nor", (is_loaded,)), page)),
+                Combination("$and", (Combination("$nor", (_has_any(["page"]),)), label)),
+            ]
+        return Combination("$nor" if self.sign == "!=" else "$or", tuple(parts))
+
+    @property
+    def is_range(self) -> bool:
+        return self.sign in _OPERATORS
+
+    def settled(self, values: Collection[Scalar]) -> Where:
+        """The condition with the field's values read alike. Raises if one stays in doubt."""
+        if not self.is_range:
+            return self
+        settled = replace(self, ruled_out=ruled_out_by(values))
+        clause = Clause(self.field, _OPERATORS[self.sign], (self.value,), settled.ruled_out)
+        for value in filter(clause.cannot_judge, values):
+            raise InputError(
+                f"{self.text!r} cannot be compared with {str(value)[:60]!r}, a value of "
+                f"{self.field}. Write dates as 2026-03-20 and numbers as 1200.5, or match the "
+                f"values as text with {self.field}=GLOB."
+            )
+        return settled
+
+    def _clause(self, key: str, value: str) -> Clause:
+        return Clause(key, _OPERATORS.get(self.sign, "$glob"), (value,), self.ruled_out)
 
     @classmethod
     def parse(cls, texts: Sequence[str], exposed: Collection[str]) -> list[Where]:
@@ -95,10 +180,14 @@ class Where:
             )
         field, sign = field_named(parts[1], exposed), parts[2]
         value = re.sub(r"""^(["'])(.*)\1$""", r"\2", parts[3])
-        operator = _OPERATORS.get(sign, "$glob")
-        clauses = tuple(Clause(key, operator, (value,)) for key in keys_of(field))
-        rule = Combination("$nor" if sign == "!=" else "$or", clauses)
-        return cls(text.strip(), field, value, rule)
+        dates = [one.key for one in readings_of_bound(value) if one.kind == "date"]
+        if sign in _OPERATORS and len(dates) > 1:
+            raise InputError(f"{value} may be {dates[0]} or {dates[1]}. Write one of those.")
+        return cls(text.strip(), field, sign, value)
+
+
+def _has_any(keys: Sequence[str]) -> Filter:
+    return Combination("$or", tuple(Clause(key, "$glob", ("*",)) for key in keys))
 
 
 def field_named(name: str, exposed: Collection[str]) -> str:
@@ -112,3 +201,13 @@ def field_named(name: str, exposed: Collection[str]) -> str:
 def passes(rule: Filter | None, passage: Passage) -> bool:
     """As `matches`, for a filter that may hold `where`."""
     return rule is None or matches(rule, fields_of(passage))
+
+
+def is_in_doubt(rule: Filter | None, passage: Passage) -> bool:
+    """Whether a range of `where` cannot judge one of the passage's values."""
+    if isinstance(rule, Combination):
+        return any(is_in_doubt(part, passage) for part in rule.parts)
+    if not (isinstance(rule, Clause) and rule.operator in RANGES):
+        return False
+    values = field_values(passage.metadata)
+    return any(field == rule.field and rule.cannot_judge(value) for field, value in values)

@@ -13,8 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iter_plugins.core.filters import Combination, Condition, Filter, Scalar, all_needed, number_in
-from iter_plugins.core.where import ISO_DATE, Clause, passes
+from iter_plugins.core.filters import (
+    Combination,
+    Condition,
+    Filter,
+    Scalar,
+    all_needed,
+    bare_number,
+    number_in,
+)
+from iter_plugins.core.readings import ISO_DATE
+from iter_plugins.core.where import Clause, passes
 from iter_plugins.index.database import ISO_GLOB, Database
 from iter_plugins.index.schema import Rows
 
@@ -117,24 +126,41 @@ def _tests(database: Database, rule: Condition, excluding: bool) -> list[Test]:
         assert isinstance(rule, Clause)
         values = database.few_values(rule.field, -math.inf, _FEW, skips_dates=False)
         return [checked(_resembling(database, rule) if values is None else values)]
-    [bound], test, tests = rule.values, f"value {_COMPARISONS[rule.operator]} ?", list[Test]()
-    number = number_in(bound) if isinstance(bound, str) else bound
+    test = f"value {_COMPARISONS[rule.operator]} ?"
+    tests: list[Test] = []
+    number, date = _bounds_of(rule)
     if number is not None:
         tests.append((f"{test} AND {_IS_NUMBER}", number))
     elif excluding and not isinstance(rule, Clause):
         tests.append((_IS_NUMBER,))
     # SQL can judge ISO dates, but not numbers or other dates that are written as text.
-    texts = database.few_values(rule.field, "", _FEW, skips_dates=isinstance(bound, str))
+    texts = database.few_values(rule.field, "", _FEW, skips_dates=date is not None)
     texts = database.values_of(rule.field, _IS_TEXT) if texts is None else texts
-    if isinstance(bound, str):
-        if isinstance(rule, Clause) and rule.operator in ("$gt", "$lte"):
-            bound += chr(sys.maxunicode)
-        is_date = (
-            "" if all(ISO_DATE.match(str(one)) for one in texts) else f" AND value GLOB {ISO_GLOB}"
-        )
-        tests.append((f"{test} AND {_IS_TEXT}{is_date}", bound))
-        texts = [text for text in texts if not ISO_DATE.match(str(text))]
+    if date is not None:
+        others = [text for text in texts if not ISO_DATE.match(str(text))]
+        is_date = f" AND value GLOB {ISO_GLOB}" if others else ""
+        tests.append((f"{test} AND {_IS_TEXT}{is_date}", date))
+        texts = list(others)
     return [test for test in (*tests, checked(texts)) if test != listed([])]
+
+
+def _bounds_of(rule: Condition) -> tuple[float | None, str | None]:
+    """What SQL may compare numbers with, and ISO dates. None where Python has to judge."""
+    [bound] = rule.values
+    if not isinstance(rule, Clause):
+        return (number_in(bare_number(bound)), bound) if isinstance(bound, str) else (bound, None)
+    keys = {reading.kind: reading.key for reading in rule.bounds}
+    date = keys.get("date")
+    if date is None or "T" in date:
+        return keys.get("number"), None
+    takes_in_all_its_times = rule.operator in ("$gt", "$lte")
+    return keys.get("number"), date + chr(sys.maxunicode) if takes_in_all_its_times else date
+
+
+def has_unusual_text(database: Database, key: str) -> bool:
+    """Whether a field may hold text that is no ISO date. This takes a few look-ups."""
+    texts = database.few_values(key, "", _FEW, skips_dates=True)
+    return texts is None or not all(ISO_DATE.match(str(text)) for text in texts)
 
 
 def _resembling(database: Database, rule: Clause) -> list[Scalar]:

@@ -19,7 +19,7 @@ import numpy as np
 from iter_plugins.core.filters import RANGES, Combination, Condition, Filter, Scalar, number_in
 from iter_plugins.core.filters import spellings as spellings_of
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.where import Clause, passes
+from iter_plugins.core.where import Clause, is_in_doubt, passes
 
 _Form = TypeVar("_Form")
 # Some stores write a field's name into SQL or a JSON path as it is.
@@ -40,7 +40,9 @@ class Narrowing:
         """For a store in this process, which can run our own check."""
         title = metadata.get("title")
         title = title if isinstance(title, str) else ""
-        return passes(self.whole, Passage(id=str(key), title=title, text="", metadata={**metadata}))
+        passage = Passage(id=str(key), title=title, text="", metadata={**metadata})
+        # The tool must see a value that `where` cannot judge, to say so.
+        return passes(self.whole, passage) or is_in_doubt(self.whole, passage)
 
 
 def portable(rule: Filter | None, *, guesses: bool) -> Filter | None:

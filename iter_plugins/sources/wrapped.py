@@ -205,8 +205,10 @@ class StoreSource(Source):
             return
         if filtering == "whole":
             # Stores without ids get ours only afterwards.
-            known = request.filter if fields_named(whole) & {"$id", "$document"} else whole
-            yield from [(Narrowing(known, None), True)] if known else ()
+            if request.where and not fields_named(whole) & {"$id", "$document"}:
+                yield Narrowing(whole, None), False  # if nothing is found, the model needs a hint
+            if request.filter:
+                yield Narrowing(request.filter, None), True
             return
         likely = portable(whole, guesses=True)
         sure = portable(whole, guesses=False) if filtering == "equalities" else None

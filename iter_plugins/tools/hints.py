@@ -9,9 +9,12 @@ from difflib import get_close_matches
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import Filter, Scalar, all_of
 from iter_plugins.core.passages import Passage
-from iter_plugins.core.places import values_in
+from iter_plugins.core.places import keys_of, values_in
+from iter_plugins.core.readings import readings_of
 from iter_plugins.core.where import Where, passes
 from iter_plugins.index.reader import Reader
+from iter_plugins.index.rows import has_unusual_text
+from iter_plugins.index.schema import Rows
 from iter_plugins.tools.text import one_line
 
 _NAMED, _COMPARED = 6, 3_000
@@ -21,21 +24,46 @@ def rule_of(conditions: Sequence[Where]) -> Filter | None:
     return all_of(*(one.rule for one in conditions))
 
 
-def check_in_index(reader: Reader, rule: Filter | None, conditions: Sequence[Where]) -> None:
-    """All of it is worked out within the run's filter."""
+def checked_in_index(reader: Reader, rule: Filter | None, asked: Sequence[Where]) -> list[Where]:
+    """The conditions, read to suit the values. Raises if one is in doubt or lets nothing through.
+
+    All of it is worked out within the run's filter.
+    """
+    if not asked:
+        return []
     with reader.snapshot() as database:
 
+        def rows_of(some: Sequence[Where]) -> Rows | None:
+            return reader.allowed(database, all_of(rule, rule_of(some)), database.version())
+
         def is_empty(some: Sequence[Where]) -> bool:
-            rows = reader.allowed(database, all_of(rule, rule_of(some)), database.version())
+            rows = rows_of(some)
             return rows is not None and not len(rows)
 
-        if not conditions or not is_empty(conditions):
-            return
+        def values_of(field: str, some: Sequence[Where]) -> list[Scalar]:
+            return [value for value, _ in reader.tally(database, field, rows_of(some))]
+
+        conditions = [
+            one.settled(values_of(one.field, []))
+            if one.is_range and any(has_unusual_text(database, key) for key in keys_of(one.field))
+            else one
+            for one in asked
+        ]
+        if not is_empty(conditions):
+            return conditions
         count = next(n for n in range(len(conditions)) if is_empty(conditions[: n + 1]))
-        others = [] if is_empty([conditions[count]]) else conditions[:count]
-        rows = reader.allowed(database, all_of(rule, rule_of(others)), database.version())
-        tally = reader.tally(database, conditions[count].field, rows)
-    raise _nothing_for(conditions[count], others, [value for value, _ in tally], "Nothing")
+        failing = conditions[count]
+        others = [] if is_empty([failing]) else conditions[:count]
+        failing.settled(values_of(failing.field, []))
+        raise _nothing_for(failing, others, values_of(failing.field, others), "Nothing")
+
+
+def settled_by(passages: Sequence[Passage], conditions: Sequence[Where]) -> list[Where]:
+    """For other sources: the conditions, read to suit the candidates' values."""
+    return [
+        one.settled([value for passage in passages for value in values_in(passage, one.field)])
+        for one in conditions
+    ]
 
 
 def check_candidates(passages: Sequence[Passage], conditions: Sequence[Where]) -> None:
@@ -54,8 +82,8 @@ def _nothing_for(
     field, there = condition.field, " there" * bool(others)
     if not commonest:
         hint = f"There are no values of {field}{there}."
-    elif any(sign in condition.text for sign in "<>"):
-        ordered = sorted(commonest, key=lambda value: (isinstance(value, str), value))
+    elif condition.is_range:
+        ordered = sorted(commonest, key=lambda value: [one[:2] for one in readings_of(value)])
         hint = f"{field}{there} goes from {one_line(ordered[0])} to {one_line(ordered[-1])}."
     else:
         texts = {str(value).lower()[:100]: value for value in commonest}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -15,7 +16,7 @@ from iter_plugins.core.filters import Filter
 from iter_plugins.core.limits import MAX_K, MAX_QUERIES_PER_CALL, UsualK
 from iter_plugins.core.passages import Hit, checked_query
 from iter_plugins.core.places import citation
-from iter_plugins.core.where import Where
+from iter_plugins.core.where import Where, is_in_doubt
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search, Snippet, Turn
 from iter_plugins.ranking.terms import Focus, Pool
@@ -26,7 +27,7 @@ from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Term
 from iter_plugins.tools.arguments import Conditions, Queries
 from iter_plugins.tools.base import CHARACTERS_A_TOKEN, Tool, ToolCall, ToolResult
-from iter_plugins.tools.hints import check_candidates, check_in_index, rule_of
+from iter_plugins.tools.hints import check_candidates, checked_in_index, rule_of, settled_by
 from iter_plugins.tools.leads import ByDocument
 from iter_plugins.tools.snippets import SNIPPET_TOKENS, snippet
 from iter_plugins.tools.text import (
@@ -68,14 +69,18 @@ async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
     if len(queries) > MAX_QUERIES_PER_CALL:
         raise InputError(f"Give 1 to {MAX_QUERIES_PER_CALL} queries, not {len(queries)}.")
     queries = list(dict.fromkeys(map(checked_query, queries)))
-    conditions = Where.parse(getattr(arguments, "where", []), call.style.exposed)
-    source, where = call.pipeline.source, rule_of(conditions)
+    asked = Where.parse(getattr(arguments, "where", []), call.style.exposed)
+    source = call.pipeline.source
 
     async def work(
         history: History, rule: Filter | None, blocking: bool
     ) -> tuple[ToolResult, list[Search]]:
-        if conditions and isinstance(source, IndexSource):
-            check_in_index(source.reader, rule, conditions)
+        is_index = isinstance(source, IndexSource)
+        conditions = (
+            checked_in_index(source.reader, rule, asked)
+            if isinstance(source, IndexSource)
+            else asked
+        )
         texts, searches, room = [], list[Search](), call.style.room
         if isinstance(call.k, UsualK) and not (
             call.style.reply_tokens or call.style.snippet_tokens
@@ -89,17 +94,17 @@ async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
             turns = [*history.turns, Turn("", searches=searches)] if searches else history.turns
             so_far, taken = replace(history, turns=turns), {h.key for s in searches for h in s.hits}
             selector = _selector(call, history, searches)
-            result, pool = await call.pipeline.rank(
-                query, so_far, rule, selector, taken, blocking=blocking, where=where
+            rank = partial(
+                call.pipeline.rank, query, so_far, rule, selector, taken, blocking=blocking
             )
+            result, pool = await rank(where=rule_of(conditions))
+            if conditions and not is_index:
+                settled = settled_by(_passages_of(pool), conditions)
+                if any(is_in_doubt(rule_of(conditions), one) for one in _passages_of(pool)):
+                    conditions = settled
+                    result, pool = await rank(where=rule_of(conditions))
             if not pool.candidates and not searches:
-                check_candidates(
-                    [
-                        Hit(**vars(one.passage) | {"original": one.original})
-                        for one in pool.ruled_out
-                    ],
-                    conditions,
-                )
+                check_candidates(_passages_of(pool), conditions)
             if call.style.interface == "paper":
                 text, search = _as_in_the_papers(call, query, result)
             else:
@@ -128,6 +133,12 @@ SEARCH = Tool(
     search,
     query_argument="query",
 )
+
+
+def _passages_of(pool: Pool) -> list[Hit]:
+    """All that the source gave within the filter, whatever `where` says."""
+    candidates = [*pool.candidates, *pool.ruled_out]
+    return [Hit(**vars(one.passage) | {"original": one.original}) for one in candidates]
 
 
 def _may_drop(call: ToolCall) -> bool:
