@@ -11,7 +11,7 @@ from iter_plugins.core.passages import Hit
 from iter_plugins.core.where import ALWAYS_EXPOSED, Where
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search
-from iter_plugins.index.lines import Pattern
+from iter_plugins.index.patterns import Pattern
 from iter_plugins.sources.index import IndexSource
 from iter_plugins.tools.arguments import Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
@@ -29,24 +29,23 @@ class GrepArguments(BaseModel):
 async def grep(call: ToolCall, asked: GrepArguments) -> ToolResult:
     source, pattern = (
         call.pipeline.source,
-        Pattern.of(asked.pattern) if asked.pattern else Pattern(["."]),
+        Pattern.of(asked.pattern or "."),
     )
     assert isinstance(source, IndexSource)
     paths = Where.parse([f"{name}={asked.path}*" for name in ("id", "title")], ALWAYS_EXPOSED)
     within = Combination("$or", tuple(one.rule for one in paths)) if asked.path else None
 
-    async def work(_: History, rule: Filter | None, __: bool) -> tuple[ToolResult, list[Search]]:
+    async def work(
+        history: History, rule: Filter | None, blocking: bool
+    ) -> tuple[ToolResult, list[Search]]:
         reader, lines, shown, title = source.reader, list[str](), dict[int, Hit](), ""
         with reader.snapshot() as database:
-            found = reader.lines.scan(
-                database,
-                pattern,
-                reader.allowed(database, all_of(rule, within), database.version()),
-            )
+            search = reader.lines(database, pattern, all_of(rule, within))
+            found = search.scan()
             rows = found.rows[found.lines > 0][: asked.offset + _MOST_LINES].tolist()
-            matches = reader.lines.read(rows, pattern, asked.offset, _MOST_LINES) if rows else []
-            passages = database.passages_at([row for row, _, _ in matches])
-        for row, line, _ in matches:
+            matches = search.read(rows, asked.offset, _MOST_LINES) if rows else []
+            passages = database.passages_at([row for row, *_ in matches])
+        for row, line, _match in matches:
             if sum(map(len, lines)) > _MOST_CHARACTERS:
                 break
             passage = shown[row] = Hit(**vars(passages[row]))
@@ -54,10 +53,10 @@ async def grep(call: ToolCall, asked: GrepArguments) -> ToolResult:
             lines.append(f"{above}{passage.id}: {line[:_LONGEST_LINE]}")
         if (left := int(found.lines.sum()) - asked.offset - len(lines)) > 0:
             lines.append(f"({left:,} more lines: offset={asked.offset + len(lines)})")
-        search = Search(
+        logged = Search(
             asked.pattern, list(shown.values()), call=call.context.position, pattern=asked.pattern
         )
-        return ToolResult("\n".join(lines) or "No matches.", [search]), [search]
+        return ToolResult("\n".join(lines) or "No matches.", [logged]), [logged]
 
     return await call.pipeline.record(call.context, work, blocking=call.blocking)
 

@@ -1,7 +1,7 @@
 """The SQLite database: the only source of truth.
 
-A row never changes. Replacing a passage removes its row and adds a new one, so anything derived
-catches up by reading the rows and the removals that are newer than itself.
+A row's text and metadata never change. Replacing a passage removes its row and adds a new one, so
+anything derived catches up by reading the rows and removals that are newer than itself.
 """
 
 from __future__ import annotations
@@ -62,6 +62,18 @@ class Listing(NamedTuple):
     origin: str | None
     title: str
     characters: int
+
+
+class PieceText(NamedTuple):
+    """A passage with its share of its document's text."""
+
+    row: int
+    id: str
+    document: str
+    title: str
+    headings: str
+    """As JSON."""
+    text: str
 
 
 class Database:
@@ -201,12 +213,38 @@ class Database:
                 stored_passage(key, document, None, "", metadata, title, "", document and "{}"),
             )
 
-    def texts_after(self, row: int, most: int) -> list[tuple[int, str, str, str, str]]:
-        """Each with its row, id, document and title, and without what it repeats of another."""
-        own = "substr(text, 1 + coalesce(json_extract(part, '$.repeated'), 0))"
-        columns = f"row, id, coalesce(document, id), title, iif(part IS NULL, text, {own})"
-        query = f"SELECT {columns} FROM passages WHERE row > ? ORDER BY row LIMIT ?"
-        return self._db.execute(query, [row, most]).fetchall()
+    def row_ranges(self, length: int) -> list[tuple[int, int, int]]:
+        """For each range of so many rows that has any: its number, its count and its last row."""
+        query = "SELECT count(*), max(row) FROM names WHERE row >= ? AND row < ?"
+        found = [
+            (number, *self._db.execute(query, [number * length, (number + 1) * length]).fetchone())
+            for number in range(self.version().rows // length + 1)
+        ]
+        return [(number, count, last) for number, count, last in found if count]
+
+    def texts_of_range(self, start: int, stop: int) -> Iterator[PieceText]:
+        """The documents whose first row is in a range, each as its pieces in order."""
+        own_text = (
+            "iif(part IS NULL, text, coalesce(json_extract(part, '$.before'), '') || "
+            "substr(text, 1 + coalesce(json_extract(part, '$.repeated'), 0)) || "
+            "coalesce(json_extract(part, '$.after'), ''))"
+        )
+        headings = "coalesce(json_extract(part, '$.headings'), '')"
+        query = f"""
+            WITH firsts AS (
+                SELECT min(row) AS first, document FROM passages
+                WHERE row >= ?1 AND row < ?2 AND document IS NOT NULL GROUP BY document
+                HAVING first = (
+                    SELECT min(row) FROM passages AS own WHERE own.document = passages.document
+                )
+            ), chosen AS (
+                SELECT first, row FROM firsts JOIN passages USING (document) UNION ALL
+                SELECT row, row FROM passages WHERE row >= ?1 AND row < ?2 AND document IS NULL
+            )
+            SELECT row, id, coalesce(document, id), title, {headings}, {own_text}
+            FROM chosen JOIN passages USING (row) ORDER BY first, length(id), id
+        """
+        return map(PieceText._make, self._db.execute(query, [start, stop]))
 
     def first_entry(self, record_id: str) -> Entry | None:
         """The passage of this id, or a piece of the document of this id."""

@@ -1,63 +1,40 @@
-"""Every line of an index, for `find`. A temporary copy of them is matched by `matcher.py`."""
+"""Matching an index's lines for `find`, in helper processes that run `matcher.py`.
+
+The writer keeps the lines as files in the index's folder. What a helper lacks of them, it gets
+from the caller's own state of the database, so a reply never depends on a writer.
+"""
 
 from __future__ import annotations
 
 import pickle
-import re
 import subprocess
 import sys
 import threading
-import unicodedata
-import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from iter_plugins.core.errors import InputError, StorageError
-from iter_plugins.core.limits import MAX_PATTERN_CHARS, MAX_PATTERN_SECONDS
-from iter_plugins.core.passages import MESSAGE_CHARS, well_formed
-from iter_plugins.index.database import Database, Version
+from iter_plugins.core.limits import MAX_PATTERN_SECONDS
+from iter_plugins.index.database import Database
+from iter_plugins.index.patterns import Pattern
 from iter_plugins.index.schema import Rows
-from iter_plugins.system.processes import in_forked_child, scratch_folder
+from iter_plugins.index.segments import SEGMENT_ROWS, segment_columns, segment_folder, segment_names
+from iter_plugins.system.processes import in_forked_child
 
-_PASSAGES_A_FILE = 16_384
 _MOST_MATCHERS = 4
-_GROUP = r"(?:[^()\\]|\\.|\((?:[^()\\]|\\.|\((?:[^()\\]|\\.)*+\))*+\))*+"
-_LOOKAHEAD = re.compile(rf"\(\?([=!])(?:\.|\[\\s\\S\])\*\??({_GROUP})\)")
-_OPENING, _ANYTHING = re.compile(r"(?:\(\?[ims]+\))?\^?"), re.compile(r"(?:\.[*+])?\$?")
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """What a passage must hold, and must not. Models write that as `(?=.*a)(?!.*b)`."""
-
-    wanted: Sequence[str]
-    unwanted: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, text: str) -> Self:
-        if len(text) > MAX_PATTERN_CHARS:
-            raise InputError(f"The pattern is longer than {MAX_PATTERN_CHARS:,} characters.")
-        text = unicodedata.normalize("NFC", well_formed(text))
-        parts: dict[str, list[str]] = {"=": [], "!": []}
-        rest = _OPENING.sub("", text, 1)
-        while ahead := _LOOKAHEAD.match(rest):
-            parts[ahead[1]].append(ahead[2])
-            rest = rest[ahead.end() :]
-        if not any(parts.values()):
-            rest = text
-        parts["="] += [rest] * (not _ANYTHING.fullmatch(rest))
-        return cls(*([f"(?im){one}" for one in parts[kind]] for kind in "=!"))
-
-    @property
-    def any_wanted(self) -> str:
-        return "|".join(f"(?:{one})" for one in self.wanted)
+_OUT_OF_TIME = 3
+"""The exit code of `matcher.py`."""
+_PASSAGES_IN_THE_LIMIT = 100_000
+"""A larger index gives a pattern more time, in proportion."""
+_FEWEST_SAVED = 1_000
+"""Fewer rows than this are read from the database about as fast as from a file."""
 
 
 class Matches(NamedTuple):
@@ -65,7 +42,7 @@ class Matches(NamedTuple):
 
     rows: Rows
     lines: NDArray[np.int64]
-    """How many of its lines match. 0 if only its id or title does."""
+    """How many lines have their first match in it. 0 if only its id or title matches."""
     documents: NDArray[np.uint64]
     groups: NDArray[np.uint64]
     """The same for the pieces of a document, and for the messages under one title."""
@@ -75,64 +52,76 @@ class Matches(NamedTuple):
         return Matches(*(column[places] for column in self))
 
 
-class Lines:
-    """Safe across threads and forks."""
+@dataclass(frozen=True)
+class LineSearch:
+    """One pattern on one state of the database."""
 
-    def __init__(self) -> None:
-        self._start()
-        in_forked_child(self, Lines._start)
+    database: Database
+    segments: dict[str, int]
+    """As `segment_names` gives them."""
+    pattern: Pattern
+    allowed: Rows | None
 
-    def _start(self) -> None:
-        self._lock = threading.Lock()
-        self._folder: Path | None = None
-        self._full: tuple[str, ...] = ()
-        self._last_full = 0
-        self._state: tuple[Version, tuple[str, ...], Rows] = (Version(), (), np.zeros(0, np.int64))
-
-    def scan(self, database: Database, pattern: Pattern, allowed: Rows | None) -> Matches:
-        _ask("check", [*pattern.wanted, *pattern.unwanted])  # before the lines are copied
-        paths, removed = self._caught_up(database)
-        if not paths:
+    def scan(self) -> Matches:
+        if not self.segments:
+            _with_matcher(lambda matcher: matcher.ask("check", self._branches))
             return Matches(*np.zeros((5, 0), np.int64))
-        found = Matches(*_ask("scan", paths, allowed, pattern.wanted, pattern.unwanted))
-        is_current = (found.rows <= database.version().rows) & ~np.isin(found.rows, removed)
-        return found.at(is_current)
+        return Matches(*self._match("scan"))
 
-    def read(self, rows: Sequence[int], pattern: Pattern, skip: int, most: int) -> list[Any]:
+    def read(self, rows: Sequence[int], skip: int, most: int) -> list[tuple[int, str, str]]:
         """Matching lines of passages that `scan` gave: the row, the line and the match."""
-        return list(_ask("read", self._state[1], rows, pattern.any_wanted, skip, most))
+        return list(self._match("read", rows, skip, most))
 
-    def tally(self, rows: Rows, pattern: Pattern, most: int) -> tuple[int, list[tuple[str, int]]]:
-        count, commonest = _ask("tally", self._state[1], rows, pattern.any_wanted, most)
+    def tally(self, most: int) -> tuple[int, list[tuple[str, int]]]:
+        """How many different texts match, and the commonest with their counts."""
+        count, commonest = self._match("tally", most)
         return count, commonest
 
-    def _caught_up(self, database: Database) -> tuple[tuple[str, ...], Rows]:
-        """The files, and the rows in them that are gone."""
-        version = database.version()
-        with self._lock:
-            known, paths, removed = self._state
-            if known < version:
-                removed = database.removed_after(0)
-                if known.rows < version.rows:
-                    paths = self._extended(database, paths)
-                self._state = version, paths, removed
-        return paths, removed if known <= version else database.removed_after(0)
+    @property
+    def _branches(self) -> list[tuple[Sequence[str], Sequence[str]]]:
+        return [(branch.wanted, branch.unwanted) for branch in self.pattern.branches]
 
-    def _extended(self, database: Database, paths: tuple[str, ...]) -> tuple[str, ...]:
-        """The last file is written again unless it is full."""
-        self._folder = self._folder or scratch_folder(self)
-        # A running call may still need the file that is replaced now, but none before that.
-        for file in self._folder.iterdir():
-            with suppress(OSError):
-                file.unlink() if str(file.with_suffix("")) not in paths else None
-        written = list(self._full)
-        while passages := database.texts_after(self._last_full, _PASSAGES_A_FILE):
-            written.append(str(self._folder / uuid.uuid4().hex))
-            _ask("write", written[-1], passages, MESSAGE_CHARS, seconds=3600)
-            if len(passages) < _PASSAGES_A_FILE:
-                break
-            self._full, self._last_full = tuple(written), passages[-1][0]
-        return tuple(written)
+    def _match(self, job: str, *arguments: object) -> Any:
+        folder = str(segment_folder(self.database))
+        size = sum(self.segments.values())
+        seconds = MAX_PATTERN_SECONDS * max(1, size / _PASSAGES_IN_THE_LIMIT)
+
+        def work(matcher: Matcher) -> Any:
+            for name in matcher.ask("lacking", folder, list(self.segments)):
+                matcher.ask("put", folder, name, segment_columns(self.database, name))
+            return matcher.ask(
+                "match", job, folder, self.allowed, seconds, self._branches, *arguments
+            )
+
+        try:
+            return _with_matcher(work)
+        except TimeoutError:
+            raise InputError(
+                f"The pattern takes more than {seconds:.2g} seconds. Give it a plain word or fewer "
+                "repetitions, or narrow it with where."
+            ) from None
+
+
+def save_lines(database: Database, index_id: str, changed_rows: int) -> None:
+    """Bring the files up to date, so that no deleted text stays in them. Needs the write lock."""
+    folder = segment_folder(database)
+    segments = segment_names(database, index_id)
+    saved = []
+    for file in folder.glob("*"):
+        name = file.name.rsplit(".", 2)[0]
+        if name in segments:
+            saved.append(name)
+        else:
+            with suppress(PermissionError):  # on Windows, a reader may still have it open
+                file.unlink()
+    growing = str(database.version().rows // SEGMENT_ROWS)
+    for name, count in segments.items():
+        # Small writes would otherwise write the last segment again and again.
+        is_due = changed_rows >= _FEWEST_SAVED or name.split("-")[1] != growing
+        if is_due and count >= _FEWEST_SAVED and saved.count(name) < 2:
+            folder.mkdir(exist_ok=True)
+            job = ("save", str(folder), name, segment_columns(database, name))
+            _with_matcher(lambda matcher, job=job: matcher.ask(*job))  # type: ignore[misc]
 
 
 class Matcher:
@@ -144,26 +133,28 @@ class Matcher:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         self.close = weakref.finalize(self, _close, self._process)
-        self.ask(["check", []], seconds=120)  # the time that it takes to start is no pattern's
 
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def ask(self, job: Sequence[object], seconds: float) -> Any:
-        (alarm := threading.Timer(seconds, self._process.kill)).start()
+    def ask(self, *job: object) -> Any:
+        """Raises TimeoutError if the match took too long, and ChildProcessError if it died."""
         try:
             pickle.dump(job, self._process.stdin)
             self._process.stdin.flush()
-            return pickle.load(self._process.stdout)
+            answer = pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            is_out_of_time = self._process.returncode == _OUT_OF_TIME
             self.close()
+            raise TimeoutError if is_out_of_time else ChildProcessError from None
+        if isinstance(answer, ValueError):
+            cause = str(answer).partition("\nerror: ")[2].partition("\n")[0] or answer
             raise InputError(
-                f"The pattern takes more than {seconds:g} seconds. Give it a plain word or fewer "
-                "repetitions, or narrow it with where."
-            ) from None
-        finally:
-            alarm.cancel()
+                f"The pattern cannot be used: {cause}. Put a backslash before each of "
+                "()[]{}*+?|.^$ that is meant as itself."
+            )
+        if isinstance(answer, OSError):
+            raise answer
+        return answer
 
 
 def _close(process: Any) -> None:
@@ -180,27 +171,30 @@ class _Pool:
         in_forked_child(self, _Pool.start)
 
     def start(self) -> None:
-        self.idle, self.places = list[Matcher](), threading.Semaphore(_MOST_MATCHERS)
+        self.idle: list[Matcher] = []
+        self.places = threading.Semaphore(_MOST_MATCHERS)
 
 
 _pool = _Pool()
 
 
-def _ask(*job: object, seconds: float = MAX_PATTERN_SECONDS) -> Any:
+def _with_matcher(work: Callable[[Matcher], Any]) -> Any:
+    """Do the work with an idle helper or, if there is none or it has been killed, a new one."""
     with _pool.places:
-        try:
-            matcher = _pool.idle.pop()
-        except IndexError:
-            matcher = Matcher()
-        matcher = matcher if matcher.is_alive else Matcher()
-        answer = matcher.ask(job, seconds)
-        _pool.idle.append(matcher)
-    if isinstance(answer, OSError):
-        raise StorageError(f"Cannot keep the lines for find: {answer}. Check the room in TMPDIR.")
-    if isinstance(answer, ValueError):
-        cause = str(answer).partition("\nerror: ")[2].partition("\n")[0] or answer
-        raise InputError(
-            f"The pattern cannot be used: {cause}. Put a backslash before each of ()[]{{}}*+?|.^$ "
-            "that is meant as itself."
-        )
-    return answer
+        for may_be_old in (True, False):
+            try:
+                matcher = _pool.idle.pop() if may_be_old else Matcher()
+            except IndexError:
+                matcher = Matcher()
+            try:
+                answer = work(matcher)
+            except ChildProcessError:
+                continue
+            except InputError:
+                _pool.idle.append(matcher)
+                raise
+            _pool.idle.append(matcher)
+            return answer
+    raise StorageError(
+        "The process that matches patterns was stopped twice. Check the free memory."
+    )

@@ -6,13 +6,19 @@ Polars does not survive a fork. So this file imports nothing of the package.
 
 from __future__ import annotations
 
+import io
+import os
 import pickle
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,57 +26,144 @@ import polars as pl
 import regex
 from numpy.typing import NDArray
 
+COLUMNS = ["row", "id", "document", "title", "section", "is_message", "text"]
+"""`section` is the row of the section's first piece. The texts of a document add up to it."""
+OUT_OF_TIME = 3
+"""The exit code, which `lines.py` knows too."""
+_INDEXES_KEPT = 8
 _TALLIED_AT_ONCE = 20_000
+
 Flags = NDArray[np.bool_]
-
-
-def write(path: str, passages: Sequence[tuple[Any, ...]], message_chars: int) -> None:
-    columns = ["row", "id", "document", "title", "text"]
-    frame = pl.DataFrame(passages, columns, orient="row")
-    row, key, document, title, text = map(pl.col, columns)
-    is_message = (key == document) & (title != "") & (text.str.len_chars() <= message_chars)
-    group = pl.when(is_message).then(title.hash(1)).otherwise(document.hash())
-    names = frame.select(row, key, title.str.normalize(), document.hash(), group=group)
-    names.write_ipc(f"{path}.names")
-    lines = frame.select(row, text.str.normalize().str.split("\n")).explode("text")
-    lines = lines.with_columns(text.str.strip_chars_end("\r")).filter(text.str.contains(r"\S"))
-    lines.write_ipc(f"{path}.lines")
+Numbers = NDArray[np.int64]
+Branches = Sequence[tuple[Sequence[str], Sequence[str]]]
 
 
 @dataclass
-class Table:
-    names: pl.DataFrame
-    """A line for each passage."""
-    lines: pl.Series
-    owners: NDArray[np.int64]
-    """For each line, its passage's place among the names."""
+class Segment:
+    """Some documents, as passages and as lines. A line may run through several passages."""
 
-    def __post_init__(self) -> None:
-        self.rows, self.documents, self.groups = (
-            self.names[name].to_numpy() for name in ("row", "document", "group")
+    passages: pl.DataFrame
+    """With the `start` of each in the text of all, in bytes."""
+    lines: pl.DataFrame
+    """Those that are not blank, each with its `text` and its `start`."""
+
+    @classmethod
+    def of(cls, columns: Sequence[tuple[Any, ...]]) -> Segment:
+        types = [pl.Int64, pl.String, pl.String, pl.String, pl.Int64, pl.Boolean, pl.String]
+        frame = pl.DataFrame(columns, dict(zip(COLUMNS, types, strict=True)), orient="row")
+        text = pl.col("text")
+        size = text.str.len_bytes().cast(pl.Int64)
+        document = pl.col("document").hash()
+        group = pl.when("is_message").then(pl.col("title").hash(1)).otherwise(document)
+        passages = frame.select(
+            "row", "id", "title", "section", document, group=group, start=size.cum_sum() - size
         )
-        title = self.names["title"]
+        whole = "".join(frame["text"])
+        lines = pl.DataFrame({"text": whole.split("\n")}, {"text": pl.String})
+        lines = lines.select(text.str.strip_chars_end("\r"), start=(size + 1).cum_sum() - size - 1)
+        return cls(passages, lines.filter(text.str.contains(r"\S")))
+
+    def only(self, rows: Numbers) -> Segment:
+        """These passages. A line that runs into others is cut to its parts in these."""
+        is_kept = np.isin(self.rows, rows, kind="table")
+        if is_kept.all():
+            return self
+        hidden_before = np.concatenate([[0], (~is_kept).cumsum()])
+        hidden = hidden_before[self.last_owners + 1] - hidden_before[self.owners]
+        lines = self.lines.filter(hidden == 0)
+        is_cut = (hidden > 0) & (hidden <= self.last_owners - self.owners)
+        if parts := [part for at in is_cut.nonzero()[0] for part in self._kept_parts(at, is_kept)]:
+            lines = pl.concat([lines, pl.DataFrame(parts, lines.schema, orient="row")]).sort(
+                "start"
+            )
+        return Segment(self.passages.filter(is_kept), lines)
+
+    def _kept_parts(self, line: int, is_kept: Flags) -> Iterator[tuple[str, int]]:
+        text, start = self.lines.row(line)
+        data = text.encode()
+        first, last = self.owners[line], self.last_owners[line]
+        cuts = [0, *(self.starts[first + 1 : last + 1] - start).tolist(), len(data)]
+        # Where the passages change from hidden to kept, and back.
+        edges = np.diff([False, *is_kept[first : last + 1], False]).nonzero()[0]
+        for begin, end in edges.reshape(-1, 2):
+            yield data[cuts[begin] : cuts[end]].decode(), start + cuts[begin]
+
+    def owners_of(self, offsets: Any) -> Numbers:
+        """The place of the passage that each offset is in."""
+        return np.asarray(self.starts.searchsorted(offsets, "right") - 1)
+
+    @cached_property
+    def rows(self) -> Numbers:
+        return self.passages["row"].to_numpy()
+
+    @cached_property
+    def starts(self) -> Numbers:
+        return self.passages["start"].to_numpy()
+
+    @cached_property
+    def texts(self) -> pl.Series:
+        return self.lines["text"]
+
+    @cached_property
+    def owners(self) -> Numbers:
+        return self.owners_of(self.lines["start"].to_numpy())
+
+    @cached_property
+    def last_owners(self) -> Numbers:
+        return self.owners_of((self.lines["start"] + self.texts.str.len_bytes() - 1).to_numpy())
+
+    @cached_property
+    def sections(self) -> Numbers:
+        """A number for each passage, from 0."""
+        return self.passages["section"].rle_id().to_numpy().astype(np.int64)
+
+    @cached_property
+    def titles(self) -> tuple[pl.Series, Numbers]:
+        """Each run of equal titles once, and each passage's place among those."""
+        title = self.passages["title"]
         is_new = title.ne_missing(title.shift())
-        self.titles, self.title_of = title.filter(is_new), is_new.to_numpy().cumsum() - 1
+        return title.filter(is_new), is_new.to_numpy().cumsum() - 1
 
-    def only(self, kept: Flags) -> Table:
-        is_line = kept[self.owners]
-        places = (kept.cumsum() - 1)[self.owners[is_line]]
-        return Table(self.names.filter(kept), self.lines.filter(is_line), places)
+    def scan(self, branches: Branches) -> tuple[Flags, Flags, Flags]:
+        """Which passages match, which of them by their title, and which lines are to be shown."""
+        titles, title_of = self.titles
+        is_match, is_titled = np.zeros((2, len(self.rows)), bool)
+        is_shown = np.zeros(len(self.lines), bool)
+        for wanted, unwanted in branches:
+            passes = np.ones(len(self.rows), bool)
+            in_all_titles = np.ones(len(self.rows), bool)
+            in_any_name = np.full(len(self.rows), not wanted)
+            in_any_line = np.zeros(len(self.lines), bool)
+            for pattern, is_wanted in [
+                *((p, True) for p in wanted),
+                *((p, False) for p in unwanted),
+            ]:
+                in_line = _holding(self.texts, pattern)
+                in_title = _holding(titles, pattern)[title_of]
+                in_name = in_title | _holding(self.passages["id"], pattern)
+                holds = np.zeros(len(self.rows), bool)
+                holds[self.sections[in_name]] = True
+                holds[self.sections[self.owners[in_line]]] = True
+                passes &= holds[self.sections] == is_wanted
+                if is_wanted:
+                    in_any_line |= in_line
+                    in_any_name |= in_name
+                    in_all_titles &= in_title
+            is_shown |= in_any_line & passes[self.owners]
+            is_match |= in_any_name & passes
+            is_titled |= in_all_titles & passes
+        return is_match, is_titled, is_shown
 
-
-@lru_cache(maxsize=8)
-def _table(paths: tuple[str, ...]) -> Table:
-    names, lines = (
-        pl.concat([pl.read_ipc(f"{path}.{kind}") for path in paths], rechunk=False)
-        for kind in ("names", "lines")
-    )
-    return Table(names, lines["text"], names["row"].to_numpy().searchsorted(lines["row"]))
-
-
-def _within(paths: tuple[str, ...], rows: NDArray[np.int64] | None) -> Table:
-    table = _table(paths)
-    return table if rows is None else table.only(np.isin(table.rows, rows, kind="table"))
+    def places_of(self, at: Numbers, pattern: str) -> Numbers:
+        """For each of these lines, the place of the passage in which its first match starts."""
+        places = self.owners[at]
+        is_split = self.last_owners[at] > places
+        if is_split.any():
+            lines = self.lines[at[is_split]]
+            places[is_split] = self.owners_of(
+                lines["start"].to_numpy() + _first_offsets(lines["text"], pattern)
+            )
+        return places
 
 
 @lru_cache(maxsize=64)
@@ -98,70 +191,184 @@ def _matches_in(texts: pl.Series, pattern: str) -> pl.Series:
     return texts.str.extract_all(pattern)
 
 
-def scan(
-    paths: tuple[str, ...], rows: Any, wanted: Sequence[str], unwanted: Sequence[str]
-) -> list[Any]:
+def _first_offsets(texts: pl.Series, pattern: str) -> Numbers:
+    """In bytes, for lines that match."""
+    if slow := _backtracking(pattern):
+        return np.array([len(text[: slow.search(text).start()].encode()) for text in texts])
+    return texts.str.find(pattern).to_numpy().astype(np.int64)
+
+
+def _any_wanted(branches: Branches) -> str:
+    patterns = dict.fromkeys(pattern for wanted, _ in branches for pattern in wanted)
+    return next(iter(patterns)) if len(patterns) == 1 else "|".join(f"(?:{p})" for p in patterns)
+
+
+def scan(segments: Sequence[Segment], branches: Branches) -> list[Any]:
     """The columns of `lines.Matches`."""
-    table = _within(paths, rows)
-    is_match, is_titled = np.ones((2, len(table.rows)), bool)
-    is_shown = np.zeros(len(table.lines), bool)
-    for pattern in (*wanted, *unwanted):
-        in_line = _holding(table.lines, pattern)
-        in_title = _holding(table.titles, pattern)[table.title_of]
-        holds = in_title | _holding(table.names["id"], pattern)
-        holds[table.owners[in_line]] = True
-        is_match &= holds == (pattern in wanted)
-        if pattern in wanted:
-            is_shown |= in_line
-            is_titled &= in_title
-    counts = np.bincount(table.owners[is_shown], minlength=len(table.rows))
-    at = is_match.nonzero()[0]
-    return [column[at] for column in (table.rows, counts, table.documents, table.groups, is_titled)]
+    parts = []
+    for segment in segments:
+        is_match, is_titled, is_shown = segment.scan(branches)
+        places = segment.places_of(is_shown.nonzero()[0], _any_wanted(branches))
+        counts = np.bincount(places, minlength=len(segment.rows))
+        documents, groups = (segment.passages[name].to_numpy() for name in ("document", "group"))
+        at = (is_match | (counts > 0)).nonzero()[0]
+        parts.append(
+            [column[at] for column in (segment.rows, counts, documents, groups, is_titled)]
+        )
+    columns = list(map(np.concatenate, zip(*parts, strict=True)))
+    order = columns[0].argsort(kind="stable")
+    return [column[order] for column in columns]
 
 
 def read(
-    paths: tuple[str, ...], rows: Sequence[int], pattern: str, skip: int, most: int
+    segments: Sequence[Segment], branches: Branches, rows: Sequence[int], skip: int, most: int
 ) -> list[tuple[int, str, str]]:
     """The matching lines of these passages, in their order: the row, the line and the match."""
-    table = _table(paths)
-    places = table.rows.searchsorted(rows)
-    ends = table.owners.searchsorted(places), table.owners.searchsorted(places, "right")
-    at = np.concatenate(list(map(np.arange, *ends)))
-    lines = table.lines.gather(at)
-    found = zip(
-        table.rows[table.owners[at]].tolist(),
-        lines,
-        _matches_in(lines, pattern).list.first(),
-        strict=True,
-    )
-    return [one for one in found if one[2] is not None][skip : skip + most]
+    pattern = _any_wanted(branches)
+    rank_of = {row: rank for rank, row in enumerate(rows)}
+    found = []
+    for whole in segments:
+        sections = whole.sections[np.isin(whole.rows, rows, kind="table")]
+        if len(sections):
+            segment = whole.only(whole.rows[np.isin(whole.sections, sections, kind="table")])
+            at = segment.scan(branches)[2].nonzero()[0]
+            owners = segment.rows[segment.places_of(at, pattern)].tolist()
+            found += [
+                pair
+                for pair in zip(owners, segment.texts.gather(at), strict=True)
+                if pair[0] in rank_of
+            ]
+    found = sorted(found, key=lambda pair: rank_of[pair[0]])[skip : skip + most]
+    matches = _matches_in(pl.Series([line for _, line in found], dtype=pl.String), pattern)
+    return [(*pair, match) for pair, match in zip(found, matches.list.first(), strict=True)]
 
 
-def tally(paths: tuple[str, ...], rows: Any, pattern: str, most: int) -> tuple[int, list[Any]]:
-    """How many different texts match, and the commonest with their counts. A title counts once."""
-    table, text = _within(paths, rows), pl.col("text")
-    texts = pl.concat([table.lines, table.titles.unique(maintain_order=True).alias("text")])
+def tally(segments: Sequence[Segment], branches: Branches, most: int) -> tuple[int, list[Any]]:
+    """How many different texts match, and the commonest with their counts.
+
+    A title counts once, and not at all where it is also a heading among its document's lines.
+    """
+    pattern = _any_wanted(branches)
+    text = pl.col("text")
+    lines, titles = [], []
+    for segment in segments:
+        _, is_titled, is_shown = segment.scan(branches)
+        lines.append(segment.texts.filter(is_shown))
+        titles.append(segment.passages["title"].filter(is_titled).unique(maintain_order=True))
+    shown = pl.concat(lines)
+    names = pl.concat(titles).unique(maintain_order=True).alias("text")
+    if len(names):
+        headings = shown.str.strip_chars("#* ")
+        names = names.filter(
+            ~names.is_in(headings.filter(headings.is_in(names.implode())).implode())
+        )
+    texts = pl.concat([shown, names])
 
     def summed(frame: pl.DataFrame) -> pl.DataFrame:
         groups = frame.group_by(key=text.str.to_lowercase())
         return groups.agg(text.min(), pl.col("count").sum()).drop("key")
 
     parts = []
-    for start in range(0, len(texts), _TALLIED_AT_ONCE):
+    for start in range(0, max(len(texts), 1), _TALLIED_AT_ONCE):
         found = _matches_in(texts.slice(start, _TALLIED_AT_ONCE), pattern).explode()
         parts.append(summed(found.to_frame().filter(text != "").with_columns(count=1)))
     counts = summed(pl.concat(parts)).sort(-pl.col("count"), text)
     return len(counts), counts.head(most).rows()
 
 
-def check(patterns: Sequence[str]) -> None:
-    for pattern in patterns:
-        _backtracking(pattern)
+class Shelf:
+    """The segments in memory, for the indexes that were last searched."""
+
+    def __init__(self) -> None:
+        self._by_folder: dict[str, dict[str, Segment]] = {}
+
+    def lacking(self, folder: str, names: Sequence[str]) -> list[str]:
+        """Load these segments in place of the folder's others. Returns those that have no file."""
+        known = self._by_folder.pop(folder, {})
+        loaded = {name: known.get(name) or _loaded(Path(folder), name) for name in names}
+        self._by_folder[folder] = {name: one for name, one in loaded.items() if one}
+        for oldest in list(self._by_folder)[:-_INDEXES_KEPT]:
+            del self._by_folder[oldest]
+        return [name for name in names if not loaded[name]]
+
+    def put(self, folder: str, name: str, columns: Sequence[tuple[Any, ...]]) -> None:
+        self._by_folder[folder][name] = Segment.of(columns)
+
+    def within(self, folder: str, rows: Numbers | None) -> list[Segment]:
+        segments = list(self._by_folder[folder].values())
+        if rows is None:
+            return segments
+        narrowed = [segment.only(rows) for segment in segments]
+        return [segment for segment in narrowed if len(segment.rows)] or narrowed[:1]
+
+
+def save(folder: str, name: str, columns: Sequence[tuple[Any, ...]]) -> None:
+    """Write a segment's two tables, each under a name that ends in its checksum."""
+    segment = Segment.of(columns)
+    for kind, table in (("passages", segment.passages), ("lines", segment.lines)):
+        table.write_ipc(data := io.BytesIO())
+        unfinished = Path(folder, "unfinished")
+        unfinished.write_bytes(data.getbuffer())
+        unfinished.replace(Path(folder, f"{name}.{kind}.{zlib.crc32(data.getbuffer())}"))
+
+
+def _loaded(folder: Path, name: str) -> Segment | None:
+    """None if a file is missing or damaged, or a writer has just replaced it."""
+    tables = []
+    for kind in ("passages", "lines"):
+        for path in list(folder.glob(f"{name}.{kind}.*"))[:1]:
+            with suppress(OSError, pl.exceptions.PolarsError):
+                data = path.read_bytes()
+                if path.suffix == f".{zlib.crc32(data)}":
+                    tables.append(pl.read_ipc(data))
+                else:
+                    path.unlink()  # so that the next write makes it again
+    return Segment(*tables) if len(tables) == 2 else None
+
+
+class Clock:
+    """Ends the process when a match has used too much processor time, however busy the machine."""
+
+    def __init__(self) -> None:
+        self._deadline = 0.0
+        self._is_running = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @contextmanager
+    def limit(self, seconds: float) -> Iterator[None]:
+        self._deadline = time.process_time() + seconds
+        self._is_running.set()
+        try:
+            yield
+        finally:
+            self._is_running.clear()
+
+    def _watch(self) -> None:
+        while self._is_running.wait():
+            time.sleep(0.05)
+            if self._is_running.is_set() and time.process_time() > self._deadline:
+                os._exit(OUT_OF_TIME)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when its input does
-    jobs: dict[str, Any] = {job.__name__: job for job in (write, scan, read, tally, check)}
+    shelf = Shelf()
+    clock = Clock()
+
+    def match(name: str, folder: str, rows: Any, seconds: float, *arguments: Any) -> Any:
+        work: Any = {"scan": scan, "read": read, "tally": tally}[name]
+        segments = shelf.within(folder, rows)
+        with clock.limit(seconds):
+            return work(segments, *arguments)
+
+    def check(branches: Branches) -> None:
+        for wanted, unwanted in branches:
+            for pattern in (*wanted, *unwanted):
+                _backtracking(pattern)
+
+    jobs: Mapping[str, Any] = {
+        job.__name__: job for job in (match, check, save, shelf.lacking, shelf.put)
+    }
     with suppress(EOFError, BrokenPipeError):
         while True:
             name, *arguments = pickle.load(sys.stdin.buffer)

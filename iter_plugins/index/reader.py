@@ -18,9 +18,11 @@ from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.run import RunCache
 from iter_plugins.index.connections import Connections
 from iter_plugins.index.database import Database, Version
-from iter_plugins.index.lines import Lines
+from iter_plugins.index.lines import LineSearch
+from iter_plugins.index.patterns import Pattern
 from iter_plugins.index.rows import among, best_rows, count_new, rows_matching
 from iter_plugins.index.schema import Rows
+from iter_plugins.index.segments import segment_names
 from iter_plugins.system.files import DATABASE
 from iter_plugins.text.mentions import Sample, TermStatistics
 from iter_plugins.text.words import Term
@@ -49,7 +51,7 @@ class Reader:
         self._device = device
         self._folder, self._connections = folder, Connections(folder / DATABASE)
         self.snapshot, self.identity = self._connections.snapshot, self._connections.identity
-        self.lines = Lines()
+        self._segments: tuple[Version | None, dict[str, int]] = (None, {})
         self._samples: dict[tuple[Filter, Version], Sample] = {}
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
         self._unmixed_rows: Rows = np.empty(0, np.int64)
@@ -154,6 +156,14 @@ class Reader:
             return self._matches(
                 database, [row for row in rows if row not in skipped][:limit], vectors
             )
+
+    def lines(self, database: Database, pattern: Pattern, rule: Filter | None) -> LineSearch:
+        version = database.version()
+        known_at, segments = self._segments
+        if known_at != version:
+            segments = segment_names(database, self.settings["id"])
+            self._segments = (version, segments)
+        return LineSearch(database, segments, pattern, self.allowed(database, rule, version))
 
     def nearest(self, database: Database, vector: Vectors, rows: Rows, limit: int) -> list[int]:
         """The best of the rows, best first."""

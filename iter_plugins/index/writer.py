@@ -19,6 +19,7 @@ from iter_plugins.core.passages import Passage, as_id
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.index.database import Database
 from iter_plugins.index.identity import lying_under, tenant_ending
+from iter_plugins.index.lines import save_lines
 from iter_plugins.index.schema import Entry
 from iter_plugins.ingest.records import Note, Skipped
 from iter_plugins.system.files import DATABASE
@@ -54,6 +55,7 @@ class Writer:
         self._refreshed = time.monotonic()
         with database.transaction(write=True):
             database.prepare_for_writing()
+            self._first_version = database.version()
             settings, self._analyzer = database.settings(), database.analyzer()
         self._lexical = LexicalIndex(database.path.parent / "lexical", settings["id"])
         self.tenant_field: str | None = settings.get("tenant_field")
@@ -165,7 +167,10 @@ class Writer:
             self.database.prepare_for_filters()
         folder = self.database.path.parent
         with self.database.transaction(), updating(folder):
-            dense = DenseIndex(folder, self.database.settings(), device)
+            settings = self.database.settings()
+            changed_rows = sum(self.database.version()) - sum(self._first_version)
+            save_lines(self.database, settings["id"], changed_rows)
+            dense = DenseIndex(folder, settings, device)
             if dense.save_is_due(self.database):
                 dense.update(self.database)
                 dense.save()

@@ -20,7 +20,8 @@ from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search, Snippet
 from iter_plugins.index.database import Database
-from iter_plugins.index.lines import Matches, Pattern
+from iter_plugins.index.lines import LineSearch, Matches
+from iter_plugins.index.patterns import Pattern, folded
 from iter_plugins.index.reader import Reader
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.search.select import withheld_keys
@@ -28,7 +29,7 @@ from iter_plugins.sources.index import IndexSource
 from iter_plugins.text.markup import HEADING, plain
 from iter_plugins.tools.arguments import Conditions, Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
-from iter_plugins.tools.hints import check_in_index, rule_of
+from iter_plugins.tools.hints import checked_in_index, rule_of
 from iter_plugins.tools.snippets import gist
 from iter_plugins.tools.text import (
     Entries,
@@ -57,7 +58,7 @@ class FindArguments(BaseModel):
         Text,
         Field(
             description="A regular expression; case is ignored. (?=.*a)(?=.*b) needs both in one "
-            "passage. Empty matches everything."
+            "record or section. Empty matches everything."
         ),
     ] = ""
     where: Conditions = []
@@ -89,18 +90,16 @@ async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
         history: History, rule: Filter | None, _: bool
     ) -> tuple[ToolResult, list[Search]]:
         reader = source.reader
-        check_in_index(reader, rule, conditions)
+        where = rule_of(checked_in_index(reader, rule, conditions))
         with reader.snapshot() as database:
-            allowed = reader.allowed(
-                database, all_of(rule, rule_of(conditions)), database.version()
-            )
-            found = reader.lines.scan(database, pattern, allowed)
+            matching = reader.lines(database, pattern, all_of(rule, where))
+            found = matching.scan()
             reply = Reply(
                 call,
                 reader,
                 database,
                 rule,
-                pattern,
+                matching,
                 found,
                 asked.offset,
                 _read_whole(history, call),
@@ -156,7 +155,7 @@ def _whole_word(line: str, match: str) -> str:
 
 def _numbered(passage: Passage, lines: Sequence[Any], room: float, width: int) -> tuple[str, int]:
     """Lines of code under their definition's name, and how many of them fit."""
-    own, first = passage.text.split("\n"), passage.metadata.get("line")
+    own, first = folded(passage.text).split("\n"), passage.metadata.get("line")
     parts, at = [".".join(passage.part.headings[-2:] if passage.part else ())], -1
     for line, match in lines:
         at = next((n for n in range(at + 1, len(own)) if line.strip() in own[n]), at)
@@ -175,7 +174,7 @@ class Reply:
     database: Database
     rule: Filter | None
     """The run's, without `where`."""
-    pattern: Pattern
+    matching: LineSearch
     found: Matches
     offset: int
     given: Set[PassageKey]
@@ -193,7 +192,7 @@ class Reply:
         self._entries = Entries(self.call.style.metadata)
         self._threads: dict[int, int] = {}
         """The rows that stand for a thread whose title matches, with its size."""
-        if self.pattern.wanted and not self.found.lines.all():
+        if self.matching.pattern.wanted and not self.found.lines.all():
             self._count_names_once()
 
     def _count_names_once(self) -> None:
@@ -229,7 +228,7 @@ class Reply:
             defaultdict[int, list[Any]](list),
         )
         if matched := window.rows[window.lines > 0].tolist():
-            for row, *line in self.reader.lines.read(matched, self.pattern, skip, self._most):
+            for row, *line in self.matching.read(matched, skip, self._most):
                 lines[row].append(line)
         shortest = [
             sum(min(len(line), _NARROWEST // 2) for line, _ in lines[row][:1]) + _SHORTEST_ENTRY
@@ -310,7 +309,7 @@ class Reply:
         if passage.is_code:
             return _numbered(passage, lines, room, width)
         width = width if len(lines) < 2 else max(width // 2, _NARROWEST)
-        parts, text, at, section = list[str](), passage.text, 0, ""
+        parts, text, at, section = list[str](), folded(passage.text), 0, ""
         for number, (line, match) in enumerate(lines):
             at = max(text.find(line, at), at)
             if passage.is_markdown and (title := HEADING.match(line)):  # the answer is under it
@@ -339,7 +338,7 @@ class Reply:
         return "\n".join(filter(None, [title_of(passages[rows[0]]), *lines]))
 
     def _note(self, passage: Passage, shown: str) -> None:
-        if shown.split() == passage.text.split():
+        if folded(shown).split() == folded(passage.text).split():
             self.hits.append(Hit(**vars(passage)))
             self.snippets.append(Snippet("", shown))
         else:
@@ -352,7 +351,7 @@ class Reply:
         unit = np.where(sizes[group] > _MOST_NAMESAKES, found.groups, found.documents)
         _, firsts, which = np.unique(unit, return_index=True, return_inverse=True)
         counts = np.bincount(
-            which, found.lines if self.pattern.wanted else found.groups != found.documents
+            which, found.lines if self.matching.pattern.wanted else found.groups != found.documents
         )
         window = firsts.argsort()[self.offset :][: self._most]
         rows = found.rows[firsts[window]].tolist()
@@ -370,7 +369,7 @@ class Reply:
         tally: Sequence[tuple[Scalar, int]]
         if show == "matches":
             most = self.offset + self._most
-            total, tally = self.reader.lines.tally(self.found.rows, self.pattern, most)
+            total, tally = self.matching.tally(most)
             opening = f"{total:,} different texts match, so many times:"
         else:
             tally = self.reader.tally(self.database, show, self.found.rows)

@@ -5,7 +5,7 @@ from conftest import CORPUS, QUESTION, ids
 from drivers import langchain_store, llama_outputs
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import ConfigurableField
 from langchain_core.tools import create_retriever_tool, tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -17,6 +17,7 @@ from llama_index.core.llms.mock import MockFunctionCallingLLM
 from scripted import Scripted, ask, call, outputs, search, shown
 
 from iter_plugins import Passage, Searcher, llama_index, read_log
+from iter_plugins.history.conversation import conversation_of
 from iter_plugins.history.guessing import ids_in, passages_shown
 from iter_plugins.langchain import IterRetriever
 
@@ -152,3 +153,34 @@ def test_hits_that_were_cut_from_a_recorded_result_come_back(index):
         Scripted(script={"bridge": [search("bridge")] * 2}), tools, middleware=[keep_the_first_hit]
     )
     assert shown(agent.invoke(ask("bridge"))) == [[first], [second]]
+
+
+def test_find_stops_saying_seen_once_its_reply_is_trimmed(index):
+    @wrap_tool_call
+    def trim(request, handler):
+        message = handler(request)
+        replies.append(message.text)
+        return message.model_copy(update={"content": "Trimmed."})
+
+    model = Scripted(script={"Q": [call("find", pattern="corroded")] * 2})
+    tools, replies = IterRetriever(index).get_tools(find=True), []
+    assert "(seen)" in outputs(create_agent(model, tools).invoke(ask("Q")))[1]
+    create_agent(model, tools, middleware=[trim]).invoke(ask("Q"))
+    assert replies[0] == replies[1]
+
+
+def test_tool_calls_are_no_turns_of_a_chat():
+    asked, answered = ("user", "Why?"), ("assistant", "Rust.")
+    calling = AIMessage("Let me look.", tool_calls=[{"name": "search", "args": {}, "id": "1"}])
+    assert conversation_of([asked, calling, answered]) == conversation_of([asked, answered])
+
+
+def test_the_log_checks_citations_against_all_of_an_agents_retrievers(index, log):
+    web = IterRetriever.wrap(lambda query: [{"id": "page-1", "text": "Rust."}], log=log)
+    tools = IterRetriever(index, log=log).get_tools() + web.get_tools(
+        search_name="web", document_name="open"
+    )
+    steps = [search("falcon"), call("web", query="cables"), "So [bird] and [page-1], not [page-2]."]
+    create_agent(Scripted(script={"Q": steps}), tools).invoke(ask("Q"))
+    for run in read_log(log):
+        assert [one["holds"] for one in run.cited()] == [True, True, False]

@@ -55,12 +55,10 @@ async def test_over_stdio_it_says_what_the_tools_say_in_process(index, tmp_path,
     assert ([s.query for s in run.searches], len(run.visits)) == (QUERIES, 1)
 
 
-async def test_the_handle_works_when_a_client_joins_the_blocks_as_langchain_does(local):
+async def test_the_handle_is_sent_once(local):
     async with local() as client:
         first = await client.call_tool("search", {"query": "bridge", "question": QUESTION})
-        joined = "".join(block.text for block in first.content)
-        _, note = await call(client, query="bridge", handle=handle_in(joined))
-    assert note == ""
+    assert "".join(block.text for block in first.content).count("handle: ") == 1
 
 
 async def test_two_workers_take_turns_and_one_is_killed(index, tmp_path):
@@ -168,6 +166,41 @@ async def test_what_a_long_reply_loses_is_not_given(local, monkeypatch):
         whole, _ = await call(client, query="bridge", question="Why?")
     assert "Cut at the limit" in cut
     assert [*ids_in(cut), ids_in(later)[0]] == ids_in(whole)
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [("get_document", {"docid": ["bridge", "bird"]}), ("find", {"pattern": "^bridge$|^bird$"})],
+)
+async def test_what_is_cut_from_a_page_or_a_list_cannot_be_cited(
+    local, monkeypatch, tool, arguments
+):
+    async with local(citations=True) as client:
+        _, note = await call(client, "find", pattern="nothing at all", question="Kestrel Bridge?")
+        monkeypatch.setattr(server, "MAX_REPLY_CHARS", 250)
+        await call(client, tool, handle=handle_in(note), **arguments)
+        monkeypatch.undo()
+        answer = {"answer": "[docid: bridge] and [docid: bird]", "handle": handle_in(note)}
+        checked, _ = await call(client, "check_citations", **answer)
+    assert checked.startswith("1 of 2")
+    assert checked.endswith("bird (not among what was read)")
+
+
+async def test_an_allowed_origin_gets_cors_headers_and_a_large_request_its_limit(index, tmp_path):
+    page = "https://app.example"
+    app = create_app(Searcher(index), origins=[page], tokens={A: {}}, history=tmp_path / "h")
+    async with httpx2.AsyncClient(
+        transport=httpx2.ASGITransport(app), base_url="http://kb"
+    ) as http:
+        asking = {"Access-Control-Request-Method": "POST"}
+        asking["Access-Control-Request-Headers"] = "authorization, mcp-protocol-version"
+        allowed = await http.options("/mcp", headers=asking | {"Origin": page})
+        other = await http.options("/mcp", headers=asking | {"Origin": "https://other.example"})
+        headers = {"Origin": page, "Authorization": f"Bearer {A}"}
+        large = await http.post("/mcp", headers=headers, content="x" * 300_000)
+    assert (allowed.status_code, other.status_code) == (200, 400)
+    assert large.headers["access-control-allow-origin"] == page
+    assert "limit of 256,000 bytes" in large.json()["error"]["message"]
 
 
 async def test_a_follow_up_and_its_citations(local, tmp_path):

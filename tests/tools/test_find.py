@@ -16,7 +16,7 @@ from iter_plugins.core.filters import all_of
 from iter_plugins.core.where import Where, passes
 from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.history.guessing import ids_in
-from iter_plugins.index import lines, rows
+from iter_plugins.index import lines, rows, segments
 from iter_plugins.langchain import IterRetriever
 from iter_plugins.tools.hints import rule_of
 
@@ -78,6 +78,12 @@ def shared():
 def tools(index, question="", **options):
     session = Searcher(index, filter={"tenant": "a"}).session(question)
     return session.tools(find=True, metadata=FIELDS, **options)
+
+
+def small_segments(monkeypatch):
+    for module in (lines, segments):
+        monkeypatch.setattr(module, "SEGMENT_ROWS", 4)
+    monkeypatch.setattr(lines, "_FEWEST_SAVED", 2)
 
 
 def listed(text):
@@ -146,6 +152,12 @@ def test_the_most_relevant_match_comes_first(kb):
             {"where": ["channel=bug-web", "date>=2030-04"]},
             "date there goes from 2030-01-01 to 2030-02-12",
         ),
+        ({"where": "date>=03/04/2030"}, "may be 2030-04-03 or 2030-03-04"),
+        ({"where": "date<last week"}, "cannot be compared"),
+        ({"where": "size>5k"}, "cannot be compared"),
+        ({"where": "id=m[12]"}, "Nothing has id=m[12]"),
+        ({"where": "id=z*2"}, "Nothing has"),
+        ({"where": "id=z*#2", "show": "titles"}, "- zoo#2"),
         ({"pattern": "bug", "offset": 999}, "past the end"),
     ],
 )
@@ -175,6 +187,10 @@ CONDITIONS = st.lists(
                 "[",
                 "%",
                 "fees",
+                "02/14/2030",
+                "March 2030",
+                "2030-02-04 10:00",
+                "$1,000",
             ]
         ),
     ),
@@ -218,6 +234,12 @@ def test_nothing_tells_of_another_tenant(kb, shared, where, pattern, show):
         ("date<=2030-01-02", 4),
         ("date>2030-04-27", 1),
         ("size>=100", 20),
+        ("size>=$100", 20),
+        ("date>=04/28/2030", 1),
+        ("date<March 2030", 60),
+        ("date=Feb 2030", 30),
+        ("date!=14 Feb 2030", 119),
+        ("date>2030-04-28 09:30", 1),
         ("author=ÉMILE", 30),
         ("channel!=bug-*, size<90", 10),
     ],
@@ -252,7 +274,7 @@ def test_a_costly_pattern_is_stopped_and_others_go_on(empty_index):
 
 
 def test_find_follows_writes_and_forks(empty_index, monkeypatch):
-    monkeypatch.setattr(lines, "_PASSAGES_A_FILE", 4)
+    small_segments(monkeypatch)
     find, chance, texts = (
         Searcher(empty_index).session("").tools(find=True)[2],
         np.random.default_rng(0),
@@ -288,3 +310,51 @@ def test_each_bound_of_a_window_may_be_met_by_another_member_of_a_list(empty_ind
     assert ids(searcher.search("note").hits) == ["4"]
     empty_index.add([{"id": "both", "text": "A list.", "size": [0, 8]}])
     assert sorted(ids(searcher.search("note").hits)) == ["4", "both"]
+
+
+@pytest.mark.parametrize(
+    ("values", "where", "expected"),
+    [
+        (["05/03/2024", "17/03/2024", "02/04/2024"], "v>=16/03/2024", "1 2"),
+        (["03/05/2024", "03/17/2024", "04/02/2024"], "v<2024-03-16", "0"),
+        (["05/03/2024", "02/04/2024"], "v>=2024-03-16", "cannot be compared"),
+        (["5 May 2023", "Jan 2, 2024", "n/a"], "v>=2024", "1"),
+        (["$900", "$1,200", "$12.50"], "v>=$1,000", "1"),
+        (["1.200", "900,5"], "v>1000", "0"),
+        (["1,200", "900"], "v>1000", "cannot be compared"),
+        (["9 kg", "10 kg"], "v>9 kg", "1"),
+        (["9 kg", "10 g"], "v>8 kg", "cannot be compared"),
+        (["2024-03-01T23:00-05:00", "2024-03-02T01:00Z"], "v>2024-03-02T02:00Z", "0"),
+    ],
+)
+def test_where_reads_dates_and_numbers_as_they_were_meant(empty_index, values, where, expected):
+    records = [{"id": str(n), "text": f"Note {n}.", "v": value} for n, value in enumerate(values)]
+    empty_index.add(records)
+    for searcher in (Searcher(empty_index), Searcher.wrap(lambda query: records)):
+        text = searcher.session("").tools(metadata=["v"])[0]("note", [where])
+        assert (
+            expected in text if "cannot" in expected else sorted(ids_in(text)) == expected.split()
+        )
+
+
+def test_where_counts_pages_as_replies_do(empty_index):
+    loaded = [{"id": f"l{n}", "page": n, "total_pages": 3} for n in range(3)]
+    own = [{"id": f"o{n}", "page": n} for n in (1, 2, 3)]
+    empty_index.add([{"text": "Note.", **one} for one in loaded + own])
+    find = Searcher(empty_index).session("").tools(find=True, metadata=["page"])[2]
+    assert listed(find("note", ["page=2"])) == ["l1", "o2"]
+
+
+def test_the_ids_line_keeps_to_the_filter_and_gives_nothing(empty_index):
+    empty_index.add(
+        [
+            {"id": "note", "text": "See CUST-1 and CUST-2.", "tenant": "a"},
+            {"id": "CUST-1", "title": "Halvard", "text": "A firm.", "tenant": "a"},
+            {"id": "CUST-2", "title": "Theirs", "text": "A firm.", "tenant": "b"},
+        ]
+    )
+    session = Searcher(empty_index, filter={"tenant": "a"}).session("")
+    find = session.tools(find=True)[2]
+    assert find("(?<=See )CUST-1").endswith("Ids: CUST-1 is Halvard")
+    assert "Theirs" not in find("(?<=and )CUST-2")
+    assert session.citations("[CUST-1]")[0].status == "not given"

@@ -13,7 +13,6 @@ from iter_plugins.core.passages import Part
 from iter_plugins.history.guessing import ids_in
 from iter_plugins.langchain import IterRetriever
 from iter_plugins.ranking.terms import Focus
-from iter_plugins.search.copies import says_the_same, words_of
 from iter_plugins.text.words import analyzer_for
 from iter_plugins.tools.snippets import snippet
 
@@ -123,23 +122,24 @@ NOTICE = (
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "is_copy"),
+    ("changes", "is_copy"),
     [
-        ("Alice", "Fwd: ALICE", True),
-        ("large", "big", True),
-        ("harbour.", "harbour, as usual!", True),
-        ("Alice", "Bob", False),
-        ("4312", "4313", False),
-        ("40", "4.0", False),
-        ("two", "three", False),
-        ("will", "will not", False),
-        ("northern", "southern", False),
+        ({"text": NOTICE.replace("Marsh ", "Marsh\n "), "source": "other.md"}, True),
+        *(
+            ({"text": NOTICE.replace(old, new)}, False)
+            for old, new in [("confirmed", "denied"), ("40", "4.0"), ("harbour.", "harbour?")]
+        ),
+        ({"status": "rejected"}, False),
+        ({"title": "Women"}, False),
     ],
 )
-def test_what_is_a_copy(old, new, is_copy):
-    one, other = (words_of(Passage(text=text)) for text in (NOTICE, NOTICE.replace(old, new, 1)))
-    asked = analyzer_for().terms("southern depot")
-    assert says_the_same(one, other, analyzer_for(), asked) == is_copy
+def test_what_is_a_copy(changes, is_copy):
+    first = {"id": "a", "title": "Men", "text": NOTICE, "status": "approved"}
+    results = [first, first | {"id": "b"} | changes, {"id": "c", "text": "Other."}]
+    found = Searcher.wrap(lambda query: results, k=2).search("order")
+    assert (ids(found.hits), ids(found.copies)) == (
+        (["a", "c"], ["b"]) if is_copy else (["a", "b"], [])
+    )
 
 
 def test_citations_from_a_wrapped_store_in_the_text_and_the_artifact():
@@ -151,7 +151,7 @@ def test_citations_from_a_wrapped_store_in_the_text_and_the_artifact():
         message = retriever.get_tools()[0].invoke(request)
     assert "(source: a.pdf; page: 3)\nBirds: " in message.text
     [hit] = message.artifact["hits"]
-    assert hit["citation"] == {"source": "a.pdf", "section": "Birds", "page": "3"}
+    assert hit["citation"] == {"source": "a.pdf", "section": "Birds", "page": 3}
     assert "(team: x)\n" in retriever.get_tools(metadata=["team"])[0].invoke("falcon")
 
 
