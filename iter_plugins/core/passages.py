@@ -66,6 +66,8 @@ class Passage:
     """Tells this text from a later one under the same id. Empty where it is not known."""
     part: Part | None = field(default=None, compare=False, repr=False)
     """Set on a piece of a document that we split."""
+    full_text: str = field(default="", compare=False, repr=False)
+    """The whole page, where a web search returned that beside its excerpt."""
 
     @property
     def document_id(self) -> str:

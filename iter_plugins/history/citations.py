@@ -15,7 +15,8 @@ from iter_plugins.core.passages import Passage, digest, locations_in
 from iter_plugins.core.places import citation
 from iter_plugins.history.given import Given
 from iter_plugins.history.marks import Mark, Names, marks_in
-from iter_plugins.history.quotations import Quotable
+from iter_plugins.history.quotations import Quotable, readings_of
+from iter_plugins.history.source_lists import source_list_in
 from iter_plugins.text.markup import plain
 
 Status = Literal["given", "not given", "changed"]
@@ -75,7 +76,14 @@ def check(answer: str, given: Iterable[Given], lookup: Lookup = _no_lookup) -> l
     urls = {name for name in by_other if "://" in name}
     ids = [*by_id, *urls, *(one.passage.document_id for one in given)]
     names = Names(named, ids, shown, " ".join([*named, *{one.shown or "" for one in given}]))
-    standing = cache(lambda name: _standing(name, named.get(name, []), lookup))
+    found: dict[tuple[str, str], Passage | None] = {}
+
+    def lookup_once(one: Given, name: str) -> Passage | None:
+        if (one.source, name) not in found:
+            found[one.source, name] = lookup(one, name)
+        return found[one.source, name]
+
+    standing = cache(lambda name: _standing(name, named.get(name, []), lookup_once))
     return [one for mark in marks_in(answer, names) for one in _checked(mark, standing)]
 
 
@@ -124,7 +132,7 @@ def _standing(name: str, given: Sequence[Given], lookup: Lookup) -> Standing:
         else:
             status = "changed"
         shown.append(one.shown or passage.text)
-        whole.append(passage.titled_text * bool(passage.text))
+        whole += [passage.titled_text if passage.text else "", one.passage.full_text]
         first = first or passage
     assert first is not None
     ids = {one.passage.id for one in given}
@@ -143,7 +151,7 @@ def _standing(name: str, given: Sequence[Given], lookup: Lookup) -> Standing:
     readable = list(filter(None, dict.fromkeys([*shown, *whole])))
     if readable:
         readable.append(f"{first.title} {place.get('section') or ''} {shown[0]}")
-    return fields, list(map(Quotable, readable))
+    return fields, [reading for text in readable for reading in readings_of(text)]
 
 
 def _is_same(given: Given, now: Passage, lookup: Lookup) -> bool:
@@ -164,18 +172,30 @@ def _letters(text: str) -> str:
 
 
 def with_footnotes(answer: str, citations: Sequence[Citation]) -> str:
-    """Markdown. Where a citation does not hold, the list of sources says why."""
-    numbers, groups = dict[str, int](), defaultdict[tuple[int, int], list[Citation]](list)
-    for one in citations:
-        numbers.setdefault(_source_line(one), len(numbers) + 1)
-        groups[one.span].append(one)
-    parts, at = [], 0
-    for (start, end), cited in groups.items():
-        marks = "".join(dict.fromkeys(f"[{numbers[_source_line(one)]}]" for one in cited))
-        parts += [answer[at:start], f"{cited[0].label} {marks}".lstrip()]
-        at = end
+    """Markdown. Where a citation does not hold, the list of sources says why.
+
+    That list takes the place of a numbered one in the answer.
+    """
+    numbers: dict[str, int] = {}
+    groups = defaultdict[tuple[int, int], list[Citation]](list)
+    for cited in citations:
+        numbers.setdefault(_source_line(cited), len(numbers) + 1)
+        groups[cited.span].append(cited)
+    replacements = {}
+    for span, group in groups.items():
+        marks = "".join(dict.fromkeys(f"[{numbers[_source_line(cited)]}]" for cited in group))
+        replacements[span] = f"{group[0].label} {marks}".lstrip()
+    if old_list := source_list_in(answer):
+        replacements[old_list.start, old_list.end] = ""
+    parts = []
+    at = 0
+    for (start, end), replacement in sorted(replacements.items()):
+        if start >= at:  # the others are inside the old list
+            parts += [answer[at:start], replacement]
+            at = end
+    text = "".join([*parts, answer[at:]])
     listed = [f"{number}. {line}" for line, number in numbers.items()]
-    return "".join([*parts, answer[at:]]) + "\n\nSources:\n\n" * bool(listed) + "\n".join(listed)
+    return "\n".join([text.rstrip(), "", "Sources:", "", *listed]) if listed else text
 
 
 def _source_line(one: Citation) -> str:

@@ -35,17 +35,21 @@ def given_in(searches: Iterable[Search], visits: Iterable[Visit]) -> Iterator[Gi
     for search in searches:
         snippets = [] if search.is_whole else search.snippets
         for at, hit in enumerate(search.hits):
-            yield Given(hit, snippets[at].text if snippets else hit.text)
+            yield Given(hit, snippets[at].text if snippets else hit.text, search.source)
         for lead in (*search.leads, *search.copies):
-            yield Given(lead, search.excerpts.get(lead.id))
+            yield Given(lead, search.excerpts.get(lead.id), search.source)
     for visit in visits:
-        yield Given(replace(visit, text=""), visit.text)
+        yield Given(replace(visit, text=""), visit.text, visit.source)
         for name, digest in visit.covers:
             if name != visit.id and name not in visit.excerpts:
                 [piece] = guessing.as_hits([name])
-                yield Given(replace(piece, title=visit.title, text_digest=digest), visit.text)
+                yield Given(
+                    replace(piece, title=visit.title, text_digest=digest), visit.text, visit.source
+                )
         for name, (digest, text) in visit.excerpts.items():
-            yield Given(Passage(id=name, title=visit.title, text="", text_digest=digest), text)
+            yield Given(
+                Passage(id=name, title=visit.title, text="", text_digest=digest), text, visit.source
+            )
 
 
 def given_by(records: Sequence[Mapping[str, Any]], output: str) -> Iterator[Given]:

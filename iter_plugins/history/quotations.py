@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,14 @@ import regex
 from iter_plugins.text.markup import plain
 
 _SIGN = r"(?:(?:[<>]=?|[\u2264\u2265\u2260\u00b1~\u2248]) ?|(?<![\w)%])[-+])"
-_AMOUNT = rf"{_SIGN}*(?:\p{{Sc}} ?)?[-+]?(?:(?<!\w)\.)?\d+(?:[.,:/^]\d+)*(?: ?%)?"
+_CURRENCY = r"(?:(?:\p{Sc}|(?<=[-+(])[a-z]{3}(?= ?\d)) ?)?"
+_DIGITS = r"(?:(?<!\w)\.)?\d+(?:[.,:/^\u2044]\d+| \d{3}(?![\d,.]\d|\d)| \d\u2044\d)*"
+_AMOUNT = rf"{_SIGN}*{_CURRENCY}[-+]?{_DIGITS}(?: ?%)?"
+_SCALE = r"(?: ?(?:[kmb]|[mb]n|thousand|[mb]illion))?"
 # A number is one token with its signs and brackets, so that a quotation cannot leave them out.
 _TOKEN = regex.compile(
-    rf"(?P<number>(?:\p{{Sc}} ?)?\( ?{_AMOUNT} ?\)|{_AMOUNT})"
+    rf"(?P<number>(?:\p{{Sc}} ?)?\( ?{_AMOUNT}{_SCALE} ?\)|{_AMOUNT})"
+    r"|\b(?:a{1,3}|b{1,3}|c{1,3})[-+](?![\w+-]| (?:and|or) )"  # a grade or rating
     r"|[^\W\d_\u2e80-\u9fff]+(?:'[^\W\d_]+)*|[^\W_]"
     r"|(?P<sign>!=|[%\u2713-\u2718]|[\p{Sc}\p{Sm}--[|~]])|(?P<gap>\.\.\.)",
     regex.V1,
@@ -36,7 +41,18 @@ _FOLDED = str.maketrans(
     | dict.fromkeys("\u00ad\u200b", "")
 )
 _SUPERSCRIPT = re.compile(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070\u2074-\u207b])")
+_FRACTION = re.compile(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])")
+# What a reader leaves out of a quotation: footnote marks, and hyphens at the ends of lines.
+_TYPESETTING = re.compile(
+    r"\[\^?\d{1,3}\]|(?<=[^\W\d][.,]|[^\W\d]{2})[\u00b2\u00b3\u00b9\u2074-\u2079]+|(?<=[a-z])-\n(?=[a-z])"
+)
 _BLOCK_QUOTE = re.compile(r"^ *>+(?! ?\W?\d)", re.MULTILINE)
+
+
+def readings_of(text: str) -> list[Quotable]:
+    """The text as it stands, and as a reader would copy it, where that differs."""
+    copied = _TYPESETTING.sub("", html.unescape(text))
+    return list(map(Quotable, dict.fromkeys([text, copied])))
 
 
 class Quotable:
@@ -89,7 +105,7 @@ class Quotable:
         if not at or not _NEGATION.fullmatch(self._tokens[at - 1][0]):
             return False
         negation, token = self._tokens[at - 1 : at + 1]
-        return token.string[negation.end() : token.start()] in ("", " ", "-")
+        return token.string[negation.end() : token.start()].strip(" \t\n*_") in ("", "-")
 
     @cached_property
     def _tokens(self) -> list[re.Match[str]]:
@@ -109,6 +125,7 @@ class Quotable:
 
 def _normalised(text: str) -> str:
     text = _SUPERSCRIPT.sub("^", _BLOCK_QUOTE.sub("", plain(text)))
+    text = _FRACTION.sub(" ", text)
     return unicodedata.normalize("NFKC", text).translate(_FOLDED).casefold()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, zip_longest
 from typing import Any, NamedTuple, Self
@@ -77,6 +77,14 @@ class Search:
     """The lines that `find` showed of its leads."""
     is_whole: bool = False
     """The hits were returned with all their text, whatever the snippets."""
+    source: str = ""
+    """The name of the source, as an agent may have several."""
+    keeps_text: bool = field(default=False, compare=False, repr=False)
+    """Its record holds the hits' text, as no lookup gives that back."""
+    withheld: int = field(default=0, compare=False, repr=False)
+    """For tracers: as in `SearchResult`."""
+    summary_checksum: int | None = field(default=None, compare=False, repr=False)
+    """Of the output of the user's tool, if that has reworded all the hits."""
 
     @property
     def openable(self) -> list[Hit]:
@@ -102,6 +110,7 @@ class Search:
                 "excerpt": self.excerpts.get(hit.id),
                 "text": (with_text if is_hit else with_metadata) and hit.text,
                 "metadata": with_metadata and json_safe(hit.metadata),
+                "full_text": with_metadata and hit.full_text,
             }
             if is_hit and with_details:
                 optional["signals"] = {name: round(part, 3) for name, part in hit.signals.items()}
@@ -121,6 +130,7 @@ class Search:
             "copies": list(map(listed, self.copies)),
             "where": list(self.where),
             "is_whole": self.is_whole,
+            "source": self.source,
             "considered": with_details and self.considered and self.considered.record(),
         }
         return record | _filled(optional)
@@ -145,6 +155,8 @@ class Search:
             record.get("where", ()),
             {lead["id"]: lead["excerpt"] for lead in leads if "excerpt" in lead},
             record.get("is_whole", False),
+            record.get("source", ""),
+            keeps_text=any("text" in hit for hit in hits),
         )
 
     def narrowed(self, ids: Sequence[str]) -> Search:
@@ -163,6 +175,7 @@ class Visit(Passage):
     """The ids that it only named, such as those of its neighbours."""
     excerpts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The other messages of a thread, by id: the digest, and the text that was shown."""
+    source: str = field(default="", compare=False)
 
     @classmethod
     def of(cls, opened: Passage, covered: Sequence[Passage] = (), **changes: Any) -> Self:
@@ -219,6 +232,7 @@ def _hit_of(fields: Json) -> Hit:
         text_digest=fields.get("digest", ""),
         part=Part(document=fields["document"]) if "document" in fields else None,
         signals=fields.get("signals", {}),
+        full_text=fields.get("full_text", ""),
     )
 
 
@@ -241,6 +255,22 @@ def _passages_in(search: Mapping[str, Any], kind: str) -> list[Json]:
     return passages
 
 
+@dataclass(frozen=True)
+class Step:
+    """Where a graph, chain or workflow was when it searched without a tool call."""
+
+    stage: Hashable = None
+    branch: Hashable = None
+    """Steps of one stage run side by side, each in a branch."""
+    has_failed: Callable[[], bool] = lambda: False
+    """If so it may be tried again, and must get the same results."""
+    may_repeat: bool = False
+    """It is one of a chain's parallel parts, which expect the same results for the same query."""
+
+    def runs_beside(self, other: Step) -> bool:
+        return self.stage == other.stage and self.branch != other.branch
+
+
 @dataclass
 class Turn:
     """One reply of the model: its reasoning, and the searches and visits that it asked for."""
@@ -251,10 +281,12 @@ class Turn:
     reasoning: str = ""
     searches: list[Search] = field(default_factory=list)
     visits: list[Visit] = field(default_factory=list)
+    step: Step | None = field(default=None, compare=False, repr=False)
 
     def add_search(self, search: Search) -> None:
         """Record a search in call order. A retried call replaces its earlier record."""
-        others = [s for s in self.searches if (s.call, s.query) != (search.call, search.query)]
+        key = (search.call, search.query, search.source)
+        others = [s for s in self.searches if (s.call, s.query, s.source or search.source) != key]
         self.searches = sorted([*others, search], key=lambda s: s.call)
 
     def add_visit(self, visit: Visit) -> None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from iter_plugins.core.passages import Part, Passage, digest, locations_in, well_formed
 from iter_plugins.sources.base import Candidate
+from iter_plugins.text.urls import canonical_url
 
 _DOCUMENT_KEYS = ("document_id", "doc_id", "parent_id", "url", "file_path", "file_name")
-_TRACKING = re.compile(r"utm_.*|[fg]b?clid|msclkid|srsltid|mc_[ce]id|ref_src|igshid|_ga")
 _ANY_TEXT = "page"
 """In place of a digest: a search engine quotes other lines of one page for each query."""
 
@@ -25,6 +23,9 @@ class Found(NamedTuple):
     metadata: dict[str, Any]
     original: Any
     document: str | None = None
+    full_text: str = ""
+    item: Any = None
+    """As it stood in the list of results, which may be a pair with its score."""
 
 
 class Identifier:
@@ -60,25 +61,10 @@ class Identifier:
                 metadata=one.metadata,
                 text_digest=_ANY_TEXT if is_page else digest(f"{title}\n{text}" if title else text),
                 part=Part(document=document) if document else None,
+                full_text=well_formed(one.full_text),
             )
             candidates.append(Candidate(passage, original=one.original))
         return candidates
-
-
-def canonical_url(url: str) -> str:
-    """One spelling for a page: no `www.`, tracking, fragment or final slash, and always https."""
-    try:
-        parts = urlsplit(url.strip())
-        port = "" if parts.port in (None, 80, 443) else f":{parts.port}"
-    except ValueError:
-        return url
-    host = re.sub(r"^(?:www\.|m\.)(?=.*\.)|(?<=\.)m\.(?=.*\.)", "", parts.hostname or "")
-    path = re.sub(r"/(?:index\.html?)?$", "", quote(unquote(parts.path), safe="/()@,:+~!'"))
-    asked = sorted(
-        pair for pair in parse_qsl(parts.query, True) if not _TRACKING.fullmatch(pair[0])
-    )
-    route = f"#{parts.fragment}" if parts.fragment.startswith(("/", "!")) else ""
-    return f"https://{host}{port}{path}{'?' * bool(asked)}{urlencode(asked)}{route}"
 
 
 def _url_of(found: Found) -> str:

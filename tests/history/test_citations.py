@@ -73,6 +73,15 @@ def test_what_is_a_citation(answer, expected):
         ('"The fee is waived." Source: [guide.md#7]', False),
         ('"It falls by 5%". (See [guide.md#7].)', True),
         ('"Any words at all" [unknown-text]', False),
+        ('"The fee is waived", said Dr. Ames of the U.S. Treasury [guide.md#7]', False),
+        ('The guide is clear [guide.md#7]. It says: "The fee is waived."', False),
+        ('From [guide.md#7]:\n- "It falls by 5%"\n- "The fee is waived"', False),
+        ('It is low [guide.md#7]. You asked for "the best price".', None),
+        ("  > The fee is waived\n\n[guide.md#7]", False),
+        ("> It falls by 5% in May.\n> \u2014 The guide\n\n[guide.md#7]", True),
+        ('\u201cThe fee is waived" [guide.md#7]', False),
+        ("\u00bbThe fee is waived\u00ab [guide.md#7]", False),
+        ('Call `pay("the whole fee")` [guide.md#7]', None),
         ("> It falls by 5%\n> in May.\n\n[guide.md#7]", True),
         ('"The fee is $150 a day" [guide.md#7]', False),
         ('"It falls by 5 in May" [guide.md#7]', False),
@@ -103,6 +112,11 @@ def test_quotations(answer, holds):
         ("It isn\u2019t due. No. Fees rise.", "Fees rise", "It ... due"),
         ("From 5\u201310 to 10\u00b2 or .5", "From 5-10", "to 102|or 5|5.10"),
         ("A non-toxic \ufb01lm, three of them", "non-toxic film", "toxic film|film ... of them"),
+        ("It is not\n  safe to use", "not safe to use", "safe to use"),
+        ("A loss of -USD 500 or ($1.2 million)", "of -USD 500", "USD 500|500 or|$1.2 million"),
+        ("Add 1\u00bd cups to 1 500 ml", "Add 1\u00bd cups to 1 500", "Add 1|500 ml|Add 11"),
+        ("It is rated AA- today", "rated AA-", "rated AA|rated AA+"),
+        ("Fees[3] rose at AT&amp;T in Septem-\nber", "Fees rose at AT&T in September", "Fees fell"),
         ("Well... yes, x[0] != y", "Well... yes, x[0] != y", "x[0] = y"),
     ],
 )
@@ -157,6 +171,52 @@ def test_footnotes():
         "2. guide.md",
         "3. guide.md (does not hold the quotation)",
         "4. x.md#1 (not among what was read)",
+    ]
+
+
+REPORT = [
+    Given(Passage(id="docs/a/report.pdf#14", title="Annual report", text=""), "Sales rose."),
+    Given(Passage(id="docs/Pay Scales (2025).md", text=""), "Pay."),
+    Given(Passage(id="x/notes.md#1", text=""), "One."),
+    Given(Passage(id="y/notes.md#1", text=""), "Two."),
+    Given(Passage(id="https://example.org/Kestrel_(bird)", title="A bird", text=""), "It hovers."),
+]
+BIRD = "https://example.org/Kestrel_(bird)"
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("Yes [report.pdf#14], a/report.pdf#14", ["docs/a/report.pdf#14"] * 2),
+        ("Yes [notes.md#1]", ["-notes.md#1"]),
+        ("Yes [source:docs/Pay Scales (2025).md]", ["docs/Pay Scales (2025).md"]),
+        (f"[It hovers]({BIRD}) high ({BIRD}) as in {BIRD}.", [BIRD] * 3),
+        ("* A bird : http://www.example.org/Kestrel_(bird)/?utm_source=x", [BIRD]),
+        (f"It hovers[1].\n\n### Sources\n[1] A bird: {BIRD}", [BIRD]),
+        (f"Yes [2]. No [3].\n\n**Sources**\n\n2. A bird ({BIRD})", [BIRD, "-3"]),
+        (f"Yes [1].\n\nSources:\n- [1] A bird\n  {BIRD}\n- [2] Else", [BIRD, "-Else"]),
+        ("Yes [1].\n\n[1] A bird: https://example.org/no", ["-https://example.org/no"]),
+        (
+            "Yes [1-2].\n\n[1] Annual report\n[2] Pay: docs/Pay Scales (2025).md",
+            ["docs/a/report.pdf#14", "docs/Pay Scales (2025).md"],
+        ),
+        ("Yes[^1].\n\n[^1]: report.pdf#14", ["docs/a/report.pdf#14"]),
+        (f'"It dives down" [1]\n\n[1] "A bird of prey": {BIRD}', ["-" + BIRD]),
+        ("Do this:\n\n1. Open it\n2. Read x[1]", []),
+    ],
+)
+def test_the_styles_of_reports(answer, expected):
+    assert [c.id if c.holds else f"-{c.id}" for c in check(answer, REPORT)] == expected
+
+
+def test_footnotes_replace_the_reports_own_list():
+    answer = f"Up [7], down [2].\n\n## Sources\n[2] Lost\n[7] {BIRD}\n[9] report.pdf#14\n\nBye."
+    text, sources = with_footnotes(answer, check(answer, REPORT)).split("\n\nSources:\n\n")
+    assert text.split() == ["Up", "[1],", "down", "[2].", "Bye."]
+    assert sources.splitlines() == [
+        "1. A bird, https://example.org/Kestrel\\_(bird)",
+        "2. Lost (not among what was read)",
+        "3. Annual report, docs/a/report.pdf#14",
     ]
 
 

@@ -33,7 +33,7 @@ from wrapped_shapes import (
 
 from iter_plugins import IterError, Searcher, llama_index
 from iter_plugins.langchain import IterRetriever
-from iter_plugins.sources.identity import canonical_url
+from iter_plugins.text.urls import canonical_url
 
 wrap = IterRetriever.wrap
 
