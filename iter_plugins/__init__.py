@@ -9,7 +9,7 @@ from iter_plugins.evaluation.scores import Scores
 from iter_plugins.history.citations import Citation
 from iter_plugins.history.log import add_verdict, read_log
 from iter_plugins.history.records import Search, Turn
-from iter_plugins.history.run import Run
+from iter_plugins.history.run import Job, Run
 from iter_plugins.index.index import Index
 from iter_plugins.index.writer import Changes
 from iter_plugins.ingest.records import Skipped
@@ -28,6 +28,7 @@ __all__ = [
     "Hit",
     "Index",
     "IterError",
+    "Job",
     "Passage",
     "Request",
     "Run",

@@ -17,6 +17,7 @@ from iter_plugins.core.passages import well_formed
 from iter_plugins.encoders.profiles import QueryFormat, Repeats
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.conversation import conversation_of
+from iter_plugins.history.jobs import open_block
 from iter_plugins.history.log import LogWriter
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.history.run import Run, collect
@@ -225,6 +226,9 @@ class Searcher:
         run = self.start_run(uuid.uuid4().hex[:16], question, earlier)
         _prepare(self.pipeline, question, run.conversation)
         outer = outer.within(self._bound)
+        if (research := open_block()) is not None:
+            rule = all_of(self.pipeline.access.filter, outer.run_filter)
+            research.join(run.id, self.pipeline.source.name, rule, lambda: run)
         return Session(self.pipeline, run, outer, default_k, lends_filter=lends_filter)
 
     def narrowed(self, rule: FilterSpec | FilterFunction, *, is_own: bool = False) -> Self:
@@ -251,7 +255,7 @@ class Searcher:
             self.start_run,
             partial(visit_under, self.pipeline),
             self.pipeline.access.from_config,
-            is_logged=self._log is not None,
+            log=self._log and self._log.path,
             prepare=partial(_prepare, self.pipeline),
             warn_of_lost_reasoning=self.pipeline.warn_of_lost_reasoning,
             choose_question=choose_question,
@@ -259,9 +263,10 @@ class Searcher:
         )
 
     def _attached(self, run: Run) -> Run:
-        run.records_text = not self.pipeline.source.has_lookup
         if self._log:
-            run.on_event, run.keeps_details = partial(self._log.write, run.id), True
+            run.on_event = partial(self._log.write, run.id)
+            run.log = self._log.path
+            run.keeps_details = True
         collect(run)
         return run
 

@@ -107,7 +107,7 @@ def cited_in_answer(run: Run) -> list[Passage]:
 
 def cited_by_id(run: Run) -> list[Hit]:
     """The hits and the lines of `find` whose citations hold."""
-    cited = {one["id"] for one in run.cited() if one["holds"]}
+    cited = {one["id"] for one in (*run.cited(), *run.for_the_user().cited()) if one["holds"]}
     shown = [
         hit for s in run.searches for hit in (*s.hits, *(h for h in s.leads if h.id in s.excerpts))
     ]

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
-from iter_plugins.core.passages import PassageKey
+from iter_plugins.core.passages import Hit, PassageKey
 from iter_plugins.history.conversation import Conversation
-from iter_plugins.history.records import Search, Turn, Visit
+from iter_plugins.history.guessing import passages_shown
+from iter_plugins.history.records import Search, Step, Turn, Visit
 from iter_plugins.history.run import Run, RunCache, collect, run_lock
 
 
@@ -25,6 +26,10 @@ class Seen:
 
     listed: set[str] = field(default_factory=set)
     """The documents that it can see as leads."""
+    consumed: set[PassageKey] = field(default_factory=set)
+    """What the run has had, and of which at most a summary is left."""
+    elsewhere: set[PassageKey] = field(default_factory=set)
+    """What the job's other sub-agents, and parallel branches of this one, have had."""
 
     @classmethod
     def everything_in(cls, turns: Sequence[Turn]) -> Self:
@@ -50,6 +55,9 @@ class History:
     keeps_details: bool = False
     arguments: Any = None
     conversation: Conversation = ()
+    job_cache: RunCache = field(default_factory=dict)
+    responses: RunCache = field(default_factory=dict)
+    """What a store has answered in this call, so that a second attempt need not ask again."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,11 @@ class CallContext:
     position: int = 0
     """Of the call within its turn."""
     seen: Seen | None = None
-    """From an agent's transcript. None in a session: there, each call is the next turn."""
+    """From an agent's transcript. None where each call is the next turn, as in a session."""
+    visible: str = ""
+    """For a turn that is a step: the state that it was given, as text."""
+    stands_alone: bool = False
+    """Its hits go to a model call of their own, as in a query engine, so it must get the best."""
     filter: Filter | None = None
     from_config: Filter | None = None
     """What the retriever's filter function made of the call's config."""
@@ -72,6 +84,16 @@ class CallContext:
     arguments: Any = None
     """What the caller passed beside the query, for a wrapped store."""
 
+    def trace_of(self, searches: Sequence[Search]) -> dict[str, Any]:
+        """What a tracer shows of a call's searches."""
+        return {
+            "iter_run": self.run.id or None,
+            "iter_job": self.run.job and self.run.job.id,
+            "iter_question": self.run.question,
+            "iter_encoded_query": "\n".join(search.encoded_query for search in searches),
+            "iter_withheld": sum(search.withheld for search in searches),
+        }
+
     def within(self, rule: FilterSpec) -> Self:
         """The same place with a further filter."""
         return replace(self, filter=all_of(self.filter, rule))
@@ -81,29 +103,32 @@ class CallContext:
         """The filter that belongs to this run, as opposed to the retriever's fixed one."""
         return all_of(self.filter, self.from_config)
 
-    def history(self) -> History:
+    def history(
+        self, source: str = "", cache_key: object = None, query: str | None = None
+    ) -> History:
+        """The run as it is now, for a search of this source."""
         run = self.run
         with run_lock:
             turns = run.turns if self.seen is None else run.before(self.turn)
-            seen = self.seen or Seen.everything_in(turns)
+            seen = self._seen_in(turns, query)
+            seen = replace(seen, elsewhere=seen.elsewhere | self._had_elsewhere(source, query))
         return History(
             run.question,
             self.turn.reasoning,
             turns,
-            seen,
-            run.cache,
+            Seen() if self.stands_alone else seen,
+            run.cache.setdefault(cache_key, {}),
             run.keeps_details,
             self.arguments,
             run.conversation,
+            run.job_cache.setdefault(source, {}),
         )
 
-    def add_searches(self, searches: Sequence[Search], history: History) -> bool:
-        """False, and nothing recorded, if a parallel call of the session gave the same hits."""
+    def add_searches(self, searches: Sequence[Search], is_outdated: Callable[[], bool]) -> bool:
+        """Record the searches, unless a parallel call has outdated them. Returns whether it did."""
         with run_lock:
-            if self.seen is None:
-                taken = Seen.everything_in(self.run.turns[len(history.turns) :]).given
-                if any(hit.key in taken for search in searches for hit in search.hits):
-                    return False
+            if is_outdated():
+                return False
             turn = self._placed_turn()
             for search in searches:
                 self.run.add_search(turn, search)
@@ -121,6 +146,37 @@ class CallContext:
         with run_lock:
             turn = self._placed_turn()
         self.run.finish(turn, answer)
+
+    def _seen_in(self, turns: Sequence[Turn], query: str | None) -> Seen:
+        step = self.turn.step
+        if self.seen is not None or step is None:
+            return self.seen or Seen.everything_in(turns)
+        seen = Seen(read=Seen.everything_in(turns).read)
+        own: dict[PassageKey, Hit] = {}
+        for turn in turns:
+            earlier = turn.step or Step()
+            for search in () if earlier.has_failed() else turn.searches:
+                if step.may_repeat and earlier.may_repeat and search.query == query:
+                    continue
+                if step.runs_beside(earlier):
+                    seen.elsewhere.update(hit.key for hit in search.hits)
+                else:
+                    own |= {hit.key: hit for hit in search.hits}
+        if self.visible and own:
+            seen.given = {hit.key for hit in passages_shown(self.visible, list(own.values()))}
+        seen.consumed = own.keys() - seen.given
+        return seen
+
+    def _had_elsewhere(self, source: str, query: str | None) -> set[PassageKey]:
+        """The hits of the job's other runs, and of this tool call's other queries."""
+        peers = [run for run in self.run.peers() if run is not self.run]
+        turns = [turn for run in peers for turn in run.turns]
+        searches = [s for t in turns if not (t.step and t.step.has_failed()) for s in t.searches]
+        if self.seen is not None and query is not None:
+            searches += [
+                s for s in self.turn.searches if s.call == self.position and s.query != query
+            ]
+        return {hit.key for search in searches if search.source == source for hit in search.hits}
 
     def _placed_turn(self) -> Turn:
         if self.seen is None and self.run.turn(self.turn.id) is None:

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,14 +66,14 @@ def add_verdict(log: str | os.PathLike[str], run: str | Sequence[str], good: boo
     """Add a user's verdict on an answer to its logged run, from any process. The latest counts.
 
     Args:
-        run: A session's `id`, or what a retriever's `run_ids` gives.
+        run: The `id` of a session or a job, or what a retriever's `run_ids` gives.
     """
     path, runs = Path(log).expanduser(), [run] if isinstance(run, str) else list(run)
     if not isinstance(good, bool):
         raise InputError(f"A verdict is True or False, not {good!r}.")
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            logged = [one for one in runs if data.rfind(f'"run": {json.dumps(one)}'.encode()) >= 0]
+            logged = [one for one in runs if _is_named_in(data, one)]
     except (OSError, ValueError):
         logged = []
     if not logged:
@@ -85,13 +86,24 @@ def add_verdict(log: str | os.PathLike[str], run: str | Sequence[str], good: boo
             raise StorageError(f"Cannot write to {path}. Check the free space.")
 
 
+def _is_named_in(log: mmap.mmap, name: str) -> bool:
+    return any(log.rfind(f'"{key}": {json.dumps(name)}'.encode()) >= 0 for key in ("run", "job"))
+
+
 def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> Iterator[Run]:
     """The runs of a log. Only runs that overlap in the file are in memory together."""
     path = Path(path).expanduser()
-    last_place, verdicts = dict[str, str](), dict[str, Any]()
-    for place, event in _events(path, on_problem):
+    last_place: dict[str, str] = {}
+    verdicts: dict[str, tuple[int, Any]] = {}  # by run or job, each with its number in the log
+    jobs: dict[str, Json] = {}
+    for number, (place, event) in enumerate(_events(path, on_problem)):
         if event["event"] == "verdict":  # it may come days later
-            verdicts[event["run"]] = event.get("good")
+            verdicts[event["run"]] = (number, event.get("good"))
+        elif event["event"] == "job":
+            fields = {
+                name: event[name] for name in ("question", "answer", "citations") if name in event
+            }
+            jobs[event["run"]] = jobs.get(event["run"], {}) | fields
         else:
             last_place[event["run"]] = place
     open_runs: dict[str, Run] = {}
@@ -101,7 +113,7 @@ def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> It
         if run_id not in last_place:  # appended since the first pass
             continue
         if run_id not in open_runs:
-            open_runs[run_id] = Run(run_id, "", verdict=verdicts.get(run_id))
+            open_runs[run_id] = Run(run_id, "")
         try:
             open_runs[run_id].apply(event)
         except (KeyError, TypeError, ValueError) as error:
@@ -111,6 +123,11 @@ def read_log(path: str | os.PathLike[str], on_problem: OnProblem = refuse) -> It
         if place == last_place[run_id]:
             del last_place[run_id]
             run = open_runs.pop(run_id)
+            if run.job is not None:
+                run.job = replace(run.job, **jobs.get(run.job.id, {}))
+            names = [run_id, run.job.id] if run.job else [run_id]
+            if given := [verdicts[name] for name in names if name in verdicts]:
+                _, run.verdict = max(given)
             if run_id not in broken:
                 yield run
 

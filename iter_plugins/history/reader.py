@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,12 +11,13 @@ from typing import Any
 
 from iter_plugins.core.errors import FilterError
 from iter_plugins.core.filters import Filter, spec_of
-from iter_plugins.core.passages import Passage, digest
+from iter_plugins.core.passages import Passage, digest, well_formed
 from iter_plugins.history import guessing
 from iter_plugins.history.context import CallContext, Seen
-from iter_plugins.history.records import Json, Search, Turn, Visit
+from iter_plugins.history.jobs import Research
+from iter_plugins.history.records import Json, Search, Step, Turn, Visit
 from iter_plugins.history.run import Run, run_lock
-from iter_plugins.history.transcript import Call, Transcript, queries_in
+from iter_plugins.history.transcript import Call, Reply, Transcript, queries_in, thoughts_in
 
 VisitTools = str | Sequence[str] | Mapping[str, str]
 RECORD_VERSION = 2
@@ -34,7 +36,8 @@ class Tracker:
     """All that is under an id, within a call's filters."""
     filter_from: Callable[[Mapping[str, Any]], Filter | None] = lambda config: None
     """What the retriever's filter function makes of a config."""
-    is_logged: bool = False
+    log: object = None
+    """The path of its log. An agent's retrievers share a run if they share this."""
     prepare: Callable[[str, Sequence[Any]], None] = lambda question, earlier: None
     """For when a model that can search is given a question, with the messages before that."""
     warn_of_lost_reasoning: Callable[[], None] = lambda: None
@@ -57,6 +60,16 @@ class Tracker:
         with suppress(FilterError):
             return replace(context, from_config=context.from_config or self.filter_from(config))
         return context
+
+    def reader_in_block(self, research: Research, rule: Filter | None) -> TranscriptReader:
+        """For searches that a `research` block makes outside any framework's run."""
+        key = digest(research.id, spec_of(rule))
+        if (self, key) not in research.readers:
+            research.readers[self, key] = TranscriptReader(
+                self, key, research.job.question, research, rule
+            )
+        reader: TranscriptReader = research.readers[self, key]
+        return reader
 
     def is_ours(self, call: Call) -> bool:
         return call.name in self.search_tools or call.name in self.our_visit_tools
@@ -81,8 +94,8 @@ def tool_record(text: str, searches: Sequence[Search] = (), visits: Sequence[Vis
 class TranscriptReader:
     """Keeps one retriever's run in step with one agent's transcript.
 
-    `key` names the agent's work on the question, and `others` are the agent's other readers.
-    Retrievers whose sources have one name are told apart by `number`, so that each has its own run.
+    `key` names the agent's work on the question. Readers of one key share their run, so the
+    history outlives a retriever that is built anew for each search.
     """
 
     def __init__(
@@ -90,23 +103,25 @@ class TranscriptReader:
         tracker: Tracker,
         key: str,
         question: str,
-        others: Sequence[TranscriptReader] = (),
-        number: int | None = None,
+        research: Research | None = None,
+        rule: Filter | None = None,
         earlier: Sequence[Any] = (),
+        run_id: str | None = None,
     ) -> None:
-        name = tracker.source_name
-        if number is None:
-            number = sum((o.key, o.source_name) == (key, name) for o in others)
-        self.key: str = key
-        self.source_name: str = name
-        self.number = number
-        run_id = digest(key, name, number) if number else digest(key, name)
-        self.run = tracker.start_run(run_id, question, earlier)
-        self._tracker = tracker
-        sibling = next((other for other in others if other.key == key), None)
-        self.runs_of_agent: list[Run] = sibling.runs_of_agent if sibling else []
-        """This run, and those of the other retrievers that work on the same question."""
-        self.runs_of_agent.append(self.run)
+        """`rule` is the retriever's filter in this run, and `run_id` is set after a resume."""
+        self.key = key
+        self.source_name = tracker.source_name
+        self.research = research or Research()
+        self.tracker = tracker
+        run_id = run_id or digest(key, self.source_name)
+        if any(run.id == run_id for run in list(self.research.runs.values())):
+            run_id = digest(run_id, str(tracker.log))
+        self.run = self.research.join(
+            (key, tracker.log),
+            self.source_name,
+            rule,
+            lambda: tracker.start_run(run_id, question, earlier),
+        )
         self._recovered: set[str] = set()
         self._unrecorded: set[tuple[str, int]] = set()
         self._seen_by_call: dict[tuple[str, int], tuple[str, Seen]] = {}
@@ -117,7 +132,7 @@ class TranscriptReader:
         """Of one call of the transcript's last reply. `query` marks the user's tool as a search."""
         if query is not None:
             call = transcript.replies[-1].calls[position]
-            self._tracker.search_tools.setdefault(call.name, call.argument_holding(query))
+            self.tracker.search_tools.setdefault(call.name, call.argument_holding(query))
         with run_lock:
             turn = self._follow(transcript)
         return CallContext(
@@ -141,22 +156,31 @@ class TranscriptReader:
         seen = Seen({hit.key for hit in shown}, Seen.everything_in(earlier).read)
         return CallContext(run, turn, position, seen)
 
+    def context_of_step(self, step: Step, visible: str = "") -> CallContext:
+        """For a node or step that searches by itself. Each search is the run's next turn."""
+        return CallContext(self.run, Turn(uuid.uuid4().hex[:12], step=step), visible=visible)
+
     def call_ended(self, context: CallContext, call: Call) -> None:
         """Learn from a finished call of the user's own tool: what it opened, and what it showed."""
         turn, position = context.turn, context.position
-        if call.name in self._tracker.users_visit_tools:
+        if call.name in self.tracker.users_visit_tools:
             context.add_visits(self._opened_by(call, context))
         returned = turn.hits_of(position)
         given = self._seen_in(turn, position, call).given
         # If none is there, the tool has reworded or stored them, and which ones it used is unknown.
         if 0 < len(given) < len({hit.key for hit in returned}):
             self.run.narrow(turn, position, [hit.id for hit in returned if hit.key in given])
+        for search in turn.searches:
+            if search.call == position and not given:
+                search.summary_checksum = _checksum(call.output or "")
+                self._seen_by_call.pop((turn.id, position), None)
 
     def record_for(self, context: CallContext, call: Call) -> Json:
         """Of a finished call, so that the messages alone say what the model was given."""
-        turn, has_read = context.turn, call.name in self._tracker.users_visit_tools
-        searches = [search for search in turn.searches if search.call == context.position]
-        record = self._tracker.record_of(call) or tool_record("", searches, turn.visits * has_read)
+        turn, has_read = context.turn, call.name in self.tracker.users_visit_tools
+        place = (context.position, self.source_name)
+        searches = [search for search in turn.searches if (search.call, search.source) == place]
+        record = self.tracker.record_of(call) or tool_record("", searches, turn.visits * has_read)
         return {
             "filter": spec_of(context.run_filter),
             **record,
@@ -169,15 +193,23 @@ class TranscriptReader:
         run = self.run
         with run_lock:
             turn = self._follow(transcript) if transcript else Turn("answer", run.last_turn_id)
-        if run.turns:
-            run.finish(turn, answer, [other for other in self.runs_of_agent if other is not run])
+        if run.turns and (run.answer, run.last_turn_id) != (
+            answer,
+            turn.id,
+        ):  # or another reader has
+            run.finish(turn, answer)
 
     def _follow(self, transcript: Transcript) -> Turn:
         """Give each reply its turn, and return the last."""
         run = self.run
         after = None if transcript.shows_question else run.last_turn_id or _LOST
+        thoughts: list[str] = []
         for reply in transcript.replies:
-            turn = run.turn(reply.id) or run.know(Turn(reply.id, after, reply.reasoning()))
+            own_thoughts = thoughts_in(reply.calls)
+            thoughts += own_thoughts
+            turn = run.turn(reply.id) or run.know(Turn(reply.id, after, _joined(thoughts, reply)))
+            if len(own_thoughts) < len(reply.calls):  # a reply that only thinks leads to the next
+                thoughts = []
             if not reply.watched and reply.id not in self._recovered:
                 recovered = [self._recover(turn, *call) for call in enumerate(reply.calls)]
                 if any(recovered):
@@ -189,7 +221,7 @@ class TranscriptReader:
 
     def _recover(self, turn: Turn, position: int, call: Call) -> bool:
         """Rebuild what an earlier process or invocation did in a call, if the call was ours."""
-        tracker = self._tracker
+        tracker = self.tracker
         if call.output is None or turn.hits_of(position):
             return False
         if record := tracker.record_of(call):
@@ -227,13 +259,14 @@ class TranscriptReader:
                     seen.given |= in_call.given
                     seen.read |= in_call.read
                     seen.listed |= in_call.listed
+                    seen.consumed |= in_call.consumed
                     if (turn.id, position) in self._unrecorded:
                         seen.unrecorded.append(call.output)
         return seen
 
     def _seen_in(self, turn: Turn, position: int, call: Call) -> Seen:
         """What a call's output shows. It is worked out again only if the output changes."""
-        output, tracker = call.output or "", self._tracker
+        output, tracker = call.output or "", self.tracker
         known = self._seen_by_call.get((turn.id, position))
         if known is not None and known[0] == output:
             return known[1]
@@ -249,13 +282,16 @@ class TranscriptReader:
                 read = guessing.passages_shown(output, turn.visits)
         seen = Seen({hit.key for hit in given}, {key for visit in read for key in visit.keys})
         seen.listed = {lead.document_id for lead in leads if lead.id in output}
+        for search in turn.searches:
+            if search.call == position and search.summary_checksum == _checksum(output):
+                seen.consumed.update(hit.key for hit in search.hits)
         if turn.searches or turn.visits:
             self._seen_by_call[turn.id, position] = (output, seen)
         return seen
 
     def _opened_by(self, call: Call, context: CallContext) -> list[Visit]:
         """The user's tool may name a passage by its id, or by its title, URL or other metadata."""
-        wanted = call.argument(self._tracker.users_visit_tools[call.name])
+        wanted = call.argument(self.tracker.users_visit_tools[call.name])
         hits = [h for t in self.run.before(context.turn) for s in t.searches for h in s.openable]
         visits = []
         for name in wanted if isinstance(wanted, list) else [wanted]:
@@ -263,7 +299,7 @@ class TranscriptReader:
                 hit for hit in hits if name in (hit.title, *hit.metadata.values())
             ]
             named = list({hit.id: hit for hit in named}.values())
-            if visit := self._tracker.lookup(name, context):
+            if visit := self.tracker.lookup(name, context):
                 visits.append(visit)
             elif named:
                 text = "\n\n".join(hit.text for hit in named)
@@ -273,14 +309,18 @@ class TranscriptReader:
     def _queries_behind(self, transcript: Transcript, wanted: str) -> Iterator[str]:
         calls = [call for reply in transcript.replies for call in reply.calls]
         for call in [*transcript.earlier_calls, *calls]:
-            if record := self._tracker.record_of(call):
+            if record := self.tracker.record_of(call):
                 for search in map(Search.from_record, record["searches"]):
                     if any(hit.id == wanted for hit in search.openable):
                         yield search.query
             elif guessing.lists(call.output or "", wanted):
-                name = self._tracker.search_tools.get(call.name)
+                name = self.tracker.search_tools.get(call.name)
                 yield from (q for q in queries_in(call.argument(name)) if q and isinstance(q, str))
                 yield from guessing.queries_answered_in(call.output or "")
+
+
+def _joined(thoughts: Sequence[str], reply: Reply) -> str:
+    return well_formed("\n".join(filter(None, [*thoughts, reply.reasoning()])))
 
 
 def _checksum(text: str) -> int:

@@ -27,6 +27,18 @@ if hasattr(os, "register_at_fork"):
 
 
 @dataclass
+class Job:
+    """What the runs of a supervisor, its sub-agents and their retrievers have in common."""
+
+    id: str
+    question: str = ""
+    """The user's. A sub-agent's run has its own task as its question."""
+    answer: str | None = None
+    citations: Sequence[Json] = ()
+    """Each citation of the answer, with its id and whether it held."""
+
+
+@dataclass
 class Run:
     """The question, the turns in order, and the answer.
 
@@ -46,12 +58,16 @@ class Run:
     """The latest messages before the question."""
     verdict: bool | None = None
     """Whether the user found the answer good."""
+    job: Job | None = None
 
     def __post_init__(self) -> None:
         self.cache: RunCache = {}
         self.on_event: Callable[[Json], object] | None = None
-        self.records_text = False
-        """Whether events hold the hits' text, as they must where no lookup gives it back."""
+        self.log: object = None
+        """Tells one log from another."""
+        self.peers: Callable[[], Sequence[Run]] = tuple
+        """The runs of its job, while that is in progress."""
+        self.job_cache: RunCache = {}
         self.keeps_details = False
         """Whether searches keep their snippets and candidates, for reports and for fitting."""
         self._cited: list[Json] | None = None
@@ -70,16 +86,23 @@ class Run:
     def last_turn_id(self) -> str | None:
         return self.turns[-1].id if self.turns else None
 
-    def cited(self, others: Sequence[Run] = ()) -> list[Json]:
-        """Each citation's id and whether it held, as of when the answer was given.
-
-        `others` are the runs of the agent's other retrievers, whose passages it may cite too.
-        """
+    def cited(self) -> list[Json]:
+        """Each citation's id and whether it held, as of when the answer was given."""
         if self._cited is not None:
             return self._cited
-        given = [one for run in (self, *others) for one in given_in(run.searches, run.visits)]
+        with run_lock:  # an agent may cite what its sub-agents were given
+            runs = [self, *(run for run in self.peers() if run is not self)]
+            given = [one for run in runs for one in given_in(run.searches, run.visits)]
         found = check((self.answer or "")[:MAX_ANSWER_CHARS], given)
         return [{"id": one.id, "holds": one.holds} for one in found]
+
+    def for_the_user(self) -> Run:
+        """The run with its job's question and final answer in place of a sub-agent's own."""
+        if self.job is None or self.job.answer is None:
+            return self
+        run = replace(self, question=self.job.question or self.question, answer=self.job.answer)
+        run.apply({"event": "answer", "text": run.answer, "citations": list(self.job.citations)})
+        return run
 
     def snapshot(self) -> Run:
         """A copy that later calls leave alone."""
@@ -111,7 +134,7 @@ class Run:
         with run_lock:
             self._enter(turn).add_search(search)
             if self.on_event:
-                fields = search.record(self.records_text, with_details=self.keeps_details)
+                fields = search.record(search.keeps_text, with_details=self.keeps_details)
                 self.on_event(_event("search", turn, fields))
 
     def add_visit(self, turn: Turn, visit: Visit) -> None:
@@ -124,21 +147,26 @@ class Run:
             turn.narrow(call, ids)
             self._emit(_event("shown", turn, {"call": call, "ids": list(ids)}))
 
-    def finish(self, turn: Turn, answer: str, others: Sequence[Run] = ()) -> None:
+    def finish(self, turn: Turn, answer: str, citations: Sequence[Json] | None = None) -> None:
         with run_lock:
             self._enter(turn)
-            self.answer, self._cited = answer, None
-        if self.on_event or others:
-            self._cited = self.cited(others)
-            self._emit({"event": "answer", "text": answer, "citations": self._cited})
+            self.answer = answer
+            self._cited = None if citations is None else list(citations)
+        if self.on_event:
+            self._emit({"event": "answer", "text": answer, "citations": self.cited()})
+
+    def announce_job(self) -> None:
+        """Log the user's question and, if there is one by now, the final answer."""
+        if self.job is not None:
+            fields = {name: value for name, value in vars(self.job).items() if value}
+            self._emit({"event": "job", "run": fields.pop("id"), **fields})
 
     def events(self) -> Iterator[Json]:
         """The whole run as events."""
-        whole = self.records_text
         for turn in self.turns:
             yield self._turn_event(turn)
             for search in turn.searches:
-                yield _event("search", turn, search.record(with_text=whole, with_metadata=whole))
+                yield _event("search", turn, search.record(search.keeps_text, search.keeps_text))
             for visit in turn.visits:
                 yield _event("visit", turn, visit.record())
         if self.answer is not None:
@@ -153,6 +181,8 @@ class Run:
                     after = self.last_turn_id  # the writer had lost earlier turns to a summary
                 self.question, self.simulated = event["question"], event.get("simulated", False)
                 self.answer, self.conversation = None, event.get("conversation", self.conversation)
+                if "job" in event:
+                    self.job = Job(event["job"], self.question)
                 self._enter(Turn(event["turn"], after, event["reasoning"]))
             case "search":
                 self._known[event["turn"]].add_search(Search.from_record(event))
@@ -171,14 +201,18 @@ class Run:
             self.turns = [*(self.turns if follows else self.before(turn)), turn]
             for step in self.turns:
                 if step.id not in self._announced:
+                    if not self._announced and self.job and self.job.question != self.question:
+                        self.announce_job()
                     self._announced.add(step.id)
                     self._emit(self._turn_event(step))
         return turn
 
     def _turn_event(self, turn: Turn) -> Json:
-        fields = {"question": self.question, "after": turn.after, "reasoning": turn.reasoning}
+        fields: Json = {"question": self.question, "after": turn.after, "reasoning": turn.reasoning}
+        if self.job is not None:
+            fields["job"] = self.job.id
         if self.conversation and turn.after not in self._known:
-            fields |= {"conversation": list(self.conversation)}  # type: ignore[dict-item]
+            fields |= {"conversation": list(self.conversation)}
         return _event("turn", turn, fields | ({"simulated": True} if self.simulated else {}))
 
     def _emit(self, event: Json) -> None:

@@ -11,9 +11,7 @@ from typing import Any
 
 from iter_plugins.core.passages import well_formed
 
-QUESTION_KEY = "iter_question"
-QUESTION_FIELDS = ("question", "main_question", "input", "query", "task", "topic")
-"""Where a graph's or workflow's input usually holds the question."""
+_THINKING_TOOL = re.compile(r"(?i)think|reflect|scratchpad|^reason")
 
 
 @dataclass(eq=False)
@@ -68,6 +66,12 @@ class Transcript:
     """False once trimming or a summary has removed the question."""
     earlier_calls: Sequence[Call] = ()
     """Those made for earlier questions of the same conversation."""
+
+
+def thoughts_in(calls: Sequence[Call]) -> list[str]:
+    """What the model wrote into a tool that only lets it think, such as `think_tool`."""
+    thinking = [call for call in calls if _THINKING_TOOL.search(call.name)]
+    return [text for call in thinking if isinstance(text := call.argument(None), str)]
 
 
 def queries_in(argument: object) -> Sequence[str]:

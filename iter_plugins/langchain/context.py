@@ -1,84 +1,99 @@
-"""From a call's config to its context: the session or agent run that it is in, and its filters."""
+"""From a call's config to its context: the session, run or job that it is in, and its filters."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackManager, BaseRunManager
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 
 from iter_plugins.core.errors import FilterError
+from iter_plugins.core.filters import all_of
 from iter_plugins.history.context import CallContext
+from iter_plugins.history.jobs import Research, open_block, research_block, step_in_block
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.transcript import Call, rival_calls
-from iter_plugins.langchain.configs import ambient_config, filter_from, refuse_removed_key
-from iter_plugins.langchain.handler import was_passed
-from iter_plugins.langchain.locate import callers_of, locate, remember_context
-from iter_plugins.langchain.tree import tree
+from iter_plugins.langchain.configs import ambient_config, filter_from, refuse_removed_key, run_of
+from iter_plugins.langchain.handler import job_under, was_passed
+from iter_plugins.langchain.locate import Caller, callers_of, locate, remember_context
+from iter_plugins.langchain.tree import TraceNode, tree
+from iter_plugins.search.lookup import lookup_within
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.session import Session
 
-_NO_RUN = (
-    "A tool searched, but no agent run could be found for it, so the search used no history. "
-    "Pass the tool's config on to the retriever when it runs in another thread, pass "
-    "IterCallbackHandler() if auto_attach is off, or use `with retriever.session(question):`."
+NO_RUN = (
+    "No agent run could be found for a search, so it used no history. Pass the config on where "
+    "it runs in another thread, import iter_plugins.langchain before the agent starts, and pass "
+    "IterCallbackHandler() if auto_attach is off. Outside LangChain, use a research() block."
 )
-
-
 _NOT_WATCHED = (
     "With auto_attach=False, a filter function cannot tell whether its config's run has ended. "
     "Pass IterCallbackHandler() in the run's callbacks."
 )
 
 
+def research(question: str | None = None) -> AbstractContextManager[Research]:
+    """A `with` block whose searches, by any sub-agent and retriever, are one job.
+
+    Args:
+        question: The user's. Needed where no graph or chain encloses the searches.
+    """
+    return research_block(question, run_of(ambient_config()))
+
+
 @contextmanager
 def call_context(
     pipeline: Pipeline,
     tracker: Tracker,
-    manager: BaseRunManager | BaseCallbackManager,
+    manager: Any,
     passed: Mapping[str, Any],
     query: str | None = None,
     *,
     in_our_tool: bool = False,
 ) -> Iterator[tuple[CallContext, TranscriptReader | None]]:
-    """The context, with its reader if it is an agent's.
+    """The context, with its reader if it is in a run.
 
-    `passed` is the config that the call was given. `query` is set for a search.
+    `manager` holds the call's callbacks, and `passed` is its config. `query` is set for a search.
     """
-    caller = tree.get(manager.parent_run_id)
-    own_calls = [node.call for node in callers_of(caller) if node.call] if caller else []
-    rivals: list[Call] = []
-    # Our tool always holds its own query. The calls around it tell whom it serves.
-    ours, outer_calls = own_calls[:in_our_tool], own_calls[in_our_tool:]
-    if query is not None and (outer_calls or (manager.parent_run_id and not caller)):
-        running = [call for call in tree.running_calls() if call not in ours]
-        rivals = rival_calls(query, outer_calls, running)
+    node = tree.get(manager.parent_run_id)
+    rivals = _rivals(node, manager, query, in_our_tool)
     is_watched = tracker.auto_attach or was_passed(manager.handlers)
     if pipeline.access.functions and manager.parent_run_id and not is_watched:
         raise FilterError(_NOT_WATCHED)
     from_config = filter_from(pipeline.access, passed, rivals)
-    ambient, given = ensure_config(), ensure_config(passed)  # type: ignore[arg-type]
-    configurable = {**ambient["configurable"], **given["configurable"]}
-    session = Session.enclosing(pipeline)
-    reader = None
-    context = session.next_call() if session else None
-    if not session and caller and not rivals and is_watched:
-        located = locate(tracker, caller, configurable, None if in_our_tool else query)
-        reader, context = located or (None, None)
-    if context is None:
-        context = CallContext()
-        if "lc_tool_call_id" in manager.metadata or any(call.id for call in own_calls[:1]):
-            pipeline.warn_once(_NO_RUN)
-    context = replace(Session.for_framework(pipeline, context), from_config=from_config)
+    given = ensure_config(passed)  # type: ignore[arg-type]
+    configurable = {**ensure_config()["configurable"], **given["configurable"]}
+    rule = all_of(pipeline.access.filter, from_config)
+    reader, context = None, None
+    if session := Session.enclosing(pipeline):
+        context = session.next_call()
+    elif not rivals:
+        job = job_under(node)
+        if node and is_watched and job is node.research:
+            caller = Caller(tracker, configurable, query or "", in_our_tool, rule)
+            reader, context = locate(caller, node) or (None, None)
+        if context is None and job is not None and job is open_block():
+            reader = tracker.reader_in_block(job, rule)
+            context = reader.context_of_step(step_in_block())
+    if context is None and query is not None and _seems_to_be_in_an_agent(node, manager):
+        pipeline.warn_once(NO_RUN)
+    context = Session.for_framework(pipeline, context or CallContext())
+    context = replace(context, from_config=from_config)
     if reader is not None:
-        remember_context(tracker, caller, context)
-    # A wrapped retriever may read its own settings from the config.
-    outer = var_child_runnable_config.set(
-        {"configurable": configurable, "metadata": given["metadata"], "tags": given["tags"]}
-    )
+        remember_context(tracker, node, context)
+        reader.research.add_source(pipeline.source.name, lookup_within(pipeline, context))
+    # A wrapped retriever may read its own settings from the config, and is traced under ours.
+    inner: Any = {
+        "configurable": configurable,
+        "metadata": given["metadata"],
+        "tags": given["tags"],
+    }
+    if hasattr(manager, "get_child"):
+        inner["callbacks"] = manager.get_child()
+    outer = var_child_runnable_config.set(inner)
     try:
         yield context, reader
     finally:
@@ -92,3 +107,21 @@ def ambient_context(pipeline: Pipeline) -> CallContext:
         return CallContext(from_config=filter_from(pipeline.access, {}))
     except FilterError:
         return CallContext()
+
+
+def _rivals(
+    node: TraceNode | None, manager: Any, query: str | None, in_our_tool: bool
+) -> list[Call]:
+    calls = [one.call for one in callers_of(node) if one.call] if node else []
+    # Our tool always holds its own query. The calls around it tell whom it serves.
+    ours, outer_calls = (calls[:1], calls[1:]) if in_our_tool else ([], calls)
+    if query is None or not (outer_calls or (manager.parent_run_id and not node)):
+        return []
+    return rival_calls(query, outer_calls, [c for c in tree.running_calls() if c not in ours])
+
+
+def _seems_to_be_in_an_agent(node: TraceNode | None, manager: Any) -> bool:
+    if node is not None:
+        return any(one.kind in ("chain", "graph node") for one in node.lineage())
+    is_in_pool = threading.current_thread().name.startswith("ThreadPoolExecutor")
+    return bool(manager.parent_run_id) or (is_in_pool and tree.has_open_chains())

@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from contextvars import ContextVar
-from functools import cache
 from typing import Any
 from uuid import UUID
 
@@ -18,11 +16,12 @@ from langchain_core.runnables.config import ensure_config
 from langchain_core.tracers.context import register_configure_hook
 
 from iter_plugins.core.errors import FilterError
+from iter_plugins.history.jobs import Research, open_block
 from iter_plugins.history.reader import Tracker
 from iter_plugins.history.transcript import Call
 from iter_plugins.langchain import messages as reading
 from iter_plugins.langchain.configs import ambient_config, merged, refuse_removed_key
-from iter_plugins.langchain.locate import locate, model_answered
+from iter_plugins.langchain.locate import Caller, locate, model_answered
 from iter_plugins.langchain.tree import Kind, TraceNode, tree
 
 _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
@@ -44,11 +43,13 @@ class IterCallbackHandler(BaseCallbackHandler):
         return isinstance(sys.exception(), FilterError)
 
     def _start(self, run_id: UUID, kind: Kind, event: dict[str, Any], **details: Any) -> None:
-        if _trackers:
-            parent_id, metadata = event.get("parent_run_id"), event.get("metadata") or {}
-            refuse_removed_key(ambient_config(), {"metadata": metadata})
-            node = TraceNode(run_id, tree.get(parent_id), kind, metadata=metadata, **details)
-            tree.start(node)
+        metadata = event.get("metadata") or {}
+        refuse_removed_key(ambient_config(), {"metadata": metadata})
+        parent = tree.get(event.get("parent_run_id"))
+        research = job_under(parent) or Research()
+        node = TraceNode(run_id, parent, kind, metadata=metadata, research=research, **details)
+        node.is_parallel_part = any(tag.startswith("map:key:") for tag in event.get("tags") or ())
+        tree.start(node)
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **event: Any) -> None:
         is_node = any(tag.startswith("graph:step:") for tag in event.get("tags") or ())
@@ -93,7 +94,7 @@ class IterCallbackHandler(BaseCallbackHandler):
                 scope.remember(messages, reply)
         else:
             for tracker in _living_trackers():
-                if tracker.is_logged:
+                if tracker.log:
                     model_answered(tracker, model, messages, reading.answer_of(reply))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **event: Any) -> None:
@@ -109,41 +110,64 @@ class IterCallbackHandler(BaseCallbackHandler):
         # A streamed chain starts without its input. Its first step ends with that.
         if node and node.parent and node.parent.inputs == {"input": ""} and "inputs" in event:
             node.parent.inputs = event["inputs"]
-        if node is None or not node.readers or "__interrupt__" in reading.state_values(outputs):
+        if node is None or not (node.readers or node.has_searched):
             return
-        answer = reading.answer_in(outputs)
-        for reply in reading.messages_in(outputs)[-1:]:
-            if isinstance(reply, AIMessage) and not reply.tool_calls:
-                answer = answer or reading.answer_of(reply)
+        if "__interrupt__" in reading.state_values(outputs):
+            return
+        answer = reading.final_answer_in(outputs)
         # With several runs here, the output does not say whose answer it is.
-        if answer and len({key for _, key in node.readers}) == 1:
+        if answer and len({reader.key for reader in node.readers.values()}) == 1:
             for reader in node.readers.values():
                 if reader.run.answer is None:
                     reader.finish(answer)
+        if answer and node.has_searched:
+            node.research.finish(answer)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **event: Any) -> None:
+        if (node := tree.end(run_id)) is not None:
+            node.has_failed = not type(error).__name__.endswith("Command")  # a handoff
 
     def _end(self, outcome: Any, *, run_id: UUID, **event: Any) -> None:
         tree.end(run_id)
 
-    on_chain_error = on_llm_error = on_tool_error = _end  # type: ignore[assignment]
+    on_llm_error = on_tool_error = _end  # type: ignore[assignment]
     on_retriever_end = on_retriever_error = _end  # type: ignore[assignment]
 
 
+class _Attachment:
+    """Puts one handler on every run of the process, from the import of this package on.
+
+    It cannot wait for a retriever, which many agents build inside a run. LangChain reads it like
+    a context variable.
+    """
+
+    def __init__(self) -> None:
+        self.handler = IterCallbackHandler()
+        self.handler.is_automatic = True
+        self.wishes: set[bool] = set()
+        """The values of `auto_attach` that retrievers have been built with."""
+
+    def get(self) -> IterCallbackHandler | None:
+        return None if self.wishes == {False} else self.handler
+
+
+_attachment = _Attachment()
+register_configure_hook(_attachment, True, IterCallbackHandler)  # type: ignore[arg-type]
+
+
 def register(tracker: Tracker) -> None:
-    """Follow runs for as long as this retriever lives."""
     with _lock:
         _trackers.add(tracker)
-        if tracker.auto_attach:
-            _attach_to_process()
-    weakref.finalize(tracker, _forget_runs_if_unused)
+        _attachment.wishes.add(tracker.auto_attach)
 
 
-@cache
-def _attach_to_process() -> None:
-    """Reach every run of the process. LangChain cannot detach the handler again."""
-    handler = IterCallbackHandler()
-    everywhere = ContextVar[Any]("iter_plugins_handler", default=handler)
-    register_configure_hook(everywhere, inheritable=True, handle_class=IterCallbackHandler)
-    handler.is_automatic = True
+def job_under(parent: TraceNode | None) -> Research | None:
+    """The job of what starts under this run: that of a block inside it, or else the run's own."""
+    block = open_block()
+    if parent is None:
+        return block
+    is_inside = block is not None and any(node.id == block.outer for node in parent.lineage())
+    return block if is_inside else parent.research
 
 
 def was_passed(handlers: list[BaseCallbackHandler]) -> bool:
@@ -161,8 +185,8 @@ def _tool_succeeded(node: TraceNode, output: Any) -> None:
         node.call.record = artifact.get(reading.ARTIFACT_KEY)
     for tracker in _living_trackers():
         if node.call.name in tracker.users_visit_tools:
-            located = locate(tracker, node, ensure_config().get("configurable", {}))
-            if located:
+            located = locate(Caller(tracker, ensure_config().get("configurable", {})), node)
+            if located and tracker in node.contexts:
                 node.contexts[tracker] = (
                     located[0],
                     tracker.configured(located[1], node.call.config),
@@ -187,8 +211,3 @@ def _hand_up(node: TraceNode, call: Call, output: Any) -> None:
 def _living_trackers() -> list[Tracker]:
     with _lock:
         return list(_trackers)
-
-
-def _forget_runs_if_unused() -> None:
-    if not any(True for _ in _trackers):
-        tree.clear()

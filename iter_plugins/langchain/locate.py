@@ -1,51 +1,69 @@
-"""Finding the agent run that a search belongs to. No history is better than another run's."""
+"""Finding the run that a search belongs to. No history is better than another run's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from iter_plugins.core.filters import FilterSpec
+from iter_plugins.core.filters import Filter, FilterSpec, spec_of
 from iter_plugins.core.passages import digest
 from iter_plugins.history.context import CallContext
+from iter_plugins.history.questions import QUESTION_KEY, question_in
 from iter_plugins.history.reader import Tracker, TranscriptReader
-from iter_plugins.history.transcript import QUESTION_KEY, Call, Transcript
+from iter_plugins.history.records import Step
+from iter_plugins.history.transcript import Call, Transcript
 from iter_plugins.langchain import messages as reading
 from iter_plugins.langchain.messages import message_lists
 from iter_plugins.langchain.tree import ModelCall, TraceNode, tree
 
 Located = tuple[TranscriptReader, CallContext]
+Asked = tuple[str, Sequence[Any]]
+"""A question, and the turns of the chat around it."""
 _UNIQUE_ID_CHARS = 16
 
 
+@dataclass(frozen=True)
+class Caller:
+    """The retriever's side of one call."""
+
+    tracker: Tracker
+    configurable: Mapping[str, Any] = field(default_factory=dict)
+    query: str = ""
+    is_our_tool: bool = False
+    rule: Filter | None = None
+    """The retriever's filter for this call."""
+
+
 def callers_of(start: TraceNode) -> list[TraceNode]:
-    """From the node that calls us up to its graph node, or to the root."""
+    """From the node that calls us up to its graph node, or to the top of its job."""
     chain = [start]
-    while chain[-1].kind != "graph node" and chain[-1].parent is not None:
-        chain.append(chain[-1].parent)
+    while chain[-1].kind != "graph node" and (parent := chain[-1].parent):
+        if parent.research is not start.research:
+            break
+        chain.append(parent)
     return chain
 
 
-def locate(
-    tracker: Tracker, start: TraceNode, configurable: Mapping[str, Any], query: str | None = None
-) -> Located | None:
-    """`start` is the node that calls us. `query` is set when it calls the retriever itself."""
+def locate(caller: Caller, start: TraceNode) -> Located | None:
+    """`start` is the node that calls us. None if that is a lone tool or retriever."""
     chain = callers_of(start)
     tools = [node for node in chain if node.call]
-    for caller in tools or chain[-1:]:
-        if found := _by_tool_call(tracker, caller, configurable, query):
+    top = start.top
+    if not top.has_searched:
+        top.has_searched = True
+        job = top.research.job
+        job.question = job.question or _asked_of(top, caller)[0]
+    for node in tools or chain[-1:]:
+        if found := _by_tool_call(caller, node):
             break
     else:
-        caller = (tools or chain)[-1]
-        found = _by_executor(tracker, caller, configurable)
-        if not found and not any(tool.call and tool.call.id for tool in tools):
-            found = _by_graph_node(tracker, chain[-1], configurable) or _by_chain(
-                tracker, chain, configurable
-            )
-    if found and caller.call:
-        caller.contexts[tracker] = found
+        node = (tools or chain)[-1]
+        found = _by_executor(caller, node) or _by_step(caller, chain)
+    if found and node.call and found[1].turn.step is None:
+        node.contexts[caller.tracker] = found
     return found
 
 
@@ -67,114 +85,119 @@ def model_answered(
             continue
         transcript = reading.transcript_of(messages, scope.watched)
         if reader is None and _own_records(tracker, transcript):
-            reader = _reader(tracker, scope, question, messages, transcript, {})
+            reader = _reader(Caller(tracker), scope, question, messages, transcript)
         if reader is not None:
             reader.finish(answer, transcript)
             return
 
 
-def _by_tool_call(
-    tracker: Tracker, caller: TraceNode, configurable: Mapping[str, Any], query: str | None
-) -> Located | None:
+def _by_tool_call(caller: Caller, node: TraceNode) -> Located | None:
     """An agent's tool: its history is the transcript of the model call that asked for it."""
+    query = None if caller.is_our_tool or not caller.query else caller.query
     found = None
-    for scope, model_call in _model_calls(caller, configurable):
+    for scope, model_call in _model_calls(node, caller.configurable):
         calls = reading.calls_of(model_call.reply)
-        if (position := _position(calls, caller.call, query)) is not None:
+        if (position := _position(calls, node.call, query)) is not None:
             # Ids may repeat between conversations, and a person may have edited the arguments.
-            is_exact = caller.call is None or calls[position].arguments == caller.call.arguments
+            is_exact = node.call is None or calls[position].arguments == node.call.arguments
             if is_exact or found is None:
                 found = (scope, model_call, position)
-            if is_exact or len(caller.call.id if caller.call else "") >= _UNIQUE_ID_CHARS:
+            if is_exact or len(node.call.id if node.call else "") >= _UNIQUE_ID_CHARS:
                 break
     if found is None:
         return None
     scope, model_call, position = found
     if reading.has_lost_reasoning(model_call.reply):
-        tracker.warn_of_lost_reasoning()
-    question, messages = model_call.question or _question_given_to(scope), model_call.messages
-    transcript = reading.transcript_of(messages, scope.watched)
-    reader = _reader(tracker, scope, question, messages, transcript, configurable)
-    stored = _filter_before_resume(tracker, transcript)
+        caller.tracker.warn_of_lost_reasoning()
+    question = model_call.question or _question_given_to(scope)
+    transcript = reading.transcript_of(model_call.messages, scope.watched)
+    reader = _reader(caller, scope, question, model_call.messages, transcript)
+    stored = _filter_before_resume(caller.tracker, transcript)
     return reader, reader.context(transcript, position, query).within(stored)
 
 
-def _by_executor(
-    tracker: Tracker, caller: TraceNode, configurable: Mapping[str, Any]
-) -> Located | None:
+def _by_executor(caller: Caller, node: TraceNode) -> Located | None:
     """A text agent in an AgentExecutor makes no tool calls, but reports its actions."""
-    scope = caller.parent
+    scope = node.parent
     if scope is None or not scope.actions:
         return None
-    question = configurable.get(QUESTION_KEY) or reading.question_in(scope.inputs) or ""
-    reader = _kept(
-        tracker, scope, question, str(scope.id), question, reading.chat_history_in(scope.inputs)
-    )
-    turn, visible = str(len(scope.actions)), "\n".join(scope.observations)
+    question, earlier = _asked_of(scope, caller)
+    reader = _kept(caller, scope, question, str(scope.id), (question, earlier))
+    turn = str(len(scope.actions))
+    visible = "\n".join(scope.observations)
     return reader, reader.context_without_transcript(turn, 0, scope.actions[-1], visible)
 
 
-def _by_graph_node(
-    tracker: Tracker, node: TraceNode, configurable: Mapping[str, Any]
-) -> Located | None:
-    """A node that searches by itself: each step is a turn, and its state is what it sees."""
-    graph = node.parent
-    if node.kind != "graph node" or graph is None:
+def _by_step(caller: Caller, chain: Sequence[TraceNode]) -> Located | None:
+    """A graph's node or a chain that searches by itself. Its graph, or the chain, is the run."""
+    node = chain[-1]
+    is_in_graph = node.kind == "graph node" and node.parent is not None
+    scope = node.parent if is_in_graph and node.parent else node
+    if scope.kind != "chain" and not is_in_graph:
         return None
-    question = (
-        configurable.get(QUESTION_KEY)
-        or _question_in(tracker, graph.inputs)
-        or _question_in(tracker, node.inputs)
+    key = digest(str(scope.id), spec_of(caller.rule))
+    reader = scope.readers.get((caller.tracker, ("steps", key)))
+    if reader is None:
+        # From the outside in, as an inner graph's input is often just a step of a plan.
+        around = [one for one in chain[0].lineage() if one.research is scope.research][::-1]
+        chains = [
+            one for one in around if one.is_graph or (one.kind == "chain" and not is_in_graph)
+        ]
+        asked = (found for one in chains if (found := _asked_of(one, caller))[0])
+        question, earlier = next(asked, ("", ()))
+        reader = _kept(
+            caller, scope, ("steps", key), key, (scope.research.job.question or question, earlier)
+        )
+    step = Step(
+        node.metadata.get("langgraph_step") if is_in_graph else None,
+        node.id,
+        lambda: any(one.has_failed for one in chain),
+        may_repeat=any(one.is_parallel_part for one in chain),
     )
-    if not question:
-        return None
-    reader = _kept(
-        tracker,
-        graph,
-        question,
-        digest(str(graph.id), question),
-        question,
-        reading.chat_history_in(node.inputs),
-    )
-    branches = [part for part in node.metadata.get("langgraph_path", ()) if type(part) is int]
-    return reader, reader.context_without_transcript(
-        str(node.metadata.get("langgraph_step")),
-        position=branches[0] if branches else 0,
-        visible=str(node.inputs),
-    )
+    return reader, reader.context_of_step(step, str(node.inputs) if is_in_graph else "")
 
 
-def _by_chain(
-    tracker: Tracker, chain: Sequence[TraceNode], configurable: Mapping[str, Any]
-) -> Located | None:
-    """A chain whose input has a chat history. Each of its searches goes to a fresh prompt."""
-    for scope in reversed(chain):
-        earlier = reading.chat_history_in(scope.inputs)
-        if earlier and (
-            question := configurable.get(QUESTION_KEY) or _question_in(tracker, scope.inputs)
-        ):
-            reader = _kept(tracker, chain[-1], question, str(chain[-1].id), question, earlier)
-            return reader, reader.context_without_transcript("1")
-    return None
+def _asked_of(scope: TraceNode, caller: Caller) -> Asked:
+    """The question that a graph or chain was given. It is empty in doubt."""
+    state = scope.inputs if scope.first_state is None else scope.first_state
+    earlier = reading.chat_history_in(state)
+    if explicit := caller.configurable.get(QUESTION_KEY):
+        return str(explicit), earlier
+    for given in (scope.inputs, state):  # after a resume, only the state is left
+        messages = reading.messages_in(given)
+        if latest := reading.latest_question(messages):
+            whole = reading.messages_in(state)  # with what a checkpoint holds
+            own = next((m for m in reversed(whole) if m.text == latest.text), None)
+            return _asked_in(caller.tracker, *((own, whole) if own else (latest, messages)))
+        values = given if isinstance(given, str) else reading.state_values(given)
+        if question := question_in(values, caller.query, must_be_named=given is not scope.inputs):
+            return question, earlier
+    return "", earlier
+
+
+def _asked_in(tracker: Tracker, latest: BaseMessage, messages: Sequence[BaseMessage]) -> Asked:
+    if tracker.choose_question is None:
+        return reading.asked_in(latest, messages)
+    chosen = tracker.choose_question(messages if latest in messages else [latest, *messages])
+    return chosen, reading.before(latest, messages)
 
 
 def _reader(
-    tracker: Tracker,
+    caller: Caller,
     scope: TraceNode,
     question: BaseMessage | None,
     messages: Sequence[BaseMessage],
     transcript: Transcript,
-    configurable: Mapping[str, Any],
 ) -> TranscriptReader:
     """The run of this question in this scope. After a resume, our records say which it was."""
     # Found by its text, since a prompt template gives the question a new id on every turn.
-    asked = str(question.text) if question else ""
-    if (tracker, asked) in scope.readers:
-        return scope.readers[tracker, asked]
+    name = str(question.text) if question else ""
+    if (caller.tracker, name) in scope.readers:
+        return scope.readers[caller.tracker, name]
     records = reading.our_records(transcript)
-    text = configurable.get(QUESTION_KEY) or next((r["question"] for r in records), None)
-    if not text and question is not None:
-        text = _chosen_question(tracker, question, messages)
+    text, earlier = _asked_in(caller.tracker, question, messages) if question else ("", ())
+    stored = next((record["question"] for record in records), None)
+    text = caller.configurable.get(QUESTION_KEY) or stored or text
     thread = scope.metadata.get("thread_id")
     if question is None:
         key = next((record["run"] for record in records), str(scope.id))
@@ -182,34 +205,26 @@ def _reader(
         key = digest(str(thread), scope.metadata.get("langgraph_checkpoint_ns"), question.id)
     else:
         key = digest(str(scope.id), question.text)
-    numbers = (r.get("number", 0) for r in _own_records(tracker, transcript) if r["run"] == key)
-    return _kept(
-        tracker,
-        scope,
-        asked,
-        key,
-        text or "",
-        reading.before(question, messages),
-        next(numbers, None),
-    )
+    ids = (r.get("id") for r in _own_records(caller.tracker, transcript) if r["run"] == key)
+    return _kept(caller, scope, name, key, (text, earlier), next(ids, None))
 
 
 def _kept(
-    tracker: Tracker,
+    caller: Caller,
     scope: TraceNode,
-    asked: str,
+    name: Hashable,
     key: str,
-    text: str,
-    earlier: Sequence[Any],
-    number: int | None = None,
+    asked: Asked,
+    run_id: str | None = None,
 ) -> TranscriptReader:
+    tracker = caller.tracker
+    question, earlier = asked
     with tree.lock:
-        if (tracker, asked) not in scope.readers:
-            others = list(scope.readers.values())
-            scope.readers[tracker, asked] = TranscriptReader(
-                tracker, key, text, others, number, earlier
+        if (tracker, name) not in scope.readers:
+            scope.readers[tracker, name] = TranscriptReader(
+                tracker, key, question, scope.research, caller.rule, earlier, run_id
             )
-        return scope.readers[tracker, asked]
+        return scope.readers[tracker, name]
 
 
 def _own_records(tracker: Tracker, transcript: Transcript) -> list[Mapping[str, Any]]:
@@ -223,18 +238,6 @@ def _filter_before_resume(tracker: Tracker, transcript: Transcript) -> FilterSpe
     calls = [call for reply in earlier for call in reply.calls if tracker.is_ours(call)]
     stored = [call.record.get("filter") for call in calls if call.record]
     return stored[-1] if stored else None
-
-
-def _question_in(tracker: Tracker, state: Any) -> str | None:
-    messages = reading.messages_in(state)
-    question = reading.latest_question(messages)
-    return _chosen_question(tracker, question, messages) if question else reading.question_in(state)
-
-
-def _chosen_question(tracker: Tracker, latest: BaseMessage, messages: Sequence[BaseMessage]) -> str:
-    if tracker.choose_question is None:
-        return str(latest.text)
-    return tracker.choose_question(messages if latest in messages else [latest, *messages])
 
 
 def _model_calls(

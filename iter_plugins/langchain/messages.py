@@ -18,9 +18,10 @@ from langchain_core.messages import (
 
 from iter_plugins.core.passages import EXTRAS_KEY, Hit, Passage, digest
 from iter_plugins.finished import Outcome
+from iter_plugins.history.answers import answer_among
 from iter_plugins.history.given import Given
+from iter_plugins.history.questions import Said, is_usable, place_of_question, question_in
 from iter_plugins.history.transcript import (
-    QUESTION_FIELDS,
     Call,
     Reply,
     Transcript,
@@ -150,15 +151,46 @@ def chat_history_in(state: Any) -> Sequence[Any]:
             ]
         return messages_in(turns)
     messages = messages_in(state)
-    return messages if question_in(state) else before(latest_question(messages), messages)
+    if question_in(state_values(state), "", must_be_named=True):
+        return messages
+    return before(latest_question(messages), messages)
 
 
-def question_in(state: Any) -> str | None:
-    return _first(state, QUESTION_FIELDS, text_only=True)
+def asked_in(
+    latest: BaseMessage, messages: Sequence[BaseMessage]
+) -> tuple[str, Sequence[BaseMessage]]:
+    """The question that the user's latest message asks or clarifies, and the turns around it."""
+    earlier = before(latest, messages)
+    chat = [*earlier[-_LATEST_TURNS:], latest]
+    place = place_of_question([Said(_role_of(message), message.text) for message in chat])
+    question = chat[-1 if place is None else place]
+    text = str(question.text) if is_usable(question.text) else ""
+    return text, earlier if question is latest else chat
+
+
+def _role_of(message: BaseMessage) -> str:
+    if message.type in _FROM_USER:
+        return "user"
+    is_reply = message.type in _FROM_MODEL and not getattr(message, "tool_calls", None)
+    return "assistant" if is_reply else "tool"
 
 
 def answer_in(state: Any) -> str | None:
     return _first(state, _ANSWER_KEYS, text_only=False)
+
+
+def final_answer_in(outputs: Any) -> str | None:
+    """The answer in a graph's or chain's output, whatever it is called."""
+    if isinstance(outputs, str | AIMessage):
+        return answer_of(outputs) if isinstance(outputs, AIMessage) else outputs
+    replies = [
+        m for m in messages_in(outputs)[-1:] if isinstance(m, AIMessage) and not m.tool_calls
+    ]
+    values = state_values(outputs)
+    named = answer_in(outputs) or answer_among(
+        {k: v for k, v in values.items() if "final" in str(k)}
+    )
+    return named or next(map(answer_of, replies), None) or answer_among(values)
 
 
 def _first(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:
@@ -227,4 +259,5 @@ def document_of(hit: Hit, untouched: bool = False) -> Document:
         return theirs if theirs.id or untouched else theirs.model_copy(update={"id": hit.id})
     ours = {"score": hit.score} | ({"title": hit.title} if hit.title else {})
     own = {key: value for key, value in hit.metadata.items() if key != EXTRAS_KEY}
-    return Document(hit.text, id=hit.id, metadata=ours | own)
+    page = {"raw_content": hit.full_text} if hit.full_text else {}
+    return Document(hit.text, id=hit.id, metadata=ours | own | page)

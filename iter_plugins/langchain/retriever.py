@@ -31,12 +31,15 @@ from iter_plugins.finished import Outcome, ReadsFinishedRuns
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.langchain.context import ambient_context, call_context
+from iter_plugins.langchain.configs import ambient_config
+from iter_plugins.langchain.context import NO_RUN, ambient_context, call_context
 from iter_plugins.langchain.handler import register
 from iter_plugins.langchain.messages import document_of, outcome_of, passage_of
 from iter_plugins.langchain.stores import RunnableStore, store_for
 from iter_plugins.langchain.tools import make_tool
+from iter_plugins.langchain.tracing import add_metadata, retrieval
 from iter_plugins.search.access import FilterFunction
+from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
@@ -185,6 +188,29 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         """As `invoke`. If it is cancelled, its hits do not count as given."""
         return await super().ainvoke(input, config, passed=config or {}, **kw)
 
+    @property
+    def pipeline(self) -> Pipeline:
+        """For `remember`, and no part of the public API."""
+        return self._searcher.pipeline
+
+    async def search_in_run(
+        self, pipeline: Pipeline, query: str, k: int, arguments: Mapping[str, Any], blocking: bool
+    ) -> SearchResult:
+        """For `remember`: one search, in the run of the function's config or of its caller."""
+        config = arguments.get("config")
+        passed: Any = config if isinstance(config, dict) and "callbacks" in config else {}
+        callbacks = (ambient_config() or passed).get("callbacks")
+        async with retrieval(self, callbacks, query, blocking) as traced:
+            with call_context(
+                pipeline, self._tracker, traced.manager, ambient_config() or passed, query
+            ) as (context, _):
+                if not context.run.id:
+                    pipeline.warn_once(NO_RUN)
+                result = await pipeline.search(context, query, k, blocking=blocking)
+            add_metadata(traced.manager, context.trace_of([result.as_search(query, 0)]))
+            traced.documents = [document_of(hit) for hit in result.hits_or_repeats]
+        return result
+
     def _outcome(self, result: Any) -> Outcome:
         return outcome_of(result)
 
@@ -223,6 +249,7 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
             result = await pipeline.search(
                 context, query, self.k if k is None else k, blocking=blocking
             )
+        add_metadata(manager, context.trace_of([result.as_search(query, 0)]))
         return [document_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
 
 

@@ -24,6 +24,7 @@ from iter_plugins.sources.functions import (
     found_nothing,
     is_search_engine,
     results_in,
+    subject_of,
 )
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import Narrowing
@@ -60,6 +61,12 @@ class RunnableStore(Store):
             encoder = (
                 store.embeddings.encoder if isinstance(store.embeddings, IterEmbeddings) else None
             )
+        subject = ""
+        if isinstance(core, BaseTool):
+            name = core.name
+            subject = subject_of(name, core.description)
+        elif widening.is_metered(runnable) and not widening.members_of(core):
+            subject = subject_of(type(core).__name__.removesuffix("Retriever"), None)
         has_cutoff = "score_threshold" in {**getattr(core, "search_kwargs", {}), **self._settings}
         self.traits = Traits(
             name,
@@ -75,6 +82,7 @@ class RunnableStore(Store):
             names_filter=widening.names_filter(runnable),
             filtering=_filtering(runnable),
             is_composite=hasattr(core, "retrievers") or hasattr(core, "base_retriever"),
+            subject=subject,
             encoder=encoder,
         )
 

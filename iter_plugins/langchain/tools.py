@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from langchain_core.callbacks import (
-    AsyncCallbackManager,
-    CallbackManager,
     Callbacks,
 )
 from langchain_core.retrievers import BaseRetriever
@@ -20,6 +17,7 @@ from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.langchain.context import call_context
 from iter_plugins.langchain.messages import ARTIFACT_KEY, document_of
+from iter_plugins.langchain.tracing import add_metadata, retrieval
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.base import Tool, ToolResult
 from iter_plugins.tools.toolset import Toolset, argument_error, named_arguments
@@ -37,26 +35,22 @@ def make_tool(
         arguments: dict[str, Any], config: RunnableConfig, manager: Any, blocking: bool
     ) -> Output:
         query = tool.query_in(arguments)
-        if query is not None:
-            # Tracers see a retriever's start and end, as they would under create_retriever_tool.
-            manager = (CallbackManager if blocking else AsyncCallbackManager).configure(
-                manager, local_tags=retriever.tags, local_metadata=retriever.metadata
-            )
-            manager = await _result(
-                manager.on_retriever_start(None, query, name=retriever.get_name())
-            )
-        try:
+
+        async def answered(manager: Any) -> tuple[ToolResult, Output]:
             with call_context(
                 tools.pipeline, tracker, manager, config or {}, query, in_our_tool=True
             ) as (context, reader):
                 result = await tools.run(tool, context, arguments, k(), blocking=blocking)
-        except Exception as error:
             if query is not None:
-                await _result(manager.on_retriever_error(error))
-            raise
-        if query is not None:
-            await _result(manager.on_retriever_end([document_of(hit) for hit in result.hits]))
-        return _output(result, context, reader, tracker)
+                add_metadata(manager, context.trace_of(result.searches))
+            return result, _output(result, context, reader, tracker)
+
+        if query is None:
+            return (await answered(manager))[1]
+        async with retrieval(retriever, manager, query, blocking) as traced:
+            result, output = await answered(traced.manager)
+            traced.documents = [document_of(hit) for hit in result.hits]
+        return output
 
     def run(
         *values: Any, config: RunnableConfig, callbacks: Callbacks = None, **named: Any
@@ -88,13 +82,8 @@ def _output(
         record = record | {
             "id": reader.run.id,
             "run": reader.key,
-            "number": reader.number,
             "question": reader.run.question,
             "source": tracker.source_name,
             "filter": spec_of(context.run_filter),
         }
     return result.text, {"hits": [], **result.artifact, ARTIFACT_KEY: record}
-
-
-async def _result(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value

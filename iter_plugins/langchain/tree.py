@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from uuid import UUID
@@ -14,6 +14,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from iter_plugins.core.limits import MAX_OPEN_RUNS
 from iter_plugins.history.context import CallContext
+from iter_plugins.history.jobs import Research
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.transcript import Call
 from iter_plugins.langchain.messages import latest_question, reply_id
@@ -40,6 +41,14 @@ class TraceNode:
     inputs: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     call: Call | None = None
+    research: Research = field(default_factory=Research)
+    """Its job."""
+    first_state: Any = None
+    """For a graph: its whole state at the start, which a checkpoint may have added to."""
+    is_parallel_part: bool = False
+    has_searched: bool = False
+    """For the top of a job: whether anything under it has."""
+    has_failed: bool = False
     is_open: bool = True
     is_graph: bool = False
     children: set[UUID] = field(default_factory=set)
@@ -49,17 +58,22 @@ class TraceNode:
     actions: list[str] = field(default_factory=list)
     """The reasoning behind each action of an AgentExecutor."""
     observations: list[str] = field(default_factory=list)
-    readers: dict[tuple[Tracker, str], TranscriptReader] = field(default_factory=dict)
+    readers: dict[tuple[Tracker, Hashable], TranscriptReader] = field(default_factory=dict)
     """The agent runs that live here, by retriever and question. They go when the node ends."""
     contexts: dict[Tracker, tuple[TranscriptReader, CallContext]] = field(default_factory=dict)
     """For a tool: where each retriever placed its call."""
 
     def ancestors(self) -> Iterator[TraceNode]:
-        """Upwards, as far as the tool that started this agent, if one did."""
+        """Upwards, as far as the tool or retriever that started this agent, or its job's top."""
         node = self.parent
-        while node is not None and node.kind != "tool":
+        while node and node.kind not in ("tool", "retriever") and node.research is self.research:
             yield node
             node = node.parent
+
+    @property
+    def top(self) -> TraceNode:
+        """The outermost run of its job."""
+        return [node for node in self.lineage() if node.research is self.research][-1]
 
     def lineage(self) -> Iterator[TraceNode]:
         """Itself, and everything above it."""
@@ -97,6 +111,10 @@ class TraceTree:
         with self.lock:
             return node_id is not None and node_id not in self._nodes and node_id in self._ended
 
+    def has_open_chains(self) -> bool:
+        with self.lock:
+            return any(node.kind == "chain" for node in self._nodes.values())
+
     def running_calls(self) -> list[Call]:
         with self.lock:
             return list(self._calls.values())
@@ -106,11 +124,16 @@ class TraceTree:
             if node.id in self._nodes:  # two handlers report the same one
                 return
             self._nodes[node.id] = node
-            if node.call is not None:
+            is_wrapped_tool = node.parent is not None and node.parent.kind == "retriever"
+            if node.call is not None and not is_wrapped_tool:
                 self._calls[node.id] = node.call
             if node.parent is not None:
                 node.parent.children.add(node.id)
-                node.parent.is_graph |= node.kind == "graph node"
+                if node.kind == "graph node":
+                    node.parent.is_graph = True
+                    is_real = node.metadata.get("langgraph_node") != "__start__"
+                    if is_real and node.parent.first_state is None:
+                        node.parent.first_state = node.inputs
             for above in node.lineage():
                 if above.is_open:
                     self._nodes.move_to_end(above.id)
@@ -131,11 +154,6 @@ class TraceTree:
             for child in list(node.children):
                 self.end(child)
             return node
-
-    def clear(self) -> None:
-        with self.lock:
-            self._nodes.clear()
-            self._calls.clear()
 
 
 tree = TraceTree()

@@ -25,13 +25,16 @@ from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.chat_engine.types import BaseChatEngine
 from llama_index.core.instrumentation.span import BaseSpan
 from llama_index.core.instrumentation.span_handlers import BaseSpanHandler
-from llama_index.core.workflow import Workflow
+from llama_index.core.workflow import Event, Workflow
 from llama_index_instrumentation import get_dispatcher
 from llama_index_instrumentation.dispatcher import active_instrument_tags
 
 from iter_plugins.core.limits import MAX_OPEN_RUNS
+from iter_plugins.history.answers import answer_among
+from iter_plugins.history.jobs import open_block
 from iter_plugins.history.reader import Tracker
-from iter_plugins.history.transcript import QUESTION_FIELDS, Call
+from iter_plugins.history.records import Step
+from iter_plugins.history.transcript import Call
 from iter_plugins.llama_index.scopes import Scope
 from iter_plugins.search.access import REMOVED_KEY
 from iter_plugins.tools.toolset import name_of
@@ -47,6 +50,10 @@ class OpenSpan:
     """Under an engine, hits go to a model that has seen no earlier ones."""
     owner: str = ""
     """The span whose end is the scope's end."""
+    step: Step | None = None
+    """In a workflow that is no agent."""
+    failure: threading.Event | None = None
+    """Is set if that step fails."""
     has_removed_key: bool = False
     """Whether the tags here or further up hold `iter_filter`."""
 
@@ -77,7 +84,7 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
         tags: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if not _trackers or id_ in spans:  # a second handler reports the same span
+        if id_ in spans:  # a second handler reports the same span
             return
         parent = spans.get(parent_span_id or "", OpenSpan())
         tags = active_instrument_tags.get()
@@ -89,6 +96,8 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
             return
         if is_step:  # each runs in a task of its own, so this does not leak out of it
             enclosing_step.set((id_, tags))
+            if span.scope and span.scope.inputs is not None and span.owner == parent_span_id:
+                span = _as_step(span, id_, bound_args.arguments["ev"], span.scope)
         with _lock:
             spans[id_] = span
             if span.call is not None and span.call is not parent.call:
@@ -104,6 +113,8 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
     ) -> None:
         with _lock:
             span = _forget(id_)
+            if span and span.step and span.scope and isinstance(result, Event):
+                span.scope.returned.append(result)
             if span is None or span.scope is None or span.owner != id_:
                 return
             for left in [key for key, other in spans.items() if other.scope is span.scope]:
@@ -111,23 +122,42 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
         answer = getattr(result, "result", result)
         answer = getattr(answer, "response", answer)
         answer = getattr(answer, "content", answer)
+        answer = answer_among(answer) if isinstance(answer, Mapping) else answer
         if answer and isinstance(answer, str):  # a cancelled or streaming run has none
             span.scope.finish(answer)
 
     def prepare_to_drop_span(
         self, id_: str, bound_args: Any, instance: Any = None, err: Any = None, **kwargs: Any
     ) -> None:
+        span = spans.get(id_)
+        if span and span.failure and span.step and span.step.branch == id_:
+            span.failure.set()
         self.prepare_to_exit_span(id_, bound_args)
 
 
 def register(tracker: Tracker) -> None:
-    """Follow runs for as long as this retriever lives. LlamaIndex cannot detach a handler again."""
+    """The automatic handler stays attached unless every retriever has `auto_attach=False`."""
     with _lock:
         _trackers.add(tracker)
+        _wishes.add(tracker.auto_attach)
         dispatcher = get_dispatcher()
-        is_attached = any(isinstance(one, IterSpanHandler) for one in dispatcher.span_handlers)
-        if tracker.auto_attach and not is_attached:
-            dispatcher.add_span_handler(IterSpanHandler())
+        others = [handler for handler in dispatcher.span_handlers if handler is not _automatic]
+        wanted = others if _wishes == {False} else [*others, _automatic]
+        if len(wanted) != len(dispatcher.span_handlers):
+            dispatcher.span_handlers = wanted
+
+
+_wishes: set[bool] = set()
+_automatic = IterSpanHandler()
+# It cannot wait for a retriever, which many workflows build inside a step.
+get_dispatcher().add_span_handler(_automatic)
+
+
+def _as_step(span: OpenSpan, span_id: str, event: object, scope: Scope) -> OpenSpan:
+    follows_one = any(event is returned for returned in scope.returned)
+    failure = threading.Event()
+    step = Step(span_id if follows_one else type(event).__qualname__, span_id, failure.is_set)
+    return replace(span, step=step, failure=failure)
 
 
 def running_calls() -> list[Call]:
@@ -147,27 +177,29 @@ def _forget(span_id: str) -> OpenSpan | None:
 
 def _span_of(span_id: str, instance: Any, arguments: Any, parent: OpenSpan) -> OpenSpan:
     is_run = isinstance(instance, Workflow) and ".run-" in span_id
-    if is_run and isinstance(instance, BaseWorkflowAgent | AgentWorkflow):
-        names = list(map(name_of, getattr(instance, "tools", None) or ()))
-        return OpenSpan(
-            Scope(is_agent=True, tool_names=names, outer=parent.call),
-            owner=span_id,
-            has_removed_key=parent.has_removed_key,
-        )
+    is_agent = is_run and isinstance(instance, BaseWorkflowAgent | AgentWorkflow)
     if is_run or isinstance(instance, BaseQueryEngine | BaseChatEngine):
-        if parent.scope is not None:
-            return replace(parent, own_model_call=True)
-        scope = _scope_of(instance, arguments)
-        if scope.question:
-            return OpenSpan(
-                scope, own_model_call=True, owner=span_id, has_removed_key=parent.has_removed_key
-            )
-    elif parent.scope is not None and parent.scope.is_agent and parent.call is None:
+        block = open_block()
+        above = parent.scope if parent.scope and block in (None, parent.scope.research) else None
+        if above and not is_agent and (parent.call or parent.own_model_call or not is_run):
+            return replace(parent, own_model_call=parent.own_model_call or not is_run)
+        scope = _agent_scope(instance, parent) if is_agent else _scope_of(instance, arguments)
+        scope.above = above
+        scope.research = above.research if above else block or scope.research
+        return OpenSpan(
+            scope, own_model_call=not is_run, owner=span_id, has_removed_key=parent.has_removed_key
+        )
+    if parent.scope is not None and parent.scope.is_agent and parent.call is None:
         if "ctx" in arguments and isinstance(arguments.get("ev"), _AGENT_EVENTS):
             with suppress(RuntimeError):  # a store that has to be waited for gives no history
                 parent.scope.take_over(arguments["ctx"])
         return replace(parent, call=_agent_step(arguments.get("ev"), parent.scope))
     return parent
+
+
+def _agent_scope(agent: Any, parent: OpenSpan) -> Scope:
+    names = list(map(name_of, getattr(agent, "tools", None) or ()))
+    return Scope(is_agent=True, tool_names=names, outer=parent.call)
 
 
 def _agent_step(event: object, scope: Scope) -> Call | None:
@@ -184,30 +216,30 @@ def _agent_step(event: object, scope: Scope) -> Call | None:
     elif isinstance(event, ToolCallResult) and (call := scope.call_answered_by(event)):
         for tracker in _living_trackers():
             if call.name in tracker.users_visit_tools:
-                scope.context(tracker, call, None)
+                scope.context(scope.reader(tracker, None, ""), call, None, None)
         scope.tool_ended(call, event)
     return None
 
 
 def _scope_of(instance: Any, arguments: Any) -> Scope:
     """An engine's question is its first argument; a workflow's is in its start event."""
+    inputs = None
+    question = ""
     if isinstance(instance, Workflow):
-        given = [getattr(arguments.get("start_event"), name, None) for name in QUESTION_FIELDS]
+        event = arguments.get("start_event")
+        inputs = {**getattr(event, "__dict__", {}), **dict(getattr(event, "items", tuple)())}
     else:
         given = [getattr(value, "query_str", value) for value in arguments.values()]
-    question = next((value for value in given if isinstance(value, str)), "")
+        question = next((value for value in given if isinstance(value, str)), "")
 
     def messages() -> list[ChatMessage]:
-        earlier = arguments.get("chat_history") or getattr(
-            arguments.get("start_event"), "chat_history", None
-        )
+        fields = inputs or arguments
+        earlier = fields.get("chat_history") or fields.get("messages")
         if not earlier and isinstance(instance, BaseChatEngine):
             earlier = instance.chat_history
-        said = (
-            [one for one in earlier if isinstance(one, ChatMessage)]
-            if isinstance(earlier, list)
-            else []
-        )
-        return [*said, ChatMessage(question)]
+        listed = earlier if isinstance(earlier, list) else []
+        said = [one for one in listed if isinstance(one, ChatMessage)]
+        return [*said, ChatMessage(scope.question)] if scope.question else said
 
-    return Scope(question, messages)
+    scope = Scope(question, messages, inputs=inputs)
+    return scope

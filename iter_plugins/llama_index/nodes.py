@@ -68,6 +68,9 @@ def node_of(hit: Hit, untouched: bool = False) -> NodeWithScore:
     metadata: dict[str, Any] = ({"title": hit.title} if hit.title else {}) | hit.metadata
     stored, extras = metadata.pop(NODE_KEY, {}), metadata.pop(EXTRAS_KEY, {})
     bookkeeping = [key for key in (hit.part.added if hit.part else ()) if key in _NOT_FOR_MODELS]
+    if hit.full_text:
+        metadata["raw_content"] = hit.full_text
+        bookkeeping.append("raw_content")
     node = TextNode(
         id_=hit.id,
         text=hit.text,

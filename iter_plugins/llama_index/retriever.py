@@ -22,16 +22,19 @@ from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import checked_query
 from iter_plugins.encoders.loading import Model
 from iter_plugins.finished import Outcome, ReadsFinishedRuns
+from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import VisitTools
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.llama_index.context import ambient_context, call_context
+from iter_plugins.llama_index.context import NO_RUN, ambient_context, call_context
 from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
 from iter_plugins.llama_index.scopes import outcome_of
 from iter_plugins.llama_index.stores import store_for
 from iter_plugins.llama_index.tools import make_tool
+from iter_plugins.llama_index.tracing import Trace, in_a_span
 from iter_plugins.search.access import FilterFunction
+from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
@@ -173,6 +176,20 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
             for one in tools
         )
 
+    @property
+    def pipeline(self) -> Pipeline:
+        """For `remember`, and no part of the public API."""
+        return self._searcher.pipeline
+
+    async def search_in_run(
+        self, pipeline: Pipeline, query: str, k: int, arguments: Mapping[str, Any], blocking: bool
+    ) -> SearchResult:
+        """For `remember`: one search, in the run of its caller."""
+        context = call_context(pipeline, self._tracker, query)
+        if not context.run.id:
+            pipeline.warn_once(NO_RUN)
+        return await _traced(pipeline, context, query, k, blocking)
+
     def _outcome(self, result: Any) -> Outcome:
         return outcome_of(result)
 
@@ -186,7 +203,7 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         pipeline = self._searcher.pipeline
         query = checked_query(_TOOL_WRAPPING.sub(r"\1", bundle.query_str))
         context = replace(call_context(pipeline, self._tracker, query), arguments=bundle)
-        result = await pipeline.search(context, query, self.k, blocking=blocking)
+        result = await _traced(pipeline, context, query, self.k, blocking)
         return [node_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
 
 
@@ -194,3 +211,16 @@ def _translated(rule: AnyFilter) -> FilterSpec | FilterFunction:
     if callable(rule):
         return lambda tags: filter_of(rule(tags))
     return filter_of(rule)
+
+
+async def _traced(
+    pipeline: Pipeline, context: CallContext, query: str, k: int, blocking: bool
+) -> SearchResult:
+    results: list[SearchResult] = []
+
+    async def work() -> Trace:
+        results.append(await pipeline.search(context, query, k, blocking=blocking))
+        return context.trace_of([results[0].as_search(query, 0)])
+
+    await in_a_span(query, work, blocking=blocking)
+    return results[0]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,18 +16,22 @@ from llama_index.core.agent.workflow import AgentInput, AgentOutput, ToolCall, T
 from llama_index.core.base.llms.types import ChatMessage
 from llama_index_instrumentation.dispatcher import active_instrument_tags
 
+from iter_plugins.core.filters import Filter, spec_of
+from iter_plugins.core.passages import digest
 from iter_plugins.finished import Outcome
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.given import Given
-from iter_plugins.history.reader import Tracker, TranscriptReader
-from iter_plugins.history.transcript import (
+from iter_plugins.history.jobs import Research
+from iter_plugins.history.questions import (
     QUESTION_KEY,
-    Call,
-    Reply,
-    Transcript,
-    reasoning_in,
-    split_thinking,
+    Said,
+    is_usable,
+    place_of_question,
+    question_in,
 )
+from iter_plugins.history.reader import Tracker, TranscriptReader
+from iter_plugins.history.records import Step
+from iter_plugins.history.transcript import Call, Reply, Transcript, reasoning_in, split_thinking
 from iter_plugins.llama_index.nodes import passage_of
 from iter_plugins.system.blocking import run_blocking
 
@@ -42,32 +47,76 @@ class Scope:
     tool_names: Sequence[str] = ()
     outer: Call | None = None
     """The tool call that started this agent."""
+    research: Research = field(default_factory=Research)
+    above: Scope | None = None
+    """The scope around it in the same job."""
+    inputs: Mapping[str, Any] | None = None
+    """For a workflow: the fields of its start event."""
+    returned: deque[object] = field(default_factory=lambda: deque(maxlen=16))
+    """The latest events that its steps returned. Any other was sent, mostly to run in parallel."""
+    has_searched: bool = False
     replies: list[Reply] = field(default_factory=list)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
-    _readers: dict[Tracker, TranscriptReader] = field(default_factory=dict)
-    _contexts: dict[tuple[Tracker, Call], CallContext] = field(default_factory=dict)
+    _readers: dict[tuple[Tracker, str], TranscriptReader] = field(default_factory=dict)
+    _contexts: dict[tuple[TranscriptReader, Call], CallContext] = field(default_factory=dict)
     _started: list[Call] = field(default_factory=list)
     _has_begun: bool = False
     _agent_name: str | None = None
     _handed_over: list[tuple[Call, str]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def context(self, tracker: Tracker, call: Call | None, query: str | None) -> CallContext:
-        """Of a search or visit that is made for this tool call, or by an engine without one."""
+    def reader(self, tracker: Tracker, rule: Filter | None, query: str) -> TranscriptReader:
+        """The retriever's view of this run. A workflow has a run for each filter."""
+        key = self.key if self.is_agent else digest(self.key, spec_of(rule))
         with self._lock:
-            if tracker not in self._readers:
-                question, others = self._question_for(tracker), list(self._readers.values())
-                self._readers[tracker] = TranscriptReader(
-                    tracker, self.key, question, others, earlier=self.earlier()
+            if (tracker, key) not in self._readers:
+                top = self
+                while top.above is not None:
+                    top = top.above
+                top.has_searched = True
+                job = self.research.job
+                job.question = job.question or top.asked(tracker, query)[0]
+                question, earlier = self.asked(tracker, query)
+                if self.inputs is not None:  # an inner workflow's input is often a step of a plan
+                    question = job.question or question
+                self._readers[tracker, key] = TranscriptReader(
+                    tracker, key, question, self.research, rule, earlier
                 )
-            reader = self._readers[tracker]
+            return self._readers[tracker, key]
+
+    def context(
+        self, reader: TranscriptReader, call: Call | None, step: Step | None, query: str | None
+    ) -> CallContext:
+        """Of a search or visit that is made for a tool call, by a step, or by an engine."""
         if call is None:
-            return reader.context_without_transcript("1")
+            return reader.context_of_step(step) if step else reader.context_without_transcript("1")
         position = self.replies[-1].calls.index(call)
-        context = self._contexts[tracker, call] = reader.context(
-            self._transcript(), position, query
-        )
+        context = self._contexts[reader, call] = reader.context(self._transcript(), position, query)
         return context
+
+    def is_serving(self, call: Call | None) -> bool:
+        """False for a task that has outlived its tool call, or that an agent has started itself."""
+        return not self.is_agent if call is None else call in self.replies[-1].calls
+
+    def asked(self, tracker: Tracker, query: str) -> tuple[str, Sequence[ChatMessage]]:
+        """The question, which is empty in doubt, and the turns of the chat around it."""
+        if chosen := active_instrument_tags.get().get(QUESTION_KEY):
+            return str(chosen), self.earlier()
+        if self.inputs is not None and not self.question:
+            self.question = question_in(self.inputs, query)
+        messages = self.messages()
+        if tracker.choose_question and messages:
+            return tracker.choose_question(messages), self.earlier()
+        chat = [Said(_role_of(message), message.content or "") for message in messages]
+        place = place_of_question(chat)
+        if place is not None and place < len(self.earlier()):  # the latest only clarifies it
+            question, earlier = chat[place].text, messages
+        else:
+            question, earlier = (
+                self.question or (chat[place].text if place is not None else ""),
+                self.earlier(),
+            )
+        return question if is_usable(question) else "", earlier
 
     def take_over(self, context: object) -> None:
         """Before the first event. A restored context may hold replies already."""
@@ -78,9 +127,6 @@ class Scope:
                 self.question = question
                 memory = run_blocking(context.store.get("memory", None))  # type: ignore[attr-defined]
                 self.messages = lambda: (memory and memory.get_all()) or [ChatMessage(question)]
-
-    def is_current(self, call: Call) -> bool:
-        return call in self.replies[-1].calls
 
     def model_is_asked(self, event: AgentInput) -> None:
         if self._agent_name is None and not self.replies:
@@ -129,9 +175,9 @@ class Scope:
             return
         call.output = str(event.tool_output.content)
         call.record = getattr(event.tool_output.raw_output, "iter_record", None)
-        for tracker, reader in list(self._readers.items()):
-            if (context := self._contexts.pop((tracker, call), None)) is not None:
-                context = tracker.configured(context, call.config)
+        for reader in list(self._readers.values()):
+            if (context := self._contexts.pop((reader, call), None)) is not None:
+                context = reader.tracker.configured(context, call.config)
                 reader.call_ended(context, call)
                 call.inner.append(reader.record_for(context, call))
         if call.inner:  # the one place in a tool's output that is kept as plain data
@@ -141,8 +187,12 @@ class Scope:
 
     def finish(self, answer: str) -> None:
         answered = self.replies and not self.replies[-1].calls
-        for reader in self._readers.values():
-            reader.finish(split_thinking(answer)[1], self._transcript() if answered else None)
+        answer = split_thinking(answer)[1]
+        if len({reader.key for reader in self._readers.values()}) == 1:
+            for reader in self._readers.values():
+                reader.finish(answer, self._transcript() if answered else None)
+        if self.has_searched:
+            self.research.finish(answer)
 
     def _calls_like(self, event: ToolCall | ToolCallResult) -> list[Call]:
         """Ollama gives every call of a tool the same id, so the arguments count too."""
@@ -155,12 +205,6 @@ class Scope:
         return messages[
             : max((at for at, one in enumerate(messages) if one.role == "user"), default=0)
         ]
-
-    def _question_for(self, tracker: Tracker) -> str:
-        if chosen := active_instrument_tags.get().get(QUESTION_KEY):
-            return str(chosen)
-        choose = tracker.choose_question
-        return choose(self.messages()) if choose else self.question
 
     def _transcript(self) -> Transcript:
         earlier = self.messages() if self.is_agent else ()
@@ -198,6 +242,11 @@ def restored(context: Any) -> tuple[str, list[Reply]]:
         stored("current_reasoning") or []
     )
     return str(stored("user_msg_str") or ""), replies
+
+
+def _role_of(message: ChatMessage) -> str:
+    calls_tools = any(block.block_type == "tool_call" for block in message.blocks)
+    return "tool" if calls_tools or message.role == "system" else str(message.role.value)
 
 
 def reasoning_of(message: ChatMessage, calls_tools: bool) -> str:

@@ -24,6 +24,7 @@ from iter_plugins.sources.functions import (
     is_search_engine,
     refuse_undelivered,
     results_in,
+    subject_of,
 )
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import Narrowing
@@ -81,6 +82,7 @@ class RetrieverStore(Store):
             is_search_engine(retriever),
             filtering=_filtering(retriever),
             is_composite=len(_members(retriever)) > 1,
+            subject=subject_of(name.removesuffix("Retriever"), None) if is_metered else "",
             encoder=encoder,
         )
 

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from llama_index.core.callbacks import CallbackManager, CBEventType, EventPayload
-from llama_index.core.instrumentation.events.retrieval import RetrievalEndEvent, RetrievalStartEvent
+from llama_index.core.callbacks import CallbackManager
 from llama_index.core.tools import FunctionTool, ToolMetadata
-from llama_index_instrumentation import get_dispatcher
 
 from iter_plugins.history.reader import Tracker
 from iter_plugins.history.records import Json
 from iter_plugins.llama_index.context import call_context, offered_tools
 from iter_plugins.llama_index.nodes import node_of
+from iter_plugins.llama_index.tracing import Trace, in_a_span, retrieval
 from iter_plugins.system.blocking import run_blocking
-from iter_plugins.tools.base import Tool
+from iter_plugins.tools.base import Tool, ToolResult
 from iter_plugins.tools.toolset import Toolset, named_arguments, refuse_namesakes
-
-_dispatcher = get_dispatcher(__name__)
 
 
 class RecordedText(str):
@@ -39,10 +35,19 @@ def make_tool(
         asked = tool.query_in(arguments)
         context = call_context(tools.pipeline, tracker, asked)
         refuse_namesakes(name for name in offered_tools() if name == tool.name)
-        traced: Any = nullcontext([]) if asked is None else _retrieval(callbacks, asked)
-        with traced as nodes:
-            result = await tools.run(tool, context, arguments, k(), blocking=blocking)
-            nodes += map(node_of, result.hits)
+        results: list[ToolResult] = []
+
+        async def work() -> Trace:
+            results.append(await tools.run(tool, context, arguments, k(), blocking=blocking))
+            return context.trace_of(results[0].searches)
+
+        if asked is None:
+            await work()
+        else:
+            with retrieval(callbacks, asked) as nodes:
+                await in_a_span(asked, work, blocking=blocking)
+                nodes += map(node_of, results[0].hits)
+        [result] = results
         text = RecordedText(result.text)
         text.iter_record, text.artifact = result.record, result.artifact
         return text
@@ -55,13 +60,3 @@ def make_tool(
 
     metadata = ToolMetadata(tool.description, tool.name, tool.arguments)
     return FunctionTool(fn=run, async_fn=arun, metadata=metadata)
-
-
-@contextmanager
-def _retrieval(callbacks: CallbackManager, query: str) -> Iterator[list[Any]]:
-    """Tracers see a retrieval's start and end, as they would under RetrieverTool."""
-    _dispatcher.event(RetrievalStartEvent(str_or_query_bundle=query))
-    with callbacks.event(CBEventType.RETRIEVE, {EventPayload.QUERY_STR: query}) as event:
-        yield (nodes := list[Any]())
-        event.on_end({EventPayload.NODES: nodes})
-    _dispatcher.event(RetrievalEndEvent(str_or_query_bundle=query, nodes=nodes))

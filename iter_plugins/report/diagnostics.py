@@ -28,11 +28,15 @@ class Diagnostics:
     """First visits, by the turns with a search that came between the hit and the visit."""
     visits_per_search: Counter[int] = field(default_factory=Counter)
     overlap_sum: float = 0.0
+    _jobs: set[str] = field(default_factory=set)
 
     def add(self, run: Run) -> None:
         self.totals.update(runs=1, searches=len(run.searches), visits=len(run.visits))
         self.totals["simulated_runs"] += run.simulated
-        holding = [one["holds"] for one in run.cited()]
+        job_id = run.job.id if run.job and run.job.answer is not None else None
+        cited = [] if job_id in self._jobs else run.for_the_user().cited()  # once for each job
+        self._jobs.update(filter(None, [job_id]))
+        holding = [one["holds"] for one in cited]
         self.totals.update(citations=len(holding), holding=sum(holding))
         self._add_results(run)
         self._add_visits(run)

@@ -86,6 +86,8 @@ class Timelines:
     def add(self, setting: int, run: Run) -> None:
         """Runs of one question share a row, so that settings can be read side by side."""
         question = run.question or f"Run {run.id}"
+        if run.job and run.job.question not in ("", run.question):
+            question = f"{run.job.question[:_LABEL_CHARS]} > {question}"
         self._times_asked[question, setting] += 1
         row = self._rows.setdefault(
             (question, self._times_asked[question, setting]),
@@ -141,3 +143,5 @@ def _steps(run: Run) -> Iterator[dict[str, Any]]:
             yield {"kind": "visit", "text": f"{visit.id} {visit.titled_text[:_LABEL_CHARS]}"}
     if run.answer is not None:
         yield {"kind": "answer", "text": run.answer}
+    if run.job and run.job.answer not in (None, run.answer):
+        yield {"kind": "answer", "text": run.job.answer}

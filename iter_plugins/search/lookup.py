@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 
 from iter_plugins.core.errors import FilterError, InputError
 from iter_plugins.core.filters import Filter, matches
 from iter_plugins.core.passages import Passage, as_id
-from iter_plugins.history.citations import Citation, check
+from iter_plugins.history.citations import Citation, Lookup, check
 from iter_plugins.history.context import CallContext, History
 from iter_plugins.history.given import Given
 from iter_plugins.history.records import Visit
@@ -50,7 +49,7 @@ def whole_visit(source: Source, opened: Passage, rule: Filter | None) -> Visit:
         raise no_such_document(opened.id)
     if len(allowed) < len(pieces):
         opened = replace(opened, text="".join(map(own_text, allowed)))
-    return Visit.of(opened, allowed)
+    return Visit.of(opened, allowed, source=source.name)
 
 
 def visit_under(pipeline: Pipeline, passage_id: object, context: CallContext) -> Visit | None:
@@ -68,8 +67,8 @@ async def _returned_before(
 ) -> Passage | None:
     for search in reversed(context.run.searches):
         for hit in search.openable:
-            if hit.id == wanted and hit.text:
-                return hit
+            if hit.id == wanted and hit.text and search.source in ("", pipeline.source.name):
+                return _whole_page(hit)
     # Returned before a restart or for an earlier question: ask the store the same again.
     for query in context.queries_behind(wanted):
         history = History(context.run.question)
@@ -78,17 +77,24 @@ async def _returned_before(
         )
         for hit in [*result.hits, *result.copies]:
             if hit.id == wanted:
-                return hit
+                return _whole_page(hit)
     return None
+
+
+def _whole_page(hit: Passage) -> Passage:
+    return replace(hit, text=hit.full_text or hit.text)
 
 
 def check_citations(
     pipeline: Pipeline, context: CallContext, answer: str, given: Iterable[Given]
 ) -> list[Citation]:
-    """What the filter now hides looks as if it were gone."""
+    return check(answer, given, lookup_within(pipeline, context))
+
+
+def lookup_within(pipeline: Pipeline, context: CallContext) -> Lookup:
+    """For checking citations. What the filter now hides looks as if it were gone."""
     source, rule = pipeline.source, pipeline.filter_for(context)
 
-    @cache
     def current(name: str) -> Passage | None:
         found = source.get(name)
         try:
@@ -105,4 +111,4 @@ def check_citations(
             raise LookupError
         return current(name)
 
-    return check(answer, given, lookup)
+    return lookup

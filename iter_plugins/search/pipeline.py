@@ -19,17 +19,20 @@ from iter_plugins.core.where import passes
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.history.context import CallContext, History
 from iter_plugins.history.records import Considered, Search, Snippet
+from iter_plugins.history.run import RunCache
 from iter_plugins.ranking.score import Scored, keep_stores_first, score
 from iter_plugins.ranking.terms import Focus, Pool, QueryTerms
 from iter_plugins.ranking.trail import findings_at
 from iter_plugins.ranking.weights import Weights
 from iter_plugins.search.access import Access
+from iter_plugins.search.demotion import Demotion
 from iter_plugins.search.plan import plan
 from iter_plugins.search.select import (
     Selector,
     mark_withheld,
     withheld_keys,
 )
+from iter_plugins.search.turns import one_at_a_time
 from iter_plugins.sources.base import Candidate, Fetched, Request, Source
 from iter_plugins.sources.index import IndexSource, Probe
 from iter_plugins.system.blocking import in_a_thread, off_loop
@@ -55,6 +58,8 @@ class SearchResult:
     """Passages that were passed over, as they repeat a hit or a passage given before."""
     leads: list[Hit] = field(default_factory=list)
     """For the search tool: the next documents."""
+    withheld: int = 0
+    """How many of the best k gave way to others, as the run or its job has had them."""
     cut_off_at: int = 0
     """Set if there may be more hits: a filter had to be checked on only so many results."""
     focus: Focus = field(default_factory=Focus, repr=False, compare=False)
@@ -71,6 +76,7 @@ class SearchResult:
         search = Search(query, list(self.hits), withheld, self.encoded_query, call)
         search.leads, search.copies = self.leads, self.copies[:_COPIES_RECORDED]
         search.considered = self.considered
+        search.withheld = self.withheld
         return search
 
 
@@ -131,7 +137,8 @@ class Pipeline:
                 search.snippets = [self.snippet_for_log(hit, result.focus) for hit in result.hits]
             return result, [search]
 
-        return await self.record(context, work, blocking=blocking)
+        async with one_at_a_time(context, self.source, query, blocking=blocking):
+            return await self.record(context, work, query, blocking=blocking)
 
     def filter_for(self, context: CallContext) -> Filter | None:
         """All filters of the call together. Raises FilterError if they cannot be kept."""
@@ -139,22 +146,33 @@ class Pipeline:
         self.source.check_filter(rule)
         return rule
 
-    async def record(self, context: CallContext, work: Work[_Value], *, blocking: bool) -> _Value:
+    async def record(
+        self, context: CallContext, work: Work[_Value], query: str | None = None, *, blocking: bool
+    ) -> _Value:
         """Do one call's work within its filter and history, and add its searches to the run.
 
         If the work fails or the caller is cancelled, nothing is added.
         """
+        source = self.source
         rule = self.filter_for(context)
+        history_now = partial(context.history, source.name, source.cache_key, query)
+        responses: RunCache = {}
         while True:
-            history = context.history()
+            history = replace(history_now(), responses=responses)
+            passed_over = set(history.cache.get("passed over", ()))
             job = partial(work, history, rule)
-            is_hop = self.source.is_local and not blocking
-            value, searches = await self.source.whole(
+            is_hop = source.is_local and not blocking
+            value, searches = await source.whole(
                 partial(in_a_thread, job) if is_hop else partial(job, blocking)
             )
-            # Meanwhile a parallel call may have given these hits.
-            if context.add_searches(searches, history):
+            for search in searches:
+                search.source = source.name
+                search.keeps_text = not source.has_lookup
+            if context.add_searches(
+                searches, partial(_is_outdated, searches, history, history_now)
+            ):
                 return value
+            history.cache["passed over"] = passed_over
 
     async def rank(
         self,
@@ -175,9 +193,11 @@ class Pipeline:
             selector = replace(selector, folds_copies=False)
         wanted = k + max(_EXTRA_RERANKED if self.reranker else 0, selector.further)
         withheld = withheld_keys(history.seen, profile.repeats) | taken
+        demotion = Demotion.of(history, k, is_on=profile.repeats == "hide")
+        unwanted = withheld | demotion.keys
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
         request = plan(
-            query, history, profile, self.source, k, wanted, rule, withheld, where, self.analyzer
+            query, history, profile, self.source, k, wanted, rule, unwanted, where, self.analyzer
         )
         terms = QueryTerms.of(request, self.analyzer)
         with self._opened(request, terms) as probe:
@@ -188,21 +208,30 @@ class Pipeline:
                 if not probe:
                     keep_stores_first(scored, k)
                 is_withheld = mark_withheld(scored.pool.candidates, withheld, unrecorded)
-                order = np.argsort(-scored.scores, kind="stable").tolist()
+                by_score = np.argsort(-scored.scores, kind="stable").tolist()
+                order = demotion.reordered(by_score, scored.pool, is_withheld)
+                is_old = (
+                    mark_withheld(scored.pool.candidates, unwanted, ())
+                    if demotion.keys
+                    else is_withheld
+                )
                 chosen = selector.select(scored.pool, order, is_withheld)
                 is_crowded = chosen.missing > 0 and request.limit < selector.deepest(chosen)
-                is_short = is_crowded or is_withheld.count(False) < k
+                is_short = is_crowded or min(is_old.count(False), is_withheld.count(False)) < k
                 if self.source.is_metered:
                     is_short = bool(is_withheld) and all(is_withheld)
                 has_more = request.limit <= min(len(fetched.candidates), _MOST_CANDIDATES)
                 if fetched.cut_off_at or not (has_more and is_short):
                     break
-                request = replace(request, limit=max(4 * request.limit, len(withheld) + wanted))
+                request = replace(request, limit=max(4 * request.limit, len(unwanted) + wanted))
         if fetched.cut_off_at and not (pool.candidates or pool.ruled_out):
             raise FilterError(_NOTHING_PASSES.format(fetched.cut_off_at, self.source.name))
         if self.reranker and chosen.hits:
             await off_loop(blocking, self._rerank, query, scored, order, is_withheld, k)
+            order = demotion.reordered(order, scored.pool, is_withheld)
             chosen = selector.select(scored.pool, order, is_withheld)
+        if history.seen.elsewhere or demotion.passed_over:
+            demotion.note(by_score, scored.pool, is_withheld)
         if scored.signals:
             findings_at(chosen.hits, scored.pool, request.cache)
         result = SearchResult(
@@ -211,8 +240,11 @@ class Pipeline:
             fetched.sent,
             scored.hits(chosen.copies),
             scored.hits(chosen.leads),
-            fetched.cut_off_at if len(chosen.hits) < k else 0,
+            cut_off_at=fetched.cut_off_at if len(chosen.hits) < k else 0,
         )
+        best = [scored.pool.candidates[at].passage.key for at in by_score[:k]]
+        held_back = set(best) - {hit.key for hit in result.hits}
+        result = replace(result, withheld=len(held_back & unwanted) or len(result.already_seen))
         if history.keeps_details:
             considered = scored.considered(order, is_withheld)
             result = replace(result, focus=scored.pool.focus, considered=considered)
@@ -294,3 +326,12 @@ class Pipeline:
         scored.parts["reranker"][best] = self.reranker(query, texts)
         for place, n in zip(places, np.argsort(-scored.scores[best], kind="stable"), strict=True):
             order[place] = best[n]
+
+
+def _is_outdated(searches: Sequence[Search], then: History, now: Callable[[], History]) -> bool:
+    """Whether a parallel call has been given some of these hits since the history was read."""
+    before, after = then.seen, now().seen
+    taken = (after.given | after.consumed | after.elsewhere) - (
+        before.given | before.consumed | before.elsewhere
+    )
+    return any(hit.key in taken for search in searches for hit in search.hits)

@@ -78,6 +78,8 @@ def plan(
         where=where,
         withheld=withheld,
         cache=history.cache,
+        job_cache=history.job_cache,
+        responses=history.responses,
     )
 
 

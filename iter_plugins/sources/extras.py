@@ -40,6 +40,9 @@ class RequestExtras:
     withheld: Set[PassageKey] = frozenset()
     """Passages that will not be hits. A source may add candidates to make up for them."""
     cache: RunCache = field(default_factory=dict)
+    job_cache: RunCache = field(default_factory=dict)
+    responses: RunCache = field(default_factory=dict)
+    """As in `History`."""
 
 
 class SourceExtras:
@@ -48,6 +51,14 @@ class SourceExtras:
     tokens: Tokens = EstimatedTokens()
     is_local: bool = False
     """True if searching is work for this process, so that async callers do it all in a thread."""
+
+    subject: str = ""
+    """Tells a model what the search tool searches, if that is no knowledge base."""
+
+    @property
+    def cache_key(self) -> object:
+        """The same for sources that can use each other's work within a run."""
+        return self
 
     async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Do work that must see one state of the source."""

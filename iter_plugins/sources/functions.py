@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 import re
@@ -49,7 +50,7 @@ class FunctionStore(Store):
         coroutine: Callable[..., Any] | None = None,
     ) -> None:
         self._function, self._coroutine, self._settings = function, coroutine, dict(settings)
-        name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        name = name_of(function)
         _, *parameters = inspect.signature(function).parameters.values() or [None]
         defaults = {one.name: one.default for one in parameters if one}
         if not any(one and one.kind is one.VAR_KEYWORD for one in parameters):
@@ -62,6 +63,7 @@ class FunctionStore(Store):
             size if isinstance(size, int) else None,
             bool(self._size_name),
             names_filter="filter" in defaults,
+            subject=subject_of(name, inspect.getdoc(getattr(function, "func", function))),
         )
 
     async def ask(
@@ -85,6 +87,47 @@ class FunctionStore(Store):
         return results_in(await output if inspect.isawaitable(output) else output, self.traits.name)
 
 
+def name_of(function: Any) -> str:
+    """With its class for a method, as many clients have a `search`."""
+    function = getattr(function, "func", function)
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"{type(function.__self__).__name__}.{name}" if inspect.ismethod(function) else name
+
+
+def subject_of(name: str, description: str | None) -> str:
+    """For the search tool's description: the first sentence of the source's own, or its name."""
+    sentence = re.split(r"(?<=\.)\s|\n\s*\n", (description or "").strip())[0]
+    if sentence:
+        return " ".join(sentence.split())[:300].rstrip(".") + "."
+    return f"Search with {name}." if name.replace(".", "_").isidentifier() else ""
+
+
+def holds_results(value: Any) -> bool:
+    """Whether it is a list of results or a response with one, as opposed to one result."""
+    fields = _fields_of(value)
+    return isinstance(value, list) or any(isinstance(fields.get(key), list) for key in _LIST_KEYS)
+
+
+def with_results(output: Any, items: Sequence[Any]) -> Any:
+    """A copy of what a function returned, with these items in place of its list of results."""
+    if isinstance(output, str):
+        return json.dumps(with_results(json.loads(output), items), ensure_ascii=False)
+    if isinstance(output, list | tuple) and not hasattr(output, "_fields"):
+        return type(output)(items)
+    if isinstance(output, Iterator):
+        return iter(items)
+    fields = _fields_of(output)
+    key = next((key for key in _LIST_KEYS if key in fields), None)
+    if key is None:
+        return output
+    inner = with_results(fields[key], items)
+    if hasattr(output, "_fields"):
+        return output._replace(**{key: inner})
+    changed = copy.copy(output)
+    (changed if isinstance(changed, Mapping) else vars(changed))[key] = inner  # type: ignore[index]
+    return changed
+
+
 def refuse_undelivered(name: str, settings: Iterable[str]) -> None:
     if lost := sorted(settings):
         raise InputError(
@@ -104,7 +147,7 @@ def results_in(output: Any, name: str) -> list[Found]:
             output = json.loads(output) if output.lstrip().startswith(("[", "{")) else output
     if isinstance(output, str) and found_nothing(output):
         return []
-    while not isinstance(output, str | list | tuple | None):
+    while not isinstance(output, str | list | tuple | None) or hasattr(output, "_fields"):
         fields = _fields_of(output)
         if isinstance(output, BaseException) or (
             fields.get("error") and not any(map(fields.get, _LIST_KEYS))
@@ -121,7 +164,7 @@ def results_in(output: Any, name: str) -> list[Found]:
     results = [output] if isinstance(output, str) else output or []
     if len(results) == 1 and isinstance(results[0], str) and _FAILED.match(results[0]):
         raise ReturnedError(f"{name} failed: {results[0]:.300}")
-    return [_found(one, name) for one in results if one != ""]
+    return [_found(one, name)._replace(item=one) for one in results if one != ""]
 
 
 def _found(result: Any, name: str) -> Found:
@@ -155,8 +198,12 @@ def _found(result: Any, name: str) -> Found:
     metadata = {key: value for key, value in fields.items() if key != "raw_content"} | {**inner}
     if url:
         metadata.setdefault("url", url)
-    return Found(None if url else fields.get("id"), text, metadata, result)
+    page = fields.get("raw_content")
+    full_text = page if isinstance(page, str) else ""
+    return Found(None if url else fields.get("id"), text, metadata, result, full_text=full_text)
 
 
 def _fields_of(value: Any) -> Mapping[str, Any]:
+    if hasattr(value, "_fields"):  # a named tuple
+        return dict(zip(value._fields, value, strict=True))
     return value if isinstance(value, Mapping) else getattr(value, "__dict__", {})

@@ -98,6 +98,10 @@ class IndexSource(Source):
         return self._name
 
     @property
+    def cache_key(self) -> object:
+        return self._name, self.encoder
+
+    @property
     def reader(self) -> Reader:
         return self.index.reader
 

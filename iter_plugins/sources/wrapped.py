@@ -5,7 +5,7 @@ It is always asked by text and through the user's own object, so their filters a
 
 from __future__ import annotations
 
-import asyncio
+import copy
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from iter_plugins.sources.base import Candidate, Fetched, Request, Source
 from iter_plugins.sources.caps import Cap, is_passing
 from iter_plugins.sources.identity import Found, Identifier
 from iter_plugins.sources.narrowing import Narrowing, portable
-from iter_plugins.system.blocking import off_loop
+from iter_plugins.system.blocking import off_loop, side_by_side
 
 _QUESTION_RESULTS, _QUESTION_RESULTS_IF_PLAIN = 30, 100
 # An engine has weighed the words itself, so ours only break near ties. At 0 the ranker is off.
@@ -61,6 +61,8 @@ class Traits:
     filtering: Filtering = "none"
     is_composite: bool = False
     """It merges other searches, so that a longer list may start with other results."""
+    subject: str = ""
+    """As `Source.subject`."""
     encoder: Encoder | None = None
     """Ours, if that is what the store embeds with."""
 
@@ -107,9 +109,10 @@ class StoreSource(Source):
 
     def __init__(self, store: Store, max_fetch: int = MAX_K, metered: bool | None = None) -> None:
         check_count("max_fetch", max_fetch)
-        self._store, self._traits = store, store.traits
+        self.use(store)
         self._cap, self._identifier = Cap(max_fetch), Identifier()
         self._has_warned = False
+        self.subject = store.traits.subject
         self.is_metered = store.traits.is_metered if metered is None else metered
         words = _WORDS_OF_ENGINE if store.traits.is_engine else 0
         profile = Profile()
@@ -122,6 +125,21 @@ class StoreSource(Source):
         return self._traits.name
 
     @property
+    def cache_key(self) -> object:
+        return self._traits.name, self._traits.encoder
+
+    def use(self, store: Store) -> None:
+        self._store = store
+        self._traits = store.traits
+        self._identity = object()
+
+    def through(self, store: Store) -> StoreSource:
+        """This source, with all that it has learnt, for one call that has its own arguments."""
+        twin = copy.copy(self)
+        twin.use(store)
+        return twin
+
+    @property
     def own_k(self) -> int:
         """Where the user's number is unknown, all that their object returns is passed on."""
         return min(self._traits.size or (USUAL_K if self._traits.can_widen else MAX_K), MAX_K)
@@ -129,13 +147,13 @@ class StoreSource(Source):
     async def fetch(self, request: Request, *, blocking: bool) -> Fetched:
         # One call's own settings may hold a filter, which the question's results have not passed.
         has_settings = isinstance(request.arguments, dict)
-        slot = ("question results", request.filter, has_settings)
+        slot = ("question results", self._identity, request.filter, has_settings)
         takes_additions = self._traits.takes_additions and not has_settings
         asks_question = bool(request.context_weight and not self.is_metered)
         fetched: Fetched
         if asks_question and slot not in request.cache:
-            jobs = (self._for_query(request, blocking), self._for_question(request, blocking))
-            fetched, request.cache[slot] = await _both(*jobs, blocking=blocking)
+            jobs: Any = (self._for_query(request, blocking), self._for_question(request, blocking))
+            fetched, request.cache[slot] = await side_by_side(jobs, blocking=blocking)
         else:
             fetched = await self._for_query(request, blocking)
         found = list(fetched.candidates)
@@ -177,7 +195,7 @@ class StoreSource(Source):
         with prepared_query(text, vector):
             found = await self._narrowest(request, enough)
         if self.is_metered:
-            request.cache.setdefault("responses", []).append({one.passage.key for one in found})
+            request.job_cache.setdefault("responses", []).append({one.passage.key for one in found})
         kept = [one for one in found if matches(request.filter, one.passage.metadata)]
         return Fetched(kept, sent, len(found) if is_cut_off else 0)
 
@@ -268,7 +286,8 @@ class StoreSource(Source):
             return k + seen
         # Room for the usual share of repeats, or to get past the most that one response has had.
         known = max(
-            (len(keys & request.withheld) for keys in request.cache.get("responses", ())), default=0
+            (len(keys & request.withheld) for keys in request.job_cache.get("responses", ())),
+            default=0,
         )
         return min(max(k + min(seen, -(-3 * k // 5)), known + max(1, round(0.4 * k))), 4 * k)
 
@@ -281,30 +300,23 @@ class StoreSource(Source):
             wanted = count if traits.can_widen and count != traits.size else None
             return await self._store.ask(text, wanted, request, narrowing, blocking=blocking)
 
+        slot = (text, narrowing)
+        known_size, known = request.responses.get(slot, (0, None))
+        # A paid response is used again for as long as anything in it is new.
+        is_fresh = known and any(not _is_withheld(one.passage.key, request) for one in known)
+        if known is not None and (known_size == size or (self.is_metered and is_fresh)):
+            return list(known)
         if traits.can_widen:
             found = await self._cap.ask_within(size, traits.size or request.k, ask)
         else:
             found = await ask(size)
-        return self._identifier.candidates(found, by_url=traits.is_metered)
+        candidates = self._identifier.candidates(found, by_url=traits.is_metered)
+        request.responses[slot] = (size, candidates)
+        return list(candidates)
 
 
 def _is_withheld(key: PassageKey, request: Request) -> bool:
     return key in request.withheld or (key[0], "") in request.withheld
-
-
-async def _both(first: Any, second: Any, *, blocking: bool) -> tuple[Any, Any]:
-    """Side by side for an async caller. If one fails or is cancelled, so is the other."""
-    if blocking:
-        try:
-            return await first, await second
-        finally:
-            second.close()
-    other = asyncio.ensure_future(second)
-    try:
-        return await first, await other
-    finally:
-        other.cancel()
-        other.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 _prepared: ContextVar[tuple[str, Vectors | None]] = ContextVar("iter_query", default=("", None))

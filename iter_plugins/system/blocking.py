@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -28,6 +28,25 @@ def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
 async def off_loop(blocking: bool, work: Callable[..., _Result], *arguments: Any) -> _Result:
     """Do slow sync work: right here for a blocking caller, in a thread for an async one."""
     return work(*arguments) if blocking else await asyncio.to_thread(work, *arguments)
+
+
+async def side_by_side(
+    coroutines: Sequence[Coroutine[Any, Any, _Result]], *, blocking: bool
+) -> list[_Result]:
+    """Their results, one after another for a blocking caller. If one fails, the others stop."""
+    if blocking or len(coroutines) == 1:
+        try:
+            return [await coroutine for coroutine in coroutines]
+        finally:
+            for coroutine in coroutines:
+                coroutine.close()
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    try:
+        return [await task for task in tasks]
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 async def in_a_thread(work: Callable[[bool], Coroutine[Any, Any, _Result]]) -> _Result:

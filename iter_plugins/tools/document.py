@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from itertools import islice
 from math import inf
@@ -47,7 +47,8 @@ class DocumentArguments(BaseModel):
 async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
     result = await call.pipeline.source.whole(lambda: _read_all(call, wanted))
     result = result.cut_to(call.most_characters)
-    call.context.add_visits(result.visits)
+    source = call.pipeline.source.name
+    call.context.add_visits([replace(visit, source=source) for visit in result.visits])
     return result
 
 

@@ -124,11 +124,13 @@ async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
     return await call.pipeline.record(call.context, work, blocking=call.blocking)
 
 
+HOW_TO_SEARCH = (
+    "Give all your queries at once. Returns excerpts that you have not seen yet, and further leads."
+)
 SEARCH = Tool(
     "search",
     "search",
-    "Search the knowledge base by meaning, when you do not know its exact words. Give all your "
-    "queries at once. Returns excerpts that you have not seen yet, and further leads.",
+    f"Search the knowledge base by meaning, when you do not know its exact words. {HOW_TO_SEARCH}",
     SearchArguments,
     search,
     query_argument="query",

@@ -20,7 +20,7 @@ from iter_plugins.tools.arguments import naming_fields
 from iter_plugins.tools.base import Interface, Style, Tool, ToolCall, ToolResult
 from iter_plugins.tools.document import GET_DOCUMENT
 from iter_plugins.tools.find import FIND
-from iter_plugins.tools.search import SEARCH, PaperArguments
+from iter_plugins.tools.search import HOW_TO_SEARCH, SEARCH, PaperArguments
 
 _Tool = TypeVar("_Tool")
 TOOLS = (SEARCH, GET_DOCUMENT, FIND)
@@ -93,6 +93,8 @@ class Toolset:
                 "holds. Leave find out: where works on search too."
             )
         self.pipeline = pipeline
+        if subject := pipeline.source.subject:
+            options.setdefault("search_description", f"{subject} {HOW_TO_SEARCH}")
         self._tools, self._style = configured(table, options)
 
     def __iter__(self) -> Iterator[Tool]:

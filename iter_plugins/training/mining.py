@@ -88,6 +88,7 @@ class Miner:
             return False
         if run.verdict or not self.only_correct:
             return True
+        run = run.for_the_user()
         question = self.labels.of(run)
         gold = str((question and question.answer) or run.gold or "")
         if gold and holds_answer(run.answer or "", gold):

@@ -113,15 +113,12 @@ def test_the_pieces_on_an_opened_page_count_as_read(empty_index, log):
     assert run.searches[0].hits
 
 
-def test_two_wrapped_stores_of_one_class_log_two_runs(log):
+def test_two_wrapped_stores_of_one_class_log_one_run(log):
     one, other = (IterRetriever.wrap(langchain_store(), k=1, log=log) for _ in range(2))
     tools = [*one.get_tools(), *other.get_tools(search_name="find", document_name="read")]
     steps = [search("bridge"), call("find", query="falcon")]
     create_agent(Scripted(script={"Q": steps}), tools).invoke(ask("Q"))
-    assert sorted([s.query for s in run.searches] for run in read_log(log)) == [
-        ["bridge"],
-        ["falcon"],
-    ]
+    assert [[s.query for s in run.searches] for run in read_log(log)] == [["bridge", "falcon"]]
 
 
 def test_long_repetitive_tables_are_recognised():

@@ -153,12 +153,11 @@ def test_parallel_searches_share_the_history_before_them(index):
     assert found == [first, second, second, third]
 
 
-def test_two_retrievers_keep_their_own_histories(index):
+def test_two_retrievers_of_one_index_share_what_was_given(index):
     one, other = IterRetriever(index, k=2), IterRetriever(index, k=2)
     tools = [*one.get_tools(), *other.get_tools(search_name="find", document_name="read")]
     steps = [search("bridge"), call("find", query="bridge")] * 2
-    first, second = in_a_session(index, ["bridge"] * 2)
-    assert shown(run({QUESTION: steps}, tools)) == [first, first, second, second]
+    assert shown(run({QUESTION: steps}, tools)) == in_a_session(index, ["bridge"] * 4)
 
 
 def test_the_question_can_be_chosen(index, log):
@@ -172,7 +171,7 @@ def test_the_question_can_be_chosen(index, log):
 
 def test_without_auto_attach_the_handler_must_be_passed(index):
     tools = IterRetriever(index, k=2, auto_attach=False).get_tools()
-    with pytest.warns(UserWarning, match="no agent run") as caught:
+    with pytest.warns(UserWarning, match="No agent run") as caught:
         first, second = shown(run(TWICE, tools))
     assert first == second
     assert len(caught) == 1
@@ -241,7 +240,7 @@ def test_concurrent_runs_never_mix_and_leave_nothing_behind(index, log):
     retriever = IterRetriever(index, k=2, query_format="history", log=log)
     script = {f"Q{n}": [search(f"Q{n} step {s}") for s in range(3)] for n in range(32)}
     agent = create_agent(Scripted(script=script), retriever.get_tools())
-    tree.clear()  # of other tests' abandoned streams
+    open_before = len(tree)  # other tests abandon streams
     agent.batch([ask(question) for question in script], {"max_concurrency": 16})
     runs = list(read_log(log))
     assert sorted(r.question for r in runs) == sorted(script)
@@ -249,7 +248,7 @@ def test_concurrent_runs_never_mix_and_leave_nothing_behind(index, log):
         assert r.searches[2].encoded_query.count(r.question) == 4
         assert len({i for s in r.searches for i in ids(s.hits)}) == 6
     gc.collect()
-    assert len(tree) == 0
+    assert len(tree) == open_before
     assert not any(type(kept) is TranscriptReader for kept in gc.get_objects())
 
 

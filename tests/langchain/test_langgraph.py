@@ -32,10 +32,12 @@ def tools(request, retriever):
     return [create_retriever_tool(retriever, "search", "Search.")]
 
 
-def assert_remembered(run, question=QUESTION):
+def assert_remembered(run, question=QUESTION, *, is_alone=True):
     first, second = run.searches
     assert (run.question, run.answer) == (question, "done")
-    assert second.already_seen == ids(first.hits)
+    assert second.already_seen[0] == first.hits[0].id == "bridge"
+    assert second.already_seen == ids(first.hits) or not is_alone
+    assert set(ids(first.hits)).isdisjoint(ids(second.hits))
     assert not first.already_seen
 
 
@@ -69,12 +71,12 @@ def test_a_node_that_calls_the_retriever_itself(retriever, log):
     assert_remembered(*read_log(log))
 
 
-def test_a_node_whose_hits_were_dropped_gets_them_again(retriever, log):
+def test_a_node_that_keeps_nothing_of_its_hits_gets_new_ones(retriever, log):
     graph = StateGraph(Research)
     graph.add_sequence([(n, lambda state: retriever.invoke("bridge") and {}) for n in "ab"])
     graph.add_edge(START, "a").compile().invoke({"question": QUESTION})
     first, second = next(read_log(log)).searches
-    assert ids(first.hits) == ids(second.hits)
+    assert len({*ids(first.hits), *ids(second.hits)}) == 4
 
 
 def test_agents_fanned_out_by_send_have_their_own_histories(tools, log):
@@ -87,17 +89,17 @@ def test_agents_fanned_out_by_send_have_their_own_histories(tools, log):
     runs = list(read_log(log))
     assert len(runs) == 5
     for run in runs:
-        assert_remembered(run)
+        assert_remembered(run, is_alone=False)
 
 
-def test_a_sub_agent_inherits_no_hits(tools, log):
+def test_a_sub_agent_keeps_its_own_best_hit(tools, log):
     delegate = call("task", description="Sub", subagent_type="general-purpose")
     script = {QUESTION: [search("bridge"), delegate, search("bridge")], "Sub": TWICE[QUESTION]}
     pytest.importorskip("deepagents").create_deep_agent(Scripted(script=script), tools).invoke(
         ask(QUESTION)
     )
     sub, main = read_log(log)
-    assert_remembered(sub, "Sub")
+    assert_remembered(sub, "Sub", is_alone=False)
     assert_remembered(main)
 
 

@@ -1,0 +1,128 @@
+"""Finding the user's question in what a graph, chain or workflow was given.
+
+The question is sent to stores and written to logs. So in doubt there is none.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from iter_plugins.core.limits import MAX_QUESTION_CHARS
+
+QUESTION_KEY = "iter_question"
+
+_NEVER = re.compile(
+    r"\b(?:\w*keys?|\w*tokens?|secrets?|pass(?:word|wd|phrase|code)?|pwd|pin|credentials?|auth\w*"
+    r"|cookies?|dsn|connection|system|prompts?|instructions?|templates?|persona|guidelines?|schema"
+    r"|format|models?|ur[il]s?|paths?|files?|ids?|e?mail|tenant|documents?|docs?|context|history)\b"
+)
+# Best first. They only choose among the texts that are left.
+_ASKING = [
+    re.compile(r"\bquestion\b"),
+    re.compile(r"\b(?:input|msg|message|request)\b"),
+    re.compile(r"\b(?:query|q)\b"),
+    re.compile(r"\b(?:task|topic|goal|objective|subject)\b"),
+]
+_SECRET = re.compile(
+    r"\b(?:sk|pk|rk|tvly|gh[pousr]|xox\w|hf|lsv2|pplx|gsk|glpat)[-_][\w-]{8,}"
+    r"|\b(?:AKIA|AIza|eyJ)[\w-]{12,}"
+    r"|(?<![\w/.-])(?=\w*[a-z])(?=\w*[A-Z])(?=(?:\w*?\d){3})[A-Za-z0-9]{24,}|://[^\s/]+:[^\s/]+@"
+    r"|(?i:\b(?:key|token|secret|password)=\S|\bbearer \S{12,})|PRIVATE KEY-----"
+)
+_PROMPT = re.compile(r"(?i)\A\W*you are an? |\{[a-z_]+\}")
+_NO_WORDS = re.compile(r"\S*[\d_:/@\\.]\S*")
+_SHORT_CHARS = 500
+"""A longer text may be a pasted document, unless it is a message or is called a question."""
+_DEEPEST = 3
+_ASKS_BACK = re.compile(r"(?i)\bclarif|\bplease (?:specify|provide|tell|confirm)|\blet me know wh")
+
+
+class Said(NamedTuple):
+    """A message of a chat."""
+
+    role: str
+    """ "user", "assistant", or "tool" for a tool call or its result."""
+    text: str
+
+
+def is_usable(text: str) -> bool:
+    """Whether a message may serve as a question: it holds no secret, and is no long document."""
+    return len(text) <= MAX_QUESTION_CHARS and not _SECRET.search(text)
+
+
+def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -> str:
+    """The one text among the inputs that can be the question, or nothing.
+
+    With `must_be_named`, its key has to say so, as in a state that holds much else.
+    """
+    texts = {key: text for key, text in _texts_in(inputs, "", 0) if _may_be_question(key, text)}
+    for name in _ASKING:
+        named = [text for key, text in texts.items() if name.search(key.rpartition(".")[2])]
+        if named:
+            return _only_one(named) or _only_one(_recurring(named, first_query))
+    if must_be_named:
+        return ""
+    others = list(texts.values())
+    asking = [text for text in others if text.endswith("?")]
+    # One word may be a password, and several texts leave a doubt, unless the search repeats it.
+    phrases = [text for text in others if " " in text and len(others) == 1]
+    return _only_one(asking) or _only_one(_recurring(others, first_query)) or _only_one(phrases)
+
+
+def place_of_question(chat: Sequence[Said]) -> int | None:
+    """Where the user last asked something. A reply to a clarifying question does not count."""
+    asked = [at for at, said in enumerate(chat) if said.role == "user"]
+    while len(asked) > 1:
+        between = chat[asked[-2] + 1 : asked[-1]]
+        has_only_asked = len(between) == 1 and between[0].role == "assistant"
+        is_question = chat[asked[-1]].text.rstrip().endswith("?")
+        if is_question or not (has_only_asked and _is_clarifying(between[0].text)):
+            break
+        asked.pop()
+    return asked[-1] if asked else None
+
+
+def _is_clarifying(reply: str) -> bool:
+    """Whether a reply mainly asks, unlike an answer that ends by offering more."""
+    sentences = re.split(r"(?<=[.!?])\s+|\n+", reply.strip())
+    asking = sum(len(sentence) for sentence in sentences if sentence.rstrip("*_ )").endswith("?"))
+    return 2 * asking >= len(reply) > 0 or bool(_ASKS_BACK.search(reply[:300]))
+
+
+def _texts_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, str]]:
+    """Each text with its dotted key, in which words are parted by spaces."""
+    if isinstance(value, str):
+        yield key or "input", value.strip()
+        return
+    if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
+        value = getattr(value, "__dict__", {})
+    if isinstance(value, Mapping) and depth < _DEEPEST:
+        for name, inner in value.items():
+            words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", str(name)).lower()
+            yield from _texts_in(inner, f"{key}.{words}" if key else words, depth + 1)
+
+
+def _may_be_question(key: str, text: str) -> bool:
+    is_named = bool(_ASKING[0].search(key))
+    if not text or (len(text) > _SHORT_CHARS and not is_named) or _NEVER.search(key):
+        return False
+    is_identifier = text.isascii() and _NO_WORDS.fullmatch(text) and not is_named
+    return is_usable(text) and not is_identifier and not _PROMPT.search(text)
+
+
+def _recurring(texts: Sequence[str], query: str) -> list[str]:
+    """The texts of whose words the query has at least half."""
+    asked = set(re.findall(r"\w{3,}", query.lower()))
+    words = {text: set(re.findall(r"\w{3,}", text.lower())) for text in texts}
+    return [
+        text for text in texts if words[text] and 2 * len(words[text] & asked) >= len(words[text])
+    ]
+
+
+def _only_one(texts: Sequence[str]) -> str:
+    return texts[0] if len(set(texts)) == 1 else ""
