@@ -1,0 +1,78 @@
+"""`remember`, for a search function, a client's method or a LangChain tool."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Unpack, cast
+
+from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+
+from iter_plugins.core.errors import InputError
+from iter_plugins.core.limits import MAX_K
+from iter_plugins.langchain.retriever import IterRetriever, RetrieverOptions
+from iter_plugins.remembering import Remembered, source_for
+from iter_plugins.sources.functions import SIZE_NAMES, name_of
+
+_Search = TypeVar("_Search")
+
+
+def remember(
+    function: _Search,
+    *,
+    search_kwargs: Mapping[str, Any] | None = None,
+    max_fetch: int = MAX_K,
+    k: int | None = None,
+    metered: bool = True,
+    **options: Unpack[RetrieverOptions],
+) -> _Search:
+    """The function or tool, with the same signature and return shape, and new results for repeats.
+
+    It takes a query or a list of queries, and returns a list of results or a response that holds
+    one. The options are those of `IterRetriever.wrap`.
+    """
+    is_tool = isinstance(function, BaseTool)
+    if not is_tool and (isinstance(function, Runnable) or not callable(function)):
+        raise InputError(
+            f"remember takes a search function or tool, not {type(function).__name__}. Give a "
+            "retriever or a vector store to IterRetriever.wrap."
+        )
+    name = function.name if isinstance(function, BaseTool) else name_of(function)
+    options.setdefault("name", name)
+    retriever = IterRetriever(source_for(name, max_fetch, metered), **options)
+    remembered = functools.partial(
+        Remembered,
+        pipeline=retriever.pipeline,
+        search=retriever.search_in_run,
+        k=k,
+        settings=search_kwargs or {},
+    )
+    if isinstance(function, BaseTool):
+        return cast(_Search, _remembering_tool(function, remembered))
+    return cast(_Search, remembered(cast(Any, function)).as_function())
+
+
+def _remembering_tool(tool: BaseTool, remembered: Callable[..., Remembered]) -> BaseTool:
+    has_artifact = tool.response_format == "content_and_artifact"
+    if isinstance(tool, StructuredTool | Tool):
+        functions = {name: getattr(tool, name) for name in ("func", "coroutine")}
+        changes = {
+            name: remembered(function, has_artifact=has_artifact).as_function()
+            for name, function in functions.items()
+            if function is not None
+        }
+        return tool.model_copy(update=changes)
+    twin = tool.model_copy()
+    size_name = next((name for name in SIZE_NAMES if name in vars(tool)), None)
+    for method in ("_run", "_arun"):
+        if getattr(type(tool), method) is getattr(BaseTool, method):
+            continue  # the usual async form calls the sync one
+
+        def with_size(size: int, method: str = method) -> Any:
+            return getattr(tool.model_copy(update={str(size_name): size}), method)
+
+        resized = (getattr(tool, size_name), with_size) if size_name else None
+        function = remembered(getattr(tool, method), resized=resized, has_artifact=has_artifact)
+        object.__setattr__(twin, method, function.as_function())
+    return twin
