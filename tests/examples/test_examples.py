@@ -23,6 +23,8 @@ def test_a_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("scripted" in output.get("text", "") for output in outputs)
     assert any("image/png" in output.get("data", {}) for output in outputs)
+    if path.stem.endswith("_research"):
+        assert outputs[-1]["text"].count("(not among what was read)") == 1
 
 
 def test_the_readmes_code(tmp_path, monkeypatch):
