@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +34,20 @@ _DESCRIPTION_LEVEL = 6
 def rst_document(path: Path, encoding: str | None = None) -> StructuredText:
     text = read_text(path, encoding)
     lines = text.split("\n")
-    marks = list(_blocks(lines, dict(_titles(lines))))
+    marks = _with_labels_in_headings(_blocks(lines, dict(_titles(lines))))
     title = next((heading for _, _, (kind, _, heading) in marks if kind == "heading"), "")
     return StructuredText(text, title, marks=[*FROM_LINE_1, *marks], syntax="rst")
+
+
+def _with_labels_in_headings(blocks: Iterable[Mark]) -> list[Mark]:
+    """A label such as `.. _top:` names the section below it, which so starts at the label."""
+    marks: list[Mark] = []
+    for mark in blocks:
+        start = mark.offset
+        while mark.value[0] == "heading" and marks and marks[-1].value[0] == "caption":
+            start = marks.pop().offset
+        marks.append(mark._replace(offset=start))
+    return marks
 
 
 def _titles(lines: list[str]) -> Iterator[tuple[int, tuple[int, str]]]:
