@@ -6,6 +6,7 @@ import json
 import re
 import tomllib
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -24,8 +25,8 @@ _FRONT_MATTER = re.compile(
 )
 _FIELD = re.compile(r"""\s*(?:#.*\n\s*)*["']?[\w.$@-]+["']?(?::(?:\s|\Z)|[ \t]*=)""")
 _UNCLOSED = re.compile(r"\s*(?:---|\+\+\+)[ \t]*\n(?=\S)")
-# People write `title: Plan: layoffs`, which YAML takes for a mapping in a mapping.
-_VALUE_WITH_COLON = re.compile(r"^([\w-]+: +)(\w.*:(?: .*)?)$", re.MULTILINE)
+# A field with a bare value. People write `title: Plan: layoffs`, `by: @ann` and `team:ops`.
+_BARE_FIELD = re.compile(r"^([\w-]+):(?!//) *((?:\{\{|[^\s\[{\"'|>&*!#]).*)$", re.MULTILINE)
 _MOST_FRONT_MATTER_CHARS = 100_000
 _EMBEDDED = re.compile(r"(?<=;base64,)[\w+/=%-]{40,}|(?<![\w+/])[A-Za-z0-9+/]{400,}=*")
 _LONGEST_FIELD_CHARS = 1_500
@@ -112,18 +113,19 @@ def _front_matter(fence: str, block: str, path: Path) -> dict[Any, Any] | None:
         if not isinstance(fields, dict):
             raise ValueError("it is no mapping")
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        if any(map(_FIELD.match, block.splitlines())) and not block.startswith("\n"):
+        lines = list(filter(str.strip, block.splitlines()))
+        field_lines = list(filter(_FIELD.match, lines))
+        # Prose between two rules starts with a blank line, and may hold the odd colon.
+        may_be_prose = block.startswith("\n") and 2 * len(field_lines) <= len(lines)
+        if field_lines and not may_be_prose:
             raise _bad_front_matter(path, " ".join(str(error).split())) from None
         return None
     return fields
 
 
 def _yaml_fields(block: str) -> Any:
-    try:
-        events = list(yaml.parse(block))
-    except yaml.YAMLError:
-        block = _VALUE_WITH_COLON.sub(lambda line: line[1] + json.dumps(line[2].strip()), block)
-        events = list(yaml.parse(block))
+    block = _BARE_FIELD.sub(_as_meant, block)
+    events = list(yaml.parse(block))
     # A few lines of aliases can unfold into gigabytes.
     if sum(isinstance(event, yaml.AliasEvent) for event in events) > 16:
         raise ValueError("it has too many aliases")
@@ -132,6 +134,16 @@ def _yaml_fields(block: str) -> Any:
         if len(set(names)) < len(names):
             raise ValueError("it names a field twice")
     return yaml.safe_load(block)
+
+
+def _as_meant(field: re.Match[str]) -> str:
+    """The field's line, with its value in quotes if YAML cannot read that."""
+    name, value = field.groups()
+    with suppress(yaml.YAMLError):
+        if not value.startswith("{{"):
+            yaml.compose(f"{name}: {value}", yaml.SafeLoader)
+            return f"{name}: {value}"
+    return f"{name}: {json.dumps(value.partition(' #')[0].strip())}"
 
 
 def _bad_front_matter(path: Path, cause: str) -> InputError:

@@ -272,8 +272,11 @@ def test_rows_of_units_and_totals_do_not_refuse_a_table(empty_index, tmp_path, f
         ("title: Plan\n\taudience: internal\n---", False),
         ("audience: internal\naudience: public\n---", False),
         ("audience: internal\n--", False),
+        ("audience:internal\n---", True),
+        ("by: @ann\ntitle: {{ name }}\naudience: internal # see: the wiki\n---", True),
+        ("\ntitle: [Plan\naudience: internal\n---", False),
     ],
-    ids=["colon", "long list", "bracket", "tab", "twice", "not closed"],
+    ids=lambda value: str(value)[:20],
 )
 def test_front_matter_never_loses_its_fields(empty_index, tmp_path, block, is_read):
     folder = write(tmp_path / "docs/plan.md", f"---\n{block}\nLayoffs in May.").parent
