@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
+from itertools import combinations
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -117,10 +118,16 @@ class Condition:
     values: tuple[Scalar, ...]
 
     def holds_for(self, value: Scalar, excluding: bool) -> bool:
+        if self.covers_subsections(excluding):
+            return not self.equals[excluding].isdisjoint(_headings_in(value))
         if self.operator == "$in":
             return value in self.equals[excluding]
         verdict = within(self.field, value, self.operator, self.values[0])
         return excluding if verdict is None else verdict
+
+    def covers_subsections(self, excluding: bool) -> bool:
+        """A section that a filter leaves out goes with all that stands under it."""
+        return excluding and self.field == "section" and self.operator == "$in"
 
     @lazy
     def equals(self) -> dict[bool, frozenset[Scalar]]:
@@ -129,6 +136,14 @@ class Condition:
             excluding: frozenset(s for value in self.values for s in spellings(value, excluding))
             for excluding in (False, True)
         }
+
+
+def _headings_in(section: Scalar) -> Iterator[Scalar]:
+    """The section's path, and each run of neighbouring headings in it."""
+    yield section
+    names = str(section).split(" > ")
+    for start, end in combinations(range(len(names) + 1), 2):
+        yield " > ".join(names[start:end])
 
 
 @dataclass(frozen=True)

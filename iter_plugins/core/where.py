@@ -48,7 +48,11 @@ class Clause(Condition):
 
     def holds_for(self, value: Scalar, excluding: bool) -> bool:
         if self.operator not in RANGES:
-            return any(self._glob.match(text.lower()) for text in _as_texts(value))
+            texts = _as_texts(value)
+            if self.names_a_date:
+                readings = [one for one in readings_of(value) if one.kind == "date"]
+                texts += [one.key for one in readings if one.convention not in self.ruled_out]
+            return any(self._glob.match(text.lower()) for text in texts)
         return self._verdicts(value) == {True}
 
     def cannot_judge(self, value: Scalar) -> bool:
@@ -72,6 +76,10 @@ class Clause(Condition):
         return readings_of_bound(str(self.values[0]))
 
     @lazy
+    def names_a_date(self) -> bool:
+        return _names_a_date(str(self.values[0]))
+
+    @lazy
     def globs(self) -> list[str]:
         """A day, month or year stands for every time in it, however it is written."""
         whole = str(self.values[0]).lower()
@@ -91,6 +99,10 @@ class Clause(Condition):
         return re.compile("|".join(translate(one.replace("[", "[[]")) for one in self.globs))
 
 
+def _names_a_date(text: str) -> bool:
+    return any(reading.kind == "date" for reading in readings_of(text))
+
+
 def _comparable(own: Reading, bound: Reading) -> tuple[Any, Any]:
     if own.kind != "date":
         return own.key, bound.key
@@ -99,6 +111,8 @@ def _comparable(own: Reading, bound: Reading) -> tuple[Any, Any]:
         if all(time.tzinfo for time in times):
             return times
     local = _ZONE.sub("", bound.key) if "T" in bound.key else bound.key
+    if "T" in local and len(own.key) == len("2026-03-20"):
+        return f"{own.key}T00:00:00.000000"[: len(local)], local
     return own.key[: len(local)], local  # "<=2026-03" takes in all of March
 
 
@@ -144,12 +158,17 @@ class Where:
     def is_range(self) -> bool:
         return self.sign in _OPERATORS
 
+    @property
+    def reads_values(self) -> bool:
+        """Whether it takes the field's values for dates or numbers, and not just for text."""
+        return self.is_range or _names_a_date(self.value)
+
     def settled(self, values: Collection[Scalar]) -> Where:
         """The condition with the field's values read alike. Raises if one stays in doubt."""
-        if not self.is_range:
+        if not self.reads_values:
             return self
         settled = replace(self, ruled_out=ruled_out_by(values))
-        clause = Clause(self.field, _OPERATORS[self.sign], (self.value,), settled.ruled_out)
+        clause = replace(self._clause(self.field, self.value), ruled_out=settled.ruled_out)
         for value in filter(clause.cannot_judge, values):
             raise InputError(
                 f"{self.text!r} cannot be compared with {str(value)[:60]!r}, a value of "

@@ -120,6 +120,8 @@ def _tests(database: Database, rule: Condition, excluding: bool) -> list[Test]:
     def checked(values: Iterable[Scalar]) -> Test:
         return listed(value for value in values if rule.holds_for(value, excluding))
 
+    if rule.covers_subsections(excluding):
+        return [checked(database.values_of(rule.field, "1"))]
     if rule.operator == "$in":
         return [listed(rule.equals[excluding])]
     if rule.operator not in _COMPARISONS:
@@ -165,5 +167,7 @@ def has_unusual_text(database: Database, key: str) -> bool:
 
 def _resembling(database: Database, rule: Clause) -> list[Scalar]:
     """At least those that fit a glob. LIKE ignores the case of ASCII letters only."""
+    if rule.names_a_date:  # which may be written in another way
+        return database.values_of(rule.field, "1")
     likes = [re.sub(r"[^\0-\x7f]+|[*?]", "%", glob) for glob in rule.globs]
     return database.values_of(rule.field, " OR ".join(["value LIKE ?"] * len(likes)), *likes)

@@ -45,7 +45,8 @@ def checked_in_index(reader: Reader, rule: Filter | None, asked: Sequence[Where]
 
         conditions = [
             one.settled(values_of(one.field, []))
-            if one.is_range and any(has_unusual_text(database, key) for key in keys_of(one.field))
+            if one.reads_values
+            and any(has_unusual_text(database, key) for key in keys_of(one.field))
             else one
             for one in asked
         ]

@@ -135,7 +135,9 @@ def test_another_tenants_titles_leave_the_link_signal_on(empty_index):
     assert link() > 0.7 * alone > 0
 
 
-@pytest.mark.parametrize("secret", ["Layoffs in May.", "**Layoffs in May**", "Layoffs in:", ""])
+@pytest.mark.parametrize(
+    "secret", ["Layoffs in May.", "**Layoffs in May**", "Layoffs in:", "", "### Plan\n\nLayoffs."]
+)
 @pytest.mark.parametrize("rule", ["Leave", {"$ne": "Secret"}])
 def test_a_filter_on_section_shows_no_other_sections_text(empty_index, secret, rule):
     text = f"## Leave\n\nThirty days.\n\n## Secret\n\n{secret}\n\n## Lunch\n\nAt noon.\n\n## Secret"
