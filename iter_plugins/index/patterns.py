@@ -17,7 +17,7 @@ _LIGATURES = {chr(code): unicodedata.normalize("NFKC", chr(code)) for code in ra
 _FOLDED = str.maketrans(
     dict.fromkeys(_SPACES, " ")
     | dict.fromkeys("\u00ad\u200b\u2060\ufeff", "")
-    | dict.fromkeys("\u2010\u2011", "-")
+    | dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
     | _LIGATURES
 )
 _NEEDS_FOLDING = re.compile(f"[{''.join(map(chr, _FOLDED))}]")
@@ -27,7 +27,7 @@ _CLASS = r"\[\^?+\]?+(?:\[:\w+:\]|\\.|[^\]\\])*+\]"
 _TOKEN = re.compile(rf"\\[pPxu]\{{[^}}]*\}}|\\.|{_CLASS}|\{{[\d, ]+\}}|.", re.DOTALL)
 _QUOTE_IN_CLASS = re.compile(rf"[{''.join(_QUOTES)}](?!-[^\]])")
 _FLAGS = re.compile(r"(?:\(\?[ims]+\))?")
-_LOOKAHEAD = re.compile(r"\(\?([=!])(?:\(\?[ims]+\))?(?:\.|\[\\s\\S\])\*\??(.*)\)", re.DOTALL)
+_LOOKAHEAD = re.compile(r"\(\?([=!])(?:\(\?[ims]+\))?(?:\.|\[\\s\\S\])[*+]\??(.*)\)", re.DOTALL)
 _GROUP = re.compile(r"\((?:\?[ims]*:|(?!\?))(.*)\)", re.DOTALL)
 _ANYTHING = re.compile(r"\^?(?:(?:\.|\[\\s\\S\])[*+]\??)?\$?")
 _MOST_NESTED = 20
@@ -91,6 +91,8 @@ def _branches(text: str, depth: int = 0) -> Iterator[Branch]:
         start = 0
         while start < len(items) and (items[start] == "^" or _FLAGS.fullmatch(items[start])):
             start += 1
+        if items[start : start + 2] == [".", "*"] and _LOOKAHEAD.match("".join(items[start + 2 :])):
+            start += 2
         parts: dict[str, list[str]] = {"=": [], "!": []}
         while start < len(items) and (ahead := _LOOKAHEAD.fullmatch(items[start])):
             parts[ahead[1]].append(ahead[2])

@@ -109,6 +109,7 @@ def test_a_long_line_is_one_match_in_the_piece_that_holds_it(empty_index):
         ("\ufb01nal o\ufb03ce", "final office"),
         ("con\u00adtract", r"\bcontract\b"),
         ("It\u2019s \u201cso\u201d", 'it\'s "[^"]+"$'),
+        ("2019\u20132020: \u22125%", "2019-2020: -5%"),
         ("It's so", "it\u2019s\u00a0so"),
     ],
 )
@@ -124,6 +125,7 @@ def test_typography_makes_no_difference(empty_index, saved, typed):
         "(?:(?=.*was)(?=.*approved))|denied",
         "^((?=.*approved)(?!.*denied)|(?=.*denied)).*",
         "(?i)(?=.*was)(?!.*open)",
+        ".*(?=.*was)(?!.+open)",
     ],
 )
 def test_look_aheads_inside_alternations(empty_index, pattern):
