@@ -127,7 +127,7 @@ def for_qdrant(rule: Filter, theirs: Any, prefix: str = "") -> Any:
     from qdrant_client import models
 
     def compare(field: str, operator: str, value: Any) -> Any:
-        if operator == "$eq" and not isinstance(value, float):
+        if operator == "$eq" and isinstance(value, str | bool):
             return models.FieldCondition(key=prefix + field, match=models.MatchValue(value=value))
         bounds = ["gte", "lte"] if operator == "$eq" else [operator.removeprefix("$")]
         within = models.Range(**dict.fromkeys(bounds, value))

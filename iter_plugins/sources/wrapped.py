@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from iter_plugins.core.errors import InputError, IterError, check_count
+from iter_plugins.core.errors import FilterError, InputError, IterError, check_count
 from iter_plugins.core.filters import FilterSpec, all_of, fields_named, matches
 from iter_plugins.core.limits import MAX_K, USUAL_K
 from iter_plugins.core.passages import PassageKey
@@ -74,6 +74,8 @@ class Store:
 
     def divided(self, rule: Any) -> tuple[FilterSpec, dict[str, Any]]:
         """One call's `filter=`: what we check, and what the store gets."""
+        if callable(rule):
+            return None, {"filter": _as_predicate(rule)}
         try:
             all_of(rule)
         except InputError:
@@ -91,6 +93,21 @@ class Store:
     ) -> Sequence[Found]:
         """So many results, or with None as many as the user has set."""
         raise NotImplementedError
+
+
+def _as_predicate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a store's own kind of filter. One of ours would be true for every result."""
+
+    def predicate(result: Any) -> Any:
+        verdict = function(result)
+        if isinstance(verdict, Mapping):
+            raise FilterError(
+                "A function that makes a filter cannot be one call's filter=. Give it to wrap, or "
+                "to with_filter."
+            )
+        return verdict
+
+    return predicate
 
 
 def call_settings(fixed: Mapping[str, Any], request: Request) -> dict[str, Any]:
@@ -204,16 +221,24 @@ class StoreSource(Source):
     ) -> list[Candidate]:
         """The results of a search with as much of the filter inside it as the store takes."""
         whole = all_of(request.filter, request.where)
-        for narrowing, is_sure in self._narrowings(request):
+        guessed: list[Candidate] = []
+        for narrowing, is_sure in [*self._narrowings(request), (None, True)]:
             try:
                 found = await search(narrowing)
             except Exception as error:
-                if is_passing(error) or isinstance(error, IterError):
+                if narrowing is None or is_passing(error) or isinstance(error, IterError):
                     raise
                 continue  # such as a store that filters only on indexed fields
-            if is_sure or any(passes(whole, one.passage) for one in found):
-                return found
-        return await search(None)
+            passing = [candidate for candidate in found if passes(whole, candidate.passage)]
+            may_miss = narrowing and narrowing.portable not in (
+                None,
+                portable(whole, guesses=False),
+            )
+            if is_sure or len(passing) >= (request.k if may_miss and not self.is_metered else 1):
+                break
+            guessed += passing
+        found_keys = {candidate.passage.key for candidate in found}
+        return [*found, *(one for one in guessed if one.passage.key not in found_keys)]
 
     def _narrowings(self, request: Request) -> Iterator[tuple[Narrowing, bool]]:
         """The filters to try in turn, each with whether it is sure to miss nothing."""

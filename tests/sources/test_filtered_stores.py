@@ -20,7 +20,9 @@ from iter_plugins import (
     read_log,
 )
 from iter_plugins.core.filters import all_of, spec_of
+from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import portable
+from iter_plugins.sources.wrapped import Store, StoreSource, Traits
 
 LAST_THREE = {"n": {"$in": ["21", 22, 23]}}
 
@@ -131,3 +133,24 @@ def test_a_query_side_model_encodes_no_passages(monkeypatch):
     assert embeddings.embed_query("bridge")
     with pytest.raises(IterError, match="queries only"):
         embeddings.embed_documents(["bridge"])
+
+
+def test_a_function_that_makes_a_filter_is_not_taken_for_the_stores_predicate():
+    retriever = langchain.IterRetriever.wrap(langchain_store())
+    assert len(retriever.invoke("bridge", filter=lambda document: document.id == "bird")) == 1
+    with pytest.raises(FilterError, match="with_filter"):
+        retriever.invoke("bridge", filter=lambda config: {"tenant": "a"})
+
+
+def test_a_guessed_filter_that_finds_too_little_is_not_trusted():
+    years = [2024, "2024", "2025", 2020]
+
+    class StrictAboutTypes(Store):
+        traits = Traits("strict", 3, can_widen=True, is_metered=False, filtering="equalities")
+
+        async def ask(self, text, size, request, narrowing, *, blocking):
+            kept = [2024] if narrowing else years
+            return [Found(repr(year), "Text", {"year": year}, None) for year in kept]
+
+    searcher = Searcher(StoreSource(StrictAboutTypes()), 3, filter={"year": {"$gte": 2024}})
+    assert len(searcher.search("text").hits) == 3
