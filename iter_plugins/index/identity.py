@@ -26,6 +26,8 @@ from iter_plugins.ingest.splitting import joined
 
 _MANY_RECORDS = 10
 """If so many of a file's records would go, and most of them, it may be an export of increments."""
+_TELLING_FILES = 3
+"""Fewer like files, such as a licence, do not show that a folder with other changes has moved."""
 _LIKE_A_PIECE = re.compile(r"(.+)#\d+", re.DOTALL)
 
 RecordKey = tuple[str, str]
@@ -259,8 +261,9 @@ class ImportPlanner:
                     for old in stored
                     if old in absent[Path(old).name]
                 }
-                alike = sum(self._likeness(*pair) for pair in places.items())
-                if 2 * alike > max(len(stored), len(new)):
+                likeness = [self._likeness(*pair) for pair in places.items()]
+                is_most = 2 * sum(likeness) > max(len(stored), len(new))
+                if is_most and (sum(likeness) >= _TELLING_FILES or min(likeness) > 0.5):
                     moves |= places
                     break
         for path in (root for root in self._roots if root.is_file() and str(root) not in known):
@@ -369,4 +372,4 @@ def _ends_with(origin: str, name: str) -> bool:
 
 
 def _is_empty(folder: Path) -> bool:
-    return os.access(folder, os.R_OK) and next(folder.iterdir(), None) is None
+    return os.access(folder, os.R_OK) and all(path.name[0] == "." for path in folder.iterdir())

@@ -76,13 +76,14 @@ def test_a_record_keeps_its_id_and_is_deleted_by_its_own(empty_index):
 @pytest.mark.parametrize("is_offline", [False, True])
 def test_namesakes_in_two_folders_stay_apart(empty_index, monkeypatch, is_offline):
     write({f"{one}/docs/readme.md": f"Of {one}" for one in "xy"})
-    write({f"{one}/docs/licence.md": "Alike" for one in "xy"})
+    write({f"{one}/docs/{name}.md": "Alike" for one in "xy" for name in ("licence", "conduct")})
     empty_index.add_files("x/docs")
     before = stored(empty_index)
     if is_offline:
         Path("x").rename("offline")
     empty_index.add_files("y/docs")
     Path("y/docs/licence.md").unlink()
+    Path("y/docs/conduct.md").unlink()
     empty_index.add_files("y/docs", prune=True)
     assert stored(empty_index) == before | {"y/docs/readme.md": "Of y"}
     monkeypatch.chdir("y")
@@ -105,10 +106,10 @@ def test_a_mount_point_inside_the_folder_is_not_pruned(empty_index):
     write({"docs/a.md": "A", "docs/share/b.md": "B", "docs/share/more/c.md": "C"})
     empty_index.add_files("docs")
     Path("docs/share").rename("drive")
-    Path("docs/share").mkdir()
+    write({"docs/share/.keep": ""})
     assert "suddenly empty" in empty_index.add_files("docs", prune=True).skipped[0].cause
     assert len(empty_index) == 3
-    Path("docs/share").rmdir()
+    shutil.rmtree("docs/share")
     assert empty_index.add_files("docs", prune=True).removed == 2
 
 
