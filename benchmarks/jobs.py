@@ -110,8 +110,8 @@ def compare_jobs(retriever):
             lost_first_hits += len({hits[0] for hits in alone} - set(all_ids([in_job])))
     groups = [run.group for run in runs]
     print(
-        f"Dealt out at k=5: recall {mean_by_group(recalls, groups)}, gain over separate histories "
-        f"{mean_by_group(gains, groups)}, {lost_first_hits} first hits lost",
+        f"Dealt out at k=5: recall {mean_by_group(recalls, groups):.3f}, gain over separate "
+        f"histories {mean_by_group(gains, groups):+.3f}, {lost_first_hits} first hits lost",
         flush=True,
     )
     for name, is_one_job in (("separate histories", False), ("one job", True)):

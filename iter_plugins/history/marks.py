@@ -191,7 +191,9 @@ def marks_in(answer: str, names: Names) -> list[Mark]:
     numbered = {
         number: mark.ids
         for number, mark in listed.items()
-        if source_list and (source_list.is_bracketed or not names.knows(number))
+        if number.isdecimal()
+        and source_list
+        and (source_list.is_bracketed or not names.knows(number))
     }
     aside_from = next((found.end() for found in HEADING.finditer(answer)), len(answer))
     for mark in _marks(answer, 0, len(answer), names, aside_from, numbered):

@@ -1,4 +1,4 @@
-"""The numbered list of sources at the end of a report, to which its `[1]` and `[2]` refer."""
+"""The list of sources at the end of a report, to which its `[1]` and `[2]` refer."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ HEADING = re.compile(
 _ENTRY = re.compile(
     r"[ \t]*(?:[-*] +)?\**(?:\\?\[\^?(?P<bracketed>\d{1,3})\\?\]:?|(?P<plain>\d{1,3})[.)])\**[ \t]+"
 )
+_BULLET_WITH_URL = re.compile(r"[-*\u2022] +(?=.*https?://)")
 # A long entry goes on in an indented line, or has its address on a line of its own.
 _CONTINUATION = re.compile(r"[ \t]+\S|\W*(?:URL: *)?<?https?://")
 _NUMBERS = re.compile(r"\^?(\d{1,3})(?: *[-\u2013] *(\d{1,3}))?")
@@ -66,6 +67,10 @@ def _list_at(answer: str, start: int, first_line: int) -> SourceList | None:
                 break
             entries[number] = (at + entry.end(), line_end)
             is_bracketed = bool(entry["bracketed"])
+            end = line_end
+        elif not is_bracketed and (entry := _BULLET_WITH_URL.match(line)):
+            number = f"unnumbered {len(entries)}"
+            entries[number] = (at + entry.end(), line_end)
             end = line_end
         elif number and _CONTINUATION.match(line):
             entries[number] = (entries[number][0], line_end)

@@ -220,6 +220,11 @@ def test_footnotes_replace_the_reports_own_list():
     ]
 
 
+def test_footnotes_replace_a_list_without_numbers():
+    answer = f"It hovers.\n\n### Sources:\n* A bird : {BIRD}"
+    assert with_footnotes(answer, check(answer, REPORT)).count("A bird") == 1
+
+
 def test_leads_lines_and_hidden_passages(index):
     session = Searcher(index, 1, filter={"tenant": "a"}).session(QUESTION)
     search, get_document, find = session.tools(find=True)
