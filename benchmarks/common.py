@@ -41,9 +41,10 @@ def mean_recall(runs, results):
 
 def stored(index):
     """An index's passages and vectors, so that a peer need not encode the corpus again."""
-    with index.reader.snapshot() as database:
+    with index.backend.snapshot() as database:
         passages = [passage for _, passage in database.passages_after(0)]
-        return passages, np.concatenate([vectors for _, vectors in database.vectors_after(0)])
+        rows, vectors = database.vectors(database.all_rows().tolist())
+    return passages, vectors[np.unique(rows, return_index=True)[1]]
 
 
 def langchain_faiss(index, k=3):

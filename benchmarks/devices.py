@@ -15,7 +15,8 @@ from sentence_transformers import SentenceTransformer
 from iter_plugins import Index
 from iter_plugins.demo.material import passages
 from iter_plugins.encoders.base import unit
-from iter_plugins.index.dense import gpu_named
+from iter_plugins.index.backend import Query
+from iter_plugins.index.local.dense import gpu_named
 
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("--device", default="cuda")
@@ -53,7 +54,7 @@ if (gpu := gpu_named(device)) is not None:
 flat.add(vectors)
 compare(
     f"Searching {len(vectors):,} vectors and reading the passages, against FAISS's ids alone",
-    lambda query: index.reader.search(query, {}, 10),
+    lambda query: index.backend.search(Query(vectors=[query]), 10),
     lambda query: flat.search(query[None], 10),
     vectors[:50],
 )

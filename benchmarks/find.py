@@ -60,7 +60,7 @@ def megabytes():
 
 for index in (small, large):
     text = Path(folder.name, "lines.txt")
-    with index.reader.snapshot() as database, text.open("w") as file:
+    with index.backend.snapshot() as database, text.open("w") as file:
         file.writelines(f"{p.id} {p.title} {p.text}\n" for _, p in database.passages_after(0))
     find = Searcher(index).session(QUESTION).tools(find=True)[2]
     print(f"{len(index):,} passages. The first call takes {milliseconds(find, 'bug'):.0f} ms.")

@@ -16,7 +16,7 @@ arguments = parser(__doc__).parse_args()
 files = sorted({path for pattern in PAGES.split() for path in arguments.data.glob(pattern)})
 with open_or_create(arguments.index, SMALL_MODEL) as index:
     index.add_files(*files)
-with index.reader.snapshot() as store:
+with index.backend.snapshot() as store:
     passages = [passage for _, passage in store.passages_after(0)]
 bare = [p.id for p in passages if p.text.splitlines()[-1].startswith("#")]
 bars = [p.id for p in passages if re.search(r"\[(Prev|Home)\]", p.text)]

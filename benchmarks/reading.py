@@ -17,7 +17,7 @@ from iter_plugins.demo.material import passages
 from iter_plugins.encoders.loading import load_encoder
 from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.ingest.files import read_document
-from iter_plugins.ingest.splitting import Splitter
+from iter_plugins.ingest.splitting import Capacity, Splitter
 
 options = argparse.ArgumentParser(description=__doc__)
 options.add_argument("--paragraphs", type=int, default=800, help="In the smaller file.")
@@ -96,6 +96,6 @@ with tempfile.TemporaryDirectory() as folder:
             start = time.process_time()
             document = read_document(path)
             passage = Passage(id=name, text=document.text)
-            Splitter(lambda: encoder).split(passage, document.marks, document.syntax)
+            Splitter(lambda: Capacity.of(encoder)).split(passage, document.marks, document.syntax)
             seconds.append(time.process_time() - start)
         print(f"{name}: {seconds[1]:.2f} s, then {seconds[2] / seconds[1]:.1f} x", flush=True)

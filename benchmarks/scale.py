@@ -13,7 +13,8 @@ from common import stored
 
 from iter_plugins import Index
 from iter_plugins.encoders.base import unit
-from iter_plugins.index.database import Database
+from iter_plugins.index.backend import Query
+from iter_plugins.index.local.database import Database
 from iter_plugins.system.files import DATABASE, checksum
 
 QUERIES = 200
@@ -27,11 +28,16 @@ def clustered(count, dimension, seed):
 
 
 def build(folder, blocks, dimension, structure="auto"):
-    """An index without a model. Passage n has the id n."""
+    """An index whose model is never loaded. Passage n has the id n."""
     if not folder.exists():
         folder.mkdir(parents=True)
-        settings = {"id": "benchmark", "dimension": dimension, "structure": structure}
-        Database.create(folder / DATABASE, settings, dimension)
+        settings = {
+            "id": "benchmark",
+            "model": "unused",
+            "dimension": dimension,
+            "structure": structure,
+        }
+        Database.create(folder / DATABASE, settings)
         vectors = np.concatenate(blocks)
         Index.open(folder).add(
             ({"id": n, "text": "-"} for n in range(len(vectors))), vectors=vectors
@@ -50,10 +56,12 @@ def timed(search, queries):
 def ours(folder, queries):
     """Run in a new process, so that its memory is the index's alone."""
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    reader = Index.open(folder).reader
-    reader.search(queries[0], {}, 10)
+    reader = Index.open(folder).backend
+    reader.search(Query(vectors=[queries[0]]), 10)
     opening = time.perf_counter() - start
-    found, ms = timed(lambda q: [int(match[0].id) for match in reader.search(q, {}, 10)], queries)
+    found, ms = timed(
+        lambda q: [int(match[0].id) for match in reader.search(Query(vectors=[q]), 10)], queries
+    )
     return found, ms, opening, psutil.Process().memory_info().rss - before
 
 

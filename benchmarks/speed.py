@@ -26,7 +26,7 @@ ALONE = """
 import sys, time
 from iter_plugins import Index
 index = Index.open(sys.argv[1], threads=1)
-with index.reader.snapshot() as database:
+with index.backend.snapshot() as database:
     texts = [passage.indexed_text for _, passage in database.passages_after(0)][: int(sys.argv[2])]
 index.encoder.encode_passages(texts[:2])
 print(flush=True), input()

@@ -12,7 +12,6 @@ from typing import Any
 from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.limits import MAX_K, MAX_QUERY_CHARS
 from iter_plugins.search.pipeline import Pipeline, SearchResult
-from iter_plugins.sources.base import Request
 from iter_plugins.sources.caps import ReturnedError
 from iter_plugins.sources.functions import (
     SIZE_NAMES,
@@ -23,6 +22,7 @@ from iter_plugins.sources.functions import (
 )
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import Narrowing
+from iter_plugins.sources.provider import Plan
 from iter_plugins.sources.wrapped import Store, StoreSource, Traits
 from iter_plugins.system.blocking import run_blocking, side_by_side
 
@@ -167,7 +167,7 @@ class _Call(Store):
         self,
         text: str,
         size: int | None,
-        request: Request,
+        plan: Plan,
         narrowing: Narrowing | None,
         *,
         blocking: bool,

@@ -31,6 +31,7 @@ from iter_plugins.session import Session, read_dump
 from iter_plugins.sources.base import Source
 from iter_plugins.sources.functions import FunctionStore
 from iter_plugins.sources.index import IndexSource
+from iter_plugins.sources.provider import Provider, UsersSource
 from iter_plugins.sources.wrapped import StoreSource
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.text.words import Language, analyzer_for
@@ -98,7 +99,7 @@ class Searcher:
 
     def __init__(
         self,
-        index: Index | Source | Callable[..., Any],
+        index: Index | Source | Provider | Callable[..., Any],
         k: int = USUAL_K,
         *,
         repeats: Repeats | None = None,
@@ -126,10 +127,9 @@ class Searcher:
             instruction=instruction,
             use_reasoning=use_reasoning,
         )
-        analyzer = analyzer_for(language or "english")
-        if isinstance(source, IndexSource):
-            source.index.check_language(language)
-            analyzer = source.index.reader.analyzer
+        if self.index is not None:
+            self.index.check_language(language)
+        analyzer = source.analyzer or analyzer_for(language or "english")
         weights = weights_for(ranker, None if self.index is None else self.index.path)
         access = Access.of(filter, require_filter)
         self._bound: Filter | None = None
@@ -287,12 +287,14 @@ def _prepare(pipeline: Pipeline, question: str, earlier: Sequence[Any]) -> None:
     prepare(text, conversation_of(earlier, text), pipeline.profile, pipeline.source)
 
 
-def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Source:
+def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Provider:
     if isinstance(index, Index):
         return IndexSource(index, query_model)
     if callable(index):
         index = StoreSource(FunctionStore(index, {}))
-    if not isinstance(index, Source):
+    if isinstance(index, Source):
+        index = UsersSource(index)
+    if not isinstance(index, Provider):
         raise InputError(
             f"Expected an Index or a Source, not {type(index).__name__}. Open an index with "
             "Index.open(path), or give your own store to IterRetriever.wrap."

@@ -57,12 +57,13 @@ def index(
     tenant_field: Annotated[str | None, Option(help="Keeps tenants' imports apart.")] = None,
     section_words: Annotated[int | None, Option(help="The most words in a section.")] = None,
     language: Annotated[str | None, Option(help="BM25's stemmer, for a new index.")] = None,
+    encode: Annotated[bool, Option(help="Go on to the vectors, or leave them to encode.")] = True,
     device: options.Device = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Add files to an index. Only new and changed text is encoded."""
-    encoder = EmbeddingServer(model, base_url) if base_url else model
+    encoder = EmbeddingServer(model, base_url) if base_url else options.model_named(model)
     with open_or_create(
         out,
         encoder,
@@ -76,6 +77,7 @@ def index(
             add_with_progress(
                 opened,
                 sources,
+                encode=encode,
                 id_field=id_field,
                 text_field=text_field,
                 title_field=title_field,
@@ -103,6 +105,21 @@ def index(
         _say_missed(changes)
 
 
+def encode(
+    folder: _Folder,
+    model: Annotated[
+        str | None, Option(help="For an index that has none: auto, a hub id or a folder.")
+    ] = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+) -> None:
+    """Give their vectors to the passages that lack them."""
+    opened = Index.open(folder, device=device, threads=threads)
+    with progress("Encoding") as advance:
+        count = opened.encode(model=model, progress=advance)
+    say(f"Encoded {count:,} texts. All {len(opened):,} passages have their vectors.")
+
+
 def info(folder: _Folder, as_json: options.AsJson = False) -> None:
     """Show an index's model, counts, size, fields and skipped files."""
     facts = Index.open(folder).info()
@@ -113,6 +130,8 @@ def info(folder: _Folder, as_json: options.AsJson = False) -> None:
         f"{facts['passages']:,} passages of {facts['documents']:,} documents, "
         f"from {facts['files']:,} files, in {facts['bytes'] / 1e6:,.1f} MB"
     )
+    if facts["model"]:
+        say(f"vectors: {facts['encoded']:,} of {facts['passages']:,}")
     for name in ("model", "language", "tenant_field"):
         say(f"{name}: {facts[name] or 'none'}")
     rows = [
@@ -209,6 +228,16 @@ def _say_missed(result: Mapping[str, Any]) -> None:
         say(f"Left out of {path}: {'; '.join(one['cause'] for one in parts)}")
 
 
-def add_with_progress(index: Index, sources: Sequence[Path], **options: Any) -> Changes:
-    with progress("Indexing") as advance:
-        return index.add_files(*sources, **options, progress=advance)
+def add_with_progress(
+    index: Index, sources: Sequence[Path], *, encode: bool = True, **options: Any
+) -> Changes:
+    with progress("Reading") as advance:
+        changes = index.add_files(*sources, **options, progress=advance, encode="later")
+    if index.model is not None and encode:
+        if changes.added or changes.replaced:
+            say(
+                f"Searching can start: {index.path} has all the words. Vectors follow.", stderr=True
+            )
+        with progress("Encoding") as advance:
+            changes.encoded = index.encode(progress=advance)
+    return changes

@@ -62,6 +62,7 @@ app = typer.Typer(
 for command in (
     demo,
     index.index,
+    index.encode,
     index.info,
     index.ls,
     index.show,

@@ -12,7 +12,7 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.core.places import USUALLY_CITED
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Model = Annotated[str, Option(help="A hub id or a model folder, for a new index.")]
+Model = Annotated[str, Option(help="For a new index: a hub id, a folder, or none for words alone.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, mps and so on. Default: the best there is.")]
 Threads = Annotated[int | None, Option(help="For encoding. Default: the CPUs that it may use.")]
 ModelFolder = Annotated[Path | None, Option(help="A folder with the index's model, if offline.")]
@@ -43,6 +43,11 @@ Concurrency = Annotated[int, Option(help="Requests at a time.")]
 
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def model_named(name: str) -> str | None:
+    """None for an index of words alone."""
+    return None if name.lower() == "none" else name
 
 
 def fields_in(given: list[str] | None) -> list[str] | None:

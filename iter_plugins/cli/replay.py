@@ -72,7 +72,7 @@ def replay(
         ranker=ranker,
         reranker=reranker,
     )
-    with open_or_create(index, model, device=device) as opened:
+    with open_or_create(index, options.model_named(model), device=device) as opened:
         Searcher(opened, k, **settings)  # refuse a bad option before the corpus is encoded
         if (not is_log and not len(opened)) or (folder / "corpus.jsonl").exists():
             add_with_progress(
@@ -93,7 +93,8 @@ def replay(
     if as_json:
         say_json({"runs": len(runs), "k": k, "model": opened.model, "settings": rows, "note": note})
         return
-    say(f"{len(runs)} runs at k={k} with {opened.model}. 95% intervals, bootstrapped by group.\n")
+    model = opened.model or "words alone"
+    say(f"{len(runs)} runs at k={k} with {model}. 95% intervals, bootstrapped by group.\n")
     say_table(
         ["Retriever", "Evidence recall", "Gain over plain", "Repeats", "Earliness"],
         [

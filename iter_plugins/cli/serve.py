@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import sys
-from concurrent.futures import Future
+import threading
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,9 +18,10 @@ from iter_plugins.cli.output import say, say_json
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.core.limits import USUAL_K
 from iter_plugins.index.index import Index
-from iter_plugins.index.opening import cached_index
+from iter_plugins.index.opening import cached_index, follow
 from iter_plugins.search.access import Access
 from iter_plugins.searcher import Searcher
+from iter_plugins.system.blocking import in_background
 from iter_plugins.system.files import DATABASE, open_text
 
 _INHERITED = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "XDG_CACHE_HOME", "SSL_CERT_FILE")
@@ -60,7 +63,12 @@ def serve(
     ranker: options.Ranker = None,
     reranker: options.Reranker = None,
     device: options.Device = None,
-    model: options.ModelFolder = None,
+    model: Annotated[
+        str | None,
+        Option(
+            help="For a folder of files: its model, or none. For an index: a copy of its model."
+        ),
+    ] = None,
     threads: options.Threads = None,
 ) -> None:
     """Serve an index or a folder to any MCP client."""
@@ -92,13 +100,24 @@ def serve(
         say_json(_configuration(context, index, f"http://{host}:{port}/mcp" if http else None))
         return
 
-    def make() -> Searcher:
+    def opened() -> Index:
+        if not is_plain:
+            served = Index.open(index, device=device, model=model, threads=threads)
+            if served.model is not None and os.access(served.path, os.W_OK):
+                served.encode_in_background()
+            return served
         walking = {"code": code, "include": include, "exclude": exclude}
         walking |= options.given(encoding=encoding)
+        chosen = options.model_named(model or "auto")
+        served = cached_index(index, chosen, walking, device=device, threads=threads)
+        stop = threading.Event()
+        following = in_background(follow, served, index, walking, stop)
+        atexit.register(_stop_following, stop, following)
+        return served
+
+    def make() -> Searcher:
         return Searcher(
-            cached_index(index, model or "auto", walking, device=device, threads=threads)
-            if is_plain
-            else Index.open(index, device=device, model=model, threads=threads),
+            opened(),
             USUAL_K if k is None else k,
             filter=rule,
             require_filter=require_filter,
@@ -128,6 +147,12 @@ def serve(
         loading.result()
 
 
+def _stop_following(stop: threading.Event, following: Future[None]) -> None:
+    """The watcher's native thread must not be running while Python shuts down."""
+    stop.set()
+    wait([following], timeout=1)
+
+
 def _configuration(context: Context, folder: Path, url: str | None) -> dict[str, Any]:
     """A desktop client starts us in another folder, without this shell's PATH or variables."""
     arguments = ["-P", "-m", "iter_plugins", "serve", str(folder.expanduser().absolute())]
@@ -139,8 +164,8 @@ def _configuration(context: Context, folder: Path, url: str | None) -> dict[str,
             arguments.append((option.opts if given else option.secondary_opts)[0])
             continue
         for value in map(str, given if isinstance(given, list | tuple) else [given]):
-            is_path = option.name in ("log", "model", "history") and "://" not in value
-            is_path |= option.name in ("ranker", "reranker") and Path(value).exists()
+            is_path = option.name in ("log", "history") and "://" not in value
+            is_path |= option.name in ("model", "ranker", "reranker") and Path(value).exists()
             arguments += [
                 option.opts[-1],
                 str(Path(value).expanduser().absolute()) if is_path else value,

@@ -12,7 +12,6 @@ from iter_plugins.core.where import ALWAYS_EXPOSED, Where
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search
 from iter_plugins.index.patterns import Pattern
-from iter_plugins.sources.index import IndexSource
 from iter_plugins.tools.arguments import Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.document import GET_DOCUMENT
@@ -27,24 +26,22 @@ class GrepArguments(BaseModel):
 
 
 async def grep(call: ToolCall, asked: GrepArguments) -> ToolResult:
-    source, pattern = (
-        call.pipeline.source,
-        Pattern.of(asked.pattern or "."),
-    )
-    assert isinstance(source, IndexSource)
+    pattern = Pattern.of(asked.pattern or ".")
     paths = Where.parse([f"{name}={asked.path}*" for name in ("id", "title")], ALWAYS_EXPOSED)
     within = Combination("$or", tuple(one.rule for one in paths)) if asked.path else None
 
     async def work(
         history: History, rule: Filter | None, blocking: bool
     ) -> tuple[ToolResult, list[Search]]:
-        reader, lines, shown, title = source.reader, list[str](), dict[int, Hit](), ""
-        with reader.snapshot() as database:
-            search = reader.lines(database, pattern, all_of(rule, within))
+        backend = call.pipeline.source.backend
+        assert backend is not None
+        lines, shown, title = list[str](), dict[int, Hit](), ""
+        with backend.scan(pattern, all_of(rule, within)) as scan:
+            search = scan.lines
             found = search.scan()
             rows = found.rows[found.lines > 0][: asked.offset + _MOST_LINES].tolist()
             matches = search.read(rows, asked.offset, _MOST_LINES) if rows else []
-            passages = database.passages_at([row for row, *_ in matches])
+            passages = scan.records.passages_at([row for row, *_ in matches])
         for row, line, _match in matches:
             if sum(map(len, lines)) > _MOST_CHARACTERS:
                 break

@@ -10,9 +10,8 @@ from typing import Any, TypedDict
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY
-from iter_plugins.index.database import Database
+from iter_plugins.index.backend import Backend, Records
 from iter_plugins.index.identity import lying_under
-from iter_plugins.index.rows import rows_matching
 from iter_plugins.ingest.records import as_skipped
 
 _TYPICAL = 5
@@ -30,21 +29,20 @@ class Listed(TypedDict):
 
 
 def documents(
-    database: Database, ids: Sequence[str] | None, path: Path | None, rule: FilterSpec
+    backend: Backend, ids: Sequence[str] | None, path: Path | None, rule: FilterSpec
 ) -> list[Listed]:
     """The documents and records, with those of their passages that meet all that is given."""
-    rows = None if all_of(rule) is None else set(rows_matching(database, all_of(rule)).tolist())
     is_under = lying_under([path] if path else [])
     within = [
         passage
-        for passage in database.listing()
-        if (rows is None or passage.row in rows)
-        and (path is None or (passage.origin and is_under(passage.origin)))
+        for passage in backend.listing(all_of(rule))
+        if path is None or (passage.origin and is_under(passage.origin))
     ]
     if ids is not None:
         wanted = set(ids)
-        if rows is not None or path is not None:
-            wanted |= _stored_as(database, wanted, {passage.document for passage in within})
+        if all_of(rule) is not None or path is not None:
+            with backend.snapshot() as records:
+                wanted |= _stored_as(records, wanted, {passage.document for passage in within})
         within = [one for one in within if one.id in wanted or one.document in wanted]
     found: dict[str, Listed] = {}
     for _, _, document, origin, title, size in within:
@@ -55,10 +53,10 @@ def documents(
     return [found[name] for name in sorted(found)]
 
 
-def _stored_as(database: Database, ids: set[str], within: set[str]) -> set[str]:
+def _stored_as(records: Records, ids: set[str], within: set[str]) -> set[str]:
     """For each id that no record `within` has, the one there that came with it, such as `1~b`."""
     found: dict[str, str] = {}
-    for stored, given in database.given_ids().items():
+    for stored, given in records.given_ids().items():
         is_meant = given in ids and given not in within and stored in within
         if is_meant and found.setdefault(given, stored) != stored:
             raise InputError(
@@ -67,42 +65,44 @@ def _stored_as(database: Database, ids: set[str], within: set[str]) -> set[str]:
     return set(found.values())
 
 
-def check_no_pieces(database: Database, ids: Sequence[str]) -> None:
+def check_no_pieces(records: Records, ids: Sequence[str]) -> None:
     """A document that lacks one of its pieces could no longer be read."""
     wanted = set(ids)
-    entries = database.entries_of([name for name in ids if "#" in name]).values()
+    entries = records.entries_of([name for name in ids if "#" in name]).values()
     counts = Counter(entry.owner for entry in entries if entry.owner not in wanted)
     for document, count in counts.items():
         check_whole(
-            database, [Listed(id=document, title="", passages=count, characters=0, file=None)]
+            records, [Listed(id=document, title="", passages=count, characters=0, file=None)]
         )
 
 
-def check_whole(database: Database, listed: Sequence[Listed]) -> None:
+def check_whole(records: Records, listed: Sequence[Listed]) -> None:
     for one in listed:
-        if one["passages"] < (count := database.piece_count(one["id"])):
+        if one["passages"] < (count := records.piece_count(one["id"])):
             raise InputError(
                 f"Only {one['passages']} of the {count} pieces of {one['id']!r} are chosen, and a "
                 "document goes whole or not at all. Nothing was deleted. Give its id."
             )
 
 
-def summary(database: Database) -> dict[str, Any]:
-    settings, rows, notes = database.settings(), database.all_rows(), database.notes()
-    names = [
-        name for name in database.field_names() if name not in _BOOKKEEPING and name[:1] != "_"
-    ]
-    tallies = ((name, database.tally(name, rows)) for name in names)
-    listed = documents(database, None, None, None)
+def summary(backend: Backend) -> dict[str, Any]:
+    with backend.snapshot() as records:
+        settings = records.settings()
+        notes = records.notes()
+        names = records.field_names()
+        count = records.count()
+        unencoded = records.unencoded_count()
+    shown = [name for name in names if name not in _BOOKKEEPING and not name.startswith("_")]
+    tallies = ((name, backend.tally(name, None)) for name in shown)
+    listed = documents(backend, None, None, None)
     return {
         **{name: settings.get(name) for name in ("model", "revision", "dimension", "tenant_field")},
-        "language": database.analyzer().language,
-        "passages": len(rows),
+        "language": backend.analyzer.language,
+        "passages": count,
+        "encoded": count - unencoded,
         "documents": len(listed),
         "files": len({one["file"] for one in listed} - {None}),
-        "bytes": sum(
-            one.stat().st_size for one in database.path.parent.rglob("*") if one.is_file()
-        ),
+        "bytes": backend.size(),
         "fields": {
             name: {"values": len(tally), "typical": [value for value, _ in tally[:_TYPICAL]]}
             for name, tally in tallies

@@ -6,22 +6,24 @@ decided before the first write, so a refusal leaves the index as it was.
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from iter_plugins.core.errors import InputError
+from iter_plugins.core.errors import InputError, MissingExtraError
 from iter_plugins.core.filters import tenant_of
 from iter_plugins.core.passages import digest
-from iter_plugins.index.database import Database
-from iter_plugins.index.schema import Stored
+from iter_plugins.index.backend import Records
+from iter_plugins.index.entries import Stored
 from iter_plugins.ingest.files import FileReader
-from iter_plugins.ingest.records import Heading, Note, Record, StagedRecords
+from iter_plugins.ingest.records import Heading, Note, StagedRecords
 from iter_plugins.ingest.splitting import joined
 
 _MANY_RECORDS = 10
@@ -49,19 +51,17 @@ class ImportPlan:
     """The stored ids that go."""
     moved: dict[str, str] = field(default_factory=dict)
     """The new origin of each stored id whose folder has moved."""
+    earlier: dict[str, list[Stored]] = field(default_factory=dict)
+    """What each file that is read again gave before."""
+    unchanged: int = 0
+    """The number of passages of the files that need not be read."""
     gone: int = 0
     """How many stored files stay although they are no longer on disk."""
     notes: list[Note] = field(default_factory=list)
 
-    def named(self, record: Record) -> tuple[Record, str | None] | None:
-        """The record as it is to be stored, and its given id if that is another."""
-        own = record.passage.id
-        name = self.names.get((record.origin or "", own), Name(own, own))
-        if name is None:
-            return None
-        record = record.at_path(name.given) if name.given != own else record
-        record = replace(record, passage=replace(record.passage, id=name.stored))
-        return record, None if name.stored == name.given else name.given
+    def name_of(self, origin: str, own_id: str) -> Name | None:
+        """None for a record that is not to be stored."""
+        return self.names.get((origin, own_id), Name(own_id, own_id))
 
 
 def lying_under(roots: Iterable[str | Path]) -> Callable[[str], bool]:
@@ -96,7 +96,7 @@ class ImportPlanner:
 
     def __init__(
         self,
-        database: Database,
+        records: Records,
         files: FileReader,
         staged: StagedRecords,
         roots: Sequence[Path],
@@ -104,17 +104,24 @@ class ImportPlanner:
         prune: bool,
         replace: bool,
     ) -> None:
-        self._database = database
+        self._records = records
         self._files = files
         self._staged = staged
         self._roots = [root.resolve() for root in roots]
+        self._named_roots = [root.absolute() for root in roots]
         self._prune = prune
         self._replace = replace
-        self._tenant = tenant_of(files.metadata, files.tenant_field)
+        self._tenant = tenant_of(files.reading.metadata, files.reading.tenant_field)
         self._plan = ImportPlan()
         self._headings: dict[str, dict[str, Heading]] = {origin: {} for origin in files.read}
         for heading in staged.headings():
             self._headings[heading.origin][heading.id] = heading
+        is_split = files.reading.split is not False
+        for file in (files.documents or {}).values():
+            self._headings[file.origin][file.name] = Heading(
+                file.origin, file.name, "path", is_split, ""
+            )
+        self._stored_files = records.files()
         self._taken: dict[str, RecordKey] = {}
         """The ids that this import has given out."""
         ids = (key for headings in self._headings.values() for key in headings)
@@ -123,8 +130,9 @@ class ImportPlanner:
 
     def plan(self) -> ImportPlan:
         """Raises InputError if the import would lose what it was not asked to."""
-        places = {origin: origin for origin in self._database.origins()}
-        places |= self._moves(list(places))
+        places = {origin: origin for origin in self._records.origins()}
+        self._check_lost_tags()
+        places |= self._moves(list(places)) | self._retargeted()
         read = {os.path.realpath(origin): origin for origin in self._files.read}
         earlier = defaultdict[str, list[Stored]](list)
         unread: dict[str, str] = {}
@@ -142,12 +150,15 @@ class ImportPlanner:
         for heading in unnamed:
             self._name(heading)
         self._plan.dropped -= self._taken.keys()
+        self._plan.earlier = dict(earlier)
+        unchanged = map(self._own_records, self._files.unchanged)
+        self._plan.unchanged = sum(record.passages for records in unchanged for record in records)
         return self._plan
 
     def _read_own_records(self, origin: str) -> list[Stored]:
         """What this tenant has from a file."""
-        name = self._files.tenant_field
-        records = self._database.records_from(origin)
+        name = self._files.reading.tenant_field
+        records = self._records.records_from(origin)
         return [record for record in records if tenant_of(record.metadata, name) == self._tenant]
 
     def _read_again(self, origin: str, earlier: dict[str, list[Stored]]) -> Iterator[Heading]:
@@ -227,11 +238,43 @@ class ImportPlanner:
                 "change the value, pass replace=True (--replace)."
             )
 
+    def _check_lost_tags(self) -> None:
+        """A filter may rely on a field that `metadata=` gave a file earlier."""
+        own_tenant = json.dumps(self._tenant)
+        tags = self._files.reading.metadata
+        read = {os.path.realpath(origin) for origin in self._files.read}
+        with_own_copy = {file.origin for file in self._stored_files if file.tenant == own_tenant}
+        for file in () if self._replace else self._stored_files:
+            lacks_tenant = not self._tenant and file.origin not in with_own_copy
+            lost = json.loads(file.tags).keys() - tags.keys()
+            if (
+                lost
+                and (file.tenant == own_tenant or lacks_tenant)
+                and os.path.realpath(file.origin) in read
+            ):
+                raise InputError(
+                    f"{file.origin} was indexed with {min(lost)!r} in metadata= (--metadata). "
+                    "Nothing was changed. Give that again or, to do without, pass replace=True "
+                    "(--replace)."
+                )
+
+    def _retargeted(self) -> dict[str, str]:
+        """The new place of each file that was named through a link which now leads elsewhere."""
+        own_tenant = json.dumps(self._tenant)
+        return {
+            file.origin: os.path.realpath(file.path)
+            for file in self._stored_files
+            if file.tenant == own_tenant
+            and any(map(Path(file.path).is_relative_to, self._named_roots))
+            and os.path.realpath(file.path) != os.path.realpath(file.origin)
+            and os.path.realpath(file.path) not in self._files.unchanged
+        }
+
     def _other_tag(self, stored: Sequence[Stored]) -> str | None:
         """A field of `metadata=` in which stored records differ. It may name a tenant."""
-        if self._files.tenant_field:
+        if self._files.reading.tenant_field:
             return None
-        for name, value in self._files.metadata.items():
+        for name, value in self._files.reading.metadata.items():
             if any(record.metadata.get(name, value) != value for record in stored):
                 return name
         return None
@@ -289,8 +332,12 @@ class ImportPlanner:
         if new not in self._headings or self._other_tag(records) is not None:
             return 0
         texts = {heading.text_digest for heading in self._headings[new].values()}
+        if file := (self._files.documents or {}).get(new):
+            with suppress(InputError, MissingExtraError):
+                document, _ = self._files.reading.document(file)
+                texts = {digest(document.passage.text if document else "")}
         stored = (
-            self._database.passage(record.id) or joined(self._database.pieces(record.id))
+            self._records.passage(record.id) or joined(self._records.pieces(record.id))
             for record in records
         )
         return sum(digest(passage.text) in texts for passage in stored) / len(records)
@@ -336,9 +383,9 @@ class ImportPlanner:
     def _holder(self, heading: Heading, name: str) -> _Holder | None:
         if name in self._taken:
             return _Holder(self._taken[name][0])
-        entry = self._database.first_entry(name)
+        entry = self._records.first_entry(name)
         if entry is not None and entry.owner not in self._plan.dropped:
-            tenant = tenant_of(entry.passage.metadata, self._files.tenant_field)
+            tenant = tenant_of(entry.passage.metadata, self._files.reading.tenant_field)
             origin = self._plan.moved.get(entry.owner, entry.origin)
             return _Holder(origin, tenant != self._tenant, entry.owner != name)
         if self._pieces_would_clash(heading, name):
@@ -349,7 +396,7 @@ class ImportPlanner:
         """A piece is named `faq#2`, and so may a record be."""
         if not heading.split:
             return False
-        others = set(self._database.ids_like_pieces_of(name)) - self._plan.dropped
+        others = set(self._records.ids_like_pieces_of(name)) - self._plan.dropped
         return name in self._unsplittable or any(map(_LIKE_A_PIECE.fullmatch, others))
 
 

@@ -1,50 +1,48 @@
-"""The public face of an index folder."""
+"""The public face of an index: it reads, splits, encodes and decides identity."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import logging
 import os
 import tempfile
 import uuid
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
-from functools import cached_property
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from iter_plugins.core.errors import InputError, ModelError, StorageError, check_choice, check_count
 from iter_plugins.core.filters import FilterSpec, all_of
-from iter_plugins.core.passages import Passage, as_id, as_passage
+from iter_plugins.core.passages import Passage, as_id, as_passage, digest
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.index import catalog
-from iter_plugins.index.database import Database
-from iter_plugins.index.identity import ImportPlanner
-from iter_plugins.index.reader import Reader
-from iter_plugins.index.schema import Entry
-from iter_plugins.index.writer import Changes, Writer, batches, writing
-from iter_plugins.ingest.files import Fields, FileReader
+from iter_plugins.index.backend import Backend
+from iter_plugins.index.encoding import BackgroundEncoding, Progress, encode_missing
+from iter_plugins.index.entries import Entry
+from iter_plugins.index.identity import Name
+from iter_plugins.index.importing import Import, Preparer
+from iter_plugins.index.local.folder import FolderBackend, create_folder
+from iter_plugins.index.writer import Changes, Writer, batches
+from iter_plugins.ingest.files import Fields, FileReader, Reading
 from iter_plugins.ingest.records import (
     Record,
-    StagedRecords,
     VectorsOrFile,
-    as_skipped,
     checked_vectors,
     metadata_json,
 )
-from iter_plugins.ingest.splitting import Splitter, UsersSplitter, joined
+from iter_plugins.ingest.splitting import Capacity, Splitter, UsersSplitter, joined
 from iter_plugins.ingest.walk import SOURCE_CODE, Globs
-from iter_plugins.system.files import DATABASE, identity_of, located
+from iter_plugins.system.files import DATABASE, located
 from iter_plugins.system.processes import remove_with
-from iter_plugins.text.tokens import EstimatedTokens
 from iter_plugins.text.words import Language, analyzer_for
 
 BATCH_SIZE = 512
+Encode = Literal["now", "background", "later"]
 _Path = str | os.PathLike[str]
 
 
@@ -77,9 +75,10 @@ class Index:
         self._wait, self._model_folder, self._threads = wait, model, threads
         if threads is not None:
             check_count("threads", threads)
-        self._file, self._reader = self.path / DATABASE, Reader(self.path, device)
+        self._backend: Backend = FolderBackend(self.path, device)
+        self._background = BackgroundEncoding()
         self._is_closed = False
-        stored = self.reader.settings.get("server")
+        stored = self.backend.settings.get("server")
         self._server = server or (EmbeddingServer(**stored) if stored else None)
         if server is not None and server.model != self.model:
             raise InputError(f"The index needs a server of {self.model}, not of {server.model}.")
@@ -90,13 +89,13 @@ class Index:
                         f"The index keeps its tenants apart by {writer.tenant_field!r}, not by "
                         f"{tenant_field!r}. Leave tenant_field out, or build a new index."
                     )
-                writer.change_settings(tenant_field=tenant_field)
+                writer.writes.change_settings(tenant_field=tenant_field)
 
     @classmethod
     def create(
         cls,
         path: _Path | None,
-        model: Model = "auto",
+        model: Model | None = "auto",
         *,
         revision: str | None = None,
         device: str | None = None,
@@ -111,6 +110,7 @@ class Index:
         Args:
             path: A new or empty folder. None makes a temporary index.
             model: A hub id, a folder, an `EmbeddingServer`, or "auto" to suit this machine.
+                None searches by words alone, and needs no download.
             revision: The hub model's branch, tag or commit.
             device: "cpu", "cuda", "mps" and so on. By default, the best there is. Several, as
                 "cuda:0,cuda:1", share the encoding of passages.
@@ -127,33 +127,21 @@ class Index:
         check_choice("structure", structure, ("auto", "exact", "compressed", "ivf"))
         if path is not None:
             _check_unused(Path(path).expanduser())
-        encoder = load_encoder(model, revision, device=device, runtime=runtime, threads=threads)
-        if encoder.profile.passage_revision:
-            raise ModelError(
-                f"{model} was trained for queries only. Give it as query_model= to the index that "
-                "it was trained against."
-            )
-        dimension = encoder.dimension
-        folder = Path(tempfile.mkdtemp(prefix="iter-index-") if path is None else path).expanduser()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"Cannot make {folder}: {error}. Choose another path.") from None
+        encoder = None
+        if model is not None:
+            encoder = load_encoder(model, revision, None, device, runtime, threads)
         settings = {
             "id": uuid.uuid4().hex,
-            "model": encoder.name,
-            "revision": encoder.revision,
-            "dimension": dimension,
             "structure": structure,
             "language": analyzer.language,
-            "profile": encoder.profile.model_dump(),
             "tenant_field": tenant_field,
+            **_settings_of(model, encoder),
         }
-        if isinstance(model, EmbeddingServer):
-            settings["server"] = model.without_key()
-        Database.create(folder / DATABASE, settings, dimension)
+        folder = Path(tempfile.mkdtemp(prefix="iter-index-") if path is None else path).expanduser()
+        create_folder(folder, settings)
         index = cls(folder, device=device, runtime=runtime, threads=threads)
-        index.encoder = encoder
+        if encoder is not None:
+            index.encoder = encoder
         if path is None:
             remove_with(index, folder)
         return index
@@ -191,12 +179,12 @@ class Index:
         )
 
     @property
-    def reader(self) -> Reader:
+    def backend(self) -> Backend:
         """A new one once the folder has been replaced. Until that is whole, the old one serves."""
-        old = self._reader
-        if identity_of(self._file) not in (old.identity, None) and not self._is_closed:
+        old = self._backend
+        if not self._is_closed and old.is_replaced():
             with suppress(StorageError):
-                new = Reader(self.path, self._device)
+                new = old.reopened()
                 if (
                     any(
                         new.settings[key] != old.settings[key]
@@ -207,21 +195,24 @@ class Index:
                     raise ModelError(
                         f"{self.path} now has another model or language. Open it again."
                     )
-                self._reader = new
-        return self._reader
+                self._backend = new
+        return self._backend
 
     @property
     def tenant_field(self) -> str | None:
-        with self.reader.snapshot() as database:
-            return database.settings().get("tenant_field")
+        with self.backend.snapshot() as records:
+            return records.settings().get("tenant_field")
 
     @property
-    def model(self) -> str:
-        return str(self.reader.settings["model"])
+    def model(self) -> str | None:
+        """The encoder's hub id or folder. None for an index of words alone."""
+        model: str | None = self.backend.settings["model"]
+        return model
 
     @property
-    def revision(self) -> str:
-        return str(self.reader.settings["revision"])
+    def revision(self) -> str | None:
+        revision: str | None = self.backend.settings["revision"]
+        return revision
 
     def add(
         self,
@@ -231,6 +222,7 @@ class Index:
         vectors: VectorsOrFile | None = None,
         section_words: int | None = None,
         splitter: UsersSplitter | None = None,
+        encode: Encode = "now",
     ) -> Changes:
         """Add passages. One with an existing id replaces it; known text is not encoded again.
 
@@ -242,25 +234,26 @@ class Index:
             section_words: The most words in a section. Default 110.
             splitter: Your own function from a text to its pieces, or an object with `split_text`.
             vectors: An array or a .npy file with this model's vector for each passage, in order.
+            encode: When passages get their vectors. They can be searched by words before that.
+                "now" encodes before it returns, "background" in a thread, and "later" leaves it
+                to `encode()`.
         """
         if isinstance(passages, str | Mapping | Passage):
             raise InputError("add takes a list of passages. Put a single one in brackets.")
-        splitting = Splitter(lambda: self.encoder, section_words, splitter)
+        check_choice("encode", encode, get_args(Encode))
+        preparer = Preparer(self._splitter(section_words, splitter), self.backend.analyzer)
         records = _records(passages, split if vectors is None else False)
         with self._writing() as writer:
-
-            def claimed(record: Record) -> list[Entry]:
-                passage = writer.claim(record.passage)
-                given_id = None if passage.id == record.passage.id else record.passage.id
-                return _entries(dataclasses.replace(record, passage=passage), given_id, splitting)
-
-            entries: Iterable[list[Entry]] = map(claimed, records)
+            entries: Iterable[list[Entry]] = (
+                preparer.entries(record, Name(record.passage.id, writer.claim(record.passage).id))
+                for record in records
+            )
             if isinstance(passages, Sequence) or vectors is not None:
                 entries = list(entries)
                 vectors = self._checked(vectors, len(entries))
                 writer.check(entries)
-            self._store(writer, entries, vectors)
-        return writer.changes
+            _store(writer, entries, vectors)
+        return self._with_vectors(writer.changes, encode)
 
     def add_files(
         self,
@@ -271,7 +264,7 @@ class Index:
         split: bool | None = None,
         prune: bool = False,
         vectors: VectorsOrFile | None = None,
-        progress: Callable[[int, int], object] | None = None,
+        progress: Progress | None = None,
         metadata: Mapping[str, Any] | None = None,
         on_error: Literal["raise", "skip"] | None = None,
         section_words: int | None = None,
@@ -281,17 +274,18 @@ class Index:
         exclude: Globs = None,
         replace: bool = False,
         encoding: str | None = None,
+        encode: Encode = "now",
     ) -> Changes:
-        """Add files and folders. All are checked before anything is written.
+        """Add files and folders. Records are checked first, and documents then stream in.
 
-        A file replaces all that it gave before, and nothing else. After an interruption, call it
-        again: what was stored is not encoded again.
+        A file replaces all that it gave before, and nothing else. One that has not changed is not
+        read again. After an interruption, call it again: what was stored is not encoded again.
 
         Args:
             split: As for `add`. Documents, unlike records, are split unless it is False.
             prune: Remove passages that came from these paths and are no longer there.
-            vectors: As for `add`.
-            progress: Called with the number of records done, and their total.
+            vectors, encode: As for `add`.
+            progress: Called with the number of records and documents stored, and their total.
             metadata: Added to every passage, in place of a field of the same name.
             on_error: "skip" indexes the rest, and lists bad files and records in `skipped`.
                 "raise" stops at the first. By default, only a folder's documents are skipped.
@@ -309,62 +303,61 @@ class Index:
             )
         tags = json.loads(metadata_json(Passage(text="", metadata=dict(metadata))))
         roots = [Path(path).expanduser() for path in paths]
-        splitting = Splitter(lambda: self.encoder, section_words, splitter)
-        with closing(StagedRecords()) as records, self._writing() as writer:
-            files = FileReader(
+        check_choice("encode", encode, get_args(Encode))
+        splitting = self._splitter(section_words, splitter)
+        with self._writing() as writer:
+            reading = Reading(
                 Fields(id_field, text_field, title_field),
                 split if vectors is None else False,
                 tags,
                 on_error,
                 code,
-                include,
-                exclude,
                 writer.tenant_field,
                 encoding,
             )
-            files.stage(roots, records)
-            with writer.database.transaction():
-                plan = ImportPlanner(
-                    writer.database, files, records, roots, prune=prune, replace=replace
-                ).plan()
-            files.notes += plan.notes
-            count = len(records)
-            changes = writer.changes
-            changes.gone = plan.gone
-            changes.skipped = as_skipped(files.notes, is_partial=False)
-            changes.left_out = as_skipped(files.notes, is_partial=True)
-            if not (count or prune or plan.dropped) and not (
-                changes.skipped and on_error == "skip"
-            ):
-                causes = [one.cause for one in changes.skipped]
-                cause = (
-                    SOURCE_CODE
-                    if SOURCE_CODE in causes
-                    else next(iter(causes), "Check the path and any globs.")
-                )
-                raise InputError(f"There is no text in {', '.join(map(str, roots))}. {cause}")
-            vectors = self._checked(vectors, count)
-            writer.move(plan.moved)
-            writer.dropped = plan.dropped
-            named = map(plan.named, records)
-            entries = (_entries(*pair, splitting) if pair else [] for pair in named)
-            self._store(writer, entries, vectors, lambda done: progress and progress(done, count))
-            writer.delete(sorted(plan.dropped))
-            writer.keep_notes(roots, files.notes, tags)
-        _warn_of(changes)
-        return changes
+            files = FileReader(reading, include, exclude)
+            if vectors is None:  # which belong to the records by their places
+                files.documents = {}
+            if vectors is None and splitter is None:
+                files.options_digest = digest(section_words, version("iter-plugins"))
+            preparer = Preparer(splitting, self.backend.analyzer, reading)
+            job = Import(writer, files, preparer, roots, prune, replace, progress)
+            job.run(lambda count: self._checked(vectors, count))
+        _warn_of(writer.changes)
+        return self._with_vectors(writer.changes, encode)
+
+    def encode(self, *, model: Model | None = None, progress: Progress | None = None) -> int:
+        """Give their vectors to the passages that lack them. Returns how many texts it encoded.
+
+        Searching and writing go on meanwhile. After an interruption, call it again.
+
+        Args:
+            model: For an index that has none, as for `create`. Retrievers that were built before
+                go on searching by words.
+            progress: Called with the number of passages done, and their total.
+        """
+        if model is not None and self.model is None:
+            self._adopt(model)
+        elif str(getattr(model, "model", model)) not in ("None", "auto", self.model):
+            raise InputError(
+                f"The index was built with {self.model}. Leave model out, or build a new index."
+            )
+        if self.model is None:
+            raise InputError(
+                'The index has no model. Name one, as in encode(model="auto") (--model auto).'
+            )
+        return encode_missing(self.backend, lambda: self.encoder, progress)
 
     def get(self, id: str) -> Passage | None:
         """The passage, or the whole of a document that was split."""
-        with self.reader.snapshot() as database:
-            passage = database.passage(as_id(id))
-            pieces = [] if passage else database.pieces(as_id(id))
+        with self.backend.snapshot() as records:
+            passage = records.passage(as_id(id))
+            pieces = [] if passage else records.pieces(as_id(id))
         return joined(pieces) if pieces else passage
 
     def info(self) -> dict[str, Any]:
         """Its model, counts, size, fields with typical values, and what imports did not take."""
-        with self.reader.snapshot() as database:
-            return catalog.summary(database)
+        return catalog.summary(self.backend)
 
     def ls(
         self,
@@ -378,14 +371,14 @@ class Index:
         Args:
             path: A file or folder on disk that they came from.
         """
-        with self.reader.snapshot() as database:
-            return catalog.documents(
-                database, _ids(ids), Path(path).expanduser() if path else None, filter
-            )
+        place = Path(path).expanduser() if path else None
+        return catalog.documents(self.backend, _ids(ids), place, filter)
 
     def show(self, id: str) -> list[Passage]:
         """A document as the pieces that are stored, or else the one passage of this id."""
-        if found := self.reader.pieces(as_id(id)) or list(filter(None, [self.get(id)])):
+        with self.backend.snapshot() as records:
+            pieces = records.pieces(as_id(id))
+        if found := pieces or list(filter(None, [self.get(id)])):
             return found
         raise InputError(f"The index has no document {id!r}. ls lists the ids.")
 
@@ -404,19 +397,19 @@ class Index:
             if narrows:
                 listed = self.ls(wanted, path=path, filter=filter)
                 wanted, files = [one["id"] for one in listed], {one["file"] for one in listed}
-                with writer.database.transaction(write=True):
-                    catalog.check_whole(writer.database, listed)
-                    writer.database.replace_notes(files.__contains__, [], None)
-            with writer.database.transaction():
-                catalog.check_no_pieces(writer.database, wanted or ())
-            for batch in batches(wanted or (), BATCH_SIZE):
-                writer.delete(batch)
+                with writer.writes.snapshot() as records:
+                    catalog.check_whole(records, listed)
+                writer.writes.replace_notes(files.__contains__, [], None)
+            with writer.writes.snapshot() as records:
+                catalog.check_no_pieces(records, wanted or ())
+            writer.delete(wanted or ())
         return writer.changes.removed
 
     def close(self) -> None:
         """Release the files and the memory now, without waiting for garbage collection."""
+        self._background.stop()
         self._is_closed = True
-        self._reader.close()
+        self._backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -425,75 +418,93 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
-        with self.reader.snapshot() as database:
-            return database.count()
+        with self.backend.snapshot() as records:
+            return records.count()
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}, model={self.model!r})"
 
     @cached_property
     def encoder(self) -> Encoder:
-        profile = Profile.from_stored(self.reader.settings["profile"])
+        assert self.model is not None
+        profile = Profile.from_stored(self.backend.settings["profile"])
         settings = (profile, self._device, self._runtime, self._threads)
         if self._model_folder is None:
             return load_encoder(self._server or self.model, self.revision, *settings)
         encoder = load_encoder(Path(self._model_folder).expanduser().absolute(), None, *settings)
-        with self.reader.snapshot() as database:
-            sample = list(islice(database.passages_after(0), 1))
-            _, stored = database.vectors([row for row, _ in sample])
-        if encoder.dimension != self.reader.settings["dimension"] or any(
-            encoder.encode_passages([passage.indexed_text])[0] @ stored[0] < 0.99
-            for _, passage in sample
-        ):
+        if not self._gives_stored_vectors(encoder):
             raise ModelError(
                 f"{self._model_folder} does not give the vectors of {self.model}, with which the "
                 "index was built. Give a folder that holds that model."
             )
         return encoder
 
+    def _gives_stored_vectors(self, encoder: Encoder) -> bool:
+        if encoder.dimension != self.backend.settings["dimension"]:
+            return False
+        with self.backend.snapshot() as records:
+            sample = records.first_encoded()
+        if sample is None:
+            return True
+        passage, vector = sample
+        return bool(encoder.encode_passages([passage.indexed_text])[0] @ vector >= 0.99)
+
     def check_language(self, language: str | None) -> None:
-        if language not in (None, own := self.reader.analyzer.language):
+        if language not in (None, own := self.backend.analyzer.language):
             raise InputError(
                 f"The index {self.path} was built for {own}, not {language}. Leave the language "
                 "out, or build a new index."
             )
 
     def _checked(self, vectors: VectorsOrFile | None, count: int) -> Any:
-        dimension = self.reader.settings["dimension"]
+        if vectors is not None and self.model is None:
+            raise InputError("Vectors need an index of the model that made them. This has none.")
+        dimension = self.backend.settings["dimension"]
         return None if vectors is None else checked_vectors(vectors, count, dimension)
 
-    def _store(
-        self,
-        writer: Writer,
-        records: Iterable[list[Entry]],
-        vectors: Any,
-        on_batch: Callable[[int], object] = lambda _: None,
-    ) -> None:
-        """Each record comes as its entries. One that has none is passed over, with its vector."""
-        done = cut_short = 0
-        limit = self.reader.settings["profile"]["passage_tokens"]
-        size = BATCH_SIZE if vectors is None else 16 * BATCH_SIZE
-        for batch in batches(records, size, weight=len):
-            places = [done + n for n, record in enumerate(batch) if record]
-            kept = list(filter(None, batch))
-            writer.put(kept, None if vectors is None else unit(vectors[places]))
-            cut_short += sum(EstimatedTokens().count(record[0].text) > 3 * limit for record in kept)
-            done += len(batch)
-            on_batch(done)
-        if cut_short and writer.changes.encoded:
-            warnings.warn(
-                f"{cut_short:,} of {done:,} records are much longer than the encoder reads, so "
-                "only BM25 finds their later parts. Pass split=True (--split) to index sections.",
-                stacklevel=3,
-            )
-
-    def _writing(self) -> AbstractContextManager[Writer]:
-        return writing(
-            self.path, lambda texts: self.encoder.encode_passages(texts), self._wait, self._device
+    def _splitter(self, section_words: int | None, users_own: UsersSplitter | None) -> Splitter:
+        return Splitter(
+            cache(lambda: Capacity.of(self.encoder if self.model else None)),
+            section_words,
+            users_own,
         )
 
-    def query_encoder(self, query_model: _Path | None = None) -> Encoder:
+    def _with_vectors(self, changes: Changes, when: Encode) -> Changes:
+        if self.model is not None and when == "now":
+            changes.encoded = self.encode()
+        elif self.model is not None and when == "background":
+            self.encode_in_background()
+        return changes
+
+    def encode_in_background(self) -> None:
+        """As `encode`, in a thread that ends with `close` or with the process."""
+        self._background.start(
+            lambda is_stopped: encode_missing(self.backend, lambda: self.encoder, None, is_stopped)
+        )
+
+    def _adopt(self, model: Model) -> None:
+        encoder = load_encoder(model, None, None, self._device, self._runtime, self._threads)
+        settings = _settings_of(model, encoder)
+        with self._writing() as writer:
+            with writer.writes.snapshot() as records:
+                other = records.settings()["model"]
+            if other not in (None, encoder.name):
+                raise InputError(f"The index has just been given {other}. Open it again.")
+            writer.writes.change_settings(**settings)
+        self._backend = self._backend.reopened()
+        self.encoder = encoder
+
+    @contextmanager
+    def _writing(self) -> Iterator[Writer]:
+        with self.backend.writing(self._wait) as writes:
+            yield Writer(writes)
+
+    def query_encoder(self, query_model: _Path | None = None) -> Encoder | None:
         """That of `query_model`, else the one that `learn` adopted, else the index's own."""
+        if self.model is None:
+            if query_model is not None:
+                raise InputError("query_model needs an index with vectors, and this has no model.")
+            return None
         query_model = query_model or next(reversed(self.query_models()), self.model)
         if str(query_model) == self.model:
             return self.encoder
@@ -508,13 +519,13 @@ class Index:
 
     def query_models(self) -> list[Path]:
         """Those that `learn` has adopted, oldest first."""
-        with self.reader.snapshot() as database:
-            return [self.path / name for name in database.settings().get("query_models", [])]
+        with self.backend.snapshot() as records:
+            return [self.path / name for name in records.settings().get("query_models", [])]
 
     def set_query_models(self, folders: Sequence[Path]) -> None:
         names = [folder.relative_to(self.path).as_posix() for folder in folders]
         with self._writing() as writer:
-            writer.change_settings(query_models=names)
+            writer.writes.change_settings(query_models=names)
 
 
 def _records(
@@ -526,12 +537,32 @@ def _records(
         yield record
 
 
-def _entries(record: Record, given_id: str | None, splitter: Splitter) -> list[Entry]:
-    """The record's pieces as they are stored, or the record itself."""
-    pieces = [record.passage]
-    if record.split:
-        pieces = splitter.split(record.passage, record.marks, record.syntax)
-    return [Entry.of(piece, record.origin, given_id) for piece in pieces]
+def _store(writer: Writer, records: Iterable[list[Entry]], vectors: Any) -> None:
+    """Each record comes as its entries."""
+    done = 0
+    for batch in batches(records, BATCH_SIZE if vectors is None else 16 * BATCH_SIZE, weight=len):
+        writer.put(batch, None if vectors is None else unit(vectors[done : done + len(batch)]))
+        done += len(batch)
+
+
+def _settings_of(model: Model | None, encoder: Encoder | None) -> dict[str, Any]:
+    """What an index keeps of its model."""
+    if encoder is None:
+        return {"model": None, "revision": None, "dimension": 0, "profile": None}
+    if encoder.profile.passage_revision:
+        raise ModelError(
+            f"{model} was trained for queries only. Give it as query_model= to the index that "
+            "it was trained against."
+        )
+    return {
+        "model": encoder.name,
+        "revision": encoder.revision,
+        "dimension": encoder.dimension,
+        "profile": encoder.profile.model_dump(),
+        # A model that ranks alone reads only a passage's start, as it was published.
+        "windows": encoder.profile.lexical_weight > 0,
+        "server": model.without_key() if isinstance(model, EmbeddingServer) else None,
+    }
 
 
 def _ids(given: Iterable[str] | None) -> list[str] | None:

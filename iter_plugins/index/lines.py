@@ -1,7 +1,7 @@
 """Matching an index's lines for `find`, in helper processes that run `matcher.py`.
 
-The writer keeps the lines as files in the index's folder. What a helper lacks of them, it gets
-from the caller's own state of the database, so a reply never depends on a writer.
+A helper keeps the lines in segments. It reads those from a backend's files where there are any,
+and gets the rest from the caller, so a reply never depends on a writer.
 """
 
 from __future__ import annotations
@@ -11,9 +11,12 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,10 +25,10 @@ from numpy.typing import NDArray
 
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.limits import MAX_PATTERN_SECONDS
-from iter_plugins.index.database import Database
-from iter_plugins.index.patterns import Pattern
-from iter_plugins.index.schema import Rows
-from iter_plugins.index.segments import SEGMENT_ROWS, segment_columns, segment_folder, segment_names
+from iter_plugins.core.passages import MESSAGE_CHARS
+from iter_plugins.index.entries import PieceText, Rows
+from iter_plugins.index.patterns import Pattern, folded
+from iter_plugins.system.blocking import in_background
 from iter_plugins.system.processes import in_forked_child
 
 _MOST_MATCHERS = 4
@@ -33,8 +36,6 @@ _OUT_OF_TIME = 3
 """The exit code of `matcher.py`."""
 _PASSAGES_IN_THE_LIMIT = 100_000
 """A larger index gives a pattern more time, in proportion."""
-_FEWEST_SAVED = 1_000
-"""Fewer rows than this are read from the database about as fast as from a file."""
 
 
 class Matches(NamedTuple):
@@ -53,18 +54,39 @@ class Matches(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LineSearch:
-    """One pattern on one state of the database."""
+class Segments:
+    """An index's text in parts, each of which has a name that changes with what it holds."""
 
-    database: Database
-    segments: dict[str, int]
-    """As `segment_names` gives them."""
+    folder: str
+    """Where their files are, if there are any."""
+    sizes: dict[str, int]
+    """The number of passages of each, by name."""
+    texts_of: Callable[[str], Iterable[PieceText]]
+    """A segment's documents, each as its pieces in order."""
+
+    def load_into(self, matcher: Matcher) -> None:
+        for name in matcher.ask("lacking", self.folder, list(self.sizes)):
+            matcher.ask("put", self.folder, name, _columns(self.texts_of(name)))
+
+    def preload(self) -> None:
+        with_matcher(self.load_into)
+
+    def save(self, name: str) -> None:
+        columns = _columns(self.texts_of(name))
+        with_matcher(lambda matcher: matcher.ask("save", self.folder, name, columns))
+
+
+@dataclass(frozen=True)
+class LineSearch:
+    """One pattern on one state of an index."""
+
+    segments: Segments
     pattern: Pattern
     allowed: Rows | None
 
     def scan(self) -> Matches:
-        if not self.segments:
-            _with_matcher(lambda matcher: matcher.ask("check", self._branches))
+        if not self.segments.sizes:
+            with_matcher(lambda matcher: matcher.ask("check", self._branches))
             return Matches(*np.zeros((5, 0), np.int64))
         return Matches(*self._match("scan"))
 
@@ -82,19 +104,20 @@ class LineSearch:
         return [(branch.wanted, branch.unwanted) for branch in self.pattern.branches]
 
     def _match(self, job: str, *arguments: object) -> Any:
-        folder = str(segment_folder(self.database))
-        size = sum(self.segments.values())
+        folder = self.segments.folder
+        size = sum(self.segments.sizes.values())
         seconds = MAX_PATTERN_SECONDS * max(1, size / _PASSAGES_IN_THE_LIMIT)
 
         def work(matcher: Matcher) -> Any:
-            for name in matcher.ask("lacking", folder, list(self.segments)):
-                matcher.ask("put", folder, name, segment_columns(self.database, name))
+            self.segments.load_into(matcher)
             return matcher.ask(
                 "match", job, folder, self.allowed, seconds, self._branches, *arguments
             )
 
+        if _pool.preparing is not None:
+            wait([_pool.preparing])
         try:
-            return _with_matcher(work)
+            return with_matcher(work)
         except TimeoutError:
             raise InputError(
                 f"The pattern takes more than {seconds:.2g} seconds. Give it a plain word or fewer "
@@ -102,26 +125,33 @@ class LineSearch:
             ) from None
 
 
-def save_lines(database: Database, index_id: str, changed_rows: int) -> None:
-    """Bring the files up to date, so that no deleted text stays in them. Needs the write lock."""
-    folder = segment_folder(database)
-    segments = segment_names(database, index_id)
-    saved = []
-    for file in folder.glob("*"):
-        name = file.name.rsplit(".", 2)[0]
-        if name in segments:
-            saved.append(name)
-        else:
-            with suppress(PermissionError):  # on Windows, a reader may still have it open
-                file.unlink()
-    growing = str(database.version().rows // SEGMENT_ROWS)
-    for name, count in segments.items():
-        # Small writes would otherwise write the last segment again and again.
-        is_due = changed_rows >= _FEWEST_SAVED or name.split("-")[1] != growing
-        if is_due and count >= _FEWEST_SAVED and saved.count(name) < 2:
-            folder.mkdir(exist_ok=True)
-            job = ("save", str(folder), name, segment_columns(database, name))
-            _with_matcher(lambda matcher, job=job: matcher.ask(*job))  # type: ignore[misc]
+def _columns(texts: Iterable[PieceText]) -> list[tuple[Any, ...]]:
+    """For each passage, the columns of `matcher.COLUMNS`."""
+    return [
+        columns
+        for _, pieces in groupby(texts, attrgetter("document"))
+        for columns in _of_document(list(pieces))
+    ]
+
+
+def _of_document(pieces: Sequence[PieceText]) -> Iterator[tuple[Any, ...]]:
+    section = pieces[0].row
+    for at, piece in enumerate(pieces):
+        goes_on = at > 0 and piece.headings == pieces[at - 1].headings and not _opens_section(piece)
+        section = section if goes_on else piece.row
+        is_message = piece.id == piece.document and piece.title and len(piece.text) <= MESSAGE_CHARS
+        text = folded(piece.text)
+        # A line goes on into the next piece, but never into another section.
+        text = text if goes_on else f"\n{text}"
+        title = folded(piece.title)
+        yield piece.row, piece.id, piece.document, title, section, bool(is_message), text
+
+
+def _opens_section(piece: PieceText) -> bool:
+    """Two neighbouring sections may have the same name."""
+    name = piece.headings.rpartition(',"')[2].strip('["]')
+    opening = piece.text.lstrip().partition("\n")[0]
+    return bool(name) and opening.startswith("#") and opening.endswith(name)
 
 
 class Matcher:
@@ -172,13 +202,19 @@ class _Pool:
 
     def start(self) -> None:
         self.idle: list[Matcher] = []
+        self.preparing: Future[None] | None = None
         self.places = threading.Semaphore(_MOST_MATCHERS)
 
 
 _pool = _Pool()
 
 
-def _with_matcher(work: Callable[[Matcher], Any]) -> Any:
+def prepare_in_background(preload: Callable[[], None]) -> None:
+    """A match that comes meanwhile waits for this helper, instead of starting another."""
+    _pool.preparing = in_background(preload)
+
+
+def with_matcher(work: Callable[[Matcher], Any]) -> Any:
     """Do the work with an idle helper or, if there is none or it has been killed, a new one."""
     with _pool.places:
         for may_be_old in (True, False):

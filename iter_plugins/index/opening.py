@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,17 +13,18 @@ from typing import Any
 
 from filelock import FileLock
 
-from iter_plugins.core.errors import InputError
+from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import digest
 from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.encoders.loading import Model, cache_folder
 from iter_plugins.index.index import Index
+from iter_plugins.index.writer import Changes
 from iter_plugins.system.files import DATABASE
 
 
 @contextmanager
 def open_or_create(
-    path: str | os.PathLike[str] | None, model: Model = "auto", **options: Any
+    path: str | os.PathLike[str] | None, model: Model | None = "auto", **options: Any
 ) -> Iterator[Index]:
     """The index at `path`. One that is made here and is still empty after an error is undone."""
     if path is not None and (Path(path).expanduser() / DATABASE).exists():
@@ -30,7 +33,12 @@ def open_or_create(
             name: options.get(name) for name in ("device", "threads", "tenant_field")
         }
         index = Index.open(path, server=server, **opening)
-        names = ("auto", index.model)
+        names = ("auto", str(index.model))
+        if index.model is None and str(model) not in names:
+            raise InputError(
+                f"The index {path} has no model. Give it one with index.encode(model=...) or "
+                "`iter-plugins encode`."
+            )
         if not server and str(model) not in names and str(Path(str(model)).resolve()) not in names:
             if not Path(str(model)).is_dir():
                 raise InputError(
@@ -56,8 +64,10 @@ def open_or_create(
         raise
 
 
-def cached_index(folder: Path, model: Model, walking: Mapping[str, Any], **options: Any) -> Index:
-    """Of a folder of files, kept in the user's cache and brought up to date."""
+def cached_index(
+    folder: Path, model: Model | None, walking: Mapping[str, Any], **options: Any
+) -> Index:
+    """Of a folder of files, kept in the user's cache and up to date. Its vectors follow."""
     folder = folder.expanduser().resolve()
     path = cache_folder() / "indexes" / f"{folder.name[:40]}-{digest(folder, model, walking)}"
     path.parent.mkdir(0o700, parents=True, exist_ok=True)  # it holds the files' text
@@ -65,8 +75,35 @@ def cached_index(folder: Path, model: Model, walking: Mapping[str, Any], **optio
         if not (path / DATABASE).exists():
             shutil.rmtree(path, ignore_errors=True)
         with open_or_create(path, model, **options) as index:
-            changes = index.add_files(folder, prune=True, on_error="skip", **walking)
+            changes = _update(index, folder, walking)
             if not len(index):
                 cause = changes.skipped[0].cause if changes.skipped else "Check the path."
                 raise InputError(f"There is no text in {folder}. {cause}")
     return index
+
+
+def follow(index: Index, folder: Path, walking: Mapping[str, Any], stop: threading.Event) -> None:
+    """Keep the index up to date with the folder, until `stop` is set."""
+    from watchfiles import watch
+
+    logging.getLogger("watchfiles").setLevel(logging.WARNING)
+    folder = folder.expanduser().resolve()
+    # The first turn takes in what changed before the watch began.
+    is_due = True
+    for changes in watch(
+        folder,
+        stop_event=stop,
+        rust_timeout=2_000,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    ):
+        if changes or is_due:
+            is_due = False
+            try:
+                _update(index, folder, walking)
+            except IterError as error:
+                logging.getLogger("iter_plugins").error("%s", error)
+
+
+def _update(index: Index, folder: Path, walking: Mapping[str, Any]) -> Changes:
+    return index.add_files(folder, prune=True, on_error="skip", encode="background", **walking)

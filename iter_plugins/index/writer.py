@@ -1,31 +1,24 @@
-"""Changing an index folder, one writer at a time and one whole batch at a time."""
+"""Storing records in place of their namesakes, without writing what has not changed."""
 
 from __future__ import annotations
 
 import json
-import time
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from iter_plugins.core.errors import InputError, StorageError
+from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import tenant_of
 from iter_plugins.core.passages import Passage, as_id
 from iter_plugins.encoders.base import Vectors
-from iter_plugins.index.database import Database
-from iter_plugins.index.identity import lying_under, tenant_ending
-from iter_plugins.index.lines import save_lines
-from iter_plugins.index.schema import Entry
-from iter_plugins.ingest.records import Note, Skipped
-from iter_plugins.system.files import DATABASE
-from iter_plugins.text.mentions import term_sequence
+from iter_plugins.index.backend import Writes
+from iter_plugins.index.entries import Entry
+from iter_plugins.index.identity import tenant_ending
+from iter_plugins.ingest.records import Skipped
 
-_REFRESH_SECONDS = 30
+_IDS_AT_ONCE = 4_096
 
 
 @dataclass
@@ -37,6 +30,7 @@ class Changes:
     unchanged: int = 0
     removed: int = 0
     encoded: int = 0
+    """The texts that were encoded before the call returned."""
     gone: int = 0
     """The stored files that are no longer on disk, and that `prune=True` would remove."""
     skipped: list[Skipped] = field(default_factory=list)
@@ -46,19 +40,11 @@ class Changes:
 
 
 class Writer:
-    def __init__(self, database: Database, encode: Callable[[Sequence[str]], Vectors]) -> None:
-        from iter_plugins.index.lexical import LexicalIndex
-
-        self.database = database
+    def __init__(self, writes: Writes) -> None:
+        self.writes = writes
         self.changes = Changes()
-        self._encode = encode
-        self._refreshed = time.monotonic()
-        with database.transaction(write=True):
-            database.prepare_for_writing()
-            self._first_version = database.version()
-            settings, self._analyzer = database.settings(), database.analyzer()
-        self._lexical = LexicalIndex(database.path.parent / "lexical", settings["id"])
-        self.tenant_field: str | None = settings.get("tenant_field")
+        with writes.snapshot() as records:
+            self.tenant_field: str | None = records.settings().get("tenant_field")
         self.dropped: Set[str] = frozenset()
         """The ids that this import will delete, so that others may take them."""
         self._claimed: dict[str, list[str]] = {}
@@ -79,23 +65,17 @@ class Writer:
     def _holder(self, name: str) -> list[str] | None:
         if name in self._claimed:
             return self._claimed[name]
-        with self.database.transaction():
-            entry = self.database.first_entry(name)
+        with self.writes.snapshot() as database:
+            entry = database.first_entry(name)
         return tenant_of(json.loads(entry.metadata), self.tenant_field) if entry else None
 
     def check(self, records: Sequence[Sequence[Entry]]) -> None:
         """Raise now what `put` would raise for any batch of these."""
         last = {record[0].owner: record for record in records}
         new = [entry for record in last.values() for entry in record]
-        with self.database.transaction():
-            stored = self.database.entries_of([*last, *(entry.id for entry in new)])
+        with self.writes.snapshot() as database:
+            stored = database.entries_of([*last, *(entry.id for entry in new)])
         _check_owners(new, stored.values(), last)
-
-    def move(self, origins: Mapping[str, str]) -> None:
-        """Give records, by id, the file that they are now in."""
-        with self.database.transaction(write=True):
-            for record_id, origin in origins.items():
-                self.database.set_origin(record_id, origin)
 
     def put(self, records: Sequence[Sequence[Entry]], vectors: Vectors | None = None) -> None:
         """Store records, each a passage or all pieces of a document, in place of their namesakes.
@@ -104,81 +84,41 @@ class Writer:
         """
         last = {record[0].owner: n for n, record in enumerate(records)}
         entries = {entry.id: entry for n in last.values() for entry in records[n]}
-        given = {} if vectors is None else {records[n][0].id: vectors[n] for n in last.values()}
-        with self.database.transaction():
-            stored = self.database.entries_of([*last, *entries])
-            known = self.database.vectors_by_digest([entry.digest for entry in entries.values()])
-            terms = self.database.terms(list(stored))
+        given = {} if vectors is None else {records[n][0].id: vectors[[n]] for n in last.values()}
+        with self.writes.snapshot() as database:
+            stored = database.entries_of([*last, *entries])
+            known = database.vectors_by_digest([entry.digest for entry in entries.values()])
         replaced_ids = {*last, *(e.owner for e in stored.values() if e.owner in self.dropped)}
         _check_owners([e for n in last.values() for e in records[n]], stored.values(), replaced_ids)
         same = {
             entry.id
-            for row, entry in stored.items()
+            for entry in stored.values()
             if entries.get(entry.id) == entry
-            and terms[row] == term_sequence(entry.passage, self._analyzer)  # of an older release
-            and (entry.id not in given or np.array_equal(given[entry.id], known[entry.digest]))
+            and (
+                entry.id not in given
+                or np.array_equal(given[entry.id], known.get(entry.digest, ()))
+            )
         }
         # A document is written whole, as `find` derives its lines from all its pieces.
         changed = {e.owner for e in (*stored.values(), *entries.values()) if e.id not in same}
         kept = {name for name in same if entries[name].owner not in changed}
         old = {row: entry for row, entry in stored.items() if entry.id not in kept}
         new = [entry for entry in entries.values() if entry.id not in kept]
-        texts = {
-            entry.digest: entry.passage.indexed_text
-            for entry in new
-            if entry.digest not in known and entry.id not in given
-        }
-        if texts:
-            known |= zip(texts, self._encode(list(texts.values())), strict=True)
-        with self.database.transaction(write=True):
-            self.database.remove(old)
-            self.database.insert(new, np.array([given.get(e.id, known.get(e.digest)) for e in new]))
+        if old or new:
+            self.writes.replace(old, new, [given.get(e.id, known.get(e.digest)) for e in new])
         replaced = sum(entry.id in entries for entry in old.values())
         self.changes.added += len(new) - replaced
         self.changes.replaced += replaced - len(same - kept)
         self.changes.removed += len(old) - replaced
         self.changes.unchanged += len(same)
-        self.changes.encoded += len(texts)
-        if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
-            self._refresh_lexical()
 
     def delete(self, ids: Sequence[str]) -> None:
-        with self.database.transaction(write=True):
-            entries = self.database.entries_of(ids)
-            self.database.remove(entries)
-        self.changes.removed += len(entries)
-
-    def change_settings(self, **changed: Any) -> None:
-        with self.database.transaction(write=True):
-            self.database.save_settings(self.database.settings() | changed)
-
-    def keep_notes(
-        self, roots: Sequence[Path], notes: Sequence[Note], tags: Mapping[str, Any]
-    ) -> None:
-        tenant = json.dumps(tenant_of(tags, self.tenant_field))
-        with self.database.transaction(write=True):
-            self.database.replace_notes(lying_under(roots), notes, tenant)
-
-    def finish(self, device: str | None) -> None:
-        from iter_plugins.index.dense import DenseIndex
-
-        self._refresh_lexical()
-        with self.database.transaction(write=True):
-            self.database.prepare_for_filters()
-        folder = self.database.path.parent
-        with self.database.transaction(), updating(folder):
-            settings = self.database.settings()
-            changed_rows = sum(self.database.version()) - sum(self._first_version)
-            save_lines(self.database, settings["id"], changed_rows)
-            dense = DenseIndex(folder, settings, device)
-            if dense.save_is_due(self.database):
-                dense.update(self.database)
-                dense.save()
-
-    def _refresh_lexical(self) -> None:
-        with self.database.transaction(), updating(self.database.path.parent):
-            self._lexical.update(self.database)
-        self._refreshed = time.monotonic()
+        for batch in batches(ids, _IDS_AT_ONCE):
+            with self.writes.snapshot() as database:
+                entries = database.entries_of(batch)
+            if entries:
+                self.writes.replace(entries, [], [])
+            self.changes.removed += len(entries)
 
 
 def _check_owners(new: Sequence[Entry], stored: Iterable[Entry], replaced: Container[str]) -> None:
@@ -191,40 +131,6 @@ def _check_owners(new: Sequence[Entry], stored: Iterable[Entry], replaced: Conta
                     f"The id {name!r} is both a record's and that of a piece of the document "
                     f"{min(other, entry.owner)!r}. Give one of them another id."
                 )
-
-
-@contextmanager
-def writing(
-    folder: Path, encode: Callable[[Sequence[str]], Vectors], wait: float, device: str | None
-) -> Iterator[Writer]:
-    try:
-        held = FileLock(folder / WRITE_LOCK).acquire(timeout=wait)
-    except Timeout:
-        raise StorageError(
-            f"Another writer has been changing {folder} for the {wait:g} seconds that this one "
-            "waited. Try again when it has finished; searching works meanwhile."
-        ) from None
-    except OSError as error:
-        raise StorageError(f"Cannot write to {folder}: {error}. Check its permissions.") from None
-    with held, closing(Database(folder / DATABASE)) as database:
-        writer = Writer(database, encode)
-        yield writer
-        writer.finish(device)
-
-
-WRITE_LOCK = "write.lock"
-
-
-@contextmanager
-def updating(folder: Path) -> Iterator[None]:
-    """Around writes of derived files. Tantivy reports I/O as ValueError, FAISS as RuntimeError."""
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError) as error:
-        raise StorageError(
-            f"Cannot update the search files in {folder}: {error}. Check the free space and the "
-            "folder's permissions. The passages are safe, and the files will be rebuilt from them."
-        ) from error
 
 
 _Item = TypeVar("_Item")

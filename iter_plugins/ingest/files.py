@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -22,6 +23,7 @@ from iter_plugins.core.passages import (
     EmptyTextError,
     Passage,
     as_passage,
+    digest,
     well_formed,
 )
 from iter_plugins.ingest import tables
@@ -30,6 +32,8 @@ from iter_plugins.ingest.records import Note, Record, StagedRecords, StructuredT
 from iter_plugins.ingest.walk import Found, Globs, Walk, globs, kind_of
 from iter_plugins.system.files import located, open_text, refuse
 
+READERS_VERSION = 1
+"""Raise it when a file would give other passages, so that unchanged files are read again."""
 # By name, as most need the `files` extra.
 _DOCUMENTS = {
     ".txt": "documents.text_document",
@@ -88,9 +92,23 @@ class FileRead(NamedTuple):
     """False if bad records were skipped."""
 
 
-@dataclass
-class FileReader:
-    """Reads the files of one call, and keeps the list of what it left out."""
+class DocumentFile(NamedTuple):
+    """A file that is one document, and has yet to be read."""
+
+    path: Path
+    origin: str
+    name: str
+    """Its path from the folder that the caller named, which is its id."""
+    is_forgiven: bool
+    """Whether a fault in it lets the import go on."""
+
+    def note(self, cause: str, *, is_partial: bool = False) -> Note:
+        return Note(self.origin, well_formed(str(self.path)), well_formed(cause), is_partial)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one call reads its files. Workers get a copy."""
 
     fields: Fields = field(default_factory=Fields)
     split: bool | None = None
@@ -98,18 +116,8 @@ class FileReader:
     on_error: str | None = None
     """By default, a walk goes on past a document that it cannot read, but not past a bad record."""
     code: bool = False
-    include: Globs = None
-    exclude: Globs = None
     tenant_field: str | None = None
     encoding: str | None = None
-    notes: list[Note] = field(default_factory=list)
-    spared: set[str] = field(default_factory=set)
-    """The origins of files that were not read, and must not be pruned."""
-    read: dict[str, FileRead] = field(default_factory=dict)
-    """The files that were read, by origin, even if they held nothing."""
-    _real_paths: set[str] = field(default_factory=set)
-    _tables: dict[bool, Path] = field(default_factory=dict)
-    """One that holds records, and one that does not."""
 
     def __post_init__(self) -> None:
         try:
@@ -119,10 +127,70 @@ class FileReader:
                 f'Unknown encoding {self.encoding!r}. Name one of Python\'s, such as "cp1252".'
             ) from None
 
+    def document(self, file: DocumentFile) -> tuple[Record | None, list[Note]]:
+        """The file's record, unless it has no text, and what was left out of it."""
+        path = file.path
+        document = read_document(path, self.encoding)
+        if not document.text.strip():
+            hint = " A scan needs OCR first." if kind_of(path) == ".pdf" else ""
+            return None, [file.note(f"It has no text.{hint}")]
+        title = document.title or ("" if document.syntax in PROSE else file.name)
+        metadata = {"source": file.name} | document.metadata
+        with located(str(path)):
+            passage = as_passage(
+                Passage(id=file.name, title=title, text=document.text, metadata=metadata)
+            )
+            record = Record.of(self.tagged(passage), self.split is not False, file.origin)
+        notes = [
+            file.note(f"{rule} ({count:,} times)" if count > 1 else rule, is_partial=True)
+            for rule, count in Counter(part.rule for part in document.left_out).items()
+        ]
+        return replace(record, marks=document.marks, syntax=document.syntax, named_by="path"), notes
+
+    def tagged(self, passage: Passage) -> Passage:
+        """The caller's metadata wins in any spelling, so that a file cannot name its own tenant."""
+        fixed = {*self.metadata, *(name for name, _ in field_values(self.metadata))}
+        if self.tenant_field not in fixed and tenant_of(passage.metadata, self.tenant_field):
+            raise InputError(
+                f"It sets {self.tenant_field!r}, and a file cannot choose its tenant. Give "
+                "that with metadata= (--metadata), or give records that you trust to Index.add."
+            )
+        own = _without(passage.metadata, fixed) if fixed else passage.metadata
+        return replace(passage, metadata={**own, **self.metadata})
+
+
+@dataclass
+class FileReader:
+    """Finds the files of one call, checks their records, and lists what it leaves out."""
+
+    reading: Reading = field(default_factory=Reading)
+    include: Globs = None
+    exclude: Globs = None
+    stamps: Mapping[str, str | None] = field(default_factory=dict)
+    """Those of the last import, by origin. A file that still has its stamp is not read."""
+    options_digest: str | None = None
+    """Of what else decides a file's passages. If that is unknown, no file gets a stamp."""
+    documents: dict[str, DocumentFile] | None = None
+    """If set, documents are only listed here, by origin, and not staged."""
+    unchanged: set[str] = field(default_factory=set)
+    found: dict[str, tuple[Path, str | None]] = field(default_factory=dict)
+    """The path and the stamp of each file that was read or is unchanged, by origin."""
+    notes: list[Note] = field(default_factory=list)
+    spared: set[str] = field(default_factory=set)
+    """The origins of files that were not read, and must not be pruned."""
+    read: dict[str, FileRead] = field(default_factory=dict)
+    """The files that were read, by origin, even if they held nothing."""
+    _real_paths: set[str] = field(default_factory=set)
+    _tables: dict[bool, Path] = field(default_factory=dict)
+    """One that holds records, and one that does not."""
+
     def stage(self, roots: Sequence[Path], staged: StagedRecords) -> None:
         selection = globs("include", self.include), globs("exclude", self.exclude)
         walk = Walk(
-            _KINDS, *selection, self.code, refuse if self.on_error == "raise" else lambda _: None
+            _KINDS,
+            *selection,
+            self.reading.code,
+            refuse if self.reading.on_error == "raise" else lambda _: None,
         )
         for root in roots:
             if not root.exists():
@@ -132,43 +200,70 @@ class FileReader:
                     self._skip(root, path, cause, is_spared)
                 elif os.path.realpath(path) not in self._real_paths:
                     self._stage_file(root, path, staged)
-        if self.fields.text and list(self._tables) == [False] and self.on_error != "skip":
+        has_no_records = list(self._tables) == [False] and not self.unchanged
+        text_field = self.reading.fields.text
+        if text_field and has_no_records and self.reading.on_error != "skip":
             raise InputError(
-                f"No field {self.fields.text!r} holds text in {self._tables[False]} or in any "
+                f"No field {text_field!r} holds text in {self._tables[False]} or in any "
                 "other table. Check its name."
             )
 
     def _stage_file(self, root: Path, path: Path, staged: StagedRecords) -> None:
-        forgives = self.on_error == "skip" or (self.on_error is None and path != root)
+        forgives = self.reading.on_error == "skip" or (
+            self.reading.on_error is None and path != root
+        )
         origin = well_formed(str(_origin(root, path)))
+        stamp = self._stamp_of(path, is_named=path == root)
+        if stamp is not None and stamp == self.stamps.get(origin):
+            self.unchanged.add(origin)
+            self.spared.add(origin)
+            self.found[origin] = (path, stamp)
+            self._real_paths.add(os.path.realpath(path))
+            return
         self.spared.discard(origin)
         try:
             with staged.whole_or_nothing():
                 if self._holds_records(root, path):
                     # A repository's fixtures are often bad on purpose.
-                    forgives &= self.code or self.on_error == "skip"
+                    forgives &= self.reading.code or self.reading.on_error == "skip"
                     self._read_records(root, path, staged.add, forgives)
                 else:
-                    self._read_document(root, path, staged.add)
+                    self._take_document(root, path, staged.add, forgives)
         except (InputError, MissingExtraError) as error:
             if not forgives:
                 raise
             self._skip(root, path, str(error))
         else:
             self.read[origin] = FileRead(root.resolve(), origin not in self.spared)
+            self.found[origin] = (path, stamp)
             self._real_paths.add(os.path.realpath(path))
+
+    def _stamp_of(self, path: Path, *, is_named: bool) -> str | None:
+        """Taken before reading, so that a change meanwhile shows the next time."""
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        # Where times are whole seconds, a file may change again without a trace.
+        is_unsettled = status.st_mtime.is_integer() and abs(time.time() - status.st_mtime) < 3
+        if self.options_digest is None or is_unsettled:
+            return None
+        state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return digest(state, is_named, vars(self.reading), self.options_digest, READERS_VERSION)
 
     def _holds_records(self, root: Path, path: Path) -> bool:
         """A table that is named itself is meant as records."""
         kind = kind_of(path)
         if kind not in _TABLES or (kind != ".parquet" and self._is_blank(path)):
             return False
-        verdict = path == root or tables.has_text(path, kind, self.fields.text_names, self.encoding)
+        verdict = path == root or tables.has_text(
+            path, kind, self.reading.fields.text_names, self.reading.encoding
+        )
         self._tables[verdict] = path
         return verdict
 
     def _is_blank(self, path: Path) -> bool:
-        with open_text(path, self.encoding) as file:
+        with open_text(path, self.reading.encoding) as file:
             return not file.read(1_000).strip() and not file.read(1)
 
     def _read_records(
@@ -182,58 +277,49 @@ class FileReader:
             *ID_FIELDS,
             *TEXT_FIELDS,
             "title",
-            *(name.lower() for name in vars(self.fields).values() if name),
+            *(name.lower() for name in vars(self.reading.fields).values() if name),
         ]
         rows = tables.records(
-            path, kind_of(path), self.fields.text_names, verbatim, on_problem, self.encoding
+            path,
+            kind_of(path),
+            self.reading.fields.text_names,
+            verbatim,
+            on_problem,
+            self.reading.encoding,
         )
         for place, raw in rows:
             try:
-                add(place, Record.of(self._tagged(self.fields.passage_of(raw)), self.split, origin))
+                add(
+                    place,
+                    Record.of(
+                        self.reading.tagged(self.reading.fields.passage_of(raw)),
+                        self.reading.split,
+                        origin,
+                    ),
+                )
             except InputError as error:
                 if isinstance(error, EmptyTextError) and isinstance(raw, tables.Row):
                     self._note(root, path, f"{place}: a row without text, such as totals or units.")
                 else:
                     on_problem(f"{place}: {error}")
 
-    def _read_document(self, root: Path, path: Path, add: Callable[[str, Record], None]) -> None:
-        if kind_of(path) not in _KINDS and not self.code:
+    def _take_document(
+        self, root: Path, path: Path, add: Callable[[str, Record], None], is_forgiven: bool
+    ) -> None:
+        if kind_of(path) not in _KINDS and not self.reading.code:
             raise InputError(
                 f"Cannot read {path}. The known kinds are: {', '.join(_KINDS)}. For source code "
                 "and other text, pass code=True (--code)."
             )
-        document, origin = read_document(path, self.encoding), _origin(root, path)
-        if not document.text.strip():
-            hint = " A scan needs OCR first." if kind_of(path) == ".pdf" else ""
-            self._note(root, path, f"It has no text.{hint}")
-            return
         name = well_formed(Path(root.resolve().name, path.relative_to(root)).as_posix())
-        title, metadata = (
-            document.title or name * (document.syntax not in PROSE),
-            {"source": name} | document.metadata,
-        )
-        with located(str(path)):
-            passage = as_passage(
-                Passage(id=name, title=title, text=document.text, metadata=metadata)
-            )
-            record = Record.of(self._tagged(passage), self.split is not False, str(origin))
-            add(
-                str(path),
-                replace(record, marks=document.marks, syntax=document.syntax, named_by="path"),
-            )
-        for rule, count in Counter(one.rule for one in document.left_out).items():
-            self._note(root, path, rule + f" ({count:,} times)" * (count > 1), is_partial=True)
-
-    def _tagged(self, passage: Passage) -> Passage:
-        """The caller's metadata wins in any spelling, so that a file cannot name its own tenant."""
-        fixed = {*self.metadata, *(name for name, _ in field_values(self.metadata))}
-        if self.tenant_field not in fixed and tenant_of(passage.metadata, self.tenant_field):
-            raise InputError(
-                f"It sets {self.tenant_field!r}, and a file cannot choose its tenant. Give "
-                "that with metadata= (--metadata), or give records that you trust to Index.add."
-            )
-        own = _without(passage.metadata, fixed) if fixed else passage.metadata
-        return replace(passage, metadata={**own, **self.metadata})
+        file = DocumentFile(path, well_formed(str(_origin(root, path))), name, is_forgiven)
+        if self.documents is not None:
+            self.documents[file.origin] = file
+            return
+        record, notes = self.reading.document(file)
+        self.notes += notes
+        if record is not None:
+            add(str(path), record)
 
     def _skip(self, root: Path, path: Path, cause: str, is_spared: bool = True) -> None:
         if cause:
@@ -241,14 +327,14 @@ class FileReader:
         if is_spared:
             self.spared.add(well_formed(str(_origin(root, path))))
 
-    def _note(self, root: Path, path: Path, cause: str, is_partial: bool = False) -> None:
+    def _note(self, root: Path, path: Path, cause: str) -> None:
         origin, shown, cause = map(well_formed, (str(_origin(root, path)), str(path), cause))
-        self.notes.append(Note(origin, shown, cause, is_partial))
+        self.notes.append(Note(origin, shown, cause, is_partial=False))
 
 
 def read_records(paths: Sequence[Path], fields: Fields | None = None) -> Iterator[Record]:
     with closing(StagedRecords()) as staged:
-        FileReader(fields or Fields()).stage(paths, staged)
+        FileReader(Reading(fields or Fields())).stage(paths, staged)
         yield from staged
 
 

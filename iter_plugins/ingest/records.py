@@ -85,6 +85,20 @@ class Note(NamedTuple):
     """The rest of the document was stored."""
 
 
+class StoredFile(NamedTuple):
+    """A file as one tenant last imported it."""
+
+    origin: str
+    tenant: str
+    """As JSON, as are the tags."""
+    path: str
+    """As it was named, with its links."""
+    stamp: str | None
+    """Changes with the file, the options and our readers. None if it must be read again."""
+    tags: str
+    """The `metadata=` that it was given."""
+
+
 def as_skipped(notes: Iterable[Note], *, is_partial: bool) -> list[Skipped]:
     return [Skipped(one.path, one.cause) for one in notes if one.is_partial == is_partial]
 

@@ -15,9 +15,10 @@ from iter_plugins.core.passages import DOCUMENT_KEY, PROSE, START_KEY, Part, Pas
 from iter_plugins.encoders.base import Encoder
 from iter_plugins.ingest.records import Mark
 from iter_plugins.text.markup import LINK
-from iter_plugins.text.tokens import Tokens
+from iter_plugins.text.tokens import EstimatedTokens, Tokens, WordwiseTokens
 
 _MOST_LINKS = 50
+_TOKENS_FOR_HEADINGS = 24
 
 
 class SplitsText(Protocol):
@@ -40,9 +41,30 @@ class Cut(NamedTuple):
     opens: bool = False
 
 
+class Capacity(NamedTuple):
+    """How much text an encoder reads at once. The default is for an index without one."""
+
+    tokens: Tokens = EstimatedTokens()
+    limit: int = 256
+    prefix: str = ""
+
+    @classmethod
+    def of(cls, encoder: Encoder | None) -> Capacity:
+        if encoder is None:
+            return cls()
+        profile = encoder.profile
+        return cls(WordwiseTokens(encoder.tokens), profile.passage_tokens, profile.passage_prefix)
+
+    def room_beside(self, title: str) -> int:
+        """The tokens that are left for a piece's own text."""
+        room = self.limit - self.tokens.count(f"{self.prefix}{title}\n")
+        return max(room - _TOKENS_FOR_HEADINGS, self.limit // 2, 1)
+
+
 @dataclass(frozen=True)
 class Splitter:
-    encoder: Callable[[], Encoder]
+    capacity: Callable[[], Capacity] = Capacity
+    """Called only when there is something to split, as it may load a model."""
     words: int | None = None
     users_own: UsersSplitter | None = None
 
@@ -109,9 +131,8 @@ class Splitter:
                 yield Cut(*span, "", names, {}, opens and not number)
 
     def _room(self, document: Passage) -> tuple[Tokens, int]:
-        profile, tokens = self.encoder().profile, self.encoder().tokens
-        room = profile.passage_tokens - tokens.count(f"{profile.passage_prefix}{document.title}\n")
-        return tokens, max(room - 24, profile.passage_tokens // 2, 1)  # some is for the headings
+        capacity = self.capacity()
+        return capacity.tokens, capacity.room_beside(document.title)
 
 
 def _with_lines(cuts: Sequence[Cut], text: str, marks: Sequence[Mark]) -> Iterator[Cut]:

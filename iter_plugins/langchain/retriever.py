@@ -43,6 +43,7 @@ from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
+from iter_plugins.sources.provider import Provider
 from iter_plugins.sources.wrapped import Store, StoreSource
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
@@ -83,7 +84,10 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     _follows_config: bool = PrivateAttr(False)
 
     def __init__(
-        self, index: Index | Source, k: int = USUAL_K, **options: Unpack[RetrieverOptions]
+        self,
+        index: Index | Source | Provider,
+        k: int = USUAL_K,
+        **options: Unpack[RetrieverOptions],
     ) -> None:
         rest: dict[str, Any] = dict(options)
         inherited = {key: rest.pop(key) for key in BaseRetriever.model_fields if key in rest}

@@ -17,7 +17,6 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.langchain import widening
 from iter_plugins.langchain.embeddings import IterEmbeddings
 from iter_plugins.langchain.store_filters import filtering_of
-from iter_plugins.sources.base import Request
 from iter_plugins.sources.functions import (
     SIZE_NAMES,
     FunctionStore,
@@ -28,6 +27,7 @@ from iter_plugins.sources.functions import (
 )
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import Narrowing
+from iter_plugins.sources.provider import Plan
 from iter_plugins.sources.wrapped import Filtering, Store, Traits, call_settings
 
 
@@ -97,12 +97,12 @@ class RunnableStore(Store):
         self,
         text: str,
         size: int | None,
-        request: Request,
+        plan: Plan,
         narrowing: Narrowing | None,
         *,
         blocking: bool,
     ) -> Sequence[Found]:
-        runnable, settings = self._runnable, call_settings(self._settings, request)
+        runnable, settings = self._runnable, call_settings(self._settings, plan)
         size = size or self._size or (self._own_size if self._is_configurable else None)
         if size or settings or narrowing or isinstance(_unbound(runnable), BaseTool):
             config = ensure_config()

@@ -38,6 +38,7 @@ from iter_plugins.search.pipeline import Pipeline, SearchResult
 from iter_plugins.searcher import Searcher, SearchOptions
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
+from iter_plugins.sources.provider import Provider
 from iter_plugins.sources.wrapped import StoreSource
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
@@ -76,7 +77,10 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     """
 
     def __init__(
-        self, index: Index | Source, k: int = USUAL_K, **options: Unpack[RetrieverOptions]
+        self,
+        index: Index | Source | Provider,
+        k: int = USUAL_K,
+        **options: Unpack[RetrieverOptions],
     ) -> None:
         rest: dict[str, Any] = dict(options)
         super().__init__(callback_manager=rest.pop("callback_manager", None))

@@ -18,7 +18,6 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 from iter_plugins.core.errors import InputError
 from iter_plugins.llama_index.embedding import IterEmbedding
 from iter_plugins.llama_index.store_filters import filtering_of, narrow
-from iter_plugins.sources.base import Request
 from iter_plugins.sources.functions import (
     FunctionStore,
     is_search_engine,
@@ -29,6 +28,7 @@ from iter_plugins.sources.functions import (
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import Narrowing
 from iter_plugins.sources.nested import nested_changes, nested_size
+from iter_plugins.sources.provider import Plan
 from iter_plugins.sources.wrapped import Filtering, Store, Traits
 from iter_plugins.system.blocking import off_loop
 
@@ -90,13 +90,13 @@ class RetrieverStore(Store):
         self,
         text: str,
         size: int | None,
-        request: Request,
+        plan: Plan,
         narrowing: Narrowing | None,
         *,
         blocking: bool,
     ) -> Sequence[Found]:
-        is_own = isinstance(request.arguments, QueryBundle) and request.encoded_query
-        bundle = replace(request.arguments, query_str=text) if is_own else QueryBundle(text)
+        is_own = isinstance(plan.arguments, QueryBundle) and plan.encoded_query
+        bundle = replace(plan.arguments, query_str=text) if is_own else QueryBundle(text)
         factor = size / (self.traits.size or size) if size else 1
         # Narrowing may read every node's metadata, or connect to a database.
         retriever = await off_loop(

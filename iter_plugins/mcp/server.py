@@ -23,11 +23,11 @@ from iter_plugins.encoders.loading import cache_folder
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.history.stores import open_saved_runs
+from iter_plugins.index.backend import Backend
 from iter_plugins.mcp.clients import Clients
 from iter_plugins.mcp.handles import HandleCall, Handles
 from iter_plugins.searcher import Searcher
 from iter_plugins.system.blocking import in_background
-from iter_plugins.system.files import DATABASE, identity_of
 from iter_plugins.tools.arguments import is_blank
 from iter_plugins.tools.base import Tool, ToolResult
 from iter_plugins.tools.citations import CHECK_CITATIONS
@@ -90,7 +90,7 @@ class Service(MCPServer):
         self._make = searcher if callable(searcher) else None
         self._loading: Future[None] | None = None
         self._searchers: dict[str, Searcher] = {}
-        self._made_from: object = None
+        self._made_from: Backend | None = None
         if not callable(searcher):
             self._adopt(searcher)
         self.handles = Handles(open_saved_runs(place, expiry))
@@ -206,14 +206,10 @@ class Service(MCPServer):
     def _adopt(self, searcher: Searcher) -> None:
         Toolset(searcher.pipeline, self._table, **self._options)  # refuses find on another source
         self.clients.check(searcher.pipeline.access)
-        self._made_from = None if searcher.index is None else searcher.index.reader.identity
+        self._made_from = searcher.pipeline.source.backend
         self._searchers = {
             client.name: searcher.with_filter(client.rule) for client in self.clients
         }
 
     def _is_replaced(self) -> bool:
-        index = next(iter(self._searchers.values())).index
-        return index is not None and identity_of(index.path / DATABASE) not in (
-            None,
-            self._made_from,
-        )
+        return self._made_from is not None and self._made_from.is_replaced()

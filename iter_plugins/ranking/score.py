@@ -19,11 +19,12 @@ from iter_plugins.ranking.signals import OF_SEARCH, SIGNALS, Situation
 from iter_plugins.ranking.terms import Floats, Pool
 from iter_plugins.ranking.trail import Finding, Trail, findings_at
 from iter_plugins.ranking.weights import Weights
-from iter_plugins.sources.base import Candidate, Request
-from iter_plugins.sources.index import Probe
+from iter_plugins.sources.base import Candidate
+from iter_plugins.sources.provider import Plan, Probe
 from iter_plugins.text.mentions import definition_name
 
 _LINKED, _BEST, _MOST_MENTIONS, _LOGGED = 10, 2, 100, 40
+_SHORT_QUERY_TERMS = 3
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Scored:
 
 
 def score(
-    request: Request,
+    plan: Plan,
     pool: Pool,
     weights: Weights | None,
     history: History | None,
@@ -70,29 +71,55 @@ def score(
 ) -> Scored:
     """`history` is None if it is turned off. With a `probe`, links may add to the pool."""
     # A store has no links to follow, and outside a run the other signals are not worth their time.
-    is_lone = probe is None and not request.question
-    if weights is None or not request.lexical_weight or not pool.candidates or is_lone:
-        return Scored(pool, {"blend": blend(request, pool)[0]})
+    is_lone = probe is None and not plan.question
+    if weights is None or not plan.lexical_weight or not pool.candidates or is_lone:
+        scored = Scored(pool, {"blend": blend(plan, pool)[0]})
+        if probe and plan.lexical_weight and pool.candidates:
+            _keep_sole_holder_first(scored)
+        return scored
 
     def with_text(passage: Passage) -> Passage | None:
         is_kept = isinstance(passage, Hit) and passage.text
-        whole = probe.source.get(passage.id) if probe and not is_kept else passage
-        return whole if whole and whole.text and matches(request.filter, whole.metadata) else None
+        whole = probe.get(passage.id) if probe and not is_kept else passage
+        return whole if whole and whole.text and matches(plan.filter, whole.metadata) else None
 
     trail = Trail.of(history, pool, with_text) if history else Trail()
     if probe:
-        pool = _with_linked(probe, request, pool, trail)
-    scores, spread = blend(request, pool)
-    best = _best(scores, pool, request)
+        pool = _with_linked(probe, plan, pool, trail)
+    scores, spread = blend(plan, pool)
+    best = _best(scores, pool, plan)
     behind = (scores.max() - scores) / spread
-    situation = Situation(pool, behind, pool.analyzer.terms(request.query), trail, best)
+    situation = Situation(pool, behind, pool.analyzer.terms(plan.query), trail, best)
     signals = {
         name: signal(situation) for name, signal in (SIGNALS if history else OF_SEARCH).items()
     }
     parts = {"blend": scores} | {
         name: spread * weights.relative(name) * values for name, values in signals.items()
     }
-    return Scored(pool, parts, {"blend": -behind} | signals)
+    scored = Scored(pool, parts, {"blend": -behind} | signals)
+    if probe:
+        _keep_sole_holder_first(scored)
+    return scored
+
+
+def _keep_sole_holder_first(scored: Scored) -> None:
+    """Vectors must not outvote the one document that holds a short query's rarest word."""
+    pool = scored.pool
+    terms = pool.terms.query
+    if not 0 < len(terms) <= _SHORT_QUERY_TERMS:
+        return
+    holds = pool.counts.counts(terms).any(1)
+    rarity = np.where(holds.any(0), pool.counts.rarity(terms), -np.inf)
+    scores = scored.scores
+    for column in np.flatnonzero(rarity == rarity.max()):
+        holders = np.flatnonzero(holds[:, column])
+        documents = {pool.candidates[at].passage.document_id for at in holders}
+        if len(documents) == 1 and len(holders) < len(scores):
+            best = holders[scores[holders].argmax()]
+            gap = np.delete(scores, holders).max() - scores[best]
+            if gap > 0:
+                lift = scored.parts.setdefault("sole_holder", np.zeros(len(scores)))
+                lift[best] = max(lift[best], gap + 1e-6)
 
 
 def keep_stores_first(scored: Scored, k: int) -> None:
@@ -121,18 +148,18 @@ def _own_score(candidate: Candidate) -> float:
     return next((float(one) for one in found if isinstance(one, int | float)), np.nan)
 
 
-def _best(scores: Floats, pool: Pool, request: Request) -> list[Finding]:
-    return findings_at((-scores).argsort(kind="stable")[:_BEST].tolist(), pool, request.cache)
+def _best(scores: Floats, pool: Pool, plan: Plan) -> list[Finding]:
+    return findings_at((-scores).argsort(kind="stable")[:_BEST].tolist(), pool, plan.cache)
 
 
-def _with_linked(probe: Probe, request: Request, pool: Pool, trail: Trail) -> Pool:
+def _with_linked(probe: Probe, plan: Plan, pool: Pool, trail: Trail) -> Pool:
     """Adds what this search's best, and the passages given before, point to."""
-    best = _best(rough_blend(request, pool), pool, request)
+    best = _best(rough_blend(plan, pool), pool, plan)
     linking = [*best, *(one for one, _ in sorted(trail.given, key=lambda given: -given[1]))]
     mentions = islice((name for finding in linking for name in finding.mentions), _MOST_MENTIONS)
-    asked = map(definition_name, _symbols(request.query)[-1:])
+    asked = map(definition_name, _symbols(plan.query)[-1:])
     linked = probe.named(dict.fromkeys([*asked, *mentions]), _LINKED)
-    linked = [one for one in linked if matches(request.filter, one.passage.metadata)]
+    linked = [one for one in linked if matches(plan.filter, one.passage.metadata)]
     return replace(pool, candidates=[*pool.candidates, *linked])
 
 
@@ -147,30 +174,32 @@ _UNFOUND = 0.7
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 
-def blend(request: Request, pool: Pool) -> tuple[Floats, float]:
+def blend(plan: Plan, pool: Pool) -> tuple[Floats, float]:
     """The scores, and their unit: how far the best relevance lies above an average one."""
     candidates, named = pool.candidates, pool.named
-    half = _HALF_RANK_WITH_WORDS if request.lexical_weight else _HALF_RANK
+    half = _HALF_RANK_WITH_WORDS if plan.lexical_weight else _HALF_RANK
     known = set[str]().union(*(candidate.scores for candidate in candidates))
     scores: Floats
     if "dense" in known:
         scores = named("dense", 0)
-    elif "bm25" in known and not request.lexical_weight:
+    elif "found_by_terms" in known:  # our index, without vectors
+        scores = np.zeros(len(candidates)) if plan.lexical_weight else named("found_by_terms", 0)
+    elif "bm25" in known and not plan.lexical_weight:
         scores = named("bm25", 0)
     else:
         scores = _by_rank(
             named("rank", math.inf) if "rank" in known else np.arange(len(candidates)), half
         )
     spread = _spread(scores, pool)
-    if request.lexical_weight and candidates:
+    if plan.lexical_weight and candidates:
         lexical = named("bm25", 0) if "bm25" in known else pool.counts.bm25(pool.terms.weights)
         # Among look-alikes the spread is small, and the bonus must still make up any gap.
         bonus = max(spread, float(np.ptp(scores))) * exact_match(pool)
-        scores = scores + request.lexical_weight * (spread * lexical / (lexical.max() or 1) + bonus)
+        scores = scores + plan.lexical_weight * (spread * lexical / (lexical.max() or 1) + bonus)
     if "conversation" in known:
-        scores = scores + _steering(pool, request.leaning)
+        scores = scores + _steering(pool, plan.leaning)
     if "question_rank" in known:
-        scores += request.context_weight * _by_rank(named("question_rank", math.inf), half)
+        scores += plan.context_weight * _by_rank(named("question_rank", math.inf), half)
     return scores, spread
 
 
@@ -183,17 +212,17 @@ def _steering(pool: Pool, leaning: float) -> Floats:
     return np.asarray(need * scale * own)
 
 
-def rough_blend(request: Request, pool: Pool) -> Floats:
+def rough_blend(plan: Plan, pool: Pool) -> Floats:
     """From the index's own scores alone, which is enough to tell whose links to follow."""
     dense, lexical = pool.named("dense"), pool.named("found_by_terms")
     # What only its vector found lies somewhere below the last that its terms found.
     lexical[lexical == 0] = lexical.min(where=lexical > 0, initial=lexical.max()) * _UNFOUND
-    return dense + request.lexical_weight * _spread(dense, pool) * lexical / (lexical.max() or 1)
+    return dense + plan.lexical_weight * _spread(dense, pool) * lexical / (lexical.max() or 1)
 
 
 def _spread(relevance: Floats, pool: Pool) -> float:
     """Models differ in how far apart their cosines lie, so all else is scaled to this."""
-    if not pool.candidates:
+    if not relevance.any():
         return 1.0
     return max(float(relevance.max()) - pool.candidates[0].scores.get("dense_mean", 0), 0.01)
 
@@ -209,7 +238,7 @@ def exact_match(pool: Pool) -> Floats:
     are most of the query.
     """
     counts, terms = pool.counts, pool.terms
-    # Code tells Request from request, and a definition from its uses.
+    # Code tells Request from plan, and a definition from its uses.
     defines = _EXACT_WEIGHT * np.array(
         [_defines(one.passage, terms.text) for one in pool.candidates]
     )

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from iter_plugins.core.passages import Passage
 from iter_plugins.history.conversation import chat_terms
-from iter_plugins.sources.base import Candidate, Request
+from iter_plugins.sources.base import Candidate
+from iter_plugins.sources.provider import Plan
 from iter_plugins.system.processes import lazy
 from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT, Names, TermStatistics, term_sequence
 from iter_plugins.text.words import Analyzer, Term, analyzer_for
@@ -39,9 +40,9 @@ class QueryTerms:
     """For BM25."""
 
     @classmethod
-    def of(cls, request: Request, analyzer: Analyzer) -> Self:
-        query, context_weight = request.query, request.context_weight
-        idle = chat_terms(analyzer) if request.earlier_turns or request.follow_up else frozenset()
+    def of(cls, plan: Plan, analyzer: Analyzer) -> Self:
+        query, context_weight = plan.query, plan.context_weight
+        idle = chat_terms(analyzer) if plan.earlier_turns or plan.follow_up else frozenset()
 
         def telling(text: str) -> list[Term]:
             terms = analyzer.terms(text)
@@ -50,7 +51,7 @@ class QueryTerms:
         own = telling(query)
         codes = [term for term in _distinct(analyzer.codes(query)) if term in own]
         exact = codes or (own if len(query.split()) == 1 else [])
-        of_question = telling(request.follow_up or request.question) if context_weight else []
+        of_question = telling(plan.follow_up or plan.question) if context_weight else []
         share = min(1, _QUESTION_TERMS / max(len(of_question), 1))
         weights = dict.fromkeys(own, 1.0)
         for term in of_question:

@@ -16,7 +16,7 @@ from iter_plugins.history.records import Visit
 from iter_plugins.ingest.splitting import own_text
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.search.select import Selector
-from iter_plugins.sources.base import Source
+from iter_plugins.sources.provider import Provider
 from iter_plugins.system.blocking import off_loop
 
 _REFIND_DEPTH = 100
@@ -41,7 +41,7 @@ def no_such_document(wanted: str) -> InputError:
     return InputError(f"There is no document with id {wanted!r}. Use an id from a search.")
 
 
-def whole_visit(source: Source, opened: Passage, rule: Filter | None) -> Visit:
+def whole_visit(source: Provider, opened: Passage, rule: Filter | None) -> Visit:
     """The reading of a passage, or of all the pieces of a document."""
     pieces = source.pieces(opened.id) if source.has_lookup else ()
     allowed = [piece for piece in pieces if matches(rule, piece.metadata)]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Coroutine, Iterator, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -26,15 +25,15 @@ from iter_plugins.ranking.trail import findings_at
 from iter_plugins.ranking.weights import Weights
 from iter_plugins.search.access import Access
 from iter_plugins.search.demotion import Demotion
-from iter_plugins.search.plan import plan
+from iter_plugins.search.plan import plan_search
 from iter_plugins.search.select import (
     Selector,
     mark_withheld,
     withheld_keys,
 )
 from iter_plugins.search.turns import one_at_a_time
-from iter_plugins.sources.base import Candidate, Fetched, Request, Source
-from iter_plugins.sources.index import IndexSource, Probe
+from iter_plugins.sources.base import Candidate
+from iter_plugins.sources.provider import Fetched, Plan, Probe, Provider
 from iter_plugins.system.blocking import in_a_thread, off_loop
 from iter_plugins.text.words import Analyzer, analyzer_for
 
@@ -106,7 +105,7 @@ _NO_REASONING = (
 class Pipeline:
     """A source with the settings that all its runs share. `blocking` is in system/blocking.py."""
 
-    source: Source
+    source: Provider
     profile: Profile
     access: Access = field(default_factory=Access)
     analyzer: Analyzer = field(default_factory=analyzer_for)
@@ -186,7 +185,8 @@ class Pipeline:
         where: Filter | None = None,
     ) -> tuple[SearchResult, Pool]:
         """One query: plan, fetch, score, select. `taken` is withheld whatever the repeat policy."""
-        profile, k = self.profile, selector.k
+        profile = self.source.profile_for_now(self.profile)
+        k = selector.k
         if profile.reads_reasoning and history.turns and not history.reasoning.strip():
             self.warn_of_lost_reasoning()
         if profile.repeats == "show":
@@ -196,15 +196,15 @@ class Pipeline:
         demotion = Demotion.of(history, k, is_on=profile.repeats == "hide")
         unwanted = withheld | demotion.keys
         unrecorded = history.seen.unrecorded if profile.repeats == "hide" else []
-        request = plan(
+        plan = plan_search(
             query, history, profile, self.source, k, wanted, rule, unwanted, where, self.analyzer
         )
-        terms = QueryTerms.of(request, self.analyzer)
-        with self._opened(request, terms) as probe:
+        terms = QueryTerms.of(plan, self.analyzer)
+        with self.source.probe(plan, terms.fetched_by if plan.lexical_weight else {}) as probe:
             while True:
-                pool, fetched = await self._fetch(request, terms, probe, blocking)
+                pool, fetched = await self._fetch(plan, terms, probe, blocking)
                 read = history if profile.context_weight else None
-                scored = score(request, pool, self.weights, read, probe)
+                scored = score(plan, pool, self.weights, read, probe)
                 if not probe:
                     keep_stores_first(scored, k)
                 is_withheld = mark_withheld(scored.pool.candidates, withheld, unrecorded)
@@ -216,14 +216,14 @@ class Pipeline:
                     else is_withheld
                 )
                 chosen = selector.select(scored.pool, order, is_withheld)
-                is_crowded = chosen.missing > 0 and request.limit < selector.deepest(chosen)
+                is_crowded = chosen.missing > 0 and plan.limit < selector.deepest(chosen)
                 is_short = is_crowded or min(is_old.count(False), is_withheld.count(False)) < k
                 if self.source.is_metered:
                     is_short = bool(is_withheld) and all(is_withheld)
-                has_more = request.limit <= min(len(fetched.candidates), _MOST_CANDIDATES)
+                has_more = plan.limit <= min(len(fetched.candidates), _MOST_CANDIDATES)
                 if fetched.cut_off_at or not (has_more and is_short):
                     break
-                request = replace(request, limit=max(4 * request.limit, len(unwanted) + wanted))
+                plan = replace(plan, limit=max(4 * plan.limit, len(unwanted) + wanted))
         if fetched.cut_off_at and not (pool.candidates or pool.ruled_out):
             raise FilterError(_NOTHING_PASSES.format(fetched.cut_off_at, self.source.name))
         if self.reranker and chosen.hits:
@@ -233,7 +233,7 @@ class Pipeline:
         if history.seen.elsewhere or demotion.passed_over:
             demotion.note(by_score, scored.pool, is_withheld)
         if scored.signals:
-            findings_at(chosen.hits, scored.pool, request.cache)
+            findings_at(chosen.hits, scored.pool, plan.cache)
         result = SearchResult(
             scored.hits(chosen.hits),
             scored.hits(chosen.already_seen),
@@ -264,40 +264,29 @@ class Pipeline:
             self.warned.add(message)
             warnings.warn(message, stacklevel=2)
 
-    @contextmanager
-    def _opened(self, request: Request, terms: QueryTerms) -> Iterator[Probe | None]:
-        if isinstance(self.source, IndexSource):
-            words = terms.fetched_by if request.lexical_weight else {}
-            with self.source.probe(request, words) as probe:
-                yield probe
-        else:
-            yield None
-
     async def _fetch(
-        self, request: Request, terms: QueryTerms, probe: Probe | None, blocking: bool
+        self, plan: Plan, terms: QueryTerms, probe: Probe | None, blocking: bool
     ) -> tuple[Pool, Fetched]:
         """The distinct candidates that pass the filter, and the source's own answer."""
         if probe:
-            fetched = Fetched(probe.candidates(request.limit), request.encoded_query)
+            fetched = Fetched(probe.candidates(plan.limit), plan.encoded_query)
         else:
-            fetched = await self.source.fetch(request, blocking=blocking)
+            fetched = await self.source.fetch(plan, blocking=blocking)
         found = fetched.candidates
         kept: dict[PassageKey, Candidate] = {}
         for candidate in map(self._identified, found):
-            if matches(request.filter, candidate.passage.metadata):
+            if matches(plan.filter, candidate.passage.metadata):
                 kept.setdefault(candidate.passage.key, candidate)
         pool = Pool([], terms, self.analyzer)
         for candidate in kept.values():
-            is_wanted = passes(request.where, candidate.passage)
+            is_wanted = passes(plan.where, candidate.passage)
             (pool.candidates if is_wanted else pool.ruled_out).append(candidate)
         if probe:
-            pool.corpus, pool.stored = (
-                probe.source.reader.statistics(request.filter),
-                probe.sequences,
-            )
+            pool.corpus = probe.statistics()
+            pool.stored = probe.sequences
         is_last = self.source.is_metered or len(found) >= _MOST_CANDIDATES
-        has_dropped = len(pool.candidates) < len(found) and bool(request.filter or request.where)
-        if is_last and has_dropped and len(found) >= request.limit and not fetched.cut_off_at:
+        has_dropped = len(pool.candidates) < len(found) and bool(plan.filter or plan.where)
+        if is_last and has_dropped and len(found) >= plan.limit and not fetched.cut_off_at:
             fetched = fetched._replace(cut_off_at=len(found))
         return pool, fetched
 

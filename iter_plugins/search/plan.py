@@ -16,8 +16,7 @@ from iter_plugins.history.conversation import (
     weighted_texts,
 )
 from iter_plugins.ranking.formats import format_query
-from iter_plugins.sources.base import Request, Source
-from iter_plugins.sources.index import IndexSource
+from iter_plugins.sources.provider import Coverage, Plan, Provider
 from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Analyzer
 
@@ -30,35 +29,36 @@ _EXTRA_OF_INDEX, _FEWEST_OF_INDEX = 10, 23
 _WHOLE_QUESTION_TERMS = 10
 
 
-def plan(
+def plan_search(
     query: str,
     history: History,
     profile: Profile,
-    source: Source,
+    source: Provider,
     k: int,
     wanted: int,
     rule: Filter | None,
     withheld: Set[PassageKey],
     where: Filter | None,
     analyzer: Analyzer,
-) -> Request:
+) -> Plan:
     question, weight, tokens = history.question, 0.0, source.tokens
     if question and question != query:
         terseness = _USUAL_QUERY_BYTES / len(query.encode())
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
-    is_index = isinstance(source, IndexSource)
     steers = _is_steered(history.conversation, profile)
     follow_up, turns = "", []
-    if steers and is_index:
+    if steers and source.coverage() is Coverage.ALL:
         turns = _earlier_turns(history.conversation, profile, tokens)
     elif steers and (need := _need_of(question or query, analyzer, source.is_metered)):
         follow_up = " ".join(
             [question or query, *topic_words(history.conversation, question, analyzer)]
         )
         weight = weight or need
-    extra = max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if is_index else _EXTRA_CANDIDATES
-    extra *= bool(profile.lexical_weight or (weight and not is_index))
-    return Request(
+    if source.backend is not None:
+        extra = max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if profile.lexical_weight else 0
+    else:
+        extra = _EXTRA_CANDIDATES if profile.lexical_weight or weight else 0
+    return Plan(
         query=query,
         limit=k if source.is_metered else wanted + extra,
         k=k,
@@ -83,9 +83,9 @@ def plan(
     )
 
 
-def prepare(question: str, conversation: Conversation, profile: Profile, source: Source) -> None:
-    """As soon as a run starts."""
-    if isinstance(source, IndexSource) and question:
+def prepare(question: str, conversation: Conversation, profile: Profile, source: Provider) -> None:
+    """Start encoding the main question, so that the first search need not wait for it."""
+    if question:
         texts = [format_query(profile, source.tokens, question)] * bool(profile.context_weight)
         if _is_steered(conversation, profile):
             texts += [text for text, _ in _earlier_turns(conversation, profile, source.tokens)]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.run import run_lock
-from iter_plugins.sources.base import Source
+from iter_plugins.sources.provider import Provider
 
 _LONGEST_WAIT_SECONDS = 20
 
@@ -24,7 +24,7 @@ class _Running(NamedTuple):
 
 @asynccontextmanager
 async def one_at_a_time(
-    context: CallContext, source: Source, query: str, *, blocking: bool
+    context: CallContext, source: Provider, query: str, *, blocking: bool
 ) -> AsyncIterator[None]:
     """Waits for the job's running searches that share half of this one's words."""
     if not source.is_metered or context.run.job is None:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from iter_plugins.core.errors import IterError
 from iter_plugins.core.filters import Filter, spec_of
 from iter_plugins.core.passages import Passage
-from iter_plugins.sources.extras import RequestExtras, SourceExtras
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(RequestExtras):
+class Request:
     """One search, as a source sees it."""
 
     query: str
@@ -41,17 +40,7 @@ class Candidate:
     """Your own object for it, which comes back as the hit's `original`."""
 
 
-class Fetched(NamedTuple):
-    """What a source gave for one request."""
-
-    candidates: Sequence[Candidate]
-    sent: str
-    """The text that was searched for."""
-    cut_off_at: int = 0
-    """How many results were checked, if a filter dropped some and no more could be asked for."""
-
-
-class Source(SourceExtras):
+class Source:
     """Where candidates come from. Override `search`, `asearch` or both."""
 
     is_metered: bool = False
@@ -65,19 +54,12 @@ class Source(SourceExtras):
         """As `search`, which it calls in a thread unless you override it."""
         return await asyncio.to_thread(self.search, request)
 
-    async def fetch(self, request: Request, *, blocking: bool) -> Fetched:
-        """For the pipeline: `search` or `asearch`, with what is known beside the candidates."""
-        found = self.search(request) if blocking else await self.asearch(request)
-        return Fetched(found, request.query)
-
     def get(self, passage_id: str) -> Passage | None:
-        """The passage of this id, if there is one. Filters are checked afterwards."""
-        return None
+        """The passage of this id, if there is one. Filters are checked afterwards.
 
-    @property
-    def has_lookup(self) -> bool:
-        """Without `get`, only passages that a conversation was given can be opened."""
-        return type(self).get is not Source.get
+        Unless you override this, only passages that a conversation was given can be opened.
+        """
+        return None
 
     @property
     def name(self) -> str:

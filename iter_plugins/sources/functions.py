@@ -12,10 +12,10 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import TEXT_FIELDS, URL_FIELDS
-from iter_plugins.sources.base import Request
 from iter_plugins.sources.caps import ReturnedError
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import Narrowing
+from iter_plugins.sources.provider import Plan
 from iter_plugins.sources.wrapped import Store, Traits, call_settings
 from iter_plugins.system.blocking import off_loop
 
@@ -70,12 +70,12 @@ class FunctionStore(Store):
         self,
         text: str,
         size: int | None,
-        request: Request,
+        plan: Plan,
         narrowing: Narrowing | None,
         *,
         blocking: bool,
     ) -> Sequence[Found]:
-        settings = call_settings(self._settings, request)
+        settings = call_settings(self._settings, plan)
         if size and self._size_name:
             settings[self._size_name] = size
         function = self._coroutine if self._coroutine and not blocking else self._function

@@ -17,13 +17,15 @@ from iter_plugins.core.errors import FilterError, InputError
 from iter_plugins.core.filters import Filter, all_of, fields_named, matches
 from iter_plugins.core.passages import Passage
 from iter_plugins.encoders.base import Vectors, unit
-from iter_plugins.encoders.profiles import Profile
+from iter_plugins.encoders.profiles import CONTEXT_WEIGHT, LEXICAL_WEIGHT, Profile
 from iter_plugins.history.run import RunCache
+from iter_plugins.index.backend import Backend, Match, Query
 from iter_plugins.index.index import Index
-from iter_plugins.index.reader import Match, Reader
-from iter_plugins.sources.base import Candidate, Request, Source
+from iter_plugins.sources.base import Candidate
+from iter_plugins.sources.provider import Coverage, Plan, Provider
 from iter_plugins.system.blocking import in_background
 from iter_plugins.system.processes import in_forked_child, usable_cpus
+from iter_plugins.text.mentions import TermStatistics
 from iter_plugins.text.words import Term
 
 _Result = TypeVar("_Result")
@@ -31,8 +33,13 @@ _MOST_AHEAD, _MOST_UNUSED = 128, 16
 _FURTHEST_NEIGHBOUR, _LONGEST_THREAD = 2_000, 32
 
 
+_SIMILARITIES = ("similarity", "question", "conversation")
+_FEWEST_FOR_A_TREND = 5
+"""From so many candidates with vectors, their words' scores predict those of the others."""
+
+
 @dataclass
-class Probe:
+class IndexProbe:
     """One search of the index, which may ask again for more, and follow links.
 
     Its candidates have these scores:
@@ -42,54 +49,114 @@ class Probe:
     - "question": the same for the main question.
     - "conversation": the same for the earlier turns, of which "conversation_mean" is the 0.
     - "found_by_terms": a rough lexical score, 0 if only its vector found it.
+
+    Without any vectors there is only the last. A passage that still lacks its vector gets the
+    scores that others with as good words have, so that it neither gains nor loses by that.
     """
 
     source: IndexSource
-    request: Request
+    plan: Plan
     vectors: Vectors | None
     terms: Mapping[Term, float]
     sequences: dict[str, bytes] = field(default_factory=dict)
     """The stored term sequence of each candidate."""
-    _rows: set[int] = field(default_factory=set)
+    _found: list[Match] = field(default_factory=list)
 
     def candidates(self, limit: int) -> list[Candidate]:
-        """The best passages by vector, and the best by terms."""
-        asked = self.request
-        matches = self.source.reader.search(
-            self.vectors, self.terms, limit, self._rule, asked.withheld, asked.cache
-        )
-        self._rows = {match.row for match in matches}
-        return self._candidates(matches)
+        self._found = self.source.backend.search(self._query, limit)
+        return self._candidates(self._found)
 
     def named(self, names: Iterable[int], limit: int) -> list[Candidate]:
-        """Further candidates, which go by one of the names."""
-        assert self.vectors is not None
-        asked = self.request
-        return self._candidates(
-            self.source.reader.named(
-                names, self.vectors, limit, self._rule, asked.withheld, self._rows, asked.cache
-            )
-        )
+        known = {match.row for match in self._found}
+        linked = self.source.backend.named(names, self._query, limit, known)
+        if all(len(match.vectors) for match in linked):
+            return self._candidates(linked)
+        return self._candidates([*self._found, *linked])[len(self._found) :]
+
+    def statistics(self) -> TermStatistics | None:
+        return self.source.backend.statistics(self.plan.filter)
+
+    def get(self, passage_id: str) -> Passage | None:
+        return self.source.get(passage_id)
 
     @property
-    def _rule(self) -> Filter | None:
-        return all_of(self.request.filter, self.request.where)
+    def _query(self) -> Query:
+        plan = self.plan
+        vectors = []
+        if self.vectors is not None:
+            steered = [self.vectors[0] + conversation for conversation in self.vectors[3:]]
+            vectors = [self.vectors[0], *steered]
+        return Query(
+            self.terms, vectors, all_of(plan.filter, plan.where), plan.withheld, plan.cache
+        )
 
     def _candidates(self, matches: Sequence[Match]) -> list[Candidate]:
         self.sequences.update((match.passage.id, match.terms) for match in matches)
-        return [Candidate(match.passage, match.scores) for match in matches]
+        scores = {"found_by_terms": [match.word_score for match in matches]}
+        if self.vectors is not None and any(len(match.vectors) for match in matches):
+            scores |= self._dense_scores(matches, self.vectors)
+        return [
+            Candidate(match.passage, dict(zip(scores, own, strict=True)))
+            for match, *own in zip(matches, *scores.values(), strict=True)
+        ]
+
+    def _dense_scores(self, matches: Sequence[Match], probes: Vectors) -> dict[str, list[float]]:
+        """Each score by its name, for all matches."""
+        backend = self.source.backend
+        cosines = _cosines(matches, probes).tolist()
+        means = (probes @ backend.mean_vector()).tolist()
+        # In a corpus of a few passages the mean is the passage itself.
+        shrinking = min(1, self.source.count() / 20) if len(self._found) < 20 else 1
+        scores = {"dense": cosines[0], "dense_mean": [means[0]] * len(matches)}
+        for name, column, mean in zip(_SIMILARITIES, cosines[1:], means[1:], strict=False):
+            centre = mean * shrinking
+            scores[name] = [(cosine - centre) / max(1 - centre, 0.01) for cosine in column]
+            if name == "conversation":
+                scores["conversation_mean"] = [centre] * len(matches)
+        return scores
 
 
-class IndexSource(Source):
+def _cosines(matches: Sequence[Match], probes: Vectors) -> Vectors:
+    """By probe and match: that of the best window, or an estimate if the match has no vector."""
+    counts = np.array([len(match.vectors) for match in matches])
+    is_encoded = counts > 0
+    windows = probes @ np.concatenate([m.vectors for m in matches if len(m.vectors)]).T
+    known: Vectors = np.maximum.reduceat(windows, (counts.cumsum() - counts)[is_encoded], axis=1)
+    if is_encoded.all():
+        return known
+    words = np.array([match.word_score for match in matches])
+    is_example = words[is_encoded] > 0
+    cosines = np.empty((len(probes), len(matches)), np.float32)
+    for at, column in enumerate(known):
+        cosines[at] = column.mean()
+        if is_example.sum() >= _FEWEST_FOR_A_TREND:
+            cosines[at] = _trend(words[is_encoded][is_example], column[is_example], words)
+        cosines[at, is_encoded] = column
+    return cosines
+
+
+def _trend(known_x: Any, known_y: Any, x: Any) -> Any:
+    """The values at x of the line that fits the known points best. It never falls."""
+    offsets = known_x - known_x.mean()
+    slope = max(offsets @ known_y / max(offsets @ offsets, 1e-9), 0)
+    return np.minimum(known_y.mean() + slope * (x - known_x.mean()), 1)
+
+
+class IndexSource(Provider):
     """The pipeline searches it through `probe`."""
 
     is_local = True
+    has_lookup = True
     _ahead: dict[str, Future[dict[str, Vectors]]]
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
-        self.index, self._name = index, str(index.reader.settings["id"])
+        self.index = index
+        self._name = str(index.backend.settings["id"])
+        self.analyzer = index.backend.analyzer
         self.encoder = index.query_encoder(query_model)
-        self.profile, self.tokens = self.encoder.profile, self.encoder.tokens
+        self.profile = self.encoder.profile if self.encoder else Profile()
+        if self.encoder:
+            self.tokens = self.encoder.tokens
         self._start_anew()
         in_forked_child(self, IndexSource._start_anew)
 
@@ -102,31 +169,52 @@ class IndexSource(Source):
         return self._name, self.encoder
 
     @property
-    def reader(self) -> Reader:
-        return self.index.reader
+    def backend(self) -> Backend:
+        return self.index.backend
+
+    def count(self) -> int:
+        return len(self.index)
+
+    def coverage(self) -> Coverage:
+        if self.encoder is None:
+            return Coverage.NONE
+        with self.backend.snapshot() as records:
+            unencoded = records.unencoded_count()
+            if not unencoded:
+                return Coverage.ALL
+            return Coverage.NONE if unencoded == records.count() else Coverage.SOME
+
+    def profile_for_now(self, profile: Profile) -> Profile:
+        """A ranking by vectors alone would miss the passages that lack them, so words join in."""
+        if profile.lexical_weight or self.coverage() is Coverage.ALL:
+            return profile
+        reads_question = profile.query_format != "subquery"
+        context_weight = CONTEXT_WEIGHT if reads_question else None
+        return profile.changed(lexical_weight=LEXICAL_WEIGHT, context_weight=context_weight)
 
     async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         """Done again if the folder is replaced meanwhile, so that nothing mixes two indexes."""
         while True:
-            reader = self.reader
+            backend = self.backend
             try:
                 result = await work()
             except Exception:
-                if self.reader is reader:
+                if self.backend is backend:
                     raise
             else:
-                if self.reader is reader:
+                if self.backend is backend:
                     return result
 
     @contextmanager
-    def probe(self, request: Request, terms: Mapping[Term, float]) -> Iterator[Probe]:
+    def probe(self, plan: Plan, terms: Mapping[Term, float]) -> Iterator[IndexProbe]:
         """Waiting searches share the encoder's pass. After it, only a few go on at a time."""
-        probe = Probe(self, request, self._vectors(request), terms)
+        vectors = None if self.coverage() is Coverage.NONE else self._vectors(plan)
+        probe = IndexProbe(self, plan, vectors, terms)
         with self._places:
             yield probe
 
     def check_filter(self, rule: Filter | None) -> None:
-        if rule and "section" in fields_named(rule) and (name := self.reader.mixed_piece(rule)):
+        if rule and "section" in fields_named(rule) and (name := self.backend.mixed_piece(rule)):
             raise FilterError(
                 f"The filter on 'section' cannot be kept, as {name!r} holds several sections. An "
                 "earlier release or a splitter of yours made it. Index its file again, without "
@@ -137,12 +225,12 @@ class IndexSource(Source):
         return self.index.get(passage_id)
 
     def pieces(self, document_id: str) -> Sequence[Passage]:
-        return StoredPieces(self.reader, document_id)
+        return StoredPieces(self.backend, document_id)
 
     def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
         """Records that follow each other under one title, as if hidden ones were not there."""
-        with self.reader.snapshot() as database:
-            beside = database.beside(passage.id, step, _FURTHEST_NEIGHBOUR)
+        with self.backend.snapshot() as records:
+            beside = records.beside(passage.id, step, _FURTHEST_NEIGHBOUR)
             allowed = (one for one in beside if matches(rule, one.passage.metadata))
             own = next(allowed, None) if passage.title else None
             alike = takewhile(
@@ -150,7 +238,9 @@ class IndexSource(Source):
             )
             return iter([one.passage for one in islice(alike, _LONGEST_THREAD)])
 
-    def question_vector(self, encoded_question: str, cache: RunCache) -> Vectors:
+    def question_vector(self, encoded_question: str, cache: RunCache) -> Vectors | None:
+        if self.encoder is None or self.coverage() is not Coverage.ALL:
+            return None
         if not self._is_ready(encoded_question, cache):
             [cache[encoded_question]] = self.encoder.encode_queries([encoded_question])
         vector: Vectors = cache[encoded_question]
@@ -162,7 +252,7 @@ class IndexSource(Source):
         This pauses while runs start and none of them searches.
         """
         new = [text for text in dict.fromkeys(texts) if text not in self._ahead]
-        if new and self._unused < _MOST_UNUSED:
+        if new and self.encoder and self._unused < _MOST_UNUSED:
             self._unused += 1
             job = in_background(self._prepared, new, question)
             self._ahead = dict(
@@ -170,10 +260,11 @@ class IndexSource(Source):
             )
 
     def _prepared(self, texts: Sequence[str], question: str) -> dict[str, Vectors]:
+        assert self.encoder is not None
         vectors = self.encoder.encode_queries(texts)
-        reader = self.reader
-        if statistics := reader.statistics(None):
-            for term in reader.analyzer.terms(question):
+        backend = self.backend
+        if statistics := backend.statistics(None):
+            for term in backend.analyzer.terms(question):
                 statistics.rarity(term)  # both keep what they have worked out
         return dict(zip(texts, vectors, strict=True))
 
@@ -183,12 +274,11 @@ class IndexSource(Source):
             cache[text] = job.result()[text]
         return text in cache
 
-    def _vectors(self, request: Request) -> Vectors:
+    def _vectors(self, plan: Plan) -> Vectors:
         """Rows: the query's with the question's, its own, the question's, the conversation's."""
-        cache, query, question = request.cache, request.encoded_query, request.encoded_question
-        texts = [question] * bool(request.context_weight) + [
-            text for text, _ in request.earlier_turns
-        ]
+        assert self.encoder is not None
+        cache, query, question = plan.cache, plan.encoded_query, plan.encoded_question
+        texts = [question] * bool(plan.context_weight) + [text for text, _ in plan.earlier_turns]
         if new := [text for text in dict.fromkeys(texts) if not self._is_ready(text, cache)]:
             own, *vectors = self.encoder.encode_queries([query, *new])
             cache.update(zip(new, vectors, strict=True))
@@ -196,10 +286,10 @@ class IndexSource(Source):
             own = cache[query]
         else:
             [own] = self.encoder.encode_queries([query], cache)
-        asked = cache[question] if request.context_weight else own
-        rows = [own + request.context_weight * asked, own, asked]
-        if request.earlier_turns:
-            rows.append(unit(sum(share * cache[text] for text, share in request.earlier_turns)))
+        asked = cache[question] if plan.context_weight else own
+        rows = [own + plan.context_weight * asked, own, asked]
+        if plan.earlier_turns:
+            rows.append(unit(sum(share * cache[text] for text, share in plan.earlier_turns)))
         return np.array(rows if texts else rows[:2], np.float32)
 
     def _start_anew(self) -> None:
@@ -216,27 +306,30 @@ class LexicalSource(IndexSource):
         super().__init__(index, index.model)
         self.profile = Profile(repeats="show", context_weight=0, lexical_weight=0)
 
+    def profile_for_now(self, profile: Profile) -> Profile:
+        return profile
+
     @contextmanager
-    def probe(self, request: Request, terms: Mapping[Term, float]) -> Iterator[Probe]:
-        yield Probe(
-            self, request, None, dict.fromkeys(self.reader.analyzer.terms(request.query), 1)
-        )
+    def probe(self, plan: Plan, terms: Mapping[Term, float]) -> Iterator[IndexProbe]:
+        own_terms = self.backend.analyzer.terms(plan.query)
+        yield IndexProbe(self, plan, None, dict.fromkeys(own_terms, 1))
 
 
 class StoredPieces(Sequence[Passage]):
     """The pieces of a split document, read one at a time, so that its length does not matter."""
 
-    def __init__(self, reader: Reader, document: str) -> None:
-        self._reader, self._document = reader, document
+    def __init__(self, backend: Backend, document: str) -> None:
+        self._backend, self._document = backend, document
         self._read: dict[int, Passage] = {}
-        with reader.snapshot() as database:
-            self._numbers = range(1, database.piece_count(document) + 1)
+        with backend.snapshot() as records:
+            self._numbers = range(1, records.piece_count(document) + 1)
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __iter__(self) -> Iterator[Passage]:
-        return iter(self._reader.pieces(self._document))
+        with self._backend.snapshot() as records:
+            return iter(records.pieces(self._document))
 
     def __getitem__(self, at: Any) -> Any:
         numbers = self._numbers[at]
@@ -244,8 +337,8 @@ class StoredPieces(Sequence[Passage]):
 
     def _piece(self, number: Any) -> Passage:
         if number not in self._read:
-            with self._reader.snapshot() as database:
-                piece = database.passage(f"{self._document}#{number}")
+            with self._backend.snapshot() as records:
+                piece = records.passage(f"{self._document}#{number}")
             if piece is None:
                 raise InputError(f"{self._document!r} has just changed. Ask for it again.")
             self._read[number] = piece

@@ -20,10 +20,11 @@ from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.where import passes
 from iter_plugins.encoders.base import Encoder, Vectors
 from iter_plugins.encoders.profiles import Profile
-from iter_plugins.sources.base import Candidate, Fetched, Request, Source
+from iter_plugins.sources.base import Candidate
 from iter_plugins.sources.caps import Cap, is_passing
 from iter_plugins.sources.identity import Found, Identifier
 from iter_plugins.sources.narrowing import Narrowing, portable
+from iter_plugins.sources.provider import Fetched, Plan, Provider
 from iter_plugins.system.blocking import off_loop, side_by_side
 
 _QUESTION_RESULTS, _QUESTION_RESULTS_IF_PLAIN = 30, 100
@@ -62,7 +63,7 @@ class Traits:
     is_composite: bool = False
     """It merges other searches, so that a longer list may start with other results."""
     subject: str = ""
-    """As `Source.subject`."""
+    """As `Provider.subject`."""
     encoder: Encoder | None = None
     """Ours, if that is what the store embeds with."""
 
@@ -86,7 +87,7 @@ class Store:
         self,
         text: str,
         size: int | None,
-        request: Request,
+        plan: Plan,
         narrowing: Narrowing | None,
         *,
         blocking: bool,
@@ -110,15 +111,15 @@ def _as_predicate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return predicate
 
 
-def call_settings(fixed: Mapping[str, Any], request: Request) -> dict[str, Any]:
+def call_settings(fixed: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
     """One call may add to the settings given to `wrap`. Replacing one could widen a filter."""
-    given = request.arguments if isinstance(request.arguments, dict) else {}
+    given = plan.arguments if isinstance(plan.arguments, dict) else {}
     if both := sorted(given.keys() & fixed.keys()):
         raise InputError(f"{', '.join(both)} is set in search_kwargs, so a call cannot set it too.")
     return {**fixed, **given}
 
 
-class StoreSource(Source):
+class StoreSource(Provider):
     """It has no `get`: a lookup by id would go round the filters that the user set on the store.
 
     A candidate's scores are its "rank" for the query and its "question_rank", both from 0.
@@ -126,7 +127,10 @@ class StoreSource(Source):
 
     def __init__(self, store: Store, max_fetch: int = MAX_K, metered: bool | None = None) -> None:
         check_count("max_fetch", max_fetch)
-        self.use(store)
+        self._store = store
+        self._traits = store.traits
+        self._identity = object()
+        """Shared with its twins, which may use each other's results for the main question."""
         self._cap, self._identifier = Cap(max_fetch), Identifier()
         self._has_warned = False
         self.subject = store.traits.subject
@@ -145,15 +149,11 @@ class StoreSource(Source):
     def cache_key(self) -> object:
         return self._traits.name, self._traits.encoder
 
-    def use(self, store: Store) -> None:
-        self._store = store
-        self._traits = store.traits
-        self._identity = object()
-
     def through(self, store: Store) -> StoreSource:
         """This source, with all that it has learnt, for one call that has its own arguments."""
         twin = copy.copy(self)
-        twin.use(store)
+        twin._store = store  # noqa: SLF001
+        twin._traits = store.traits  # noqa: SLF001
         return twin
 
     @property
@@ -161,21 +161,21 @@ class StoreSource(Source):
         """Where the user's number is unknown, all that their object returns is passed on."""
         return min(self._traits.size or (USUAL_K if self._traits.can_widen else MAX_K), MAX_K)
 
-    async def fetch(self, request: Request, *, blocking: bool) -> Fetched:
+    async def fetch(self, plan: Plan, *, blocking: bool) -> Fetched:
         # One call's own settings may hold a filter, which the question's results have not passed.
-        has_settings = isinstance(request.arguments, dict)
-        slot = ("question results", self._identity, request.filter, has_settings)
+        has_settings = isinstance(plan.arguments, dict)
+        slot = ("question results", self._identity, plan.filter, has_settings)
         takes_additions = self._traits.takes_additions and not has_settings
-        asks_question = bool(request.context_weight and not self.is_metered)
+        asks_question = bool(plan.context_weight and not self.is_metered)
         fetched: Fetched
-        if asks_question and slot not in request.cache:
-            jobs: Any = (self._for_query(request, blocking), self._for_question(request, blocking))
-            fetched, request.cache[slot] = await side_by_side(jobs, blocking=blocking)
+        if asks_question and slot not in plan.cache:
+            jobs: Any = (self._for_query(plan, blocking), self._for_question(plan, blocking))
+            fetched, plan.cache[slot] = await side_by_side(jobs, blocking=blocking)
         else:
-            fetched = await self._for_query(request, blocking)
+            fetched = await self._for_query(plan, blocking)
         found = list(fetched.candidates)
         scores = {one.passage.key: {"rank": float(rank)} for rank, one in enumerate(found)}
-        for rank, one in enumerate(request.cache[slot] if asks_question else ()):
+        for rank, one in enumerate(plan.cache[slot] if asks_question else ()):
             if one.passage.key not in scores and takes_additions and found:
                 found.append(one)
                 scores[one.passage.key] = {}
@@ -183,46 +183,46 @@ class StoreSource(Source):
         scored = [replace(one, scores=scores[one.passage.key]) for one in found]
         return fetched._replace(candidates=scored)
 
-    async def _for_question(self, request: Request, blocking: bool) -> list[Candidate]:
+    async def _for_question(self, plan: Plan, blocking: bool) -> list[Candidate]:
         size = _QUESTION_RESULTS_IF_PLAIN if self._traits.is_plain else _QUESTION_RESULTS
         # What a call passes beside its query may belong to that query, such as its embedding.
-        plain = replace(request, encoded_query="", where=None)
-        text = request.follow_up or request.question
+        plain = replace(plan, encoded_query="", where=None)
+        text = plan.follow_up or plan.question
         found = await self._narrowest(
             plain, lambda narrowing: self._ask(text, size, plain, narrowing, blocking)
         )
-        return [one for one in found if matches(request.filter, one.passage.metadata)]
+        return [one for one in found if matches(plan.filter, one.passage.metadata)]
 
-    async def _for_query(self, request: Request, blocking: bool) -> Fetched:
-        text = sent = request.encoded_query if request.has_history_format else request.query
+    async def _for_query(self, plan: Plan, blocking: bool) -> Fetched:
+        text = sent = plan.encoded_query if plan.has_history_format else plan.query
         vector = None
-        if self.is_metered and request.follow_up and request.query == request.question:
-            text = sent = request.follow_up  # a second search would cost money
+        if self.is_metered and plan.follow_up and plan.query == plan.question:
+            text = sent = plan.follow_up  # a second search would cost money
         elif encoder := self._traits.encoder:
-            text = request.query
-            sent = request.encoded_query
-            [vector] = await off_loop(blocking, encoder.encode_queries, [sent], request.cache)
+            text = plan.query
+            sent = plan.encoded_query
+            [vector] = await off_loop(blocking, encoder.encode_queries, [sent], plan.cache)
         is_cut_off = False
 
         async def enough(narrowing: Narrowing | None) -> list[Candidate]:
             nonlocal is_cut_off
-            found, is_cut_off = await self._until_enough(text, request, narrowing, blocking)
+            found, is_cut_off = await self._until_enough(text, plan, narrowing, blocking)
             return found
 
         with prepared_query(text, vector):
-            found = await self._narrowest(request, enough)
+            found = await self._narrowest(plan, enough)
         if self.is_metered:
-            request.job_cache.setdefault("responses", []).append({one.passage.key for one in found})
-        kept = [one for one in found if matches(request.filter, one.passage.metadata)]
+            plan.job_cache.setdefault("responses", []).append({one.passage.key for one in found})
+        kept = [one for one in found if matches(plan.filter, one.passage.metadata)]
         return Fetched(kept, sent, len(found) if is_cut_off else 0)
 
     async def _narrowest(
-        self, request: Request, search: Callable[[Narrowing | None], Awaitable[list[Candidate]]]
+        self, plan: Plan, search: Callable[[Narrowing | None], Awaitable[list[Candidate]]]
     ) -> list[Candidate]:
         """The results of a search with as much of the filter inside it as the store takes."""
-        whole = all_of(request.filter, request.where)
+        whole = all_of(plan.filter, plan.where)
         guessed: list[Candidate] = []
-        for narrowing, is_sure in [*self._narrowings(request), (None, True)]:
+        for narrowing, is_sure in [*self._narrowings(plan), (None, True)]:
             try:
                 found = await search(narrowing)
             except Exception as error:
@@ -234,24 +234,24 @@ class StoreSource(Source):
                 None,
                 portable(whole, guesses=False),
             )
-            if is_sure or len(passing) >= (request.k if may_miss and not self.is_metered else 1):
+            if is_sure or len(passing) >= (plan.k if may_miss and not self.is_metered else 1):
                 break
             guessed += passing
         found_keys = {candidate.passage.key for candidate in found}
         return [*found, *(one for one in guessed if one.passage.key not in found_keys)]
 
-    def _narrowings(self, request: Request) -> Iterator[tuple[Narrowing, bool]]:
+    def _narrowings(self, plan: Plan) -> Iterator[tuple[Narrowing, bool]]:
         """The filters to try in turn, each with whether it is sure to miss nothing."""
-        whole = all_of(request.filter, request.where)
+        whole = all_of(plan.filter, plan.where)
         filtering = self._traits.filtering
         if whole is None or filtering == "none":
             return
         if filtering == "whole":
             # Stores without ids get ours only afterwards.
-            if request.where and not fields_named(whole) & {"$id", "$document"}:
+            if plan.where and not fields_named(whole) & {"$id", "$document"}:
                 yield Narrowing(whole, None), False  # if nothing is found, the model needs a hint
-            if request.filter:
-                yield Narrowing(request.filter, None), True
+            if plan.filter:
+                yield Narrowing(plan.filter, None), True
             return
         likely = portable(whole, guesses=True)
         sure = portable(whole, guesses=False) if filtering == "equalities" else None
@@ -261,27 +261,27 @@ class StoreSource(Source):
             yield Narrowing(whole, sure), True
 
     async def _until_enough(
-        self, text: str, request: Request, narrowing: Narrowing | None, blocking: bool
+        self, text: str, plan: Plan, narrowing: Narrowing | None, blocking: bool
     ) -> tuple[list[Candidate], bool]:
         """Ask for more until enough new results pass the filter, or the store runs out.
 
         Returns the last response, and whether the filter left too few of it.
         """
         traits = self._traits
-        whole = all_of(request.filter, request.where)
-        size = self._first_size(request)
+        whole = all_of(plan.filter, plan.where)
+        size = self._first_size(plan)
         if whole is not None and self.is_metered and narrowing is None:
-            size = max(size, 2 * request.limit)  # all of its budget at once
+            size = max(size, 2 * plan.limit)  # all of its budget at once
         earlier_count = 0
         while True:
-            found = await self._ask(text, size, request, narrowing, blocking)
+            found = await self._ask(text, size, plan, narrowing, blocking)
             wanted = [one for one in found if passes(whole, one.passage)]
-            new = [one for one in wanted if not _is_withheld(one.passage.key, request)]
+            new = [one for one in wanted if not _is_withheld(one.passage.key, plan)]
             has_dropped = len(wanted) < len(found)
             if self.is_metered:
-                is_enough = len(new) >= (request.limit if has_dropped else 1)
+                is_enough = len(new) >= (plan.limit if has_dropped else 1)
             else:
-                is_enough = len(new) >= (request.limit if has_dropped else request.k)
+                is_enough = len(new) >= (plan.limit if has_dropped else plan.k)
             is_users_own = len(new) == len(found) and size == traits.size
             # A composite may give fewer than it was asked for, and more when asked again.
             is_spent = len(found) < size if traits.is_plain else len(found) <= earlier_count
@@ -301,47 +301,47 @@ class StoreSource(Source):
             self._has_warned = True
             warnings.warn(_NOTHING_NEW.format(self.name), stacklevel=2)
         if traits.is_composite and not self.is_metered and size != (traits.size or size):
-            own = await self._ask(text, traits.size or size, request, narrowing, blocking)
+            own = await self._ask(text, traits.size or size, plan, narrowing, blocking)
             found = list({one.passage.key: one for one in [*own, *found]}.values())
         return found, is_cut_off
 
-    def _first_size(self, request: Request) -> int:
-        seen, k = len(request.withheld), request.limit
+    def _first_size(self, plan: Plan) -> int:
+        seen, k = len(plan.withheld), plan.limit
         if not self.is_metered:
             return k + seen
         # Room for the usual share of repeats, or to get past the most that one response has had.
         known = max(
-            (len(keys & request.withheld) for keys in request.job_cache.get("responses", ())),
+            (len(keys & plan.withheld) for keys in plan.job_cache.get("responses", ())),
             default=0,
         )
         return min(max(k + min(seen, -(-3 * k // 5)), known + max(1, round(0.4 * k))), 4 * k)
 
     async def _ask(
-        self, text: str, size: int, request: Request, narrowing: Narrowing | None, blocking: bool
+        self, text: str, size: int, plan: Plan, narrowing: Narrowing | None, blocking: bool
     ) -> list[Candidate]:
         traits = self._traits
 
         async def ask(count: int) -> Sequence[Found]:
             wanted = count if traits.can_widen and count != traits.size else None
-            return await self._store.ask(text, wanted, request, narrowing, blocking=blocking)
+            return await self._store.ask(text, wanted, plan, narrowing, blocking=blocking)
 
         slot = (text, narrowing)
-        known_size, known = request.responses.get(slot, (0, None))
+        known_size, known = plan.responses.get(slot, (0, None))
         # A paid response is used again for as long as anything in it is new.
-        is_fresh = known and any(not _is_withheld(one.passage.key, request) for one in known)
+        is_fresh = known and any(not _is_withheld(one.passage.key, plan) for one in known)
         if known is not None and (known_size == size or (self.is_metered and is_fresh)):
             return list(known)
         if traits.can_widen:
-            found = await self._cap.ask_within(size, traits.size or request.k, ask)
+            found = await self._cap.ask_within(size, traits.size or plan.k, ask)
         else:
             found = await ask(size)
         candidates = self._identifier.candidates(found, by_url=traits.is_metered)
-        request.responses[slot] = (size, candidates)
+        plan.responses[slot] = (size, candidates)
         return list(candidates)
 
 
-def _is_withheld(key: PassageKey, request: Request) -> bool:
-    return key in request.withheld or (key[0], "") in request.withheld
+def _is_withheld(key: PassageKey, plan: Plan) -> bool:
+    return key in plan.withheld or (key[0], "") in plan.withheld
 
 
 _prepared: ContextVar[tuple[str, Vectors | None]] = ContextVar("iter_query", default=("", None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from itertools import islice
 from typing import Protocol
 
@@ -60,3 +61,27 @@ class ModelTokens:
         # Prefer the end of a word, where the script has spaces.
         space = text.rfind(" ", max(end - 20, 1), end + 1)
         return text[: space if space > 0 else end]
+
+
+class WordwiseTokens:
+    """Counts each distinct word once, which is many times faster for a corpus.
+
+    That is exact for WordPiece, and for other tokenizers lacks only what whitespace adds.
+    """
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._special = tokens.count("")
+        self._count_of = lru_cache(maxsize=2**17)(self._count_alone)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return WordwiseTokens, (self._tokens,)
+
+    def count(self, text: str) -> int:
+        return self._special + sum(map(self._count_of, text.split()))
+
+    def head(self, text: str, limit: int) -> str:
+        return self._tokens.head(text, limit)
+
+    def _count_alone(self, word: str) -> int:
+        return self._tokens.count(f" {word}") - self._special

@@ -16,16 +16,13 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.core.filters import Filter, Scalar, all_of
 from iter_plugins.core.passages import MESSAGE_CHARS, Hit, Passage, PassageKey
 from iter_plugins.core.where import Where, field_named, passes
-from iter_plugins.encoders.base import Vectors
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search, Snippet
-from iter_plugins.index.database import Database
-from iter_plugins.index.lines import LineSearch, Matches
+from iter_plugins.index.backend import Query, Scan
+from iter_plugins.index.lines import Matches
 from iter_plugins.index.patterns import Pattern, folded
-from iter_plugins.index.reader import Reader
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.search.select import withheld_keys
-from iter_plugins.sources.index import IndexSource
 from iter_plugins.text.markup import HEADING, plain
 from iter_plugins.tools.arguments import Conditions, Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
@@ -73,11 +70,7 @@ class FindArguments(BaseModel):
 
 
 async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
-    source, pattern = (
-        call.pipeline.source,
-        Pattern.of(asked.pattern if asked.pattern.strip() else ""),
-    )
-    assert isinstance(source, IndexSource)
+    pattern = Pattern.of(asked.pattern if asked.pattern.strip() else "")
     conditions, show = Where.parse(asked.where, call.style.exposed), asked.show.strip() or "lines"
     try:
         show = field_named(show, ("lines", "titles", "matches", *call.style.exposed))
@@ -89,27 +82,17 @@ async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
     async def work(
         history: History, rule: Filter | None, _: bool
     ) -> tuple[ToolResult, list[Search]]:
-        reader = source.reader
-        where = rule_of(checked_in_index(reader, rule, conditions))
-        with reader.snapshot() as database:
-            matching = reader.lines(database, pattern, all_of(rule, where))
-            found = matching.scan()
-            reply = Reply(
-                call,
-                reader,
-                database,
-                rule,
-                matching,
-                found,
-                asked.offset,
-                _read_whole(history, call),
-            )
+        backend = call.pipeline.source.backend
+        assert backend is not None  # the toolset has checked it
+        where = rule_of(checked_in_index(backend, rule, conditions))
+        with backend.scan(pattern, all_of(rule, where)) as scan:
+            found = scan.lines.scan()
+            reply = Reply(call, scan, rule, found, asked.offset, _read_whole(history, call))
             if not len(found.rows):
                 text = "No matches."
             elif show in ("lines", "titles"):
                 if history.question and len(reply.found.rows) > 1:
-                    question = format_query(call.pipeline.profile, source.tokens, history.question)
-                    reply.rank(source.question_vector(question, history.cache))
+                    reply.rank(_relevance_to(history, call))
                 text = reply.lines() if show == "lines" else reply.titles()
             else:
                 text = reply.counts(show)
@@ -138,6 +121,16 @@ FIND = Tool(
 def _plain_words(pattern: str) -> str:
     """What an encoder can be trained on."""
     return " ".join(re.findall(r"\w[\w-]+", re.sub(r"\\\w|\[.*?\]|\{.*?\}|\(\?\w+", " ", pattern)))
+
+
+def _relevance_to(history: History, call: ToolCall) -> Query:
+    """The main question as a vector or, until every passage has one, as terms."""
+    pipeline = call.pipeline
+    question = format_query(pipeline.profile, pipeline.source.tokens, history.question)
+    vector = pipeline.source.question_vector(question, history.cache)
+    if vector is not None:
+        return Query(vectors=[vector])
+    return Query(dict.fromkeys(pipeline.analyzer.terms(history.question), 1.0))
 
 
 def _read_whole(history: History, call: ToolCall) -> set[PassageKey]:
@@ -170,11 +163,9 @@ def _numbered(passage: Passage, lines: Sequence[Any], room: float, width: int) -
 @dataclass
 class Reply:
     call: ToolCall
-    reader: Reader
-    database: Database
+    scan: Scan
     rule: Filter | None
     """The run's, without `where`."""
-    matching: LineSearch
     found: Matches
     offset: int
     given: Set[PassageKey]
@@ -192,7 +183,7 @@ class Reply:
         self._entries = Entries(self.call.style.metadata)
         self._threads: dict[int, int] = {}
         """The rows that stand for a thread whose title matches, with its size."""
-        if self.matching.pattern.wanted and not self.found.lines.all():
+        if self.scan.lines.pattern.wanted and not self.found.lines.all():
             self._count_names_once()
 
     def _count_names_once(self) -> None:
@@ -210,9 +201,9 @@ class Reply:
         )
         self.found = found.at(is_name | (found.lines > 0))
 
-    def rank(self, question: Vectors) -> None:
+    def rank(self, question: Query) -> None:
         rows = self.found.rows
-        best = rows.searchsorted(self.reader.nearest(self.database, question, rows, _RANKED))
+        best = rows.searchsorted(self.scan.best(rows, question, _RANKED))
         self.found = self.found.at(np.concatenate([best, np.delete(np.arange(len(rows)), best)]))
 
     def lines(self) -> str:
@@ -228,14 +219,14 @@ class Reply:
             defaultdict[int, list[Any]](list),
         )
         if matched := window.rows[window.lines > 0].tolist():
-            for row, *line in self.matching.read(matched, skip, self._most):
+            for row, *line in self.scan.lines.read(matched, skip, self._most):
                 lines[row].append(line)
         shortest = [
             sum(min(len(line), _NARROWEST // 2) for line, _ in lines[row][:1]) + _SHORTEST_ENTRY
             for row in window.rows.tolist()
         ]
         window = window.at(slice(int(np.cumsum(shortest).searchsorted(2 * self._room)) + 1))
-        passages = self.database.passages_at(window.rows.tolist())
+        passages = self.scan.records.passages_at(window.rows.tolist())
         fill, left = partial(self._filled, window, passages, lines, skip), total - self.offset
         is_broad = self._is_broad(total, self._room // _NARROW)
         groups, shown = fill(
@@ -351,11 +342,12 @@ class Reply:
         unit = np.where(sizes[group] > _MOST_NAMESAKES, found.groups, found.documents)
         _, firsts, which = np.unique(unit, return_index=True, return_inverse=True)
         counts = np.bincount(
-            which, found.lines if self.matching.pattern.wanted else found.groups != found.documents
+            which,
+            found.lines if self.scan.lines.pattern.wanted else found.groups != found.documents,
         )
         window = firsts.argsort()[self.offset :][: self._most]
         rows = found.rows[firsts[window]].tolist()
-        passages, lines = self.database.passages_at(rows), []
+        passages, lines = self.scan.records.passages_at(rows), []
         for row, count in zip(rows, counts[window].astype(int).tolist(), strict=True):
             count = self._threads.get(row, count)
             title = title_of(passages[row]) or opening_words(passages[row])
@@ -369,10 +361,10 @@ class Reply:
         tally: Sequence[tuple[Scalar, int]]
         if show == "matches":
             most = self.offset + self._most
-            total, tally = self.matching.tally(most)
+            total, tally = self.scan.lines.tally(most)
             opening = f"{total:,} different texts match, so many times:"
         else:
-            tally = self.reader.tally(self.database, show, self.found.rows)
+            tally = self.scan.tally(show, self.found.rows)
             total, records = len(tally), len(np.unique(self.found.documents))
             opening = f"{records:,} records match, with {total:,} values of {show}:"
         window = tally[self.offset :][: self._most]
@@ -391,12 +383,12 @@ class Reply:
         codes = [
             one
             for one in dict.fromkeys(texts)
-            if one not in shown and self.reader.analyzer.codes(one)
+            if one not in shown and self.call.pipeline.analyzer.codes(one)
         ]
         named = {}
         for code in codes[:_MOST_NAMED]:
             if (
-                (record := self.database.passage(code))
+                (record := self.scan.records.passage(code))
                 and title_of(record)
                 and passes(self.rule, record)
             ):
@@ -420,7 +412,7 @@ class Reply:
         _, firsts, group = np.unique(rest.groups, return_index=True, return_inverse=True)
         sizes = np.bincount(group, np.maximum(rest.lines, 1)).astype(int)
         largest = np.lexsort((firsts, -sizes))[:_PLACES_NAMED]
-        passages = self.database.passages_at(rows := rest.rows[firsts[largest]].tolist())
+        passages = self.scan.records.passages_at(rows := rest.rows[firsts[largest]].tolist())
         names = [one_line(title_of(passages[row]) or passages[row].document_id, 45) for row in rows]
         return ", most in " + ", ".join(
             f"{name} ({size:,})" for name, size in zip(names, sizes[largest], strict=True)

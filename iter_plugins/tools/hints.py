@@ -12,9 +12,7 @@ from iter_plugins.core.passages import Passage
 from iter_plugins.core.places import keys_of, values_in
 from iter_plugins.core.readings import readings_of
 from iter_plugins.core.where import Where, passes
-from iter_plugins.index.reader import Reader
-from iter_plugins.index.rows import has_unusual_text
-from iter_plugins.index.schema import Rows
+from iter_plugins.index.backend import Backend
 from iter_plugins.tools.text import one_line
 
 _NAMED, _COMPARED = 6, 3_000
@@ -24,39 +22,33 @@ def rule_of(conditions: Sequence[Where]) -> Filter | None:
     return all_of(*(one.rule for one in conditions))
 
 
-def checked_in_index(reader: Reader, rule: Filter | None, asked: Sequence[Where]) -> list[Where]:
+def checked_in_index(backend: Backend, rule: Filter | None, asked: Sequence[Where]) -> list[Where]:
     """The conditions, read to suit the values. Raises if one is in doubt or lets nothing through.
 
     All of it is worked out within the run's filter.
     """
     if not asked:
         return []
-    with reader.snapshot() as database:
 
-        def rows_of(some: Sequence[Where]) -> Rows | None:
-            return reader.allowed(database, all_of(rule, rule_of(some)), database.version())
+    def is_empty(some: Sequence[Where]) -> bool:
+        return not backend.has_match(all_of(rule, rule_of(some)))
 
-        def is_empty(some: Sequence[Where]) -> bool:
-            rows = rows_of(some)
-            return rows is not None and not len(rows)
+    def values_of(field: str, some: Sequence[Where]) -> list[Scalar]:
+        return [value for value, _ in backend.tally(field, all_of(rule, rule_of(some)))]
 
-        def values_of(field: str, some: Sequence[Where]) -> list[Scalar]:
-            return [value for value, _ in reader.tally(database, field, rows_of(some))]
-
-        conditions = [
-            one.settled(values_of(one.field, []))
-            if one.reads_values
-            and any(has_unusual_text(database, key) for key in keys_of(one.field))
-            else one
-            for one in asked
-        ]
-        if not is_empty(conditions):
-            return conditions
-        count = next(n for n in range(len(conditions)) if is_empty(conditions[: n + 1]))
-        failing = conditions[count]
-        others = [] if is_empty([failing]) else conditions[:count]
-        failing.settled(values_of(failing.field, []))
-        raise _nothing_for(failing, others, values_of(failing.field, others), "Nothing")
+    conditions = [
+        one.settled(values_of(one.field, []))
+        if one.reads_values and any(map(backend.has_unusual_text, keys_of(one.field)))
+        else one
+        for one in asked
+    ]
+    if not is_empty(conditions):
+        return conditions
+    count = next(n for n in range(len(conditions)) if is_empty(conditions[: n + 1]))
+    failing = conditions[count]
+    others = [] if is_empty([failing]) else conditions[:count]
+    failing.settled(values_of(failing.field, []))
+    raise _nothing_for(failing, others, values_of(failing.field, others), "Nothing")
 
 
 def settled_by(passages: Sequence[Passage], conditions: Sequence[Where]) -> list[Where]:

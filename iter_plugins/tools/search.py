@@ -22,7 +22,6 @@ from iter_plugins.history.records import Search, Snippet, Turn
 from iter_plugins.ranking.terms import Focus, Pool
 from iter_plugins.search.pipeline import SearchResult
 from iter_plugins.search.select import Selector, withheld_keys
-from iter_plugins.sources.index import IndexSource
 from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Term
 from iter_plugins.tools.arguments import Conditions, Queries
@@ -75,12 +74,8 @@ async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
     async def work(
         history: History, rule: Filter | None, blocking: bool
     ) -> tuple[ToolResult, list[Search]]:
-        is_index = isinstance(source, IndexSource)
-        conditions = (
-            checked_in_index(source.reader, rule, asked)
-            if isinstance(source, IndexSource)
-            else asked
-        )
+        backend = source.backend
+        conditions = checked_in_index(backend, rule, asked) if backend else asked
         texts, searches, room = [], list[Search](), call.style.room
         if isinstance(call.k, UsualK) and not (
             call.style.reply_tokens or call.style.snippet_tokens
@@ -98,7 +93,7 @@ async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
                 call.pipeline.rank, query, so_far, rule, selector, taken, blocking=blocking
             )
             result, pool = await rank(where=rule_of(conditions))
-            if conditions and not is_index:
+            if conditions and not backend:
                 settled = settled_by(_passages_of(pool), conditions)
                 if any(is_in_doubt(rule_of(conditions), one) for one in _passages_of(pool)):
                     conditions = settled
@@ -157,13 +152,12 @@ def _selector(call: ToolCall, history: History, own: Sequence[Search]) -> Select
     hits = [hit for turn in history.turns for s in turn.searches for hit in s.hits]
     shown = [*(hit for hit in hits if hit.key in withheld), *(h for s in own for h in s.hits)]
     listed = history.seen.listed | {lead.document_id for s in own for lead in s.leads}
-    is_index = isinstance(call.pipeline.source, IndexSource)
     return ByDocument(
         _HITS if isinstance(call.k, UsualK) else call.k,
         leads=_LEADS if call.style.leads is None else call.style.leads,
         shown={hit.document_id for hit in shown},
         listed=listed,
-        spare=min(len(listed), _MOST_LISTED_PASSED) * is_index,
+        spare=min(len(listed), _MOST_LISTED_PASSED) if call.pipeline.source.backend else 0,
     )
 
 
@@ -230,8 +224,8 @@ def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None
     source, lacking = call.pipeline.source, set[Term]()
     is_held = pool.counts.counts(pool.terms.query).sum((0, 1))
     unheld = [term for term, held in zip(pool.terms.query, is_held, strict=True) if not held]
-    if unheld and isinstance(source, IndexSource):
-        lacking = source.reader.lacking(unheld, rule)
+    if unheld and source.backend:
+        lacking = source.backend.lacking(unheld, rule)
     notes = []
     if not result.hits:
         has_seen = result.already_seen or result.copies

@@ -14,7 +14,6 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.search.pipeline import Pipeline
-from iter_plugins.sources.index import IndexSource
 from iter_plugins.system.blocking import run_blocking
 from iter_plugins.tools.arguments import naming_fields
 from iter_plugins.tools.base import Interface, Style, Tool, ToolCall, ToolResult
@@ -87,7 +86,9 @@ class Toolset:
     def __init__(
         self, pipeline: Pipeline, table: Sequence[Tool] = TOOLS, /, **options: Unpack[ToolOptions]
     ) -> None:
-        if options.get("find") and not isinstance(pipeline.source, IndexSource):
+        if options.get("find") and (backend := pipeline.source.backend):
+            backend.prepare_for_scans()
+        elif options.get("find"):
             raise InputError(
                 f"find=True needs an Index, as {pipeline.source.name} cannot list all that it "
                 "holds. Leave find out: where works on search too."

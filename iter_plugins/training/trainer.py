@@ -6,7 +6,7 @@ import os
 import random
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,13 @@ def train(
     settings = settings or Settings()
     _check_unused(out, resume)
     frozen = base if isinstance(base, Index) else None
+    if frozen is not None and frozen.model is None:
+        raise InputError(
+            f"{frozen.path} has no model to train. Give it one with `iter-plugins encode --model`, "
+            "or fit its ranker with `learn --ranker`."
+        )
     checkpoint = (
-        find_checkpoint(frozen.model, frozen.revision)
+        find_checkpoint(str(frozen.model), frozen.revision)
         if frozen is not None
         else find_checkpoint(str(base))
     )
@@ -194,12 +199,15 @@ def _frozen_vectors(
     index: Index, ids: set[str], chance: random.Random
 ) -> tuple[np.ndarray, dict[str, int]]:
     """The groups' passages and a sample of the rest, with each passage's place among them."""
-    with index.reader.snapshot() as database:
-        own = {row: entry.id for row, entry in database.entries_of(sorted(ids)).items()}
-        others: Sequence[int] = database.all_rows().tolist()
-        sample = chance.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
-        rows, vectors = database.vectors([*own, *sample])
-    return vectors.copy(), {own[row]: n for n, row in enumerate(rows.tolist()) if row in own}
+    index.encode()
+    others = [passage.row for passage in index.backend.listing(None)]
+    sample = chance.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
+    with index.backend.snapshot() as records:
+        own = {row: entry.id for row, entry in records.entries_of(sorted(ids)).items()}
+        rows, vectors = records.vectors([*own, *sample])
+    rows, first_windows = np.unique(rows, return_index=True)
+    places = {own[row]: place for place, row in enumerate(rows.tolist()) if row in own}
+    return vectors[first_windows], places
 
 
 def _has_bf16(device: str) -> bool:

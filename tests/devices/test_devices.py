@@ -16,7 +16,7 @@ from iter_plugins import Index, IterError, Passage, Searcher
 from iter_plugins.encoders.base import unit
 from iter_plugins.encoders.checkpoints import find_checkpoint
 from iter_plugins.encoders.loading import load_encoder
-from iter_plugins.index.dense import gpu_named
+from iter_plugins.index.local.dense import gpu_named
 from iter_plugins.training.groups import Group
 from iter_plugins.training.settings import PRESETS
 from iter_plugins.training.trainer import train
@@ -111,7 +111,7 @@ def test_faiss_searches_on_the_named_device_and_keeps_to_a_filter(model, device)
     [query] = index.encoder.encode_queries([result.encoded_query])
     best = 2 * np.argsort(-vectors[1::2] @ query)[:5] + 1
     assert ids(result.hits) == list(map(str, best))
-    flat = faiss.downcast_index(index.reader._derived.dense._faiss.index)
+    flat = faiss.downcast_index(index.backend._derived.dense._faiss.index)
     place = f"cuda:{flat.getDevice()}" if hasattr(flat, "getDevice") else "cpu"
     assert place == device.replace("mps", "cpu"), "A GPU needs faiss-gpu in place of faiss-cpu."
 

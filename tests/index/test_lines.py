@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iter_plugins import Index, Searcher
-from iter_plugins.index import lines, segments
+from iter_plugins.index import lines
+from iter_plugins.index.local import segments
 
 WORDS = ["acme", "ended", "Größe", "of", "the", "deal.", "Witch", "god", "7"]
 LINES = st.lists(st.sampled_from(WORDS), min_size=1, max_size=30).map(" ".join)
@@ -34,9 +35,8 @@ BRANCHES = st.tuples(
 
 @pytest.fixture(autouse=True)
 def _small_segments(monkeypatch):
-    for module in (lines, segments):
-        monkeypatch.setattr(module, "SEGMENT_ROWS", 16)
-    monkeypatch.setattr(lines, "_FEWEST_SAVED", 4)
+    monkeypatch.setattr(segments, "SEGMENT_ROWS", 16)
+    monkeypatch.setattr(segments, "_FEWEST_SAVED", 4)
 
 
 def find_in(index, **options):

@@ -67,7 +67,7 @@ def test_a_killed_deletes_leftovers_end_in_a_rebuild(empty_index):
 
 def test_a_search_does_not_wait_for_another(index):
     found = []
-    with index.reader.snapshot() as store, index.reader._derived.vectors(store.version()):
+    with index.backend.snapshot() as store, index.backend._derived.vectors(store):
         other = threading.Thread(target=lambda: found.extend(Searcher(index).search("a").hits))
         other.start()
         other.join(60)

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from iter_plugins import Index, IterError
 from iter_plugins.core.filters import all_of, matches
 from iter_plugins.encoders.base import unit
+from iter_plugins.index.backend import Query
 
 VECTORS = unit(np.random.default_rng(0).standard_normal((6000, 384)))
 
@@ -29,9 +30,11 @@ def add(index, numbers, **extra):
 
 def find(index, n, limit=1, rule=None, words=""):
     """By the words if there are any, and then by the vector."""
-    terms = dict.fromkeys(index.reader.analyzer.terms(words), 1.0)
-    found = index.reader.search(VECTORS[n], terms, limit, all_of(rule))
-    found.sort(key=lambda match: (match.passage.text not in words.split(), -match.scores["dense"]))
+    terms = dict.fromkeys(index.backend.analyzer.terms(words), 1.0)
+    found = index.backend.search(Query(terms, [VECTORS[n]], all_of(rule)), limit)
+    found.sort(
+        key=lambda match: (match.passage.text not in words.split(), -match.vectors[0] @ VECTORS[n])
+    )
     return [match.passage for match in found[:limit]]
 
 

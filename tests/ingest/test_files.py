@@ -194,13 +194,7 @@ def test_bad_files_are_skipped_named_and_never_pruned(cli, empty_index, tmp_path
     assert "line 2" in skipped[2]["cause"]
     assert empty_index.get("old")
     assert empty_index.get("2").metadata == {"tenant": "a"}
-    assert "\x1b" not in cli(*command)
-
-
-def test_long_records_that_stay_whole_are_mentioned(empty_index):
-    with pytest.warns(UserWarning, match="2 of 3 records") as caught:
-        empty_index.add([{"id": n, "text": LONG * (n > 0) * 2 + str(n)} for n in range(3)])
-    assert len(caught) == 1
+    assert "\x1b" not in cli(*command, "--replace")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from iter_plugins import Passage, Searcher
-from iter_plugins.ingest.splitting import Splitter, joined
+from iter_plugins.ingest.splitting import Capacity, Splitter, joined
 
 PROSE = [p["text"] for p in CORPUS]
 TERMS = "".join(
@@ -32,7 +32,7 @@ PAGE = f"""<title>Settings</title>
 
 def pieces_of(index, path, **options):
     index.add_files(path, **options)
-    return index.reader.pieces(path.name) or [index.get(path.name)]
+    return index.show(path.name)
 
 
 @pytest.mark.parametrize("name", ["page.html", "page.html.gz"])
@@ -121,7 +121,7 @@ def test_the_size_and_the_splitter_can_be_chosen(empty_index, options):
 def test_the_users_metadata_survives_splitting(empty_index):
     theirs = {"document_id": "secret", "section": "mine", "start_index": -1}
     empty_index.add([{"id": "a", "text": "\n\n".join(PROSE), "metadata": theirs}], split=True)
-    assert all(piece.metadata == theirs for piece in empty_index.reader.pieces("a"))
+    assert all(piece.metadata == theirs for piece in empty_index.show("a"))
     assert not Searcher(empty_index, filter={"document_id": {"$nin": ["secret"]}}).search("a").hits
     assert empty_index.get("a").metadata == theirs
 
@@ -134,7 +134,7 @@ def test_pieces_always_add_up_to_the_document(encoder):
     @given(st.lists(st.sampled_from(LINES), min_size=1, max_size=40), st.sampled_from([5, 30]))
     def check(lines, words):
         text = "\n".join(lines)
-        pieces = Splitter(lambda: encoder, words).split(Passage(id="a", text=text))
+        pieces = Splitter(lambda: Capacity.of(encoder), words).split(Passage(id="a", text=text))
         assert joined(pieces).text == text
 
     check()

@@ -9,17 +9,26 @@ import time
 from collections import Counter
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from iter_plugins import Index
 from iter_plugins.encoders.base import unit
+from iter_plugins.encoders.profiles import Profile
+from iter_plugins.index.backend import Query
+from iter_plugins.index.encoding import encode_missing
+from iter_plugins.text.tokens import EstimatedTokens
 
 KINDS = ("add", "replace", "delete", "add", "prune")
 
 
 def vectors_of(words):
     return unit([np.random.default_rng(int(word[1:])).standard_normal(384) for word in words])
+
+
+# It takes no time, so that kills fall on the storing of vectors.
+ENCODER = SimpleNamespace(encode_passages=vectors_of, profile=Profile(), tokens=EstimatedTokens())
 
 
 def states_of(step, state):
@@ -39,21 +48,26 @@ def write(index, folder, step, state):
     else:
         lines = [json.dumps({"id": name, "text": word}) for name, word in after.items()]
         (folder / "all.jsonl").write_text("\n".join(lines))
-        index.add_files(
-            folder / "all.jsonl", vectors=vectors_of(after.values()), prune=kind == "prune"
-        )
+        given = vectors_of(after.values()) if step % 2 else None
+        index.add_files(folder / "all.jsonl", vectors=given, prune=kind == "prune", encode="later")
+        encode_missing(index.backend, lambda: ENCODER)
     return after
 
 
 def checked_contents(folder):
     with Index.open(folder / "kb") as index:
-        with index.reader.snapshot() as store:
+        with index.backend.snapshot() as store:
             state = {passage.id: passage.text for _, passage in store.passages_after(0)}
-        terms = {term: 1.0 for word in state.values() for term in index.reader.analyzer.terms(word)}
-        by_word = index.reader.search(None, terms or {0: 1.0}, len(state) + 1)
+        terms = {
+            term: 1.0 for word in state.values() for term in index.backend.analyzer.terms(word)
+        }
+        by_word = index.backend.search(Query(terms), len(state) + 1)
         assert sorted(match.passage.id for match in by_word) == sorted(state)
+        encode_missing(index.backend, lambda: ENCODER)
+        assert index.info()["encoded"] == len(state)
         for name in [*state][:3] + [*state][-3:]:
-            assert index.reader.search(vectors_of([state[name]])[0], {}, 1)[0].passage.id == name
+            [nearest] = index.backend.search(Query(vectors=list(vectors_of([state[name]]))), 1)
+            assert nearest.passage.id == name
     return state
 
 

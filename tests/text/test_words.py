@@ -45,7 +45,7 @@ def test_a_code_beats_its_look_alikes_and_the_main_question(empty_index):
 def test_an_index_keeps_its_language(tmp_path, index):
     german = Index.create(tmp_path / "kb", index.model, language="german")
     german.add([{"id": "a", "text": "Die Häuser"}, {"id": "b", "text": "Die Bäume"}])
-    reader = Index.open(german.path).reader
+    reader = Index.open(german.path).backend
     found = reader.search(None, dict.fromkeys(reader.analyzer.terms("Haus"), 1.0), 5)
     assert ids(match.passage for match in found) == ["a"]
     with pytest.raises(IterError, match="built for german"):

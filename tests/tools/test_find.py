@@ -16,7 +16,7 @@ from iter_plugins.core.filters import all_of
 from iter_plugins.core.where import Where, passes
 from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.history.guessing import ids_in
-from iter_plugins.index import lines, rows, segments
+from iter_plugins.index.local import rows, segments
 from iter_plugins.langchain import IterRetriever
 from iter_plugins.tools.hints import rule_of
 
@@ -81,9 +81,8 @@ def tools(index, question="", **options):
 
 
 def small_segments(monkeypatch):
-    for module in (lines, segments):
-        monkeypatch.setattr(module, "SEGMENT_ROWS", 4)
-    monkeypatch.setattr(lines, "_FEWEST_SAVED", 2)
+    monkeypatch.setattr(segments, "SEGMENT_ROWS", 4)
+    monkeypatch.setattr(segments, "_FEWEST_SAVED", 2)
 
 
 def listed(text):
@@ -201,7 +200,7 @@ CONDITIONS = st.lists(
 @pytest.mark.parametrize("few", [3, 30, 2000])
 def test_the_database_and_plain_python_agree_on_where(shared, monkeypatch, few):
     monkeypatch.setattr(rows, "_FEW", few)
-    with shared.reader.snapshot() as database:
+    with shared.backend.snapshot() as database:
         passages = dict(database.passages_after(0))
 
         @settings(deadline=None, derandomize=True, max_examples=300)

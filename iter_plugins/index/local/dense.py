@@ -17,15 +17,16 @@ import faiss
 import numpy as np
 
 from iter_plugins.encoders.base import Vectors
-from iter_plugins.index.database import Database
-from iter_plugins.index.rows import among, best_rows, count_new
-from iter_plugins.index.schema import Rows
+from iter_plugins.index.entries import Rows
+from iter_plugins.index.local.database import Database
+from iter_plugins.index.local.rows import among, best_rows, count_new
 from iter_plugins.system.files import checksum, replacing
 from iter_plugins.system.processes import in_forked_child, openmp_threads
 
 # A larger corpus has more passages that the codes cannot tell apart.
 _FEWEST_RESCORED, _MOST_RESCORED = 50, 110
 _FEW_ROWS = 2_000
+_ROWS_READ_AT_ONCE = 8_192
 _WIDEST, _WIDEST_ON_GPU = 20_000, 2_048
 
 
@@ -36,6 +37,7 @@ class Build(NamedTuple):
     structure: str
     trained_on: int
     size: int
+    """In passages. A long one has several vectors."""
     last_row: int
     crc: int = 0
 
@@ -66,19 +68,19 @@ class DenseIndex:
         if is_new := self._build is None:
             self._start(database)
         assert self._build is not None
+        size = self._build.size
         for rows, vectors in database.vectors_after(self._build.last_row):
             self._faiss.add_with_ids(self._padded(vectors), rows)
-        self._build = self._build._replace(
-            size=self._faiss.ntotal, last_row=database.version().rows
-        )
+            size += len(np.unique(rows))
+        self._build = self._build._replace(size=size, last_row=database.encoded_row())
         return is_new
 
     def save_is_due(self, database: Database) -> bool:
         """Readers catch up with a tenth of new rows by themselves."""
-        if self._gpu is not None and self._structure(database.count()) == "exact":
+        if self._gpu is not None and self._structure(database.encoded_count()) == "exact":
             return False  # it lives on the GPU alone, and is never saved
         saved = self._saved(database)
-        return saved is None or database.version().rows - saved.last_row > saved.size / 10
+        return saved is None or database.encoded_row() - saved.last_row > saved.size / 10
 
     def save(self) -> None:
         if self._build is None or self._is_on_gpu():
@@ -108,11 +110,12 @@ class DenseIndex:
     ) -> list[int]:
         """The rows of the best passages, best first, as `best_rows` picks them."""
         assert self._build is not None
-        size, count = self._faiss.ntotal, database.count()
+        count = database.encoded_count()
+        allowed = None if allowed is None else database.only_encoded(allowed)
         usable = count if allowed is None else len(allowed)
         rescored = min(max(math.isqrt(count) // 2, _FEWEST_RESCORED), _MOST_RESCORED)
         pool = limit if self._build.structure == "exact" else max(rescored, 2 * limit)
-        widening = size / max(usable, 1)
+        widening = max(self._faiss.ntotal, 1) / max(usable, 1)
         widest = _WIDEST_ON_GPU if self._is_on_gpu() else _WIDEST
         depth = pool + len(skipped)
         while usable > (0 if allowed is None else _FEW_ROWS) and depth * widening <= widest:
@@ -120,22 +123,20 @@ class DenseIndex:
             rows = nearest(self._faiss, self._padded(vector[None]), width, widening)
             rows = rows[rows >= 0] if allowed is None else rows[among(rows, allowed)]
             # Some of the rows may have been removed since the build.
-            spare = 1 if size == count else 4
-            rows, vectors = database.vectors(best_rows(rows.tolist(), spare * pool, skipped))
-            ranked = rows[(vectors @ -vector).argsort(kind="stable")].tolist() if len(rows) else []
+            spare = 1 if self._build.size == count else 4
+            proposed = best_rows(list(dict.fromkeys(rows.tolist())), spare * pool, skipped)
+            ranked = _scan(database, vector, len(proposed), np.array(proposed, np.int64))
             if count_new(ranked, skipped) >= min(usable - len(skipped), max(limit, pool // 2)):
                 return best_rows(ranked, limit, skipped)
             widening *= 4
-        rows = database.all_rows() if allowed is None else allowed
-        return best_rows(
-            _scan(database, vector, limit + len(skipped), rows).tolist(), limit, skipped
-        )
+        rows = database.only_encoded(database.all_rows()) if allowed is None else allowed
+        return best_rows(_scan(database, vector, limit + len(skipped), rows), limit, skipped)
 
     def _suits(self, build: Build | None, database: Database) -> bool:
         """False once the corpus has outgrown the build, or a quarter of it has been removed."""
         if build is None or build.index_id != self._settings["id"]:
             return False
-        count, new_rows = database.count(), database.version().rows - build.last_row
+        count, new_rows = database.encoded_count(), database.encoded_row() - build.last_row
         return (
             new_rows >= 0
             and build.structure == self._structure(count)
@@ -164,11 +165,12 @@ class DenseIndex:
                 )
 
     def _start(self, database: Database) -> None:
-        count = database.count()
+        count = database.encoded_count()
         structure = self._structure(count)
         sample = np.empty((0, self._dimension), np.float32)
         if size := min(count, sample_size(structure, count)):
-            rows = np.random.default_rng(0).choice(database.all_rows(), size, replace=False)
+            encoded = database.only_encoded(database.all_rows())
+            rows = np.random.default_rng(0).choice(encoded, size, replace=False)
             sample = database.vectors(rows.tolist())[1]
         self._faiss = trained(structure, count, self._dimension, self._padded(sample), self._gpu)
         self._build = Build(self._settings["id"], structure, count, 0, 0)
@@ -191,13 +193,18 @@ class DenseIndex:
         return np.pad(vectors, [(0, 0), (0, missing)]) if missing else vectors
 
 
-def _scan(database: Database, vector: Vectors, limit: int, rows: Rows) -> Rows:
-    """Exact search over the given rows, a batch at a time."""
-    if not len(rows):
-        return rows
-    batches = np.array_split(rows, math.ceil(len(rows) / 8192))
-    scores = np.concatenate([database.vectors(batch.tolist())[1] @ vector for batch in batches])
-    return rows[np.argsort(-scores, kind="stable")[:limit]]
+def _scan(database: Database, vector: Vectors, limit: int, rows: Rows) -> list[int]:
+    """The best of the given rows by their stored vectors, which are read a batch at a time."""
+    owners, scores = [], []
+    for start in range(0, len(rows), _ROWS_READ_AT_ONCE):
+        found, vectors = database.vectors(rows[start : start + _ROWS_READ_AT_ONCE].tolist())
+        if len(found):
+            owners.append(found)
+            scores.append(vectors @ vector)
+    if not owners:
+        return []
+    ranked = np.concatenate(owners)[np.argsort(-np.concatenate(scores), kind="stable")]
+    return list(dict.fromkeys(ranked.tolist()))[:limit]
 
 
 # Past this, a scan of float32 vectors also pushes the encoder out of the CPU's cache.

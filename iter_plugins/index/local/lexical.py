@@ -13,7 +13,7 @@ import numpy as np
 import tantivy
 from tantivy import Occur, Query
 
-from iter_plugins.index.database import Database, Version
+from iter_plugins.index.local.database import Database, Version
 from iter_plugins.system.files import checksum, replacing
 from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT
 from iter_plugins.text.words import Term

@@ -24,8 +24,8 @@ from iter_plugins.core.filters import (
 )
 from iter_plugins.core.readings import ISO_DATE
 from iter_plugins.core.where import Clause, passes
-from iter_plugins.index.database import ISO_GLOB, Database
-from iter_plugins.index.schema import Rows
+from iter_plugins.index.entries import Rows
+from iter_plugins.index.local.database import ISO_GLOB, Database
 
 
 def among(rows: NDArray[np.integer], ascending: NDArray[np.integer]) -> NDArray[np.bool_]:

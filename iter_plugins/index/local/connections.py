@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from iter_plugins.core.errors import StorageError
-from iter_plugins.index.database import Database, NeedsUpgradeError
+from iter_plugins.index.local.database import Database, NeedsUpgradeError
 from iter_plugins.system.files import identity_of
 from iter_plugins.system.processes import before_fork, scratch_folder
 

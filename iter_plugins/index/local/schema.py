@@ -1,17 +1,10 @@
-"""The database's tables, and a passage as a row of them."""
+"""The database's tables, version by version."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
-
-import numpy as np
-from numpy.typing import NDArray
 
 from iter_plugins.core.filters import tenant_of
-from iter_plugins.core.passages import Part, Passage, digest
-from iter_plugins.ingest.records import metadata_json
 
 INDEX_VERSION = 4
 VERSION_1 = """
@@ -62,63 +55,12 @@ TO_VERSION_4 = (
     "ALTER TABLE passages ADD COLUMN given_id TEXT",
     "CREATE INDEX by_origin ON passages (origin) WHERE origin IS NOT NULL",
     "CREATE INDEX by_owner ON passages (coalesce(document, id))",
+    "CREATE TABLE unencoded (row INTEGER PRIMARY KEY)",
+    "INSERT INTO info VALUES ('unencoded', 0)",
+    "CREATE TABLE files (origin, tenant, path, stamp, tags, PRIMARY KEY (origin, tenant))",
     "PRAGMA user_version = 4",
 )
 """From version 2 on, only a write upgrades."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A passage as it is stored."""
-
-    id: str
-    document: str | None
-    """The id of the document that it was split from."""
-    origin: str | None
-    """The file that it was read from."""
-    digest: str
-    """Of the text that the encoder reads."""
-    metadata: str
-    title: str
-    text: str
-    part: str | None
-    given_id: str | None = None
-    """The id that its record came with, if a tenant's or file's name had to be added to that."""
-
-    @classmethod
-    def of(cls, passage: Passage, origin: str | None = None, given_id: str | None = None) -> Self:
-        document = None if passage.document_id == passage.id else passage.document_id
-        fields = vars(passage.part) | {"document": None} if passage.part else None
-        part = None if fields is None else json.dumps({k: v for k, v in fields.items() if v})
-        encoded, metadata = digest(passage.indexed_text), metadata_json(passage)
-        return cls(
-            passage.id,
-            document,
-            origin,
-            encoded,
-            metadata,
-            passage.title,
-            passage.text,
-            part,
-            given_id,
-        )
-
-    @property
-    def owner(self) -> str:
-        """The id under which it was added."""
-        return self.document or self.id
-
-    @property
-    def passage(self) -> Passage:
-        return stored_passage(*vars(self).values())
-
-
-class Stored(NamedTuple):
-    """A record or a whole document, without its text."""
-
-    id: str
-    given_id: str
-    metadata: dict[str, Any]
 
 
 def given_id_in_version_3(stored_id: str, metadata: str, tenant_field: str | None) -> str | None:
@@ -128,27 +70,3 @@ def given_id_in_version_3(stored_id: str, metadata: str, tenant_field: str | Non
     while tenant_field and given.endswith(ending):
         given = given.removesuffix(ending)
     return None if given == stored_id else given
-
-
-def stored_passage(
-    key: str,
-    document: str | None,
-    origin: str | None,
-    text_digest: str,
-    metadata: str,
-    title: str,
-    text: str,
-    part: str | None,
-    given_id: str | None = None,
-) -> Passage:
-    return Passage(
-        id=key,
-        title=title,
-        text=text,
-        metadata={} if metadata == "{}" else json.loads(metadata),
-        text_digest=text_digest,
-        part=Part(document=document or key, **json.loads(part)) if part else None,
-    )
-
-
-Rows = NDArray[np.int64]

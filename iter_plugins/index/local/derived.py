@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,15 +18,17 @@ from filelock import FileLock, Timeout
 
 from iter_plugins.core.errors import StorageError
 from iter_plugins.encoders.base import Vectors
-from iter_plugins.index.connections import Connections
-from iter_plugins.index.database import Database, Version
-from iter_plugins.index.dense import DenseIndex
-from iter_plugins.index.lexical import LexicalIndex
-from iter_plugins.index.rows import among
-from iter_plugins.index.schema import Rows
-from iter_plugins.index.writer import WRITE_LOCK, updating
+from iter_plugins.index.entries import Rows
+from iter_plugins.index.local.connections import Connections
+from iter_plugins.index.local.database import Database, Version
+from iter_plugins.index.local.dense import DenseIndex
+from iter_plugins.index.local.lexical import LexicalIndex
+from iter_plugins.index.local.rows import among
+from iter_plugins.index.local.writes import WRITE_LOCK, updating
 from iter_plugins.system.processes import in_forked_child, scratch_folder
 from iter_plugins.text.mentions import MOST_BEARERS, NAME_SLOTS, Names, TermStatistics
+
+_LONGEST_WAIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -86,16 +89,18 @@ class Derived:
         self.statistics: TermStatistics | None = None
         self.mean: Vectors
         self._lexical_folder = folder
-        self._dense_of: Version | None = None
+        self._dense_of: tuple[Version, int] | None = None
+        """The state of the database, with its `encoded_row`."""
         self._statistics_of: Version | None = None
         self._new_locks()
         in_forked_child(self, Derived._after_fork)
 
     @contextmanager
-    def vectors(self, version: Version) -> Iterator[DenseIndex]:
-        """At least as new as `version`, and not changed while the block lasts."""
+    def vectors(self, database: Database) -> Iterator[DenseIndex]:
+        """At least as new as this state of the database, and not changed while the block lasts."""
+        state = (database.version(), database.encoded_row())
         with self._changed:
-            while self._dense_of is None or self._dense_of < version:
+            while self._dense_of is None or self._dense_of < state:
                 self._waiting += 1
                 self._changed.wait_for(lambda: not self._searching)
                 self._waiting -= 1
@@ -119,10 +124,10 @@ class Derived:
             self.lexical.load()
             if self.lexical.version != database.version():
                 try:
-                    self._update_lexical()
+                    self._update_lexical(version)
                 except (StorageError, OSError):
                     self._move_lexical()
-                    self._update_lexical()
+                    self._update_lexical(version)
             if self._statistics_of != self.lexical.version:
                 self.names = names = self.names.updated(database)
                 rarity = lru_cache(maxsize=2**16)(self.lexical.rarity)
@@ -131,15 +136,26 @@ class Derived:
                 )
                 self._statistics_of = self.lexical.version
 
-    def _update_lexical(self) -> None:
-        # A writer at work will update the files itself; until then they lag a little.
-        with (
-            suppress(Timeout),
-            FileLock(self._lexical_folder / WRITE_LOCK, timeout=0),
-            self._connections.snapshot() as database,
-            updating(self._lexical_folder),
-        ):
-            self.lexical.update(database)
+    def _update_lexical(self, version: Version) -> None:
+        """A writer at work updates the files right after each batch, so that is waited for."""
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while not (self.lexical.version and self.lexical.version >= version and self._is_sound()):
+            with (
+                suppress(Timeout),
+                FileLock(self._lexical_folder / WRITE_LOCK, timeout=0.01),
+                self._connections.snapshot() as database,
+                updating(self._lexical_folder),
+            ):
+                self.lexical.update(database)
+                return
+            if time.monotonic() > deadline:
+                return
+            self.lexical.load()
+
+    def _is_sound(self) -> bool:
+        """False if the files are ahead of the database, which a backup has then replaced."""
+        with self._connections.snapshot() as database:
+            return self.lexical.version is not None and self.lexical.version <= database.version()
 
     def _move_lexical(self) -> None:
         """Tantivy needs a folder that it can write to, even to search."""
@@ -152,7 +168,7 @@ class Derived:
 
     def _refresh_dense(self) -> None:
         with self._connections.snapshot() as database:
-            if database.version() != self._dense_of:
+            if (database.version(), database.encoded_row()) != self._dense_of:
                 self._catch_up(database)
 
     def _catch_up(self, database: Database) -> None:
@@ -166,7 +182,8 @@ class Derived:
             # Only spares the next reader the work, so a busy or full folder is no error.
             with suppress(OSError, RuntimeError), FileLock(self._folder / WRITE_LOCK, timeout=0):
                 self.dense.save()
-        self.mean, self._dense_of = database.mean_vector(), database.version()
+        self.mean = database.mean_vector()
+        self._dense_of = (database.version(), database.encoded_row())
 
     def _new_locks(self) -> None:
         self._changed, self._terms_lock = threading.Condition(), threading.Lock()

@@ -1,7 +1,8 @@
 """The SQLite database: the only source of truth.
 
 A row's text and metadata never change. Replacing a passage removes its row and adds a new one, so
-anything derived catches up by reading the rows and removals that are newer than itself.
+anything derived catches up by reading the rows and removals that are newer than itself. Vectors
+come later, in the order of the rows, and what is derived from them catches up to `encoded_row`.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,19 +22,16 @@ from iter_plugins.core.errors import StorageError
 from iter_plugins.core.filters import Scalar, field_values
 from iter_plugins.core.passages import Passage, PassageKey
 from iter_plugins.encoders.base import Vectors
-from iter_plugins.index.schema import (
+from iter_plugins.index.entries import Entry, Listing, PieceText, Rows, Stored, stored_passage
+from iter_plugins.index.local.schema import (
     INDEX_VERSION,
     TO_VERSION_2,
     TO_VERSION_3,
     TO_VERSION_4,
     VERSION_1,
-    Entry,
-    Rows,
-    Stored,
     given_id_in_version_3,
-    stored_passage,
 )
-from iter_plugins.ingest.records import Note
+from iter_plugins.ingest.records import Note, StoredFile
 from iter_plugins.system.files import identity_of, replacing
 from iter_plugins.text.mentions import HEADER, term_sequence
 from iter_plugins.text.words import Analyzer, analyzer_for
@@ -51,29 +50,6 @@ class NeedsUpgradeError(StorageError):
 class Version(NamedTuple):
     rows: int = 0
     removals: int = 0
-
-
-class Listing(NamedTuple):
-    """One passage, as far as a list of documents needs it."""
-
-    row: int
-    id: str
-    document: str
-    origin: str | None
-    title: str
-    characters: int
-
-
-class PieceText(NamedTuple):
-    """A passage with its share of its document's text."""
-
-    row: int
-    id: str
-    document: str
-    title: str
-    headings: str
-    """As JSON."""
-    text: str
 
 
 class Database:
@@ -104,7 +80,7 @@ class Database:
             self._upgrade()
 
     @classmethod
-    def create(cls, path: Path, settings: dict[str, Any], dimension: int) -> None:
+    def create(cls, path: Path, settings: dict[str, Any]) -> None:
         """The database appears whole or not at all."""
         with _explained(path), replacing(path) as unfinished:
             database = cls(unfinished)
@@ -114,11 +90,13 @@ class Database:
                 [
                     ("settings", json.dumps(settings)),
                     ("count", 0),
-                    ("vector_sum", np.zeros(dimension).tobytes()),
+                    ("vector_sum", np.zeros(settings["dimension"]).tobytes()),
                 ],
             )
             database._db.execute("COMMIT")
             database._upgrade()
+            with database.transaction(write=True):
+                database.prepare_for_writing()
             database.close()
 
     def close(self) -> None:
@@ -136,6 +114,8 @@ class Database:
 
     def save_settings(self, settings: dict[str, Any]) -> None:
         self._set_info("settings", json.dumps(settings))
+        if settings["dimension"] != self._dimension():  # it has just been given a model
+            self._set_info("vector_sum", np.zeros(settings["dimension"]).tobytes())
 
     def analyzer(self) -> Analyzer:
         return analyzer_for(self.settings().get("language", "english"))
@@ -156,9 +136,33 @@ class Database:
     def count(self) -> int:
         return int(self._info("count"))
 
+    def unencoded_count(self) -> int:
+        found = self._db.execute("SELECT value FROM info WHERE key = 'unencoded'").fetchone()
+        return int(found[0]) if found else 0
+
+    def encoded_count(self) -> int:
+        return self.count() - self.unencoded_count()
+
+    def encoded_row(self) -> int:
+        """The row up to which every passage has its vectors."""
+        if not self.unencoded_count():
+            return self.version().rows
+        return int(self._db.execute("SELECT min(row) - 1 FROM unencoded").fetchone()[0])
+
+    def only_encoded(self, rows: Rows) -> Rows:
+        if not self.unencoded_count():
+            return rows
+        return np.setdiff1d(rows, self._rows("SELECT row FROM unencoded", []), assume_unique=True)
+
+    def unencoded(self, most: int) -> dict[int, Entry]:
+        """The first passages that have no vector."""
+        rows = "SELECT row FROM unencoded ORDER BY row LIMIT ?"
+        found = self._db.execute(f"SELECT * FROM passages WHERE row IN ({rows})", [most])
+        return {row: Entry(*columns) for row, *columns in found}
+
     def mean_vector(self) -> Vectors:
         total = np.frombuffer(self._info("vector_sum"))
-        return (total / max(self.count(), 1)).astype(np.float32)
+        return (total / max(self.encoded_count(), 1)).astype(np.float32)
 
     def version(self) -> Version:
         rows, removals = self._db.execute(
@@ -166,20 +170,28 @@ class Database:
         ).fetchone()
         return Version(rows or 0, removals or 0)
 
-    def candidates(self, rows: Sequence[int]) -> tuple[dict[int, tuple[Passage, bytes]], Vectors]:
-        """Those rows that still exist, each with its passage and terms, and their vectors."""
-        columns = "row, length(terms), id, document, NULL, digest, metadata, title, text, part"
-        listed, terms, vectors = self._in_one_step(
+    def matches(self, rows: Sequence[int]) -> dict[int, tuple[Passage, bytes, Vectors]]:
+        """Those rows that still exist, each with its passage, its terms and its vectors."""
+        sizes = "length(terms), coalesce(length(vector), 0)"
+        columns = f"row, {sizes}, id, document, NULL, digest, metadata, title, text, part"
+        listed, terms, joined = self._in_one_step(
             f"SELECT json_group_array(json_array({columns})), {_joined('terms')}, "
-            f"{_joined('vector')} FROM passages JOIN terms USING (row) JOIN vectors USING (row) "
-            f"WHERE row {_AMONG}",
+            f"{_joined('vector')} FROM passages JOIN terms USING (row) "
+            f"LEFT JOIN vectors USING (row) WHERE row {_AMONG}",
             rows,
         )
-        found, start = {}, 0
-        for row, size, *fields in listed:
-            found[row] = stored_passage(*fields), terms[start : start + size]
-            start += size
-        return found, _matrix(vectors, len(found))
+        vectors = self._matrix(joined)
+        vector_bytes = max(4 * vectors.shape[1], 1)
+        found = {}
+        terms_start = vectors_start = 0
+        for row, terms_size, vectors_size, *fields in listed:
+            terms_end = terms_start + terms_size
+            vectors_end = vectors_start + vectors_size // vector_bytes
+            own_terms = terms[terms_start:terms_end]
+            found[row] = stored_passage(*fields), own_terms, vectors[vectors_start:vectors_end]
+            terms_start = terms_end
+            vectors_start = vectors_end
+        return found
 
     def passage(self, passage_id: str) -> Passage | None:
         return next((passage for _, passage in self._passages("id = ?", passage_id)), None)
@@ -262,9 +274,11 @@ class Database:
     def entries_of(self, ids: Sequence[str]) -> dict[int, Entry]:
         """The stored passages that have one of these ids, or were split from one."""
         found = self._db.execute(
-            f"SELECT * FROM passages WHERE id {_AMONG} OR document {_AMONG}", [json.dumps(ids)] * 2
+            "SELECT terms, passages.* FROM passages JOIN terms USING (row) "
+            f"WHERE id {_AMONG} OR document {_AMONG}",
+            [json.dumps(ids)] * 2,
         )
-        return {row: Entry(*columns) for row, *columns in found}
+        return {row: replace(Entry(*columns), terms=terms) for terms, row, *columns in found}
 
     def origins(self) -> list[str]:
         """The files that passages came from."""
@@ -273,11 +287,21 @@ class Database:
 
     def records_from(self, origin: str) -> list[Stored]:
         query = (
-            "SELECT coalesce(document, id), given_id, metadata FROM passages "
+            "SELECT coalesce(document, id), given_id, metadata, count(*) FROM passages "
             "INDEXED BY by_origin WHERE origin = ? GROUP BY 1"
         )
-        found = self._db.execute(query, [origin])
-        return [Stored(key, given or key, json.loads(metadata)) for key, given, metadata in found]
+        return [
+            Stored(key, given or key, json.loads(metadata), count)
+            for key, given, metadata, count in self._db.execute(query, [origin])
+        ]
+
+    def files(self) -> list[StoredFile]:
+        return list(map(StoredFile._make, self._db.execute("SELECT * FROM files")))
+
+    def save_files(self, files: Sequence[StoredFile], dropped: Sequence[StoredFile]) -> None:
+        keys = [(file.origin, file.tenant) for file in dropped]
+        self._db.executemany("DELETE FROM files WHERE origin = ? AND tenant = ?", keys)
+        self._db.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?)", files)
 
     def ids_like_pieces_of(self, document: str) -> list[str]:
         """The records that are named as a piece of this document would be, but are none."""
@@ -329,25 +353,36 @@ class Database:
         )
 
     def vectors(self, rows: Sequence[int]) -> tuple[Rows, Vectors]:
-        """The vectors of those rows that still exist."""
-        query = f"SELECT json_group_array(row), {_joined('vector')} FROM vectors WHERE row {_AMONG}"
+        """The vectors of those rows that have any, each beside its row."""
+        query = (
+            f"SELECT json_group_array(json_array(row, length(vector))), {_joined('vector')} "
+            f"FROM vectors WHERE row {_AMONG}"
+        )
         parts = [
             self._in_one_step(query, rows[n : n + _BATCH]) for n in range(0, len(rows), _BATCH)
         ]
-        found = np.array([row for some, _ in parts for row in some], np.int64)
-        return found, _matrix(b"".join(joined for _, joined in parts), len(found))
+        sizes = [pair for listed, _ in parts for pair in listed]
+        return self._by_row(sizes, b"".join(joined for _, joined in parts))
+
+    def first_encoded(self) -> tuple[Passage, Vectors] | None:
+        for row, vector in self._db.execute("SELECT * FROM vectors LIMIT 1").fetchall():
+            return self.passages_at([row])[row], self._matrix(vector)[0]
+        return None
 
     def vectors_by_digest(self, digests: Sequence[str]) -> dict[str, Vectors]:
         found = self._db.execute(
             f"SELECT digest, vector FROM passages JOIN vectors USING (row) WHERE digest {_AMONG}",
             [json.dumps(digests)],
         )
-        return {digest: np.frombuffer(vector, "<f4") for digest, vector in found}
+        return {digest: self._matrix(vector) for digest, vector in found}
 
     def vectors_after(self, row: int) -> Iterator[tuple[Rows, Vectors]]:
-        cursor = self._db.execute("SELECT row, vector FROM vectors WHERE row > ?", [row])
+        """In batches, as far as `encoded_row`."""
+        query = "SELECT row, vector FROM vectors WHERE row > ? AND row <= ?"
+        cursor = self._db.execute(query, [row, self.encoded_row()])
         while batch := cursor.fetchmany(_BATCH):
-            yield _arrays(batch)
+            sizes = [(row, len(vector)) for row, vector in batch]
+            yield self._by_row(sizes, b"".join(vector for _, vector in batch))
 
     def passages_after(self, row: int) -> Iterator[tuple[int, Passage]]:
         return self._passages("row > ?", row)
@@ -421,50 +456,81 @@ class Database:
         row, listed = json.loads(found[0]) if found else (0, [])
         return row, listed
 
-    def insert(self, entries: Sequence[Entry], vectors: Vectors) -> None:
-        rows = {}
-        for entry, vector in zip(entries, vectors.astype("<f4"), strict=True):
-            row = self._db.execute(
-                "INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                list(vars(entry).values()),
-            ).lastrowid
-            assert row is not None
-            rows[row] = entry.passage
-            self._db.execute("INSERT INTO vectors VALUES (?, ?)", [row, vector.tobytes()])
-            self._db.executemany(
-                "INSERT OR IGNORE INTO fields VALUES (?, ?, ?)", _fields(entry, row)
-            )
-        self._insert_terms(rows.items())
-        self._adjust_totals(vectors, +1)
+    def insert(self, entries: Sequence[Entry]) -> range:
+        """Store passages without their vectors. Returns their rows."""
+        first = self.version().rows + 1
+        rows = range(first, first + len(entries))
+        by_row = list(zip(rows, entries, strict=True))
+        self._db.executemany(
+            "INSERT INTO passages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            ([row, *entry.columns] for row, entry in by_row),
+        )
+        self._db.executemany(
+            "INSERT OR IGNORE INTO fields VALUES (?, ?, ?)",
+            (field for row, entry in by_row for field in _fields(entry, row)),
+        )
+        self._db.executemany("INSERT INTO unencoded VALUES (?)", ([row] for row in rows))
+        self._insert_terms({row: entry.terms for row, entry in by_row})
+        self._add_to_info("count", len(entries))
+        self._add_to_info("unencoded", len(entries))
+        return rows
 
-    def remove(self, entries: dict[int, Entry]) -> None:
-        self._adjust_totals(self.vectors(list(entries))[1], -1)
-        lengths = (len(terms) // 4 - HEADER for terms in self.terms(list(entries)).values())
-        self._set_info("term_count", self._info("term_count") - sum(lengths))
-        for row, entry in entries.items():
-            self._db.execute("DELETE FROM terms WHERE row = ?", [row])
-            self._db.execute("DELETE FROM names WHERE row = ?", [row])
-            self._db.execute("DELETE FROM passages WHERE row = ?", [row])
-            self._db.execute("DELETE FROM vectors WHERE row = ?", [row])
-            self._db.execute("INSERT INTO removals VALUES (NULL, ?)", [row])
-            self._db.executemany(
-                "DELETE FROM fields WHERE field = ? AND value = ? AND row = ?", _fields(entry, row)
-            )
+    def add_vectors(self, vectors: Mapping[int, Vectors]) -> None:
+        """For each row, a matrix. A row that has gone or has its vectors by now is passed over."""
+        added = []
+        for row, matrix in vectors.items():
+            if self._db.execute("DELETE FROM unencoded WHERE row = ?", [row]).rowcount:
+                blob = matrix.astype("<f4").tobytes()
+                self._db.execute("INSERT INTO vectors VALUES (?, ?)", [row, blob])
+                added.append(matrix[0])
+        self._add_to_info("unencoded", -len(added))
+        self._add_to_vector_sum(np.array(added))
 
-    def _adjust_totals(self, vectors: Vectors, sign: int) -> None:
+    def remove(self, entries: Mapping[int, Entry]) -> None:
+        rows, vectors = self.vectors(list(entries))
+        encoded, firsts = np.unique(rows, return_index=True)
+        self._add_to_vector_sum(-vectors[firsts])
+        self._add_to_info("unencoded", len(encoded) - len(entries))
+        self._add_to_info("count", -len(entries))
+        self._add_to_info("term_count", -_term_count(self.terms(list(entries)).values()))
+        keys = [[row] for row in entries]
+        for table in ("terms", "names", "passages", "vectors", "unencoded"):
+            self._db.executemany(f"DELETE FROM {table} WHERE row = ?", keys)
+        self._db.executemany("INSERT INTO removals VALUES (NULL, ?)", keys)
+        self._db.executemany(
+            "DELETE FROM fields WHERE field = ? AND value = ? AND row = ?",
+            (field for row, entry in entries.items() for field in _fields(entry, row)),
+        )
+        origins = {(entry.origin,) for entry in entries.values()}
+        self._db.executemany("UPDATE files SET stamp = NULL WHERE origin = ?", origins)
+
+    def _add_to_vector_sum(self, vectors: Vectors) -> None:
         if len(vectors):
-            total = np.frombuffer(self._info("vector_sum")) + sign * vectors.sum(0, np.float64)
+            total = np.frombuffer(self._info("vector_sum")) + vectors.sum(0, np.float64)
             self._set_info("vector_sum", total.tobytes())
-            self._set_info("count", self.count() + sign * len(vectors))
 
-    def _insert_terms(self, passages: Iterable[tuple[int, Passage]]) -> None:
-        analyzer, total = self.analyzer(), self._info("term_count")
-        for row, passage in passages:
-            terms = term_sequence(passage, analyzer)
-            self._db.execute("INSERT INTO terms VALUES (?, ?)", [row, terms])
-            self._db.execute("INSERT INTO names VALUES (?, ?)", [row, terms[8 : 4 * HEADER]])
-            total += len(terms) // 4 - HEADER
-        self._set_info("term_count", total)
+    def _add_to_info(self, key: str, amount: int) -> None:
+        self._db.execute("UPDATE info SET value = value + ? WHERE key = ?", [amount, key])
+
+    def _insert_terms(self, sequences: Mapping[int, bytes]) -> None:
+        self._db.executemany("INSERT INTO terms VALUES (?, ?)", sequences.items())
+        names = ((row, terms[8 : 4 * HEADER]) for row, terms in sequences.items())
+        self._db.executemany("INSERT INTO names VALUES (?, ?)", names)
+        self._add_to_info("term_count", _term_count(sequences.values()))
+
+    def _dimension(self) -> int:
+        return len(self._info("vector_sum")) // 8
+
+    def _matrix(self, joined: bytes) -> Vectors:
+        if not joined:
+            return np.empty((0, 0), np.float32)
+        return np.frombuffer(joined, "<f4").reshape(-1, self._dimension())
+
+    def _by_row(self, sizes: Sequence[Sequence[int]], joined: bytes) -> tuple[Rows, Vectors]:
+        """`sizes` has each row with the number of its bytes."""
+        vectors = self._matrix(joined)
+        rows, lengths = np.array(sizes, np.int64).reshape(-1, 2).T
+        return rows.repeat(lengths // max(4 * vectors.shape[1], 1)), vectors
 
     def _format(self) -> int:
         return int(self._db.execute("PRAGMA user_version").fetchone()[0])
@@ -484,7 +550,9 @@ class Database:
             if self._format() == 1:
                 for statement in TO_VERSION_2:
                     self._db.execute(statement)
-                self._insert_terms(self.passages_after(0))
+                analyzer = self.analyzer()
+                for row, passage in self.passages_after(0):
+                    self._insert_terms({row: term_sequence(passage, analyzer)})
 
     def _passages(self, condition: str, *values: object) -> Iterator[tuple[int, Passage]]:
         for row, *columns in self._db.execute(f"SELECT * FROM passages WHERE {condition}", values):
@@ -529,13 +597,8 @@ def _fields(entry: Entry, row: int) -> Iterable[tuple[object, ...]]:
     return ((field, value, row) for field, value in field_values(json.loads(entry.metadata)))
 
 
-def _arrays(found: list[tuple[int, bytes]]) -> tuple[Rows, Vectors]:
-    rows = np.fromiter((row for row, _ in found), np.int64, len(found))
-    return rows, _matrix(b"".join(vector for _, vector in found), len(rows))
-
-
-def _matrix(joined: bytes, count: int) -> Vectors:
-    return np.frombuffer(joined, "<f4").reshape(count, -1 if count else 0)
+def _term_count(sequences: Iterable[bytes]) -> int:
+    return sum(len(terms) // 4 - HEADER for terms in sequences)
 
 
 @contextmanager

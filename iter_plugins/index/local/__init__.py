@@ -1,0 +1,1 @@
+"""The backend for a folder on a local disk: SQLite, Tantivy and FAISS."""

@@ -1,0 +1,60 @@
+"""Doing jobs on all cores.
+
+loky starts its processes afresh and without running the user's script again, so this is safe in a
+server's threads, and in a script without a `__main__` guard.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+from iter_plugins.core.errors import StorageError
+from iter_plugins.system.processes import usable_cpus
+
+_Job = TypeVar("_Job")
+_Result = TypeVar("_Result")
+_MOST_WORKERS = 16
+"""One process stores what they make, and keeps up with about so many."""
+_JOBS_AHEAD = 4
+"""For each worker, so that one long job leaves none idle."""
+_IDLE_SECONDS = 10
+"""After this a worker ends, even if its parent has been killed."""
+_function: Any = None
+
+
+def mapped(function: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Generator[_Result]:
+    """The results in order, from other processes where there are cores for them."""
+    count = min(usable_cpus(), _MOST_WORKERS)
+    if count < 2 or multiprocessing.current_process().daemon:  # which may have no children
+        yield from map(function, jobs)
+        return
+    from loky import BrokenProcessPool, ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(count, timeout=_IDLE_SECONDS, initializer=_keep, initargs=[function])
+    running: deque[Any] = deque()
+    try:
+        for job in jobs:
+            running.append(pool.submit(_call, job))
+            if len(running) >= count * _JOBS_AHEAD:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    except BrokenProcessPool as error:
+        raise StorageError(
+            "A process that reads files has died. What was stored is kept. Check the free memory, "
+            "and run the import again."
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=bool(running))
+
+
+def _keep(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+
+
+def _call(job: Any) -> Any:
+    return _function(job)
