@@ -21,6 +21,7 @@ SCRIPTS = {  # its arguments, and words of its last line
     "definitions": (f"{FOLDER} --count 5", "right line: 100"),
     "devices": ("--device cpu --vectors 300", "Searching 300 vectors"),
     "find": ("agents --large large --passages 300", "filter, a range"),
+    "first_answer": ("html", "Unchanged"),
     "followups": ("agents --other agents", "after unrelated turns"),
     "jobs": ("agents", "one job: 87% distinct"),
     "kills": ("--kills 2", "No loss"),
@@ -38,6 +39,7 @@ SCRIPTS = {  # its arguments, and words of its last line
     "speed": ("agents", "Indexing"),
     "tool_text": ("agents banking", "Making the text"),
     "training": ("agents --work training --rows lrat", "untrained history"),
+    "words_first": ("agents", "Words alone"),
     "wrapped": ("agents", "LlamaIndex FAISS"),
     "wrapped_async": ("", "A vector store"),
 }
