@@ -16,7 +16,7 @@ from iter_plugins.history.conversation import (
     weighted_texts,
 )
 from iter_plugins.ranking.formats import format_query
-from iter_plugins.sources.provider import Coverage, Plan, Provider
+from iter_plugins.sources.provider import Plan, Provider
 from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Analyzer
 
@@ -47,7 +47,7 @@ def plan_search(
         weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
     steers = _is_steered(history.conversation, profile)
     follow_up, turns = "", []
-    if steers and source.coverage() is Coverage.ALL:
+    if steers and source.encoded_share() == 1:
         turns = _earlier_turns(history.conversation, profile, tokens)
     elif steers and (need := _need_of(question or query, analyzer, source.is_metered)):
         follow_up = " ".join(

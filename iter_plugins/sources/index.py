@@ -22,7 +22,7 @@ from iter_plugins.history.run import RunCache
 from iter_plugins.index.backend import Backend, Match, Query
 from iter_plugins.index.index import Index
 from iter_plugins.sources.base import Candidate
-from iter_plugins.sources.provider import Coverage, Plan, Provider
+from iter_plugins.sources.provider import Plan, Provider
 from iter_plugins.system.blocking import in_background
 from iter_plugins.system.processes import in_forked_child, usable_cpus
 from iter_plugins.text.mentions import TermStatistics
@@ -34,6 +34,7 @@ _FURTHEST_NEIGHBOUR, _LONGEST_THREAD = 2_000, 32
 
 
 _SIMILARITIES = ("similarity", "question", "conversation")
+_LEAST_TRUST = 0.03
 _FEWEST_FOR_A_TREND = 5
 """From so many candidates with vectors, their words' scores predict those of the others."""
 
@@ -58,8 +59,10 @@ class IndexProbe:
     plan: Plan
     vectors: Vectors | None
     terms: Mapping[Term, float]
+    encoded_share: float = 1
     sequences: dict[str, bytes] = field(default_factory=dict)
     """The stored term sequence of each candidate."""
+    _best: float = 0
     _found: list[Match] = field(default_factory=list)
 
     def candidates(self, limit: int) -> list[Candidate]:
@@ -104,6 +107,11 @@ class IndexProbe:
         """Each score by its name, for all matches."""
         backend = self.source.backend
         cosines = _cosines(matches, probes).tolist()
+        if self.encoded_share < 1:
+            # Until half are there, vectors only order what words cannot tell apart.
+            trust = max(2 * self.encoded_share - 1, _LEAST_TRUST) ** 2
+            self._best = self._best or max(cosines[0])
+            cosines[0] = [self._best - trust * (self._best - cosine) for cosine in cosines[0]]
         means = (probes @ backend.mean_vector()).tolist()
         # In a corpus of a few passages the mean is the passage itself.
         shrinking = min(1, self.source.count() / 20) if len(self._found) < 20 else 1
@@ -175,18 +183,16 @@ class IndexSource(Provider):
     def count(self) -> int:
         return len(self.index)
 
-    def coverage(self) -> Coverage:
+    def encoded_share(self) -> float:
         if self.encoder is None:
-            return Coverage.NONE
+            return 0
         with self.backend.snapshot() as records:
             unencoded = records.unencoded_count()
-            if not unencoded:
-                return Coverage.ALL
-            return Coverage.NONE if unencoded == records.count() else Coverage.SOME
+            return 1 - unencoded / records.count() if unencoded else 1
 
     def profile_for_now(self, profile: Profile) -> Profile:
         """A ranking by vectors alone would miss the passages that lack them, so words join in."""
-        if profile.lexical_weight or self.coverage() is Coverage.ALL:
+        if profile.lexical_weight or self.encoded_share() == 1:
             return profile
         reads_question = profile.query_format != "subquery"
         context_weight = CONTEXT_WEIGHT if reads_question else None
@@ -208,8 +214,8 @@ class IndexSource(Provider):
     @contextmanager
     def probe(self, plan: Plan, terms: Mapping[Term, float]) -> Iterator[IndexProbe]:
         """Waiting searches share the encoder's pass. After it, only a few go on at a time."""
-        vectors = None if self.coverage() is Coverage.NONE else self._vectors(plan)
-        probe = IndexProbe(self, plan, vectors, terms)
+        share = self.encoded_share()
+        probe = IndexProbe(self, plan, self._vectors(plan) if share else None, terms, share)
         with self._places:
             yield probe
 
@@ -239,7 +245,7 @@ class IndexSource(Provider):
             return iter([one.passage for one in islice(alike, _LONGEST_THREAD)])
 
     def question_vector(self, encoded_question: str, cache: RunCache) -> Vectors | None:
-        if self.encoder is None or self.coverage() is not Coverage.ALL:
+        if self.encoder is None or self.encoded_share() < 1:
             return None
         if not self._is_ready(encoded_question, cache):
             [cache[encoded_question]] = self.encoder.encode_queries([encoded_question])

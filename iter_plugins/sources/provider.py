@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from iter_plugins.core.filters import Filter
@@ -88,14 +87,6 @@ class Probe(Protocol):
         """The passage of this id, whatever the filter."""
 
 
-class Coverage(Enum):
-    """How many of a source's passages have a vector that we can search by."""
-
-    NONE = auto()
-    SOME = auto()
-    ALL = auto()
-
-
 class Provider:
     """The pipeline and the tools ask it what it can do, and never what it is.
 
@@ -127,8 +118,9 @@ class Provider:
         """Answers by pattern and by field. None if the source cannot list all that it holds."""
         return None
 
-    def coverage(self) -> Coverage:
-        return Coverage.NONE
+    def encoded_share(self) -> float:
+        """The share of its passages that have a vector which we can search by."""
+        return 0
 
     def profile_for_now(self, profile: Profile) -> Profile:
         """The profile, changed if the source cannot yet rank as that says."""
