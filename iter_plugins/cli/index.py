@@ -43,6 +43,7 @@ def index(
         bool, Option("--replace", help="Replace other files' records of the same id.")
     ] = False,
     encoding: options.Encoding = None,
+    ocr: options.Ocr = False,
     vectors: Annotated[Path | None, Option(help="A .npy file with a row for each record.")] = None,
     structure: Annotated[
         str, Option(help="auto, exact, compressed or ivf, for a new index.")
@@ -85,6 +86,7 @@ def index(
                 prune=prune,
                 replace=replace,
                 encoding=encoding,
+                ocr=ocr,
                 vectors=vectors,
                 metadata=options.json_object("--metadata", metadata),
                 on_error=on_error,

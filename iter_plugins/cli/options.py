@@ -25,6 +25,7 @@ Fields = Annotated[
     Option("--field", help="Metadata that the model may see and narrow by."),
 ]
 Code = Annotated[bool, Option("--code", help="Read source code too, and honour .gitignore.")]
+Ocr = Annotated[bool, Option("--ocr", help="Read the scanned pages of PDF files.")]
 Encoding = Annotated[str | None, Option(help="Of text files, such as cp1252. Default: UTF-8.")]
 Include = Annotated[list[str] | None, Option(help="Read only the files that match this glob.")]
 Exclude = Annotated[list[str] | None, Option(help="Leave out what matches this glob.")]

@@ -53,6 +53,7 @@ def serve(
     include: options.Include = None,
     exclude: options.Exclude = None,
     encoding: options.Encoding = None,
+    ocr: options.Ocr = False,
     field: options.Fields = None,
     description: Annotated[str | None, Option(help="Tells the model what the index holds.")] = None,
     filter: Annotated[str, Option(help="As JSON, for every client.")] = "{}",
@@ -107,7 +108,7 @@ def serve(
                 served.encode_in_background()
             return served
         walking = {"code": code, "include": include, "exclude": exclude}
-        walking |= options.given(encoding=encoding)
+        walking |= options.given(encoding=encoding, ocr=ocr or None)
         chosen = options.model_named(model or "auto")
         served = cached_index(index, chosen, walking, device=device, threads=threads)
         stop = threading.Event()

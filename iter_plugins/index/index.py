@@ -274,6 +274,7 @@ class Index:
         exclude: Globs = None,
         replace: bool = False,
         encoding: str | None = None,
+        ocr: bool = False,
         encode: Encode = "now",
     ) -> Changes:
         """Add files and folders. Records are checked first, and documents then stream in.
@@ -295,6 +296,7 @@ class Index:
             replace: Let records replace those of the same id from other files, and `metadata`
                 change the values that a file was indexed with.
             encoding: That of text files without a byte-order mark. Default UTF-8.
+            ocr: Read the scanned pages of PDF files. Needs the `ocr` extra.
         """
         check_choice("on_error", on_error or "raise", ("raise", "skip"))
         if not isinstance(metadata := metadata or {}, Mapping):
@@ -314,6 +316,7 @@ class Index:
                 code,
                 writer.tenant_field,
                 encoding,
+                ocr,
             )
             files = FileReader(reading, include, exclude)
             if vectors is None:  # which belong to the records by their places

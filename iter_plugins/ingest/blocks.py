@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import dropwhile
+from itertools import dropwhile, zip_longest
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -16,6 +16,7 @@ from iter_plugins.ingest.records import Mark
 from iter_plugins.text.markup import plain
 
 _LONGEST_HEADING = 300
+_LONGEST_INTRODUCTION = 500
 _TERM_LEVEL = 6
 _CAPTION = re.compile(r"(\*\*.{1,200}\*\*|.{0,200}:|Note|Tip|Warning|Caution|See also)\s*\Z")
 _MAY_BE_HEADING = re.compile(r"\n {0,3}(?:#|=|-+ *$)", re.MULTILINE)
@@ -50,13 +51,15 @@ def blocks_of(text: str, marks: Sequence[Mark] = ()) -> list[Block]:
             _, name, value = waiting.popleft()
             if name == "page":
                 page = value
+            elif name == "section":
+                above = [(0, title, None) for title in value]
             elif name == "anchor":
                 anchor = value
             elif name == "depth":
                 depth = int(value)
                 if not (kind == "heading" and blocks and blocks[-1].kind == "term"):
                     above = [one for one in above if one[0] <= _TERM_LEVEL + depth]
-        if kind == "heading":
+        if kind == "heading" and level:
             if depth and level == _TERM_LEVEL:
                 kind, level = "term", _TERM_LEVEL + depth
             if own := _OWN_ANCHOR.search(heading):
@@ -72,8 +75,11 @@ def blocks_of(text: str, marks: Sequence[Mark] = ()) -> list[Block]:
         if blocks:
             blocks[-1].end = start
         blocks.append(Block(start, len(text), kind, tuple(one[1] for one in above), location))
-    for block in blocks:
-        if block.kind == "text" and _CAPTION.match(text, block.start, block.end):
+    for block, following in zip_longest(blocks, blocks[1:]):
+        # A table stays with its introduction, so that a hit on that shows rows too.
+        is_short = block.end - block.start <= _LONGEST_INTRODUCTION
+        introduces = is_short and following is not None and following.kind == "table"
+        if block.kind == "text" and (introduces or _CAPTION.match(text, block.start, block.end)):
             block.kind = "caption"
     return blocks
 

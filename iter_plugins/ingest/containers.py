@@ -5,20 +5,21 @@ from __future__ import annotations
 import email.policy
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from iter_plugins.core.errors import InputError
+from iter_plugins.core.errors import InputError, MissingExtraError
 from iter_plugins.core.limits import MAX_JSON_BYTES
 from iter_plugins.ingest.records import LeftOut, StructuredText
 from iter_plugins.system.files import open_text, read_bytes
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _LONGEST_OUTPUT = 20_000
+ReadAttachment = Callable[[str, bytes], StructuredText | None]
 
 
 def notebook_document(path: Path) -> StructuredText:
@@ -62,11 +63,11 @@ def _cells(notebook: Any, left_out: list[LeftOut]) -> Iterator[str]:
                 )
 
 
-def mail_document(path: Path) -> StructuredText:
+def mail_document(path: Path, read_attachment: ReadAttachment) -> StructuredText:
     data = read_bytes(path, MAX_JSON_BYTES).removeprefix(b"\xef\xbb\xbf")
     message, left_out = email.message_from_bytes(data, policy=email.policy.default), list[LeftOut]()
     try:
-        text = "\n\n".join(filter(str.strip, _mail_parts(message, left_out)))
+        text = "\n\n".join(filter(str.strip, _mail_parts(message, read_attachment, left_out)))
         metadata = {name: str(message[name]) for name in ("from", "to", "cc") if message[name]}
     except (LookupError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a readable e-mail ({error}). Export it again.") from None
@@ -76,8 +77,10 @@ def mail_document(path: Path) -> StructuredText:
     return StructuredText(text, str(message["subject"] or "").strip(), metadata, left_out=left_out)
 
 
-def _mail_parts(part: Any, left_out: list[LeftOut]) -> Iterator[str]:
-    """With forwarded messages, and attachments that are text."""
+def _mail_parts(
+    part: Any, read_attachment: ReadAttachment, left_out: list[LeftOut]
+) -> Iterator[str]:
+    """With forwarded messages and attachments."""
     yield "\n".join(
         f"{name}: {part[name]}" for name in ("From", "To", "Cc", "Date", "Subject") if part[name]
     )
@@ -89,15 +92,23 @@ def _mail_parts(part: Any, left_out: list[LeftOut]) -> Iterator[str]:
             if one.get_content_type().startswith(("text/html", "text/plain", "multipart/"))
         ][-1:]
     for one in inner:
-        yield from _mail_parts(one, left_out)
+        yield from _mail_parts(one, read_attachment, left_out)
     if kind.startswith("text/"):
         yield f"Attachment: {part.get_filename()}" * bool(part.get_filename())
         text = part.get_payload(decode=True).decode(part.get_content_charset("utf-8"), "replace")
         yield _from_html(text).text if kind == "text/html" else text.replace("\r\n", "\n")
     elif not part.is_multipart():
         name = part.get_filename() or kind
-        left_out.append(LeftOut(f"the attachment {name!r}"))
         yield f"Attachment: {name}"
+        try:
+            document = read_attachment(name, part.get_payload(decode=True) or b"")
+        except (InputError, MissingExtraError):
+            document = None
+        if document is None or not document.text.strip():
+            left_out.append(LeftOut(f"the attachment {name!r}"))
+        else:
+            left_out += document.left_out
+            yield document.text
 
 
 def book_document(path: Path) -> StructuredText:

@@ -7,11 +7,12 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from iter_plugins.core.errors import InputError, MissingExtraError, needs_extra
@@ -40,17 +41,17 @@ _DOCUMENTS = {
     **dict.fromkeys([".md", ".markdown", ".mdx"], "documents.markdown_document"),
     ".rst": "rst.rst_document",
     **dict.fromkeys([".html", ".htm", ".xhtml"], "html.html_document"),
-    ".pdf": "pdf.pdf_document",
     ".docx": "word.word_document",
     ".pptx": "office.slides_document",
     **dict.fromkeys([".xlsx", ".xlsm"], "office.sheets_document"),
     ".ipynb": "containers.notebook_document",
-    ".eml": "containers.mail_document",
     ".epub": "containers.book_document",
     ".odt": "opendocument.open_document",
 }
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_KINDS = (*_TABLES, *_DOCUMENTS)
+_KINDS = (*_TABLES, *_DOCUMENTS, ".eml", ".pdf")
+_MOST_COMPARED = 100
+"""So many unchanged PDF files are asked for their titles, when another has changed."""
 _TEXT_READERS = ("documents", "rst", "html", "code")
 """The modules whose formats do not fix their encoding."""
 
@@ -101,6 +102,7 @@ class DocumentFile(NamedTuple):
     """Its path from the folder that the caller named, which is its id."""
     is_forgiven: bool
     """Whether a fault in it lets the import go on."""
+    shared_titles: frozenset[str] = frozenset()
 
     def note(self, cause: str, *, is_partial: bool = False) -> Note:
         return Note(self.origin, well_formed(str(self.path)), well_formed(cause), is_partial)
@@ -118,6 +120,7 @@ class Reading:
     code: bool = False
     tenant_field: str | None = None
     encoding: str | None = None
+    ocr: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -130,9 +133,9 @@ class Reading:
     def document(self, file: DocumentFile) -> tuple[Record | None, list[Note]]:
         """The file's record, unless it has no text, and what was left out of it."""
         path = file.path
-        document = read_document(path, self.encoding)
+        document = read_document(path, self.encoding, self.ocr, file.shared_titles)
         if not document.text.strip():
-            hint = " A scan needs OCR first." if kind_of(path) == ".pdf" else ""
+            hint = " A scan needs ocr=True (--ocr)." if kind_of(path) == ".pdf" else ""
             return None, [file.note(f"It has no text.{hint}")]
         title = document.title or ("" if document.syntax in PROSE else file.name)
         metadata = {"source": file.name} | document.metadata
@@ -200,6 +203,7 @@ class FileReader:
                     self._skip(root, path, cause, is_spared)
                 elif os.path.realpath(path) not in self._real_paths:
                     self._stage_file(root, path, staged)
+        self._note_shared_titles()
         has_no_records = list(self._tables) == [False] and not self.unchanged
         text_field = self.reading.fields.text
         if text_field and has_no_records and self.reading.on_error != "skip":
@@ -207,6 +211,19 @@ class FileReader:
                 f"No field {text_field!r} holds text in {self._tables[False]} or in any "
                 "other table. Check its name."
             )
+
+    def _note_shared_titles(self) -> None:
+        documents = self.documents or {}
+        new = [file for file in documents.values() if kind_of(file.path) == ".pdf"]
+        if not new:
+            return
+        others = (self.found[origin][0] for origin in sorted(self.unchanged))
+        compared = [path for path in others if kind_of(path) == ".pdf"][:_MOST_COMPARED]
+        with suppress(ImportError):  # reading them names the extra
+            from iter_plugins.ingest.pdf.reader import titles_shared_by
+
+            titles = titles_shared_by([*compared, *(file.path for file in new)])
+            documents |= {file.origin: file._replace(shared_titles=titles) for file in new}
 
     def _stage_file(self, root: Path, path: Path, staged: StagedRecords) -> None:
         forgives = self.reading.on_error == "skip" or (
@@ -338,14 +355,40 @@ def read_records(paths: Sequence[Path], fields: Fields | None = None) -> Iterato
         yield from staged
 
 
-def read_document(path: Path, encoding: str | None = None) -> StructuredText:
-    if (kind := kind_of(path)) in _TABLES:
+def read_document(
+    path: Path,
+    encoding: str | None = None,
+    ocr: bool = False,
+    shared_titles: frozenset[str] = frozenset(),
+) -> StructuredText:
+    kind = kind_of(path)
+    if kind == ".pdf":
+        with needs_extra("files"):
+            from iter_plugins.ingest.pdf.reader import pdf_document
+        return without_embedded_data(pdf_document(path, ocr=ocr, shared_titles=shared_titles))
+    if kind == ".eml":
+        from iter_plugins.ingest.containers import mail_document
+
+        with needs_extra("files"):
+            return without_embedded_data(mail_document(path, partial(_attachment, ocr=ocr)))
+    if kind in _TABLES:
         return without_embedded_data(tables.table_document(path, kind, encoding))
     module, function = _DOCUMENTS.get(kind, "code.code_document").split(".")
     with needs_extra("files"):
         reader = getattr(import_module(f"{__package__}.{module}"), function)
         document = reader(path, encoding) if module in _TEXT_READERS else reader(path)
     return without_embedded_data(document)
+
+
+def _attachment(name: str, data: bytes, *, ocr: bool) -> StructuredText | None:
+    """None for a kind that has no reader, or that could nest without end."""
+    kind = Path(name.lower()).suffix
+    if kind not in _KINDS or kind == ".eml":
+        return None
+    with TemporaryDirectory() as folder:
+        path = Path(folder, f"attachment{kind}")
+        path.write_bytes(data)
+        return read_document(path, ocr=ocr)
 
 
 def _origin(root: Path, path: Path) -> Path:

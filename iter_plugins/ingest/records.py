@@ -26,12 +26,12 @@ class Mark(NamedTuple):
     """What holds from this offset on.
 
     A "page" or an "anchor"; a "depth" of definitions; the file's "line"; a "block" with its kind,
-    level and heading, where the text is not Markdown; in code, a "scope" of enclosing names and
-    whether it opens here.
+    level and heading, where the reader knows them; the headings of a "section"; in code, a "scope"
+    of enclosing names and whether it opens here.
     """
 
     offset: int
-    kind: Literal["page", "anchor", "depth", "line", "block", "scope"]
+    kind: Literal["page", "anchor", "depth", "line", "block", "section", "scope"]
     value: Any
 
 

@@ -11,18 +11,17 @@ from itertools import groupby
 from semantic_text_splitter import TextSplitter
 
 from iter_plugins.ingest.blocks import Block
-from iter_plugins.text.markup import SENTENCE_END, plain
+from iter_plugins.text.markup import EMPTY_CELL, SENTENCE_END, TABLE_RULE, plain
 from iter_plugins.text.tokens import Tokens
 
 SECTION_WORDS = 110
 _TOKENS_A_WORD = 2.3
 _MOST_LEAD_INS = 12
-_WORD = re.compile(r"\S*\w\S*")
+_WORD = re.compile(r"\w\S*")
 _ITEM = re.compile(r"\n(?=[ \t]*(?:[-*+]|\d+[.)]) )")
 _COMMENT = re.compile(r" *(?:(?:#|--|//).{0,200})?\n")
 _LINE = re.compile(r"\n")
 _CODE_LINE = re.compile(r"[^\S\n]{0,400}+\S.{0,1000}")
-_EMPTY_CELL = re.compile(r"\| *\|")
 Sized = tuple[Block, float]
 """A block with its size, where 1 fills a section."""
 
@@ -48,7 +47,7 @@ class Packer:
         if len(text) > 50 * room:  # too long in any case, and slow to count
             return len(text) / room / 4
         tokens = self.tokens.count(text) - self.tokens.count("")
-        return max(sum(map(bool, map(_WORD.match, text.split()))) / self.words, tokens / room)
+        return max(len(_WORD.findall(text)) / self.words, tokens / room)
 
     def _fitting(self, block: Block) -> Iterator[Sized]:
         """The block, or else its rows, items, lines or sentences."""
@@ -65,7 +64,8 @@ class Packer:
             header = block.header
             if boundary is _LINE and block.kind in ("table", "code") and cuts:
                 lines = min(self._header_lines(block, cuts), len(cuts))
-                header, cuts = self.text[block.start : cuts[lines - 1]], cuts[lines:]
+                header = self.text[block.start : cuts[lines - 1]] if lines else ""
+                cuts = cuts[lines:]
                 header = header if self._size(header) < 2 else ""
             if cuts:
                 break
@@ -86,9 +86,11 @@ class Packer:
     def _header_lines(self, block: Block, cuts: Sequence[int]) -> int:
         if block.kind == "code":
             return 1
+        if not TABLE_RULE.match(self.text, cuts[0]):
+            return 0
         # Under a header with merged cells, Markdown has the second header row as a body row.
-        has_two = len(cuts) > 2 and _EMPTY_CELL.search(self.text, block.start, cuts[0])
-        return 3 if has_two and _EMPTY_CELL.match(self.text, cuts[1]) else 2
+        has_two = len(cuts) > 2 and EMPTY_CELL.search(self.text, block.start, cuts[0])
+        return 3 if has_two and EMPTY_CELL.match(self.text, cuts[1]) else 2
 
     def _packed(self, parts: Sequence[Sized]) -> Iterator[list[Sized]]:
         """Into chunks of like size, none of which ends on what only leads in."""

@@ -13,6 +13,7 @@ import pytest
 from bs4 import BeautifulSoup
 from conftest import CORPUS, ids
 from docx.oxml import parse_xml
+from pdfs import pdf
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
@@ -77,31 +78,6 @@ def test_xhtml_and_navigation(read):
     page = '<html><head><script src="x.js"/></head><body><nav><a href="/">Home</a></nav>Text</body>'
     document = read("a.xhtml", page)
     assert (document.text, rules(document)) == ("Text", "navigation")
-
-
-def pdf(*pages, names=""):
-    """Each page is a list of lines. `names` maps three of the font's codes to Unicode."""
-    mapping = f"1 begincodespacerange <00> <FF> endcodespacerange 3 beginbfchar {names} endbfchar"
-    kids = " ".join(f"{5 + 2 * n} 0 R" for n in range(len(pages)))
-
-    def stream(text):
-        return f"<</Length {len(text)}>>stream\n{text}\nendstream"
-
-    objects = [
-        "<</Type/Catalog/Pages 2 0 R>>",
-        f"<</Type/Pages/Count {len(pages)}/Kids[{kids}]/MediaBox[0 0 600 800]>>",
-        f"<</Type/Font/Subtype/Type1/BaseFont/Helvetica{'/ToUnicode 4 0 R' * bool(names)}>>",
-        stream(mapping),
-    ]
-    for n, lines in enumerate(pages):
-        objects += [
-            f"<</Type/Page/Parent 2 0 R/Contents {6 + 2 * n} 0 R/Resources<</Font<</F 3 0 R>>>>>>",
-            stream(
-                "BT /F 11 Tf 14 TL 50 750 Td " + " ".join(f"({line})'" for line in lines) + " ET"
-            ),
-        ]
-    body = "".join(f"{n} 0 obj {one} endobj\n" for n, one in enumerate(objects, 1))
-    return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>"
 
 
 def test_a_pdf_keeps_numbers_that_head_its_pages(read):

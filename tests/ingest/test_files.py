@@ -64,7 +64,7 @@ def test_documents(tmp_path):
     assert [(p.id, p.title, p.text) for p in passages_in(folder)] == [
         ("docs/a.md", "Falcons", "# Falcons\n\nThey hover."),
         ("docs/b.html", "T", "One &\n\ntwo"),
-        ("docs/c.pdf", "", "Printed words"),
+        ("docs/c.pdf", "c", "Printed words"),
     ]
 
 

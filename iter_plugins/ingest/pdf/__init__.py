@@ -1,0 +1,1 @@
+"""Reading PDF files: their lines, and the tables and headings that those make."""

@@ -1,0 +1,190 @@
+"""Finding a page's tables: their rows, and the lines that name their columns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from iter_plugins.ingest.pdf.lines import Line
+
+_FIGURE = re.compile(
+    r"[(\[]?[-+\u2212]?[$\u20ac\u00a3\u00a5]?\(?\.?\d(?:[\d,.^]*\d)?[)%x]{0,2}|[\u2014\u2013-]"
+)
+_BESIDE_A_FIGURE = re.compile(r"(?i)[$\u20ac\u00a3\u00a5%)*]{1,2}|n/?[am]|\(\w\)|\.\.\.")
+_YEAR = re.compile(r"(?<![\d,.])(?:19|20)\d\d(?![\d%]|[,.]\d)")
+_BULLET = re.compile(r"[\u2022\u25e6\u25aa\u2023\u25cf\uf0b7]|\(?\w{1,4}[.)] ")
+_IN_BRACKETS = re.compile(r"\(.*\):?")
+_WIDEST_CHARACTER = 0.62
+"""On average in a line of text, as a share of its size."""
+_LEAST_GAPS = 4
+"""A line is set in columns if it is so many times its size wider than its text can be."""
+_MOST_LINES_BETWEEN_ROWS = 4
+_MOST_HEADER_LINES = 24
+_MOST_HEADER_ROWS = 6
+"""Of those lines, so many may be set in columns."""
+
+
+class Table(NamedTuple):
+    """Its places are those of lines on the page."""
+
+    start: int
+    body: int
+    end: int
+
+
+def is_prose(line: Line) -> bool:
+    words = line.text.split()
+    in_lower_case = sum(word[0].islower() for word in words)
+    is_sentence = len(words) >= 12 or (len(words) >= 6 and line.text.endswith((".", ":")))
+    return is_sentence and 2 * in_lower_case > len(words) and not _is_in_columns(line)
+
+
+def tables_in(lines: Sequence[Line]) -> Iterator[Table]:
+    rows = [at for at, line in enumerate(lines) if _is_row(line)]
+    free_from = 0
+    for group in _neighbouring(rows, lines):
+        left = min(line.left for line in lines[group[0] : group[-1] + 1])
+        right = max(lines[at].right for at in group)
+        with_values = [at for at in group if _has_values(lines[at], left, right)]
+        # In a table of words, the first row names the columns.
+        first = (
+            with_values[0]
+            if with_values and group.index(with_values[0]) < _MOST_HEADER_ROWS
+            else group[0] + 1
+        )
+        above = _lines_above(first, free_from, lines)
+        titles = [at for at in above if at < group[0] and _is_title(lines[at], left, right)]
+        above = range(max(titles, default=above.start - 1) + 1, first)
+        naming = [at for at in above if at in group or _names_columns(lines[at], left, right)]
+        count = sum(at >= first for at in group)
+        if count >= 2 or (count and naming and with_values):
+            free_from = group[-1] + 1
+            yield (
+                Table(naming[0], naming[-1] + 1, free_from)
+                if naming
+                else Table(first, first, free_from)
+            )
+
+
+def rows_of(lines: Sequence[Line]) -> list[str]:
+    """The texts of a table's body. A row that is wrapped becomes one line, with its figures."""
+    rows: list[str] = []
+    is_open = False
+    for line in lines:
+        words = line.text.split()
+        has_label = not all(
+            _FIGURE.fullmatch(word) or _BESIDE_A_FIGURE.fullmatch(word) for word in words
+        )
+        goes_on = (
+            line.text[0].islower()
+            or not has_label
+            or re.search(r"(?:,| and| of| the)$", rows[-1] if rows else "")
+        )
+        if rows and goes_on and (is_open or not _is_row(line)):
+            rows[-1] += f" {line.text}"
+        else:
+            rows.append(line.text)
+        is_open = not _is_row(line) and not line.text.endswith(":")
+    return rows
+
+
+def figures_at_end(text: str) -> list[str]:
+    figures: list[str] = []
+    for word in reversed(text.split()):
+        if _FIGURE.fullmatch(word):
+            figures.append(word)
+        elif not _BESIDE_A_FIGURE.fullmatch(word):
+            break
+    return figures
+
+
+def _is_in_columns(line: Line) -> bool:
+    widest = (
+        len(line.text)
+        * _WIDEST_CHARACTER
+        * (1 if line.text.isascii() or max(line.text) < "\u2e80" else 2)
+    )
+    return line.right - line.left > (widest + _LEAST_GAPS) * line.size and " " in line.text
+
+
+def _is_row(line: Line) -> bool:
+    count = len(figures_at_end(line.text))
+    return count >= 2 or (_is_in_columns(line) and bool(count or not _BULLET.match(line.text)))
+
+
+def _is_only_years(line: Line) -> bool:
+    """Whether it ends in years, as the last line of a header does."""
+    figures = figures_at_end(line.text)
+    return len(figures) > 1 and all(map(_YEAR.fullmatch, figures))
+
+
+def _has_values(line: Line, left: float, right: float) -> bool:
+    figures = [figure for figure in figures_at_end(line.text) if not _YEAR.fullmatch(figure)]
+    if figures and not all(re.fullmatch(r"\(\d\)", figure) for figure in figures):
+        return True
+    has_label = line.left < left + (right - left) / 4
+    return has_label and bool(re.search(r"(?<![(\d])\d", line.text)) and not _YEAR.search(line.text)
+
+
+def _neighbouring(rows: Sequence[int], lines: Sequence[Line]) -> Iterator[list[int]]:
+    """The rows of each table. Prose, a caption in larger type or new years end one."""
+    group: list[int] = []
+    for at in rows:
+        between = lines[group[-1] + 1 : at] if group else ()
+        has_body = any(
+            figures_at_end(lines[row].text) and not _is_only_years(lines[row]) for row in group[-2:]
+        )
+        names_years = any(
+            len(_YEAR.findall(line.text)) > 1 and not is_prose(line) for line in between
+        )
+        if group and (
+            len(between) > (_MOST_LINES_BETWEEN_ROWS if has_body else _MOST_HEADER_LINES)
+            or sum(map(is_prose, between)) > 1
+            or any(line.size > 1.1 * lines[at].size or line.text.endswith(".") for line in between)
+            or (has_body and (names_years or _is_new_header(lines[at], between, lines[group[-1]])))
+        ):
+            # The next header's first lines may be set in columns too.
+            valued = [place for place, row in enumerate(group) if figures_at_end(lines[row].text)]
+            cut = valued[-1] + 1 if valued and not between else len(group)
+            yield group[:cut]
+            group = group[cut:]
+        group.append(at)
+    if group:
+        yield group
+
+
+def _is_new_header(row: Line, between: Sequence[Line], last_row: Line) -> bool:
+    middle = (last_row.left + last_row.right) / 2
+    is_over_columns = any(line.left > middle and len(line.text) > 3 for line in between)
+    has_no_values = len(_YEAR.findall(row.text)) > 1 and all(
+        map(_YEAR.fullmatch, figures_at_end(row.text))
+    )
+    return is_over_columns or has_no_values
+
+
+def _lines_above(first: int, free_from: int, lines: Sequence[Line]) -> range:
+    """Up to the prose or the table before."""
+    start = first
+    while start > max(free_from, first - _MOST_HEADER_LINES):
+        line = lines[start - 1]
+        is_far = start < len(lines) and line.bottom - lines[start].bottom > 6 * line.size
+        if is_far or (is_prose(line) and not _IN_BRACKETS.fullmatch(line.text)):
+            break
+        start -= 1
+    return range(start, first)
+
+
+def _is_title(line: Line, left: float, right: float) -> bool:
+    width = right - left
+    is_centred = abs(line.left + line.right - left - right) < 0.06 * width
+    gives_units = _IN_BRACKETS.fullmatch(line.text) or _YEAR.search(line.text)
+    return is_centred and line.left > left + 0.1 * width and not gives_units
+
+
+def _names_columns(line: Line, left: float, right: float) -> bool:
+    """It stands over the figures, or gives units."""
+    width = right - left
+    is_over_figures = (line.left + line.right) / 2 > left + 0.56 * width
+    reaches_the_end = line.right > left + 0.9 * width
+    return is_over_figures or reaches_the_end or bool(_IN_BRACKETS.fullmatch(line.text))
