@@ -1,15 +1,12 @@
-"""The search tool at k=5: its snippets, its note on weak matches, and the time for its text."""
+"""The search tool at k=5: its snippets, and the time for its text."""
 
 import statistics
 import time
-from pathlib import Path
 
 from common import index_for, parser
 
 from iter_plugins import Searcher
-from iter_plugins.evaluation.metrics import labels_of
 from iter_plugins.evaluation.questions import read_runs
-from iter_plugins.evaluation.replay import play_with_tool
 from iter_plugins.history.guessing import blocks_in
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.system.blocking import run_blocking
@@ -17,11 +14,10 @@ from iter_plugins.tools.search import SEARCH
 from iter_plugins.tools.toolset import Toolset
 
 options = parser(__doc__)
-options.add_argument("other", type=Path, help="A replay set on another subject.")
 options.add_argument("--split", default="test")
 arguments = options.parse_args()
 searcher = Searcher(index_for(arguments), 5)
-own, other = (read_runs(d / f"{arguments.split}.jsonl") for d in (arguments.data, arguments.other))
+own = read_runs(arguments.data / f"{arguments.split}.jsonl")
 
 
 def searches(run, tools):
@@ -41,22 +37,16 @@ async def timed_rank(*values, **named):
 
 
 rank, ranking_seconds, Pipeline.rank = Pipeline.rank, [], timed_rank
-noted, seconds, shown = [], {"snippets": [], "paper": []}, {}
+seconds, shown = {"snippets": [], "paper": []}, {}
 for run in own:
-    evidence = {name for fact in run.evidence for name in fact}
     answer = run.answer.lower()
     for interface in ("snippets", "paper"):
         for result, elapsed in searches(run, Toolset(searcher.pipeline, interface=interface)):
             seconds[interface].append(elapsed)
-            if interface == "snippets" and evidence.intersection(labels_of(result.hits)):
-                noted.append("Nothing matches well" in result.text)
             blocks = {hit.id: text.lower() for hit, _, text in blocks_in(result.text)}
             for hit in result.hits:
                 if answer not in ("", "yes", "no") and answer in hit.text.lower():
                     shown.setdefault(interface, []).append(answer in blocks[hit.id])
-foreign = ["Nothing matches well" in t for run in other for t in play_with_tool(searcher, run)[1]]
-print(f"Noted: {statistics.fmean(foreign):.3f} of the other set's searches")
-print(f"Noted: {statistics.fmean(noted):.3f} of the searches that found evidence")
 for interface, verdicts in shown.items():
     print(f"{interface}: {statistics.fmean(verdicts):.3f} of the hits with the answer show it")
 print(f"Making the text takes {1000 * statistics.median(seconds['snippets']):.2f} ms")

@@ -33,7 +33,7 @@ from iter_plugins.core.readings import (
 )
 from iter_plugins.system.processes import lazy
 
-ALWAYS_EXPOSED = ("id", "title", "source", "section")
+ALWAYS_EXPOSED = ("id", "title", "source", "section", "page", "line")
 _OPERATORS = {">=": "$gte", "<=": "$lte", ">": "$gt", "<": "$lt"}
 _ZONE = re.compile(r"(?:Z|[+-]\d\d:?\d\d)$")
 _CLAUSE = re.compile(r"\s*([^<>=!:]+?)\s*(!=|==|[<>]=?|[=:])\s*(.+?)\s*", re.DOTALL)
@@ -142,6 +142,10 @@ class Where:
             # A glob is for the document's id, and reaches a piece's number only after a #.
             pieces = "|".join(text for text in alternatives if "#" in text)
             parts = [parts[1], self._clause("$id", pieces)] if pieces else [parts[1]]
+        elif self.field == "title" and operator == "$glob":
+            # A file goes by its name too.
+            paths = "|".join(f"{text}|*/{text}|*/{text}.*" for text in alternatives)
+            parts.append(self._clause("source", paths))
         elif self.field == "page" and all(text.isdecimal() for text in alternatives):
             from_zero = "|".join(str(int(text) - 1) for text in alternatives)
             is_loaded = _has_any(PDF_LOADER_KEYS)

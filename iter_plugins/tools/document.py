@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -26,7 +27,7 @@ from iter_plugins.ranking.terms import Focus
 from iter_plugins.search.lookup import no_such_document, open_passage
 from iter_plugins.search.pipeline import Pipeline
 from iter_plugins.system.blocking import off_loop
-from iter_plugins.text.markup import HEADING
+from iter_plugins.text.markup import HEADING, table_header_at
 from iter_plugins.tools.arguments import Ids, Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.pages import Pages
@@ -38,9 +39,16 @@ _BEFORE, _AFTER, _LONGEST_LINE, _PAUSE_HOURS = 3, 10, 400, 12
 _THREAD_CHARACTERS, _OUTLINE_CHARACTERS, _MOST_OUTLINED = 2_000, 1_000, 2_000
 
 
+_CONVERSATION_KEY = re.compile(
+    r"(?i)^(?:thread|conversation|meeting|channel|session|ticket|room|chat)"
+    r"(?:[_ ]?(?:id|ts|name))?$"
+)
+_OPENING_TIME = re.compile(r"\W{0,2}(\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d)?)")
+
+
 class DocumentArguments(BaseModel):
     docid: Annotated[Ids, Field(description="One or more ids from other tools' replies.")]
-    page: Annotated[Number, Field(description="Of a long document. 0: where it matched.")] = 0
+    page: Annotated[Number, Field(description="As replies count them. 0: where it matched.")] = 0
     query: Annotated[Text, Field(description="Words to jump to, within a long document.")] = ""
 
 
@@ -179,6 +187,8 @@ class PageReader:
         is_short = opened and opened.is_message and pages.count() == 1 and wanted.page < 2
         if opened and is_short and (thread := self._thread(opened)):
             return thread
+        if _has_own_pages(pieces):
+            return self._of_the_file(opened, pages, name, wanted)
         is_cut = bool(self.share and not wanted.page and pages.length > 1.3 * self.share)
         if is_cut:
             pages.resize(self.share or 0)
@@ -200,6 +210,10 @@ class PageReader:
         text = pages.text(start, end)
         if (part := touched[0].part) and pages.start_of(touched[0]) == start and pages.is_split:
             text = touched[0].text[: part.repeated] + text  # a table's header
+        elif (
+            header := table_header_at(touched[0].text, _offset_in(touched[0], pages, start))
+        ) is not None:
+            text = f"{header}\n{text}"
         if touched[0].is_code and len(touched) == len(pages.overlapping(start, end)):
             text = text.strip("\n")
         else:
@@ -226,6 +240,62 @@ class PageReader:
         return "\n".join(lines), Visit.of(
             subject, read, text=text, listed=list(listed) * pages.is_split
         )
+
+    def _of_the_file(
+        self, opened: Passage | None, pages: Pages, name: str, wanted: DocumentArguments
+    ) -> tuple[str, Visit]:
+        """For a file that has pages of its own, such as a PDF: the one asked for, or the hit's."""
+        pieces = pages.pieces
+        last = _page_number(pieces[-1])
+        if wanted.page:
+            check_count("page", wanted.page, last)
+            anchor = pieces[bisect_left(pieces, wanted.page, key=_page_number)]
+        elif wanted.query:
+            anchor = pieces[pages.position(self._offset_of(wanted.query, pages))]
+        else:
+            anchor = (
+                opened
+                or self._hit_in(pieces[0].document_id)
+                or next(filter(pages.allows, pieces), pieces[0])
+            )
+        first = _page_number(anchor)
+        usual = pages.span(1)[1] if pages.count() > 1 else pages.length
+        shown = _on_page(pieces, first)
+        # Slides and other short pages come several at once.
+        while not wanted.page and (after := _page_number(shown[-1])) < last:
+            following = _on_page(
+                pieces, _page_number(pieces[bisect_right(pieces, after, key=_page_number)])
+            )
+            if _length(shown) + _length(following) > usual / 2:
+                break
+            shown += following
+        most = self.share or (inf if wanted.page else usual)
+        is_cut = _length(shown) > most
+        shown = list(filter(pages.allows, _around(anchor, shown, most)))
+        if not shown:
+            raise no_such_document(name)
+        text = _with_page_breaks(shown)
+        subject = opened if opened and opened in shown else whole_of(pieces[0])
+        lines = [heading(subject, untold(subject, citation(shown[0], self.fields))), defused(text)]
+        if is_cut:
+            lines.append(f"(This is part of page {first}. Ask for that page to read all of it.)")
+        elif wanted.page and first != wanted.page:
+            lines.append(f"(Page {first} of {last}, as page {wanted.page} has no text.)")
+        elif len(shown) < len(pieces):
+            lines.append(f"(Page {_page_number(shown[-1])} of {last}.)")
+        listed: dict[str, str] = {}
+        is_browsing = not (opened or wanted.page or wanted.query or self.share)
+        if is_browsing and self._lacks_outline(subject.document_id):
+            listed = outline(pages, (pages.start_of(shown[0]), pages.start_of(shown[-1]) + 1))
+            lines += ["Outline:", *listed.values()] if listed else []
+        self._shown.update(piece.id for piece in shown)
+        return "\n".join(lines), Visit.of(subject, shown, text=text, listed=list(listed))
+
+    def _hit_in(self, document: str) -> Passage | None:
+        """The piece of the document that the run's latest search for it found."""
+        hits = (hit for search in reversed(self.run.searches) for hit in search.openable)
+        pieces = (self.pipeline.source.get(hit.id) for hit in hits if hit.document_id == document)
+        return next(filter(None, pieces), None)
 
     def opening(
         self, opened: Passage | None, pieces: Sequence[Passage], name: str, _: DocumentArguments
@@ -284,7 +354,7 @@ class PageReader:
             last, beside = [opened, *taken[step]][-1], sides[step][len(taken[step]) :][:1]
             size = sum(min(len(one.text), _LONGEST_LINE) + len(one.id) for one in beside)
             goes_on = beside and beside[0].is_message and beside[0].id not in self._shown
-            goes_on = goes_on and _hours_between(last, beside[0]) < _PAUSE_HOURS
+            goes_on = goes_on and _belong_together(last, beside[0])
             if step in ended or not goes_on or (taken[step] and size > left):
                 ended.add(step)
             else:
@@ -300,8 +370,9 @@ class PageReader:
         for step, side in ((-1, "before"), (1, "after")):
             for one in sides[step][len(taken[step]) :][:1]:
                 line = f"(Comes {side} this: {shown_id(one.id)}, {one_line(one.text, 50)})"
-                lines += [line] * (one.id not in self._shown)
-                listed.append(one.id)
+                if one.id not in self._shown and _belong_together([opened, *taken[step]][-1], one):
+                    lines.append(line)
+                    listed.append(one.id)
         whole = [one for one in thread if one is not opened and len(one.text) <= _LONGEST_LINE]
         self._shown.update(one.id for one in (opened, *whole))
         others = {one.id: [one.text_digest, texts[one.id]] for one in thread if one is not opened}
@@ -328,12 +399,66 @@ class PageReader:
         return best_offset(text, Focus(weights, query, analyzer))
 
 
+def _has_own_pages(pieces: Sequence[Passage]) -> bool:
+    return all(piece.part and "page" in piece.part.added for piece in (pieces[0], pieces[-1]))
+
+
+def _page_number(piece: Passage) -> int:
+    return int(piece.metadata["page"])
+
+
+def _on_page(pieces: Sequence[Passage], number: int) -> list[Passage]:
+    start = bisect_left(pieces, number, key=_page_number)
+    return list(pieces[start : bisect_right(pieces, number, key=_page_number)])
+
+
+def _length(pieces: Sequence[Passage]) -> int:
+    return sum(len(own_text(piece)) for piece in pieces)
+
+
+def _around(anchor: Passage, pieces: list[Passage], most: float) -> list[Passage]:
+    """The anchor with what follows it, and then what precedes it, up to so many characters."""
+    start = pieces.index(anchor)
+    end = start + 1
+    while end < len(pieces) and _length(pieces[start : end + 1]) <= most:
+        end += 1
+    while start and _length(pieces[start - 1 : end]) <= most:
+        start -= 1
+    return pieces[start:end]
+
+
+def _with_page_breaks(pieces: Sequence[Passage]) -> str:
+    """The pieces' text. The first keeps the table header that it repeats."""
+    texts = [pieces[0].text[: pieces[0].part.repeated if pieces[0].part else 0]]
+    for before, piece in zip([pieces[0], *pieces], pieces, strict=False):
+        if _page_number(before) != _page_number(piece):
+            texts.append(f"\n\n(page: {_page_number(piece)})\n")
+        texts.append(own_text(piece))
+    return re.sub(r"\n{3,}", "\n\n", "".join(texts)).strip()
+
+
+def _offset_in(piece: Passage, pages: Pages, offset: int) -> int:
+    """Where an offset of the document is in the piece's text."""
+    if not (piece.part and pages.is_split):
+        return offset
+    return max(offset - piece.part.start, 0) + piece.part.repeated
+
+
+def _belong_together(one: Passage, other: Passage) -> bool:
+    """Whether two neighbouring messages under one title are of one conversation."""
+    keys = [key for key in one.metadata if _CONVERSATION_KEY.search(str(key))]
+    is_same = all(one.metadata[key] == other.metadata.get(key) for key in keys)
+    return is_same and _hours_between(one, other) < _PAUSE_HOURS
+
+
 def _hours_between(one: Passage, other: Passage) -> float:
-    """By the first field that holds a time in both, if there is one."""
-    for name, value in one.metadata.items():
-        with suppress(ValueError, TypeError, KeyError):
-            times = [datetime.fromisoformat(time) for time in (value, other.metadata[name])]
-            return abs(times[1] - times[0]) / timedelta(hours=1)
+    """By the first field that holds a time in both, or else by times that open their texts."""
+    pairs = [(value, other.metadata.get(name)) for name, value in one.metadata.items()]
+    openings = [_OPENING_TIME.match(passage.text) for passage in (one, other)]
+    for pair in [*pairs, [found and found[1] for found in openings]]:
+        with suppress(ValueError, TypeError):
+            earlier, later = sorted(datetime.fromisoformat(time) for time in pair)  # type: ignore[arg-type]
+            return (later - earlier) / timedelta(hours=1)
     return 0
 
 

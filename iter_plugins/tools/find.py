@@ -23,7 +23,7 @@ from iter_plugins.index.lines import Matches
 from iter_plugins.index.patterns import Pattern, folded
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.search.select import withheld_keys
-from iter_plugins.text.markup import HEADING, plain
+from iter_plugins.text.markup import HEADING, TABLE_RULE, plain, table_header_at
 from iter_plugins.tools.arguments import Conditions, Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.hints import checked_in_index, rule_of
@@ -37,6 +37,7 @@ from iter_plugins.tools.text import (
     section_of,
     shown_id,
     title_of,
+    without_repeated_header,
 )
 
 _RANKED = 100
@@ -139,6 +140,12 @@ def _read_whole(history: History, call: ToolCall) -> set[PassageKey]:
         h.key for t in history.turns for s in t.searches if s.pattern is not None for h in s.hits
     }
     return found & withheld_keys(history.seen, call.pipeline.profile.repeats)
+
+
+def _place_of(line: str, text: str, start: int) -> int:
+    """Where the line is from `start` on, preferably as a whole one. `start` if it is not there."""
+    whole = f"\n{text}\n".find(f"\n{line}\n", start)
+    return max(whole if whole >= 0 else text.find(line, start), start)
 
 
 def _whole_word(line: str, match: str) -> str:
@@ -293,7 +300,8 @@ class Reply:
         if passage.key in self.given and len(passage.text) > 2 * _REMINDER:
             return f"{one_line(passage.text, _REMINDER)} (seen)", max(len(lines), 1)
         is_line = passage.is_message and "\n" not in passage.text.strip()
-        if passage.is_message and len(passage.text) <= width and not is_line:
+        is_short = len(passage.text) <= width and not TABLE_RULE.search(passage.text)
+        if passage.is_message and is_short and not is_line:
             return one_line(passage.text, width), max(len(lines), 1)
         if not lines:
             return one_line(passage.text, width if is_line else width // 3), 1
@@ -301,8 +309,9 @@ class Reply:
             return _numbered(passage, lines, room, width)
         width = width if len(lines) < 2 else max(width // 2, _NARROWEST)
         parts, text, at, section = list[str](), folded(passage.text), 0, ""
+        last_header = None
         for number, (line, match) in enumerate(lines):
-            at = max(text.find(line, at), at)
+            at = _place_of(line, text, at)
             if passage.is_markdown and (title := HEADING.match(line)):  # the answer is under it
                 under = text[at + len(line) :].lstrip().partition("\n")[0]
                 is_next = any(one == under for one, _ in lines[number + 1 : number + 2])
@@ -310,6 +319,14 @@ class Reply:
                 part = f"{section}: {'' if is_next else one_line(plain(under), width // 2)}".strip()
             else:
                 part = " ".join(gist(line, match, width, is_message=is_line).split())
+                header = table_header_at(text, at) if passage.is_markdown else None
+                if header is not None:
+                    new_header = header.split("\n") if header != last_header else []
+                    shown = [*new_header, gist(line, match, _WIDE, is_message=False)]
+                    part = "".join(f"\n  {' '.join(row.split())}" for row in shown)
+                elif last_header is not None:
+                    part = f"\n  {part}"
+                last_header = header
                 above = HEADING.findall(text, max(0, at - MESSAGE_CHARS), at) * passage.is_markdown
                 above = above or [section_of(passage)]
                 if above[-1] not in (section, "", passage.title):
@@ -317,7 +334,8 @@ class Reply:
             if (room := room - len(part) - 5) < 0 and parts:
                 break
             parts.append(part)
-        return defused(re.sub(r"(?: \.\.\.){2,3} ", " ... ", " ... ".join(parts))), len(parts)
+        joined = re.sub(r" (?:\.\.\. )?(?=\n)", "", " ... ".join(parts))
+        return defused(re.sub(r"(?: \.\.\.){2,3} ", " ... ", joined)), len(parts)
 
     def _group(self, texts: dict[int, str], passages: dict[int, Passage], is_first: bool) -> str:
         """Under their title and in their own order, but with the best match of all in front."""
@@ -325,7 +343,13 @@ class Reply:
         rows = rows[:is_first] + sorted(rows[is_first:])
         for row in rows:
             self._note(passages[row], texts[row])
-        lines = [self._entries.line(passages[row], texts[row]) for row in rows]
+        last_header: dict[str, str] = {}
+        lines = [
+            self._entries.line(
+                passages[row], without_repeated_header(texts[row], passages[row], last_header)
+            )
+            for row in rows
+        ]
         return "\n".join(filter(None, [title_of(passages[rows[0]]), *lines]))
 
     def _note(self, passage: Passage, shown: str) -> None:

@@ -1,14 +1,15 @@
-"""The tool `search`: hits with their snippets, leads, and notes on how well anything matched."""
+"""The tool `search`: hits with their snippets, leads, and notes on what is lacking."""
 
 from __future__ import annotations
 
 import json
+import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from iter_plugins.core.errors import InputError, check_count
@@ -22,6 +23,7 @@ from iter_plugins.history.records import Search, Snippet, Turn
 from iter_plugins.ranking.terms import Focus, Pool
 from iter_plugins.search.pipeline import SearchResult
 from iter_plugins.search.select import Selector, withheld_keys
+from iter_plugins.text.markup import table_header_at
 from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Term
 from iter_plugins.tools.arguments import Conditions, Queries
@@ -39,12 +41,11 @@ from iter_plugins.tools.text import (
     shown_id,
     title_of,
     untold,
+    without_repeated_header,
 )
 
 _MOST_LISTED_PASSED = 24
 _MOST_NAMED = 8
-# Fitted on the train splits with two encoders; docs/results.md has the method.
-_ENOUGH_TOGETHER, _ENOUGH_BY_MEANING, _ENOUGH_BY_WORDS = 0.8, 0.5, 0.3
 COPIES_NAMED, _SEEN_NAMED = 3, 4
 _REMINDER_TOKENS = 28
 # Unless the developer has chosen; docs/results.md has the trial behind them.
@@ -189,13 +190,15 @@ def _within(
     left, for_leads = room - sum(map(len, opening + reminders)), int(room * (1 - _SHARE_OF_HITS))
     for_leads *= any(style.leads or not _is_in_thread(lead, pool) for lead in result.leads)
     blocks, snippets = list[str](), list[Snippet]()
+    last_header: dict[str, str] = {}
     for rank, hit in enumerate(result.hits):
         places = 2 if _may_drop(call) else len(result.hits) - rank
         tokens = (left - for_leads) // (places + 1) // CHARACTERS_A_TOKEN
         most = _WHOLE_TOKENS if rank < _WHOLE_HITS else _SHORT_TOKENS
         least = _SHORT_TOKENS if rank else min(max(tokens, _SHORTEST_TOKENS), _SHORT_TOKENS)
         shown = snippet(hit, focus, style.snippet_tokens or max(least, min(tokens, most)))
-        block = _block(hit, shown, style.metadata, result.hits[rank - 1] if rank else None)
+        bare = shown._replace(text=without_repeated_header(shown.text, hit, last_header))
+        block = _block(hit, bare, style.metadata, result.hits[rank - 1] if rank else None)
         if blocks and len(block) > left - for_leads and _may_drop(call):
             break
         blocks.append(block)
@@ -203,12 +206,13 @@ def _within(
         left -= len(block) + 2
     hits, leads, lines = result.hits[: len(blocks)], list[Hit](), list[str]()
     wanted = [*result.hits[len(blocks) :], *result.leads][: style.leads]
+    labels = Counter(map(_label_of, wanted))
     for lead in wanted:
-        line = entry(lead, title_of(lead), section_of(lead) * _is_later(lead))
-        if _is_in_thread(lead, pool):
-            if style.leads is None:
-                continue  # a thread's title says nothing of one message
-            line = entry(lead, title_of(lead), snippet(lead, focus, _SHORTEST_TOKENS).text)
+        if _is_in_thread(lead, pool) and style.leads is None:
+            continue  # a thread's title says nothing of one message
+        label = _label_of(lead)
+        is_told_apart = label[0] and labels[label] == 1 and not _is_in_thread(lead, pool)
+        line = entry(lead, *label, "" if is_told_apart else _matching_words(lead, focus))
         if len(line) > left and (style.leads is None or style.reply_tokens):
             break
         leads.append(lead)
@@ -237,8 +241,6 @@ def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None
             f"Only the best {result.cut_off_at:,} results could be checked against the conditions, "
             "so there may be more. Put what you need into the query."
         )
-    if _is_weak(pool, lacking):
-        notes.append("Nothing matches well: the answer may not be here, or be in other words.")
     if words := _spelt(pool, lacking):
         notes.append(f"No passage holds: {one_line(', '.join(words), 400)}")
     return notes
@@ -246,20 +248,6 @@ def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None
 
 def _quoted(query: str, most: int) -> str:
     return json.dumps(one_line(query, most), ensure_ascii=False)
-
-
-def _is_weak(pool: Pool, lacking: Collection[Term]) -> bool:
-    """Whether no candidate is close to the query, in words or in meaning."""
-    terms, counts = pool.terms.query, pool.counts
-    if not terms or not pool.candidates:
-        return False
-    # A word that only another tenant holds must weigh as one that nobody holds.
-    rarity = np.where([t in lacking for t in terms], counts.highest_rarity, counts.rarity(terms))
-    covered = float((counts.counts(terms).any(1) @ rarity).max() / rarity.sum())
-    if "similarity" not in pool.candidates[0].scores:
-        return covered < _ENOUGH_BY_WORDS
-    similarity = float(pool.named("similarity").max())
-    return similarity < _ENOUGH_BY_MEANING and covered + similarity < _ENOUGH_TOGETHER
 
 
 def _spelt(pool: Pool, lacking: Collection[Term]) -> list[str]:
@@ -277,6 +265,19 @@ def _spelt(pool: Pool, lacking: Collection[Term]) -> list[str]:
 
 def _is_in_thread(hit: Hit, pool: Pool) -> bool:
     return hit.is_message and sum(one.passage.title == hit.title for one in pool.candidates) > 1
+
+
+def _label_of(lead: Hit) -> tuple[str, str]:
+    return title_of(lead), section_of(lead) if _is_later(lead) else ""
+
+
+def _matching_words(lead: Hit, focus: Focus) -> str:
+    """Of a row, only the words: its figures would lack their header."""
+    lines = snippet(lead, focus, _SHORTEST_TOKENS).text.split("\n")
+    best = max(lines, key=lambda line: sum(focus.weights[t] for t in focus.held_by(line)))
+    if table_header_at(lead.text, lead.text.find(best.strip(". "))) is not None:
+        return " ".join(word for word in best.split() if re.search(r"[^\W\d]", word))
+    return best
 
 
 def _is_later(piece: Hit) -> bool:
@@ -308,7 +309,13 @@ def _block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None, above: Hit 
         known, title = citation(above, fields), _AS_ABOVE
         cited = {name: value for name, value in cited.items() if known.get(name) != value}
     section = one_line(" > ".join(path[-2:]))
-    separator = ":\n" if hit.is_code or snippet.text.startswith("|") else ": "
+    separator = (
+        ":\n"
+        if hit.is_code
+        or table_header_at(hit.text, len(hit.text)) is not None
+        or snippet.text.startswith("|")
+        else ": "
+    )
     text = defused(section + separator + snippet.text if section else snippet.text)
     return f"{heading(hit, cited, title)}\n{text}".rstrip()
 

@@ -10,7 +10,15 @@ from itertools import pairwise
 from iter_plugins.core.passages import Passage
 from iter_plugins.history.records import Snippet
 from iter_plugins.ranking.terms import Focus
-from iter_plugins.text.markup import HEADING, LINK, SENTENCE_END, TABLE_RULE, plain
+from iter_plugins.text.markup import (
+    EMPTY_CELL,
+    HEADING,
+    LINK,
+    SENTENCE_END,
+    TABLE_RULE,
+    plain,
+    table_header_at,
+)
 from iter_plugins.text.words import Term
 from iter_plugins.tools.text import around
 
@@ -28,6 +36,11 @@ _WITH_FIGURE = 1.25
 _FIGURE = re.compile(r"(?<=\D\D)\d")
 _CODE = re.compile(r"\d|://|[@_]")
 _LONG_TEXT, _REGION, _GREETING = 3_000, 600, 48
+_LONGEST_LABEL = 100
+_SHORTEST_SENTENCE = 20
+_LONGEST_ROW = 1_000
+"""A row is cut only beyond this, as its cells mean little without their places."""
+_ROWS_AFTER_INTRODUCTION = 2
 _COMMENT = re.compile(r"\s*(?:#|/[/*]|\*|@)")
 _ITEM = re.compile(r"\s*(?:[-*+>]|\d+[.)]) ")
 _ASKS_FOR_LINK = re.compile(r"link|url|http|www\.|address|download|website", re.IGNORECASE)
@@ -67,6 +80,8 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
     if "](" in region and not _ASKS_FOR_LINK.search(focus.query):
         region = LINK.sub(r"\1[\2](...)", region)
     units = list(_units(region, passage.is_markdown))
+    if telling := _heading_to_show(region, units, passage, focus):
+        return Snippet("", f"{telling} ...")
     if not units:
         return Snippet("", " ".join(text[:room].split()))
     weights = dict(focus.weights)
@@ -79,9 +94,27 @@ def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Sni
     )
     room = int(room * _WITHOUT_SECTION) if opens_document else room
     best, chosen = _chosen(units, weights, focus, room, opens_document)
-    if units[best].size > _OVERRUN * room:
+    if units[best].size > (_LONGEST_ROW if units[best].header else _OVERRUN * room):
         units[best].text = _cut(units[best].text, weights, focus, room)
     return Snippet(units[chosen[0]].heading, _joined(units, chosen, end < len(text)))
+
+
+def _heading_to_show(text: str, units: Sequence[_Unit], passage: Passage, focus: Focus) -> str:
+    """The heading that matches better than any other line, unless a label will show it."""
+
+    def gain(line: str) -> float:
+        return sum(focus.weights[term] for term in focus.held_by(line))
+
+    lines = [" ".join(plain(line).split()) for line in HEADING.findall(text)]
+    labels = {passage.title, *(unit.heading for unit in units)}
+    unshown = [line for line in lines if line not in labels or len(line) > _LONGEST_LABEL]
+    best = max(unshown, key=gain, default="") if passage.is_markdown else ""
+    if not best or len(best) < _SHORTEST_SENTENCE:
+        return ""
+    is_best = gain(best) > max(
+        (gain(f"{unit.heading[:_LONGEST_LABEL]} {unit.text}") for unit in units), default=0
+    )
+    return best if is_best else ""
 
 
 def _of_code(passage: Passage, focus: Focus, room: int) -> str:
@@ -175,11 +208,9 @@ def _region(text: str, start: int, end: int) -> str:
         above = [
             line for line in text[heading : heading + 300].split("\n")[:1] if HEADING.match(line)
         ]
-    if text.startswith("|", start):
-        top = text.rfind("\n\n", 0, start) + 1
-        lines = text[top : min(start, top + 2_000)].split("\n")
-        rules = [n for n, line in enumerate(lines) if n and TABLE_RULE.match(line)]
-        above += lines[rules[0] - 1 : rules[0] + 1] if rules else []
+    if (header := table_header_at(text, start)) is not None:
+        first, *second = header.split("\n")
+        above += [first, "|---|", *second]
     return "\n".join([*above, text[start:end]])
 
 
@@ -188,8 +219,11 @@ def _units(text: str, is_markdown: bool) -> Iterator[_Unit]:
     lines, indent, follows = [*text.splitlines(), ""], 0, True
     for number, line in enumerate(lines):
         bare = line.strip()
-        is_fence, is_row = bare.startswith(("```", "~~~")), bare.startswith("|")
+        is_fence = bare.startswith(("```", "~~~"))
         title = HEADING.match(line) if is_markdown and not in_code else None
+        header = header if bare and not title else ""
+        is_above_rule = "|" in bare and bool(TABLE_RULE.match(lines[number + 1]))
+        is_row = bare.startswith("|") or is_above_rule or bool(header)
         if prose and (not bare or title or is_fence or is_row or _ITEM.match(line)):
             for sentence in SENTENCE_END.split(_tidy(" ".join(prose))):
                 if is_text := bool(sentence.strip("-*_=>~. ")):
@@ -201,8 +235,11 @@ def _units(text: str, is_markdown: bool) -> Iterator[_Unit]:
         if title:
             heading, follows = " ".join(plain(title[1]).split()), False
         elif is_row and not in_code:
-            if TABLE_RULE.match(lines[number + 1]) and not TABLE_RULE.match(line):
+            is_first_row = TABLE_RULE.match(lines[number - 1])
+            if is_above_rule and not TABLE_RULE.match(line):
                 header = _tidy(line)
+            elif is_first_row and EMPTY_CELL.search(header) and EMPTY_CELL.match(bare):
+                header += f"\n{_tidy(line)}"
             elif not TABLE_RULE.match(line):
                 yield _Unit(_tidy(line), heading, header or "|")
         elif bare and not is_fence:
@@ -261,6 +298,17 @@ def _chosen(
         for one in following
     ):
         chosen, room = [*chosen, best + 1], room - following[0].size
+    if not units[best].header:
+        introduced = [at for at in range(best + 1, len(units)) if units[at].header]
+        if (
+            introduced
+            and introduced[0] <= best + 3
+            and units[introduced[0]].heading == units[best].heading
+        ):
+            rows = [at for at in introduced if _FIGURE.search(units[at].text)] or introduced
+            rows = sorted(rows, key=lambda at: -gain(at))[:_ROWS_AFTER_INTRODUCTION]
+            chosen = list(dict.fromkeys([*chosen, *rows]))
+            room -= sum(units[at].size for at in rows)
     for term in of_heading[units[best].heading]:
         left[term] = 0
     while True:

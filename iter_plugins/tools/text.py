@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
@@ -23,7 +24,12 @@ def heading(passage: Passage, cited: Mapping[str, Any], title: str | None = None
 
 
 def title_of(passage: Passage) -> str:
-    is_told = passage.is_code and passage.title == passage.document_id
+    name = PurePosixPath(passage.document_id).stem.replace("_", " ")
+    is_told = (
+        passage.title == passage.document_id
+        if passage.is_code
+        else (passage.title == name and "page" in passage.metadata)
+    )
     return "" if is_told or "title" in hidden_keys(passage) else one_line(passage.title)
 
 
@@ -70,13 +76,32 @@ class Entries:
         changed = {name: value for name, value in cited.items() if above.get(name) != value}
         self._above = cited
         told = in_brackets(changed).replace("(date: ", "(").replace("; date: ", "; ")
-        return f"- {shown_id(passage.id)} {told}".rstrip() + f": {text}"
+        return f"- {shown_id(passage.id)} {told}".rstrip() + (
+            f":{text}" if text.startswith("\n") else f": {text}"
+        )
 
 
 def entry(passage: Passage, *names: str) -> str:
     """A line of a list."""
     label = " > ".join(one_line(name, 100) for name in names if name)
     return f"- {shown_id(passage.id)}: {label or opening_words(passage)}"
+
+
+def without_repeated_header(text: str, passage: Passage, shown: dict[str, str]) -> str:
+    """A table's header is left out where it is the last that the reply has shown, for that file.
+
+    `shown` keeps that header, by document.
+    """
+    headers = {rule.strip() for rule in _HEADER_LINE.findall(passage.text)}
+    lines = []
+    for line in text.split("\n"):
+        is_header = any(line.split() == header.split() for header in headers)
+        if not (is_header and shown.get(passage.document_id) == line.strip()):
+            lines.append(line)
+        if is_header:
+            shown.clear()
+            shown[passage.document_id] = line.strip()
+    return "\n".join(lines)
 
 
 def section_of(passage: Passage) -> str:
@@ -87,6 +112,7 @@ def opening_words(passage: Passage) -> str:
     return one_line(plain(passage.text[:400]), 70)
 
 
+_HEADER_LINE = re.compile(r"^(.*\|.*)\n *\|? *:?-+:? *\|", re.MULTILINE)
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]")
 
 
@@ -95,7 +121,7 @@ _HEADING = re.compile(r"\[(?=\s*docid\s*:)", re.IGNORECASE)
 _NOTE = re.compile(
     r"\W*(?:(?:no )?(?:new )?results for|no (?:new )?results\.|already seen|leads[,:]"
     r"|no passage holds|only the best \d"
-    r"|nothing matches|\d+ (?:near-)?cop(?:y|ies) |page \d+ of|this is part of"
+    r"|\d+ (?:near-)?cop(?:y|ies) |page \d+ of|this is part of"
     r"|error:|outline:|comes (?:before|after) this|(?:no room|\d[\d,]* more)\b.*(?:offset|ask))",
     re.IGNORECASE,
 )

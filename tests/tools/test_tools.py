@@ -160,7 +160,6 @@ def test_lacking_words_are_named_within_the_filter(index):
         return IterRetriever(index, filter={"tenant": tenant}).get_tools()[0].invoke(query)
 
     assert "No passage holds: kubernetes, ingress\n" in said("kubernetes ingress", "a")
-    assert "Nothing matches well" in said("kubernetes ingress", "a")
     assert "No passage holds: falcon\n" in said("falcon", "b")
     assert said("falcon", "a").startswith("[docid: bird]")
 
@@ -347,9 +346,7 @@ def test_a_thread_has_three_before_and_ten_after_and_ends_at_a_pause(empty_index
     read = session.tools()[1]
     assert re.findall(r"^- m(\d+)", read("m5"), re.MULTILINE) == list(map(str, range(2, 16)))
     assert len(session.search("note").already_seen) == 14
-    assert read(["m27", "m28"]).endswith(
-        "Note 29\n(Comes before this: m23, Note 23)\n(Comes after this: m30, Note 30)"
-    )
+    assert read(["m27", "m28"]).endswith("Note 29\n(Comes before this: m23, Note 23)")
     assert ids(session.trajectory.visits) == ["m5", "m27", "m28"]
 
 
