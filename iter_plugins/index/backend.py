@@ -19,6 +19,7 @@ from iter_plugins.index.entries import Entry, Listing, Rows, Stored
 from iter_plugins.index.lines import LineSearch
 from iter_plugins.index.patterns import Pattern
 from iter_plugins.ingest.records import Note, StoredFile
+from iter_plugins.text.file_names import FileNames
 from iter_plugins.text.mentions import TermStatistics
 from iter_plugins.text.words import Analyzer, Term
 
@@ -198,6 +199,9 @@ class Backend(Protocol):
 
     def listing(self, rule: Filter | None) -> list[Listing]:
         """Every passage within the filter."""
+
+    def file_names(self, rule: Filter | None) -> FileNames:
+        """The values of `source` within the filter."""
 
     def has_match(self, rule: Filter | None) -> bool:
         """Whether the filter lets any passage through."""

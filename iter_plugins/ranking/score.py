@@ -21,7 +21,7 @@ from iter_plugins.ranking.trail import Finding, Trail, findings_at
 from iter_plugins.ranking.weights import Weights
 from iter_plugins.sources.base import Candidate
 from iter_plugins.sources.provider import Plan, Probe
-from iter_plugins.text.mentions import definition_name
+from iter_plugins.text.mentions import NUMBERED_PART, definition_name, part_name
 
 _LINKED, _BEST, _MOST_MENTIONS, _LOGGED = 10, 2, 100, 40
 _SHORT_QUERY_TERMS = 3
@@ -157,7 +157,8 @@ def _with_linked(probe: Probe, plan: Plan, pool: Pool, trail: Trail) -> Pool:
     best = _best(rough_blend(plan, pool), pool, plan)
     linking = [*best, *(one for one, _ in sorted(trail.given, key=lambda given: -given[1]))]
     mentions = islice((name for finding in linking for name in finding.mentions), _MOST_MENTIONS)
-    asked = map(definition_name, _symbols(plan.query)[-1:])
+    asked = [definition_name(symbol) for symbol in _symbols(plan.query)[-1:]]
+    asked += [part_name(*found) for found in NUMBERED_PART.findall(plan.query)]
     linked = probe.named(dict.fromkeys([*asked, *mentions]), _LINKED)
     linked = [one for one in linked if matches(plan.filter, one.passage.metadata)]
     return replace(pool, candidates=[*pool.candidates, *linked])
@@ -171,6 +172,8 @@ _CONVERSATION_WEIGHT, _IF_IT_REFERS_BACK = 0.8, 2
 _LEANS_WHOLLY, _STANDS_ALONE = 0.3, 0.7
 """How well a follow-up's own words match their best passage."""
 _UNFOUND = 0.7
+_NAMED_FILE_WEIGHT = 2.0
+"""In spreads. Look-alike files say much the same, so their names must decide."""
 _EXACT_WEIGHT, _EXACT_SHARE = 2.0, 2.5
 
 
@@ -196,6 +199,8 @@ def blend(plan: Plan, pool: Pool) -> tuple[Floats, float]:
         # Among look-alikes the spread is small, and the bonus must still make up any gap.
         bonus = max(spread, float(np.ptp(scores))) * exact_match(pool)
         scores = scores + plan.lexical_weight * (spread * lexical / (lexical.max() or 1) + bonus)
+    if "named_file" in known:
+        scores = scores + _NAMED_FILE_WEIGHT * spread * named("named_file", 0)
     if "conversation" in known:
         scores = scores + _steering(pool, plan.leaning)
     if "question_rank" in known:
@@ -242,6 +247,8 @@ def exact_match(pool: Pool) -> Floats:
     defines = _EXACT_WEIGHT * np.array(
         [_defines(one.passage, terms.text) for one in pool.candidates]
     )
+    if parts := NUMBERED_PART.findall(terms.text):
+        defines = defines + np.array([_is_part(one.passage, parts) for one in pool.candidates])
     if not terms.exact:
         return np.asarray(defines)
     rarity = counts.rarity(terms.exact)
@@ -259,6 +266,19 @@ def exact_match(pool: Pool) -> Floats:
     opens_section = np.array([one.passage.opens_section for one in pool.candidates])
     headed += in_heading * opens_section / 4
     return np.asarray(_EXACT_WEIGHT * share * (held + headed) + defines)
+
+
+def _is_part(passage: Passage, named: Sequence[tuple[str, str]]) -> float:
+    """The bonus for being a part that the query names by label and number, not referring to it."""
+    headings = [passage.title, *(passage.part.headings if passage.part else ())]
+    for label, number in named:
+        own_name = rf"{re.escape(label)}\.?\s+{re.escape(number)}\b(?!\.\d)"
+        if any(re.match(own_name, heading, re.IGNORECASE) for heading in headings):
+            is_start = passage.opens_section and re.match(own_name, headings[-1], re.IGNORECASE)
+            return _EXACT_WEIGHT if is_start or not passage.part else _EXACT_WEIGHT / 2
+        if re.search(rf"(?im)^\W{{0,4}}{own_name} *(?:[.:\u2013\u2014-]|$)", passage.text):
+            return _EXACT_WEIGHT / 2
+    return 0
 
 
 def _symbols(query: str) -> list[str]:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
 from typing import Any, TypeVar
 
@@ -34,6 +34,9 @@ _FURTHEST_NEIGHBOUR, _LONGEST_THREAD = 2_000, 32
 
 
 _SIMILARITIES = ("similarity", "question", "conversation")
+_SURELY_NAMED = 0.3
+_MOST_FILES_NAMED = 12
+"""The best of so few files are searched by themselves too."""
 _LEAST_TRUST = 0.03
 _FEWEST_FOR_A_TREND = 5
 """From so many candidates with vectors, their words' scores predict those of the others."""
@@ -50,6 +53,7 @@ class IndexProbe:
     - "question": the same for the main question.
     - "conversation": the same for the earlier turns, of which "conversation_mean" is the 0.
     - "found_by_terms": a rough lexical score, 0 if only its vector found it.
+    - "named_file": how surely the query names its file among look-alikes, if it names any.
 
     Without any vectors there is only the last. A passage that still lacks its vector gets the
     scores that others with as good words have, so that it neither gains nor loses by that.
@@ -63,10 +67,21 @@ class IndexProbe:
     sequences: dict[str, bytes] = field(default_factory=dict)
     """The stored term sequence of each candidate."""
     _best: float = 0
+    _files: dict[str, float] = field(default_factory=dict)
     _found: list[Match] = field(default_factory=list)
 
     def candidates(self, limit: int) -> list[Candidate]:
-        self._found = self.source.backend.search(self._query, limit)
+        backend = self.source.backend
+        plan = self.plan
+        self._found = backend.search(self._query, limit)
+        if plan.lexical_weight:
+            self._files = backend.file_names(plan.filter).named_by(plan.query, plan.question)
+        best = max(self._files.values(), default=0)
+        files = [path for path, sureness in self._files.items() if sureness == best]
+        if best >= _SURELY_NAMED and len(files) <= _MOST_FILES_NAMED:
+            within = replace(self._query, rule=all_of(self._query.rule, {"source": {"$in": files}}))
+            both = [*self._found, *backend.search(within, limit)]
+            self._found = list({match.row: match for match in both}.values())
         return self._candidates(self._found)
 
     def named(self, names: Iterable[int], limit: int) -> list[Candidate]:
@@ -96,6 +111,9 @@ class IndexProbe:
     def _candidates(self, matches: Sequence[Match]) -> list[Candidate]:
         self.sequences.update((match.passage.id, match.terms) for match in matches)
         scores = {"found_by_terms": [match.word_score for match in matches]}
+        if self._files:
+            sources = [str(match.passage.metadata.get("source")) for match in matches]
+            scores["named_file"] = [self._files.get(source, 0) for source in sources]
         if self.vectors is not None and any(len(match.vectors) for match in matches):
             scores |= self._dense_scores(matches, self.vectors)
         return [

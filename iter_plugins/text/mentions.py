@@ -24,6 +24,10 @@ _LONGEST_NAME = 8
 _FACTOR = 0x9E3779B1
 _QUALIFIER = re.compile(r" \([^()]{1,60}\)$")
 _OPENING_LINE = re.compile(r"(?:#+ )?([^\n]{1,100})(?<![.:,])\n")
+NUMBERED_PART = re.compile(
+    r"\b([^\W\d_]{3,})\.?\s+(\d{1,3}(?:\.\d{1,3})*[A-Za-z]?|[IVX]{1,5}|[A-Z])\b(?![.,]\d)"
+)
+"""A label and a number, as in "Article 12", "Item 7A" or "Annex II"."""
 _URL = re.compile(r"https?://[^\s<>\"')\]]{1,500}(?<![.,;:!?])")
 
 
@@ -45,6 +49,12 @@ def names_of(passage: Passage, analyzer: Analyzer) -> list[int]:
     codes = analyzer.codes(label) if " " not in label else []
     if part and part.opens and passage.is_code:
         codes = [definition_name(part.headings[-1])]
+    elif part and part.headings and passage.opens_section and not codes:
+        codes = [
+            part_name(*found)
+            for found in NUMBERED_PART.findall(part.headings[-1])[:1]
+            if part.headings[-1].startswith(found[0])
+        ]
     opens_anchor = "anchor" in metadata and (is_first or passage.text.startswith("#"))
     return [
         _hashed(title_terms(passage, analyzer)) if is_first else 0,
@@ -75,6 +85,11 @@ def addresses_in(passage: Passage) -> Names:
 
 def definition_name(symbol: str) -> int:
     return _address(f"={symbol}")
+
+
+def part_name(label: str, number: str) -> int:
+    """Of a part such as "Article 12"."""
+    return _address(f"{label} {number}".lower())
 
 
 def _address(text: str) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from conftest import CORPUS, DEMO
+from pdfs import pdf
 
 from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.training.groups import write_lines
@@ -20,6 +21,7 @@ SCRIPTS = {  # its arguments, and words of its last line
     "conservation": ("html", "100.00% of 11 words"),
     "definitions": (f"{FOLDER} --count 5", "right line: 100"),
     "devices": ("--device cpu --vectors 300", "Searching 300 vectors"),
+    "filings": ("filings", "evidence page"),
     "find": ("agents --large large --passages 300", "filter, a range"),
     "first_answer": ("html", "Unchanged"),
     "followups": ("agents --other agents", "after unrelated turns"),
@@ -37,7 +39,7 @@ SCRIPTS = {  # its arguments, and words of its last line
     "soak": ("langchain --runs 200", "'foreign history': 0"),
     "soak_jobs": ("langchain --jobs 100", "'foreign history': 0"),
     "speed": ("agents", "Indexing"),
-    "tool_text": ("agents banking", "Making the text"),
+    "tool_text": ("agents", "Making the text"),
     "training": ("agents --work training --rows lrat", "untrained history"),
     "words_first": ("agents", "Words alone"),
     "wrapped": ("agents", "LlamaIndex FAISS"),
@@ -58,6 +60,11 @@ def data(tmp_path_factory):
     write_lines(data / "beir" / "queries.jsonl", [{"_id": "q", "text": "small falcon"}])
     (data / "beir" / "qrels").mkdir()
     (data / "beir" / "qrels" / "test.tsv").write_text("query-id\tcorpus-id\tscore\nq\tbird\t1\n")
+    (data / "filings" / "filings").mkdir(parents=True)
+    rows = ["2031 2030", "Total assets 1,200 900", "Net income 300 200"]
+    (data / "filings" / "filings" / "A_2031.pdf").write_text(pdf(rows))
+    question = {"question": "What are the total assets?", "evidence": [["A_2031", 1]]}
+    write_lines(data / "filings" / "questions.jsonl", [question])
     (data / "html").mkdir()
     (data / "html" / "runtime-config-a.html").write_text(
         '<dl><dt id="GUC-A"><span class="term"><code class="varname">work_mem</code> (integer)'

@@ -406,6 +406,9 @@ class Database:
         query = f"SELECT DISTINCT value FROM {_values(field)} WHERE {test}"
         return [value for (value,) in self._db.execute(query, [field, *values])]
 
+    def values_among(self, field: str, rows: Rows) -> list[Scalar]:
+        return self.values_of(field, f"+row {_AMONG}", json.dumps(rows.tolist()))
+
     def few_values(
         self, field: str, start: Scalar, most: int, *, skips_dates: bool
     ) -> list[Scalar] | None:

@@ -34,6 +34,7 @@ from iter_plugins.index.local.segments import segment_names, segments_of
 from iter_plugins.index.local.writes import fill_vectors, writing
 from iter_plugins.index.patterns import Pattern
 from iter_plugins.system.files import DATABASE, identity_of
+from iter_plugins.text.file_names import FileNames
 from iter_plugins.text.mentions import Sample, TermStatistics
 from iter_plugins.text.words import Term
 
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from iter_plugins.index.local.derived import Derived
 
 _FILTERS_KEPT = 63
+_MOST_FILE_NAMES = 50_000
 _FEW_ROWS, _SAMPLED = 2_000, 200
 
 
@@ -56,6 +58,7 @@ class FolderBackend:
         self.folder = folder
         self._connections = Connections(folder / DATABASE)
         self._is_prepared_for_scans = False
+        self._file_names: dict[tuple[Filter | None, Version], FileNames] = {}
         self._segments: tuple[Version | None, dict[str, int]] = (None, {})
         self._samples: dict[tuple[Filter, Version], Sample] = {}
         self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
@@ -183,6 +186,21 @@ class FolderBackend:
                 return list(database.listing())
             rows = set(rows_matching(database, rule).tolist())
             return [passage for passage in database.listing() if passage.row in rows]
+
+    def file_names(self, rule: Filter | None) -> FileNames:
+        with self.snapshot() as database:
+            key = (rule, database.version())
+            if (names := self._file_names.get(key)) is None:
+                allowed = self.allowed(database, rule, key[1])
+                if allowed is None:
+                    paths = database.few_values("source", "", _MOST_FILE_NAMES, skips_dates=False)
+                else:
+                    paths = database.values_among("source", allowed)
+                names = FileNames(map(str, paths or ()))
+                self._file_names = dict(
+                    [*list(self._file_names.items())[-_FILTERS_KEPT:], (key, names)]
+                )
+        return names
 
     def has_match(self, rule: Filter | None) -> bool:
         with self.snapshot() as database:

@@ -1,0 +1,233 @@
+"""Reports as they really come: true labels, rows with their headers, and the right file."""
+
+import io
+from email.message import EmailMessage
+
+import docx
+import pypdfium2
+import pytest
+from conftest import ids
+from pdfs import At, cells, pdf
+
+from iter_plugins import Index, Searcher
+
+PROSE = "The harbour was busy in the spring, and the ferries ran on time for most of the year."
+YEARS = "2031 2030"
+
+
+def balance(rows=3):
+    return [
+        At("Balance sheet", is_bold=True),
+        "",
+        "The harbour owns and owes the following, as the auditors have confirmed:",
+        cells("", "2031", "2030"),
+        r"\(in thousands\)",
+        *(
+            cells(f"Berth {chr(65 + n % 26)}{chr(97 + n // 26)}", f"{n},100", f"{n},200")
+            for n in range(rows)
+        ),
+        "Dues that are owed to",
+        cells("the pilots", "7,001", "7,002"),
+        cells("Total current liabilities", "3,527,457", "2,811,635"),
+    ]
+
+
+@pytest.fixture
+def indexed(tmp_path):
+    def indexed(files, **options):
+        (tmp_path / "docs").mkdir()
+        for name, content in files.items():
+            (tmp_path / "docs" / name).write_bytes(
+                content.encode() if isinstance(content, str) else content
+            )
+        index = Index.create(None, model=None)
+        index.add_files(tmp_path / "docs", **options)
+        return index
+
+    return indexed
+
+
+def tools_of(index, question=""):
+    return Searcher(index).session(question).tools(find=True)
+
+
+def sections_by_page(index, name):
+    return {piece.metadata["page"]: piece.metadata.get("section") for piece in index.show(name)}
+
+
+def test_small_tables_and_stressed_sentences_make_no_headings(indexed):
+    table = [At(f"Berth number {n} of the harbour {n},100 {n},200", size=7) for n in range(30)]
+    warning = At("The ferries may be late, and that could harm all of our results.", is_bold=True)
+    page = [At("Outlook", is_bold=True), "", PROSE, "A short line", "", warning, "", *table]
+    text = indexed({"a.pdf": pdf(page)}).get("docs/a.pdf").text
+    assert [line for line in text.splitlines() if line.startswith("#")] == ["# Outlook"]
+
+
+def test_a_heading_by_type_does_not_outlive_its_chapter(indexed):
+    pages = [[At("The harbour", size=20), PROSE], [PROSE], [At("Ferries", size=14), PROSE]]
+    sections = sections_by_page(indexed({"a.pdf": pdf(*pages, *[[PROSE]] * 6)}), "docs/a.pdf")
+    assert [sections[page] for page in (2, 3, 4, 9)] == [None, "Ferries", "Ferries", None]
+
+
+def test_bookmarks_hold_until_the_next(indexed):
+    pages = [["1 Ferries", PROSE], *[[PROSE]] * 6, ["2 Trams", PROSE], [PROSE]]
+    file = pdf(*pages, bookmarks=[("Ferries", 0), ("Trams", 7), ("Not in the text", 8)])
+    sections = sections_by_page(indexed({"a.pdf": file}), "docs/a.pdf")
+    assert [sections[page] for page in (7, 8, 9)] == ["1 Ferries", "2 Trams", None]
+
+
+def test_no_page_number_stands_inside_a_sentence(indexed):
+    index = indexed({"a.pdf": pdf([PROSE, "The dues rose", "", "1"], ["by a tenth.", PROSE, "2"])})
+    session = Searcher(index).session("")
+    session.visit("docs/a.pdf")
+    assert session.citations('"The dues rose by a tenth" [docs/a.pdf]')[0].holds
+
+
+def test_columns_that_are_drawn_row_by_row(indexed):
+    rows = [
+        (f"the left side tells of the ferry {n}", f"the right side tells of the tram {n}")
+        for n in "abcdef"
+    ]
+    file = pdf([cells(*row, xs=(50, 310)) for row in rows])
+    text = indexed({"a.pdf": file}).get("docs/a.pdf").text
+    assert list(filter(None, text.splitlines())) == [row[side] for side in (0, 1) for row in rows]
+
+
+def test_a_title_that_tells_nothing_apart_gives_way_to_the_name(indexed):
+    titles = {
+        "a": "0000012927-19-000010",
+        "b": "Harbour dues",
+        **dict.fromkeys("cde", "Annual Report"),
+    }
+    index = indexed(
+        {f"Port_{name}.pdf": pdf([PROSE], title=title) for name, title in titles.items()}
+    )
+    assert [one["title"] for one in index.ls()][:3] == ["Port a", "Harbour dues", "Port c"]
+    assert "Port_b.pdf" in tools_of(index)[2]("ferries", where=["title=*port_b*", "page=1"])
+
+
+MARKDOWN = "The harbour owns and owes the following, as the auditors have confirmed.\n\n"
+MARKDOWN += f"| in thousands | {YEARS} |\n|---|---|\n"
+MARKDOWN += "".join(f"| Berth {n}x | {n},100 {n},200 |\n" for n in range(44))
+MARKDOWN += "| Total current liabilities | 3,527,457 2,811,635 |\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.pdf", pdf(balance(40))), ("a.md", MARKDOWN)], ids=["pdf", "md"]
+)
+def test_a_row_is_never_shown_without_its_header(indexed, name, content):
+    index = indexed({name: content})
+    last = index.show(f"docs/{name}")[-1].id
+    for tool, asked in [
+        (0, "total current liabilities"),
+        (1, last),
+        (2, "Total current|Berth .*39,1"),
+    ]:
+        reply = tools_of(index)[tool](asked)
+        assert reply.count(YEARS) == reply.count("in thousands") == 1, reply
+        [row] = [line for line in reply.splitlines() if "3,527,457" in line]
+        assert "Berth" not in row
+        assert reply.index(YEARS) < reply.index(row)
+    assert "0,100" in tools_of(index)[0]("auditors confirmed")
+
+
+def test_a_wrapped_row_and_a_table_that_goes_on(indexed):
+    following = [cells("Cranes", "5,001", "5,002"), cells("Tugs", "6,001", "6,002")]
+    find = tools_of(indexed({"a.pdf": pdf(balance(), following)}))[2]
+    assert "Dues that are owed to the pilots 7,001 7,002" in find("owed to")
+    assert YEARS in find("tugs")
+
+
+def test_a_page_is_the_files_own(indexed):
+    pages = [[f"{PROSE[:60]} {number}-{line}." for line in range(50)] for number in range(1, 21)]
+    read = tools_of(indexed({"a.pdf": pdf(*pages)}))[1]
+    for name in ("docs/a.pdf", "docs/a.pdf#3"):
+        reply = read(name, page=15)
+        assert ("15-0." in reply, "15-49." in reply, "16-0." in reply) == (True, True, False)
+        assert reply.endswith("(Page 15 of 20.)")
+
+
+def test_the_query_names_its_file_among_look_alikes(indexed):
+    files = {
+        f"{firm}_{year}_10K.md": f"# Stock\n\nInventories in {year + 1}, unlike {year + 2}. {more}"
+        for firm, more in [
+            ("JOHNSON_JOHNSON", "It fell."),
+            ("LOCKHEEDMARTIN", "Johnson inventories."),
+        ]
+        for year in range(2018, 2026)
+    }
+    searcher = Searcher(indexed(files))
+    for query, name in [
+        ("Johnson & Johnson 2022 inventories", "JOHNSON_JOHNSON_2022"),
+        ("inventories of Lockheed Martin in FY19", "LOCKHEEDMARTIN_2019"),
+    ]:
+        assert searcher.search(query).hits[0].id == f"docs/{name}_10K.md"
+
+
+def test_a_numbered_part_comes_before_those_that_refer_to_it(indexed):
+    text = "".join(
+        f"## Article {n}\n\nNotice is required under Article 7. See Article 7.\n\n"
+        for n in range(10, 60)
+    )
+    index = indexed({"law.md": f"{text}## Article 7\n\nThirty days suffice."})
+    assert (
+        Searcher(index).search("notice required by Article 7").hits[0].metadata["section"]
+        == "Article 7"
+    )
+
+
+def test_a_snippet_shows_a_heading_that_matches_best(indexed):
+    text = "# Report\n\n## Pilots struck for nine days\n\n### Detail\n\n#### More\n\nIt cost much."
+    assert "struck for nine days" in tools_of(indexed({"a.md": text}))[0]("pilots struck")
+
+
+def test_a_lead_without_a_title_shows_what_matched():
+    index = Index.create(None, model=None)
+    index.add(
+        {"id": n, "text": f"{PROSE} {PROSE} An osprey nested on crane {n}."} for n in range(4)
+    )
+    leads = Searcher(index, 1).session("").tools()[0]("osprey").partition("Leads:")[2]
+    assert leads.count("osprey nested") == 3
+
+
+@pytest.mark.parametrize("other", [{"meeting_id": "b"}, {"text": "2031-03-09T10:00\nBye"}])
+def test_a_thread_holds_only_what_belongs_together(other):
+    message = {"title": "Meeting chat", "text": "2031-03-01T10:00\nHello", "meeting_id": "a"}
+    index = Index.create(None, model=None)
+    index.add([message | {"id": "one"}, message | {"id": "two"}, message | other | {"id": "three"}])
+    reply = tools_of(index)[1]("two")
+    assert ("one" in reply, "three" in reply) == (True, False)
+
+
+def scanned(lines):
+    """A page as an image, under a scanner's stamp."""
+    image = pypdfium2.PdfDocument(pdf(lines).encode())[0].render(scale=2)
+    scan = pypdfium2.PdfDocument(pdf([At("Scanned with ScanApp", size=6)]).encode())
+    picture = pypdfium2.PdfImage.new(scan)
+    picture.set_bitmap(image)
+    picture.set_matrix(pypdfium2.PdfMatrix().scale(600, 800))
+    page = scan[0]
+    page.insert_obj(picture)
+    page.gen_content()
+    scan.save(data := io.BytesIO())
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("ocr", [False, True])
+def test_a_scan_with_a_stamp_is_reported_or_read(indexed, ocr):
+    index = indexed({"a.pdf": scanned(balance(0))}, ocr=ocr)
+    assert ("3,527,457 2,811,635" in index.get("docs/a.pdf").text) == ocr
+    assert ("ocr=True" in str(index.info()["left_out"])) != ocr
+
+
+def test_a_mails_attachments_are_read(indexed):
+    word = docx.Document()
+    word.add_paragraph("The osprey has fledged.")
+    word.save(data := io.BytesIO())
+    mail = EmailMessage()
+    mail.set_content("See within.")
+    for name, content in [("note.docx", data.getvalue()), ("bad.pdf", b"No PDF")]:
+        mail.add_attachment(content, "application", "octet-stream", filename=name)
+    index = indexed({"a.eml": bytes(mail)})
+    assert ids(Searcher(index).search("osprey").hits) == ["docs/a.eml"]
+    assert "bad.pdf" in index.info()["left_out"][0]["cause"]
