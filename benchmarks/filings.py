@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 from statistics import fmean
 
+import pypdfium2
 from common import parser
 
 from iter_plugins import Searcher
+from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.index.opening import open_or_create
 
 ROWS = [
@@ -18,27 +20,43 @@ ROWS = [
     "Net cash provided by operating activities",
     "Depreciation and amortization",
 ]
+STATEMENT = re.compile(r"(?i).{0,45}(?:statements? of|balance sheets?)\b[^.\d]{0,70}")
 options = parser(__doc__)
-options.add_argument("--model", help="Default: words alone.")
+options.add_argument("--vectors", action="store_true", help="Wait for them, which takes hours.")
 arguments = options.parse_args()
-with open_or_create(arguments.index, arguments.model) as index:
-    index.add_files(arguments.data / "filings")
+with open_or_create(arguments.index, SMALL_MODEL) as index:
+    index.add_files(arguments.data / "filings", encode="now" if arguments.vectors else "later")
 searcher = Searcher(index, 5)
 
 
-def rows_have_years(path, name):
+def statement_pages(path):
+    """The pages that open with a statement's title, as PDFium alone reads them."""
+    for number, page in enumerate(pypdfium2.PdfDocument(arguments.data / path), 1):
+        opening = page.get_textpage().get_text_range().splitlines()[:5]
+        if any(map(STATEMENT.fullmatch, opening)):
+            yield number
+
+
+def rows_have_years(name, *conditions):
     """For each row that a reply shows, whether the last header above it names a year."""
     find = searcher.session("").tools(find=True)[2]
     header = ""
-    for line in find(rf"^{name}.*\d\S* +\W*\d", where=[f"source={path}"]).splitlines():
+    for line in find(rf"^{name}\D*\d\S* +\W*\d", where=list(conditions)).splitlines():
         if line.lstrip().startswith("|"):
             header = line
-        elif re.search(rf"(?i){name}\D*\d[\d,.]+\W+\d", line):
+        elif re.search(rf"(?i){name}\D*\d[\d,.]+\W+\d\S*(?:\W+\d\S*)*\W*$", line):
             yield line.startswith("  ") and bool(re.search(r"(?:19|20)\d\d", header))
 
 
-rows = [held for one in index.ls() for name in ROWS for held in rows_have_years(one["id"], name)]
-print(f"{fmean(rows):.1%} of {len(rows):,} rows come with their years")
+in_statements, in_any_table = [], []
+for path in (document["id"] for document in index.ls()):
+    pages = list(statement_pages(path))
+    for name in ROWS:
+        in_any_table += rows_have_years(name, f"source={path}")
+        for page in pages:
+            in_statements += rows_have_years(name, f"source={path}", f"page={page}")
+for kind, rows in ("financial statements", in_statements), ("any table", in_any_table):
+    print(f"{fmean(rows):.1%} of {len(rows):,} rows of {kind} come with their years")
 
 in_right_file, on_evidence_page = [], []
 for line in (arguments.data / "questions.jsonl").read_text().splitlines():

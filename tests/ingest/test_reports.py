@@ -231,3 +231,30 @@ def test_a_mails_attachments_are_read(indexed):
     index = indexed({"a.eml": bytes(mail)})
     assert ids(Searcher(index).search("osprey").hits) == ["docs/a.eml"]
     assert "bad.pdf" in index.info()["left_out"][0]["cause"]
+
+
+def labels_in(index):
+    """Each piece's section, by the piece's last word."""
+    pieces = index.show("docs/a.pdf")
+    return {piece.text.split()[-1]: piece.metadata.get("section") for piece in pieces}
+
+
+def test_a_columns_name_is_no_heading(indexed):
+    table = [At("Pension plans", 340, is_bold=True), cells("Rate", "3.2%", "4.1%")]
+    page = [At("Assumptions", is_bold=True), PROSE, "", *table, cells("Return", "7.0%", "7.5%")]
+    index = indexed({"a.pdf": pdf([*page, "", PROSE, PROSE])})
+    assert set(labels_in(index).values()) == {"Assumptions"}
+
+
+def test_a_numbered_paragraph_ends_the_part_before_it(indexed):
+    first = [At("Section 2.12 Costs", is_bold=True), PROSE, f"{PROSE} Earlier"]
+    index = indexed({"a.pdf": pdf([*first, "", "Section 2.13 Taxes. They are due.", "Later"])})
+    assert labels_in(index) == {"Earlier": "Section 2.12 Costs", "Later": None}
+
+
+def test_a_period_between_rows_is_part_of_their_header(indexed):
+    page = [cells("", "Level A", "Level B")]
+    for year, figure in (2031, "4,210"), (2030, "3,397"):
+        page += [f"December 31, {year}", cells("Cash", figure, "12"), cells("Bonds", "7", "9")]
+    find = Searcher(indexed({"a.pdf": pdf(page)})).session("").tools(find=True)[2]
+    assert "| Level A Level B December 31, 2030 |\n  Cash 3,397 12" in find("3,397")

@@ -19,10 +19,17 @@ _SMALLEST = 0.92
 _MOST_LINES = 3
 _PAGES_HELD = 3
 """Type alone does not say where a chapter ends, so a heading holds for only so many more pages."""
+_MOST_PAGES_A_BOOKMARK = 4
+"""With bookmarks as close as this, they are all the headings that there are."""
 _NO_HEADING = re.compile(
-    r"^[a-z(\u2022]|[,;]$|^(?:\S+ ){6,}\S+\.$|^(?:\S+ ){2,}\S+:$|^[\W\d]*\w?[\W\d]*$"
+    r"^[a-z(\u2022]|[,;]$|^(?:\S+ ){6,}\S+\.$|^(?:\S+ ){2,}\S+:$|[=<>\u2200-\u22ff]|___"
 )
+_WORD = re.compile(r"[^\W\d_]{3}|[\u2e80-\ud7ff]")
 _NUMBERING = re.compile(r"\d{1,2}((?:\.\d{1,2})*)\.? ")
+_NUMBERED_PART = re.compile(
+    r"((?:[A-Z][A-Za-z]+ +)?)(\d{1,2}(?:\.\d{1,2})*)\b[-.:\u2013\u2014 ]+[A-Z]"
+)
+"""A label, if any, and a number, as in "Note 14 - Goodwill" and "8.3 Prices"."""
 
 
 class Bookmark(NamedTuple):
@@ -37,8 +44,30 @@ class Heading:
     text: str
     rank: tuple[float, ...]
     """A heading ends those whose rank is not lower."""
+    page: int
     last_page: float
     lines: int
+    opens_page: bool = False
+
+    @property
+    def is_bookmarked(self) -> bool:
+        return self.rank[0] == 0
+
+    def surely_holds(self, other: Heading) -> bool:
+        """Whether more than the order of bold, italic and capitals says that `other` is inside."""
+        if self.is_bookmarked:
+            return True
+        own, others = _number_of(self.text), _number_of(other.text)
+        if own and others and own.label == others.label:
+            return others.number[: len(own.number)] == own.number
+        is_larger = self.rank[1] < other.rank[1]
+        # What opens a page may open another document in the same file.
+        return (is_larger and not other.opens_page) or self.page == other.page
+
+
+class _Number(NamedTuple):
+    label: str
+    number: tuple[int, ...]
 
 
 class Outline:
@@ -54,6 +83,7 @@ class Outline:
         self._body = max(sizes, key=sizes.__getitem__, default=0)
         self._body_emphasis = median_low([line.emphasis for line in prose] or [Emphasis.NONE])
         self._has_cover = len(pages) > 2 * _PAGES_HELD
+        self._has_all_bookmarks = len(pages) < _MOST_PAGES_A_BOOKMARK * (len(bookmarks) - 1)
         self._bookmarks = defaultdict[int, list[Bookmark]](list)
         for bookmark in bookmarks:
             self._bookmarks[bookmark.page].append(bookmark)
@@ -61,10 +91,16 @@ class Outline:
         self._page = 0
         self._marked: dict[int, Heading] = {}
         self._margins = (0.0, 0.0)
+        self._column_edges: set[float] = set()
 
     @property
     def path(self) -> list[str]:
-        return [heading.text for heading in self._open]
+        """The nearest heading, after those that surely hold it."""
+        path = self._open[-1:]
+        for heading in reversed(self._open[:-1]):
+            if heading.surely_holds(path[0]):
+                path.insert(0, heading)
+        return [heading.text for heading in path]
 
     def turn_to(self, number: int, lines: Sequence[Line]) -> None:
         self._page = number
@@ -72,6 +108,8 @@ class Outline:
         self._marked = {}
         if lines:
             self._margins = (min(line.left for line in lines), max(line.right for line in lines))
+        long_lines = (line for line in lines if line.text.count(" ") > 4)
+        self._column_edges = {self._margins[0], *(line.left for line in long_lines)}
         for bookmark in self._bookmarks.get(number, ()):
             rank = (0, bookmark.level)
             places = (
@@ -79,7 +117,7 @@ class Outline:
             )
             if place := max(places, key=lambda place: _weight_of(lines[place[0]]), default=None):
                 text = " ".join(line.text for line in lines[place[0] :][: place[1]])
-                self._marked[place[0]] = Heading(text, rank, float("inf"), place[1])
+                self._marked[place[0]] = Heading(text, rank, number, float("inf"), place[1])
             else:  # its section starts somewhere here
                 self._end_from(rank)
 
@@ -87,11 +125,19 @@ class Outline:
         """The heading that starts in this line. It may take the lines up to `end`."""
         if at in self._marked:
             return self._marked[at]
+        if self._has_all_bookmarks:
+            return None
         line = lines[at]
         is_stressed = line.emphasis > self._body_emphasis and line.size >= _SMALLEST * self._body
         is_centred = self._is_centred(line)
         is_plain_title = is_centred and line.size >= self._body and _is_capitalised(line.text)
         if not (is_stressed or is_plain_title or line.size >= _LARGER * self._body):
+            return None
+        is_on_cover = self._has_cover and self._page == 0
+        starts_column = any(abs(line.left - edge) < 3 * line.size for edge in self._column_edges)
+        if (is_on_cover and is_centred) or not (is_centred or starts_column):
+            return None
+        if at and _is_in_a_sentence(lines[at - 1], line):
             return None
         if at and _is_run_on(lines[at - 1], line) and at - 1 not in self._marked:
             return None
@@ -109,7 +155,9 @@ class Outline:
             and lines[stop].text[0].islower()
             and follows(lines[stop - 1], lines[stop])
         )
-        if is_too_long or goes_on or len(line.text) > LONGEST_HEADING or _NO_HEADING.search(text):
+        if is_too_long or goes_on or len(line.text) > LONGEST_HEADING:
+            return None
+        if _NO_HEADING.search(text) or not _WORD.search(text):
             return None
         numbering = _NUMBERING.match(text)
         rank = (
@@ -120,14 +168,29 @@ class Outline:
             numbering[1].count(".") if numbering else 0,
             0 if text.isupper() else 1,
         )
-        is_on_cover = self._has_cover and self._page == 0
-        return Heading(
-            text, rank, self._page if is_on_cover else self._page + _PAGES_HELD, stop - at
-        )
+        # A cover's lines, and a table's caption, say nothing of the pages that follow.
+        is_caption = is_centred and stop == end < len(lines)
+        is_passing = (is_on_cover or is_caption) and not numbering
+        last_page = self._page if is_passing else self._page + _PAGES_HELD
+        return Heading(text, rank, self._page, last_page, stop - at, opens_page=at < _MOST_LINES)
+
+    def end_parts_before(self, opening: str) -> None:
+        """A paragraph that opens with "8.3" ends "8.1", even if it is not set as a heading."""
+        if (started := _number_of(opening)) is None:
+            return
+        for at, heading in enumerate(self._open):
+            own = None if heading.is_bookmarked else _number_of(heading.text)
+            if (
+                own
+                and own.label == started.label
+                and started.number[: len(own.number)] > own.number
+            ):
+                del self._open[at:]
+                return
 
     def enter(self, heading: Heading, *, is_under_another: bool) -> None:
         """One that stands right under another heading is a part of that."""
-        if not is_under_another or heading.rank[0] == 0:
+        if not is_under_another or heading.is_bookmarked:
             self._end_from(heading.rank)
         self._open.append(heading)
 
@@ -148,6 +211,18 @@ def follows(above: Line, line: Line) -> bool:
 
 def _is_run_on(above: Line, line: Line) -> bool:
     return (above.size, above.emphasis) == (line.size, line.emphasis) and follows(above, line)
+
+
+def _is_in_a_sentence(above: Line, line: Line) -> bool:
+    is_unfinished = above.text[-1] not in ".:!?)\u201d" and is_prose(above)
+    return is_unfinished and follows(above, line) and line.size <= above.size
+
+
+def _number_of(text: str) -> _Number | None:
+    found = _NUMBERED_PART.match(" ".join(text.split()))
+    if found is None:
+        return None
+    return _Number(found[1].strip().lower(), tuple(map(int, found[2].split("."))))
 
 
 def _is_capitalised(text: str) -> bool:

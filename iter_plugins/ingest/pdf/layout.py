@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from iter_plugins.ingest.pdf.headings import Bookmark, Outline, follows
 from iter_plugins.ingest.pdf.lines import Line
-from iter_plugins.ingest.pdf.tables import figures_at_end, rows_of, tables_in
+from iter_plugins.ingest.pdf.tables import by_period, figures_at_end, rows_of, tables_in
 from iter_plugins.ingest.records import LeftOut, Mark
 
 _BROKEN_WORD = re.compile(r"(\w*)([\x02\ufffe\xad])\s*(?=(\w*))")
@@ -82,7 +82,8 @@ class _Layout:
             goes_on = at == 0 and table.start < 3 and all(block.kind == "text" for block in before)
             if not header and goes_on and unfinished and unfinished[1] == width:
                 header = unfinished[0]
-            yield Block("table", _as_table(header, rows), self.outline.path)
+            for own_header, own_rows in by_period(header, rows):
+                yield Block("table", _as_table(own_header, own_rows), self.outline.path)
             at = table.end
             self._unfinished = (header, width) if len(lines) - at < 3 else None
         yield from self._text_blocks(lines, at, len(lines))
@@ -97,6 +98,8 @@ class _Layout:
             if paragraph and (heading or not follows(lines[at - 1], lines[at])):
                 yield Block("text", "\n".join(paragraph), outline.path)
                 paragraph = []
+            if not paragraph:
+                outline.end_parts_before(lines[at].text)
             if heading:
                 outline.enter(heading, is_under_another=is_under_heading)
                 yield Block(

@@ -19,6 +19,8 @@ _WIDEST_CHARACTER = 0.62
 """On average in a line of text, as a share of its size."""
 _LEAST_GAPS = 4
 """A line is set in columns if it is so many times its size wider than its text can be."""
+_LARGER = 1.2
+"""A line that is so many times the size of a table's rows is not a part of it."""
 _MOST_LINES_BETWEEN_ROWS = 4
 _MOST_HEADER_LINES = 24
 _MOST_HEADER_ROWS = 6
@@ -54,9 +56,7 @@ def tables_in(lines: Sequence[Line]) -> Iterator[Table]:
             else group[0] + 1
         )
         above = _lines_above(first, free_from, lines)
-        titles = [at for at in above if at < group[0] and _is_title(lines[at], left, right)]
-        above = range(max(titles, default=above.start - 1) + 1, first)
-        naming = [at for at in above if at in group or _names_columns(lines[at], left, right)]
+        naming = _header_lines(above, group, lines, left, right)
         count = sum(at >= first for at in group)
         if count >= 2 or (count and naming and with_values):
             free_from = group[-1] + 1
@@ -65,6 +65,26 @@ def tables_in(lines: Sequence[Line]) -> Iterator[Table]:
                 if naming
                 else Table(first, first, free_from)
             )
+
+
+def by_period(header: str, rows: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """A table's parts, each with its header.
+
+    Where the header names no year, a line such as "2018:" is part of the header of the rows below.
+    """
+    period = ""
+    part: list[str] = []
+    for at, row in enumerate(rows):
+        is_last = at == len(rows) - 1
+        if is_last or _YEAR.search(header) or not _names_period(row):
+            part.append(row)
+            continue
+        if part:
+            yield f"{header} {period}".strip(), part
+            period = ""
+        period = f"{period} {row}".strip()
+        part = []
+    yield f"{header} {period}".strip(), part
 
 
 def rows_of(lines: Sequence[Line]) -> list[str]:
@@ -119,7 +139,14 @@ def _is_only_years(line: Line) -> bool:
     return len(figures) > 1 and all(map(_YEAR.fullmatch, figures))
 
 
+def _names_period(row: str) -> bool:
+    return bool(_YEAR.search(row)) and all(map(_YEAR.fullmatch, figures_at_end(row.rstrip(":"))))
+
+
 def _has_values(line: Line, left: float, right: float) -> bool:
+    first_words = line.text.split()[:2]
+    if len(first_words) == 2 and all(map(_YEAR.fullmatch, first_words)):
+        return False
     figures = [figure for figure in figures_at_end(line.text) if not _YEAR.fullmatch(figure)]
     if figures and not all(re.fullmatch(r"\(\d\)", figure) for figure in figures):
         return True
@@ -169,10 +196,39 @@ def _lines_above(first: int, free_from: int, lines: Sequence[Line]) -> range:
     while start > max(free_from, first - _MOST_HEADER_LINES):
         line = lines[start - 1]
         is_far = start < len(lines) and line.bottom - lines[start].bottom > 6 * line.size
-        if is_far or (is_prose(line) and not _IN_BRACKETS.fullmatch(line.text)):
+        is_larger = first < len(lines) and line.size > _LARGER * lines[first].size
+        if is_far or is_larger or (is_prose(line) and not _IN_BRACKETS.fullmatch(line.text)):
             break
         start -= 1
     return range(start, first)
+
+
+def _header_lines(
+    above: range, rows: Sequence[int], lines: Sequence[Line], left: float, right: float
+) -> list[int]:
+    """The places of those lines above a table's body that name its columns or units."""
+
+    def stands_alone(at: int) -> bool:
+        others = (lines[other] for other in above if other != at)
+        return all(abs(line.bottom - lines[at].bottom) > 0.7 * line.size for line in others)
+
+    titles = [
+        at
+        for at in above
+        if at < rows[0] and stands_alone(at) and _is_title(lines[at], left, right)
+    ]
+    below_titles = range(max(titles, default=above.start - 1) + 1, above.stop)
+    naming = [at for at in below_titles if at in rows or _names_columns(lines[at], left, right)]
+    if not naming:
+        return []
+    # The cells of a header are drawn one after the other, each in several lines.
+    top = max(lines[at].bottom + 1.5 * lines[at].size for at in naming)
+    beside = [
+        at
+        for at in below_titles
+        if lines[at].bottom < top and lines[at].left > left + 0.25 * (right - left)
+    ]
+    return sorted({*naming, *beside})
 
 
 def _is_title(line: Line, left: float, right: float) -> bool:
