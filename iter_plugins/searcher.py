@@ -14,7 +14,7 @@ from iter_plugins.core.errors import InputError, check_count
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
 from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS, USUAL_K
 from iter_plugins.core.passages import well_formed
-from iter_plugins.encoders.profiles import QueryFormat, Repeats
+from iter_plugins.encoders.profiles import QueryFormat, Repeats, built_in_profile
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.conversation import conversation_of
 from iter_plugins.history.jobs import open_block
@@ -300,5 +300,11 @@ def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Pro
             "Index.open(path), or give your own store to IterRetriever.wrap."
         )
     if query_model is not None:
-        raise InputError("query_model needs an Index. Any other source embeds its own queries.")
+        profile = built_in_profile(str(query_model))
+        if profile is None:
+            raise InputError(
+                "A wrapped store embeds its own queries, so query_model can only name the "
+                "published model that it uses, such as ITER's. For another, give query_format=."
+            )
+        index.profile = profile
     return index

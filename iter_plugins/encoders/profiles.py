@@ -48,6 +48,8 @@ class Profile(BaseModel):
     repeats: Repeats = "hide"
     context_weight: float = Field(default=CONTEXT_WEIGHT, ge=0)
     lexical_weight: float = Field(default=LEXICAL_WEIGHT, ge=0)
+    finds_identifiers: bool = False
+    """For a model that ranks alone: whether a query's codes are matched exactly all the same."""
     passage_revision: str | None = None
     """Set on a query-only model: the revision of the passage encoder it was trained against."""
 
@@ -63,6 +65,8 @@ class Profile(BaseModel):
     def changed(self, **changes: Any) -> Profile:
         """A checked copy. A change of None keeps the present value."""
         changes = {name: value for name, value in changes.items() if value is not None}
+        if "lexical_weight" in changes:
+            changes.setdefault("finds_identifiers", False)
         if changes.get("query_format", self.query_format) != self.query_format:
             changes.setdefault("instruction", None)
             if changes["query_format"] not in ("subquery", "reasoning"):
@@ -92,23 +96,28 @@ ITER_MODEL = "ielabgroup/ITER-Qwen3-Embedding-0.6B"
 
 _INSTRUCT = "Instruct: {instruction}\nQuery:"
 _QWEN = Profile(query_prefix=_INSTRUCT, pooling="lasttoken", query_tokens=8192)
-_AS_EVALUATED = {"repeats": "show", "context_weight": 0.0, "lexical_weight": 0.0}
+RANKS_ALONE = {
+    "repeats": "hide",
+    "context_weight": 0.0,
+    "lexical_weight": 0.0,
+    "finds_identifiers": True,
+}
+"""For the papers' models: there is no evidence for blending them with BM25, and some against."""
 
 _PACKAGING = re.compile(r"(?:[-.](?:gguf|latest|b?fp?(?:16|32)|i?q\d\w*))+$", re.IGNORECASE)
 
 # Matched against the last part of the name, so that a local copy or a mirror is recognised.
 _BUILT_IN = {
     r"ITER-Qwen3-Embedding-[\d.]+B": _QWEN.changed(
-        query_format="history+reasoning", query_prefix=_INSTRUCT + " ", **_AS_EVALUATED
+        query_format="history+reasoning", query_prefix=_INSTRUCT + " ", **RANKS_ALONE
     ),
-    r"AgentIR-[\d.]+B": _QWEN.changed(
-        query_format="reasoning", passage_tokens=4096, **_AS_EVALUATED
-    ),
-    r"LRAT-Qwen3-Embedding-[\d.]+B": _QWEN.changed(query_tokens=512),
+    r"AgentIR-[\d.]+B": _QWEN.changed(query_format="reasoning", passage_tokens=4096, **RANKS_ALONE),
+    r"LRAT-Qwen3-Embedding-[\d.]+B": _QWEN.changed(query_tokens=512, **RANKS_ALONE),
     r"Qwen3-Embedding(-[\d.]+B)?": _QWEN,
-    r"(LRAT-)?multilingual-e5-large-instruct": Profile(
+    r"LRAT-multilingual-e5-large-instruct": Profile(
         query_prefix=_INSTRUCT + " ", pooling="mean"
-    ),
+    ).changed(**RANKS_ALONE),
+    r"multilingual-e5-large-instruct": Profile(query_prefix=_INSTRUCT + " ", pooling="mean"),
     r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?": Profile(
         query_prefix="query: ", passage_prefix="passage: ", pooling="mean"
     ),
@@ -123,6 +132,13 @@ def built_in_profile(name: str) -> Profile | None:
         if re.fullmatch(pattern, bare, re.IGNORECASE):
             return profile
     return None
+
+
+def stored_profile(name: str, stored: dict[str, Any]) -> Profile:
+    """An index's. How the papers' models rank is not its to keep, as no vector depends on that."""
+    profile = Profile.from_stored(stored)
+    built_in = built_in_profile(name)
+    return profile.changed(**RANKS_ALONE) if built_in and built_in.finds_identifiers else profile
 
 
 def profile_of(name: str, folder: Path) -> Profile:

@@ -61,9 +61,7 @@ def format_query(
     end of its question. The sub-query always stays.
     """
     name = profile.query_format
-    prefix = profile.query_prefix.replace(
-        "{instruction}", profile.instruction or INSTRUCTIONS[name]
-    )
+    prefix = prefix_of(profile)
     if name == "subquery":
         return prefix + subquery
     history = _history(name, tokens, earlier, reasoning) if name.startswith("history") else []
@@ -95,6 +93,36 @@ def format_query(
     return write(question[: size - cut], "", [])
 
 
+def prefix_of(profile: Profile) -> str:
+    """What stands before every query, with the instruction filled in."""
+    instruction = profile.instruction or INSTRUCTIONS[profile.query_format]
+    return profile.query_prefix.replace("{instruction}", instruction)
+
+
+def reads_question(query_format: str) -> bool:
+    return query_format not in ("subquery", "reasoning")
+
+
+def format_of(texts: Sequence[str]) -> str:
+    """The name of the format that these queries are written in."""
+
+    def has_line(start: str) -> bool:
+        return any(f"\n{start}" in f"\n{text}" for text in texts)
+
+    if not has_line("Main Question: "):
+        return "reasoning" if has_line("Reasoning: ") else "subquery"
+    if not has_line("Previous Interactions:"):
+        return "question"
+    if texts[0].split("\n")[1].startswith("Previous Interactions:"):
+        return "history-first"
+    lines = {
+        "documents": "Visited Documents: ",
+        "notes": "Visited Document Notes: ",
+        "reasoning": "Current Reasoning: ",
+    }
+    return "+".join(["history", *(name for name, start in lines.items() if has_line(start))])
+
+
 def _layout(name: str, subquery: str, question: str, reasoning: str, history: Sequence[str]) -> str:
     if name == "reasoning":
         return f"Reasoning: {reasoning or 'Empty'}\n\nQuery: {subquery}"
@@ -111,8 +139,8 @@ def _layout(name: str, subquery: str, question: str, reasoning: str, history: Se
 
 
 def _history(name: str, tokens: Tokens, turns: Sequence[Turn], reasoning: str) -> list[str]:
-    """One entry for each earlier search, oldest first."""
-    searches = [search for turn in turns for search in turn.searches]
+    """One entry for each earlier search, oldest first. A call of `find` is none."""
+    searches = [search for turn in turns for search in turn.searches if search.pattern is None]
     if "documents" not in name and "notes" not in name:
         return [search.query for search in searches]
     documents: dict[int, list[str]] = defaultdict(list)

@@ -108,7 +108,7 @@ def _keep_sole_holder_first(scored: Scored) -> None:
     terms = pool.terms.query
     if not 0 < len(terms) <= _SHORT_QUERY_TERMS:
         return
-    holds = pool.counts.counts(terms).any(1)
+    holds = pool.counts.counts(terms).sum(axis=1) > 0
     rarity = np.where(holds.any(0), pool.counts.rarity(terms), -np.inf)
     scores = scored.scores
     for column in np.flatnonzero(rarity == rarity.max()):
@@ -199,6 +199,8 @@ def blend(plan: Plan, pool: Pool) -> tuple[Floats, float]:
         # Among look-alikes the spread is small, and the bonus must still make up any gap.
         bonus = max(spread, float(np.ptp(scores))) * exact_match(pool)
         scores = scores + plan.lexical_weight * (spread * lexical / (lexical.max() or 1) + bonus)
+    elif plan.finds_identifiers and candidates:
+        scores = scores + max(spread, float(np.ptp(scores))) * exact_match(pool)
     if "named_file" in known:
         scores = scores + _NAMED_FILE_WEIGHT * spread * named("named_file", 0)
     if "conversation" in known:

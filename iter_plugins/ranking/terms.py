@@ -58,9 +58,10 @@ class QueryTerms:
             weights[term] = weights.get(term, 0) + context_weight * _QUESTION_SHARE * share
         return cls(query, own, exact, of_question, weights)
 
-    @property
-    def fetched_by(self) -> dict[Term, float]:
+    def fetched_for(self, plan: Plan) -> dict[Term, float]:
         """Holders of an exact term must be among the candidates, whatever the question says."""
+        if not plan.lexical_weight:
+            return dict.fromkeys(self.exact, 1.0) if plan.finds_identifiers else {}
         return self.weights | {term: _EXACT_BOOST * self.weights[term] for term in self.exact}
 
 

@@ -200,7 +200,7 @@ class Pipeline:
             query, history, profile, self.source, k, wanted, rule, unwanted, where, self.analyzer
         )
         terms = QueryTerms.of(plan, self.analyzer)
-        with self.source.probe(plan, terms.fetched_by if plan.lexical_weight else {}) as probe:
+        with self.source.probe(plan, terms.fetched_for(plan)) as probe:
             while True:
                 pool, fetched = await self._fetch(plan, terms, probe, blocking)
                 read = history if profile.context_weight else None

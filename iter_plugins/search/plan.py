@@ -71,6 +71,7 @@ def plan_search(
         encoded_question=format_query(profile, tokens, question) if weight else "",
         context_weight=weight,
         lexical_weight=profile.lexical_weight,
+        finds_identifiers=profile.finds_identifiers and bool(analyzer.codes(query)),
         earlier_turns=turns,
         leaning=_need_of(query, analyzer, True) if turns else 0,
         follow_up=follow_up,

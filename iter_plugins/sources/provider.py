@@ -44,6 +44,8 @@ class Plan:
     context_weight: float = 0.0
     """How much the main question counts beside this query. 0 is not at all."""
     lexical_weight: float = 0.0
+    finds_identifiers: bool = False
+    """As in `Profile`."""
     earlier_turns: Sequence[tuple[str, float]] = ()
     """With vectors of our own: the conversation as texts for the encoder, each with its weight."""
     leaning: float = 0.0

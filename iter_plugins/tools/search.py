@@ -120,13 +120,20 @@ async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
     return await call.pipeline.record(call.context, work, blocking=call.blocking)
 
 
-HOW_TO_SEARCH = (
-    "Give all your queries at once. Returns excerpts that you have not seen yet, and further leads."
-)
+BY_MEANING = "Search the knowledge base by meaning, when you do not know its exact words."
+BY_WORDS = "Search the knowledge base by keywords, with the best matches first."
+
+
+def description_of(subject: str, *, hides_repeats: bool = True, has_leads: bool = True) -> str:
+    new = " that you have not seen yet" if hides_repeats else ""
+    leads = ", and further leads" if has_leads else ""
+    return f"{subject} Give all your queries at once. Returns excerpts{new}{leads}."
+
+
 SEARCH = Tool(
     "search",
     "search",
-    f"Search the knowledge base by meaning, when you do not know its exact words. {HOW_TO_SEARCH}",
+    description_of(BY_MEANING),
     SearchArguments,
     search,
     query_argument="query",

@@ -19,7 +19,7 @@ from iter_plugins.tools.arguments import naming_fields
 from iter_plugins.tools.base import Interface, Style, Tool, ToolCall, ToolResult
 from iter_plugins.tools.document import GET_DOCUMENT
 from iter_plugins.tools.find import FIND
-from iter_plugins.tools.search import HOW_TO_SEARCH, SEARCH, PaperArguments
+from iter_plugins.tools.search import BY_MEANING, BY_WORDS, SEARCH, PaperArguments, description_of
 
 _Tool = TypeVar("_Tool")
 TOOLS = (SEARCH, GET_DOCUMENT, FIND)
@@ -80,6 +80,17 @@ def configured(table: Sequence[Tool], options: Mapping[str, Any]) -> tuple[list[
     return [replace(tool, arguments=arguments_of(tool)) for tool in tools], style
 
 
+def _search_description(pipeline: Pipeline, options: ToolOptions) -> str:
+    """What is true of the search tool with these settings."""
+    source = pipeline.source
+    has_no_model = source.backend is not None and source.backend.settings["model"] is None
+    return description_of(
+        source.subject or (BY_WORDS if has_no_model else BY_MEANING),
+        hides_repeats=pipeline.profile.repeats == "hide",
+        has_leads=options.get("leads") != 0 and options.get("interface") != "paper",
+    )
+
+
 class Toolset:
     """The tools of one retriever, with the developer's names and options."""
 
@@ -94,8 +105,8 @@ class Toolset:
                 "holds. Leave find out: where works on search too."
             )
         self.pipeline = pipeline
-        if subject := pipeline.source.subject:
-            options.setdefault("search_description", f"{subject} {HOW_TO_SEARCH}")
+        if SEARCH in table:
+            options.setdefault("search_description", _search_description(pipeline, options))
         self._tools, self._style = configured(table, options)
 
     def __iter__(self) -> Iterator[Tool]:
