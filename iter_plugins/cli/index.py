@@ -44,7 +44,9 @@ def index(
     ] = False,
     encoding: options.Encoding = None,
     ocr: options.Ocr = False,
-    vectors: Annotated[Path | None, Option(help="A .npy file with a row for each record.")] = None,
+    vectors: Annotated[
+        Path | None, Option(help="A .npy file with a row for each record, or ITER's index.faiss.")
+    ] = None,
     structure: Annotated[
         str, Option(help="auto, exact, compressed or ivf, for a new index.")
     ] = "auto",

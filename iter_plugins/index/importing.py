@@ -93,8 +93,8 @@ class Import:
             self._stored_files = [file for file in records.files() if file.tenant == self._tenant]
         self._has_text = False
 
-    def run(self, vectors_for: Callable[[int], Any]) -> None:
-        """`vectors_for` gets the number of records, and gives the caller's vectors or None."""
+    def run(self, vectors_for: Callable[[Iterable[str]], Any]) -> None:
+        """`vectors_for` gets the records' ids, and gives the caller's vectors or None."""
         files = self.files
         if not self.replace:  # under that, files take ids from each other in their order
             files.stamps = {file.origin: file.stamp for file in self._stored_files}
@@ -105,7 +105,9 @@ class Import:
                     records, files, staged, self.roots, prune=self.prune, replace=self.replace
                 ).plan()
                 earlier_notes = [n for n in records.notes() if n.origin in files.unchanged]
-            vectors = vectors_for(len(staged)) if len(staged) else None
+            vectors = (
+                vectors_for(heading.id for heading in staged.headings()) if len(staged) else None
+            )
             files.notes += [*dict.fromkeys(earlier_notes), *plan.notes]
             self.writer.writes.set_origins(plan.moved)
             self.writer.dropped = plan.dropped

@@ -19,7 +19,7 @@ from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.core.passages import Passage, as_id, as_passage, digest
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
-from iter_plugins.encoders.profiles import Profile
+from iter_plugins.encoders.profiles import stored_profile
 from iter_plugins.index import catalog
 from iter_plugins.index.backend import Backend
 from iter_plugins.index.encoding import BackgroundEncoding, Progress, encode_missing
@@ -31,11 +31,10 @@ from iter_plugins.index.writer import Changes, Writer, batches
 from iter_plugins.ingest.files import Fields, FileReader, Reading
 from iter_plugins.ingest.records import (
     Record,
-    VectorsOrFile,
-    checked_vectors,
     metadata_json,
 )
 from iter_plugins.ingest.splitting import Capacity, Splitter, UsersSplitter, joined
+from iter_plugins.ingest.vectors import VectorsOrFile, given_vectors
 from iter_plugins.ingest.walk import SOURCE_CODE, Globs
 from iter_plugins.system.files import DATABASE, located
 from iter_plugins.system.processes import remove_with
@@ -234,6 +233,7 @@ class Index:
             section_words: The most words in a section. Default 110.
             splitter: Your own function from a text to its pieces, or an object with `split_text`.
             vectors: An array or a .npy file with this model's vector for each passage, in order.
+                Or ITER's `index.faiss`, with the ids in `index.lookup.pkl` beside it.
             encode: When passages get their vectors. They can be searched by words before that.
                 "now" encodes before it returns, "background" in a thread, and "later" leaves it
                 to `encode()`.
@@ -250,7 +250,9 @@ class Index:
             )
             if isinstance(passages, Sequence) or vectors is not None:
                 entries = list(entries)
-                vectors = self._checked(vectors, len(entries))
+                vectors = self._checked(
+                    vectors, [record[0].given_id or record[0].owner for record in entries]
+                )
                 writer.check(entries)
             _store(writer, entries, vectors)
         return self._with_vectors(writer.changes, encode)
@@ -325,7 +327,7 @@ class Index:
                 files.options_digest = digest(section_words, version("iter-plugins"))
             preparer = Preparer(splitting, self.backend.analyzer, reading)
             job = Import(writer, files, preparer, roots, prune, replace, progress)
-            job.run(lambda count: self._checked(vectors, count))
+            job.run(lambda ids: self._checked(vectors, ids))
         _warn_of(writer.changes)
         return self._with_vectors(writer.changes, encode)
 
@@ -430,7 +432,7 @@ class Index:
     @cached_property
     def encoder(self) -> Encoder:
         assert self.model is not None
-        profile = Profile.from_stored(self.backend.settings["profile"])
+        profile = stored_profile(self.model, self.backend.settings["profile"])
         settings = (profile, self._device, self._runtime, self._threads)
         if self._model_folder is None:
             return load_encoder(self._server or self.model, self.revision, *settings)
@@ -459,11 +461,11 @@ class Index:
                 "out, or build a new index."
             )
 
-    def _checked(self, vectors: VectorsOrFile | None, count: int) -> Any:
+    def _checked(self, vectors: VectorsOrFile | None, ids: Iterable[str]) -> Any:
         if vectors is not None and self.model is None:
             raise InputError("Vectors need an index of the model that made them. This has none.")
         dimension = self.backend.settings["dimension"]
-        return None if vectors is None else checked_vectors(vectors, count, dimension)
+        return None if vectors is None else given_vectors(vectors, list(ids), dimension)
 
     def _splitter(self, section_words: int | None, users_own: UsersSplitter | None) -> Splitter:
         return Splitter(
@@ -544,7 +546,9 @@ def _store(writer: Writer, records: Iterable[list[Entry]], vectors: Any) -> None
     """Each record comes as its entries."""
     done = 0
     for batch in batches(records, BATCH_SIZE if vectors is None else 16 * BATCH_SIZE, weight=len):
-        writer.put(batch, None if vectors is None else unit(vectors[done : done + len(batch)]))
+        writer.put(
+            batch, None if vectors is None else unit(vectors[list(range(done, done + len(batch)))])
+        )
         done += len(batch)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,6 @@ from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from iter_plugins.core.errors import InputError, StorageError
 from iter_plugins.core.limits import MAX_DOCUMENT_CHARS, MAX_PASSAGE_CHARS
@@ -62,9 +60,6 @@ def of_pages(
             texts.append(page)
             offset += len(page) + 2
     return StructuredText("\n\n".join(texts), title, marks=marks, left_out=left_out)
-
-
-VectorsOrFile = ArrayLike | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -155,24 +150,6 @@ def metadata_json(passage: Passage) -> str:
         return well_formed(json.dumps(passage.metadata, default=_plain, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The metadata cannot be stored as JSON: {error}.") from None
-
-
-def checked_vectors(given: VectorsOrFile, count: int, dimension: int) -> Any:
-    """An array, or a .npy file that is mapped instead of read."""
-    try:
-        is_file = isinstance(given, str | os.PathLike)
-        vectors = np.load(str(given), mmap_mode="r") if is_file else np.asarray(given)
-        is_numeric = vectors.dtype.kind in "fiu"
-    except (OSError, ValueError, EOFError, AttributeError) as error:
-        raise InputError(f"Cannot read the vectors: {error}. Save them with numpy.save.") from None
-    if vectors.shape != (count, dimension) or not is_numeric:
-        raise InputError(
-            f"The vectors have shape {vectors.shape}, but {count:,} passages and this model need "
-            f"numbers in shape {(count, dimension)}: one row for each record, in order."
-        )
-    if not all(np.isfinite(vectors[at : at + 8192]).all() for at in range(0, count, 8192)):
-        raise InputError("The vectors hold NaN or infinity. Compute them again.")
-    return vectors
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,93 @@
+"""Vectors that were computed elsewhere: an array, a .npy file, or a FAISS index with its ids."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from iter_plugins.core.errors import InputError
+
+VectorsOrFile = ArrayLike | os.PathLike[str]
+
+
+def given_vectors(given: VectorsOrFile, ids: Sequence[str], dimension: int) -> Any:
+    """Something that gives the vectors of a list of places among the records of these ids."""
+    if isinstance(given, str | os.PathLike) and str(given).endswith(".faiss"):
+        return _from_faiss(Path(str(given)), ids, dimension)
+    return _from_array(given, len(ids), dimension)
+
+
+def _from_array(given: VectorsOrFile, count: int, dimension: int) -> Any:
+    """An array, or a .npy file that is mapped instead of read."""
+    try:
+        is_file = isinstance(given, str | os.PathLike)
+        vectors = np.load(str(given), mmap_mode="r") if is_file else np.asarray(given)
+        is_numeric = vectors.dtype.kind in "fiu"
+    except (OSError, ValueError, EOFError, AttributeError) as error:
+        raise InputError(f"Cannot read the vectors: {error}. Save them with numpy.save.") from None
+    if vectors.shape != (count, dimension) or not is_numeric:
+        raise InputError(
+            f"The vectors have shape {vectors.shape}, but {count:,} passages and this model need "
+            f"numbers in shape {(count, dimension)}: one row for each record, in order."
+        )
+    if not all(np.isfinite(vectors[at : at + 8192]).all() for at in range(0, count, 8192)):
+        raise InputError("The vectors hold NaN or infinity. Compute them again.")
+    return vectors
+
+
+@dataclass(frozen=True)
+class _FaissVectors:
+    index: Any
+    positions: Any
+    """In the FAISS index, for each record."""
+
+    def __getitem__(self, places: Sequence[int]) -> Any:
+        return self.index.reconstruct_batch(self.positions[places])
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Reads lists, texts and numbers. Without a class or function, a pickle cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it holds a {module}.{name}, and not just a list of ids")
+
+
+def _from_faiss(path: Path, ids: Sequence[str], dimension: int) -> _FaissVectors:
+    import faiss
+
+    lookup = path.with_suffix(".lookup.pkl")
+    try:
+        with lookup.open("rb") as file:
+            stored_ids = list(map(str, _PlainUnpickler(file).load()))
+        index = faiss.read_index(str(path))
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        pickle.UnpicklingError,
+    ) as error:
+        raise InputError(f"Cannot read {path} with its ids in {lookup.name}: {error}.") from None
+    if not isinstance(index, faiss.IndexFlat | faiss.IndexHNSWFlat | faiss.IndexIVFFlat):
+        raise InputError(f"{path} holds compressed vectors. Give a Flat or HNSW index.")
+    if (index.ntotal, index.d) != (len(stored_ids), dimension):
+        raise InputError(
+            f"{path} holds {index.ntotal:,} vectors of {index.d} numbers, for {len(stored_ids):,} "
+            f"ids and a model of {dimension}. Give the model and the ids that it was built with."
+        )
+    if isinstance(index, faiss.IndexIVFFlat):
+        index.make_direct_map()
+    position_of = {name: position for position, name in enumerate(stored_ids)}
+    if missing := next((name for name in ids if name not in position_of), None):
+        raise InputError(
+            f"{lookup} lacks the id {missing!r}. Give the corpus that it was built from."
+        )
+    return _FaissVectors(index, np.array([position_of[name] for name in ids], np.int64))
