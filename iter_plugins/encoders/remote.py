@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -60,6 +61,8 @@ class RemoteEncoder:
             if server.tokenizer:
                 folder = _settings_of(server.tokenizer)
                 self.tokens = ModelTokens((folder / "tokenizer.json").read_text("utf-8"))
+        if not server.tokenizer and _is_of_qwen(self.name):
+            self.tokens = _qwen_tokens(self.name, is_limit_strict=server.max_tokens is not None)
         if profile is None:
             longest = server.max_tokens or (_OPENAI_TOKENS if is_openai else 512)
             profile = built_in_profile(self.name) or (
@@ -112,6 +115,22 @@ class RemoteEncoder:
             batch.append(text)
             tokens += size
         yield batch
+
+
+def _is_of_qwen(model: str) -> bool:
+    profile = built_in_profile(model)
+    return profile is not None and profile.pooling == "lasttoken"
+
+
+def _qwen_tokens(model: str, *, is_limit_strict: bool) -> Tokens:
+    """The model's own tokenizer. If that cannot be had, an estimate that is right on average.
+
+    These models' servers take far more than a passage's limit, so a low estimate is not refused.
+    """
+    if model.count("/") == 1 or Path(model).is_dir():
+        with suppress(ModelError), loading(model):
+            return ModelTokens((_settings_of(model) / "tokenizer.json").read_text("utf-8"))
+    return CautiousTokens() if is_limit_strict else EstimatedTokens()
 
 
 def _settings_of(model: str) -> Path:

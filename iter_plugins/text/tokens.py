@@ -53,6 +53,12 @@ class ModelTokens:
     def count(self, text: str) -> int:
         return len(self.tokenizer.encode(text))
 
+    def as_truncated(self, text: str, limit: int) -> str:
+        """What a model with this limit reads of the text, which may end within a word."""
+        room = limit - self.count("")
+        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        return text if len(offsets) <= room else text[: offsets[room][0]]
+
     def head(self, text: str, limit: int) -> str:
         offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
         if len(offsets) <= limit:
