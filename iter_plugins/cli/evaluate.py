@@ -54,6 +54,9 @@ def evaluate(
     limit: Annotated[int | None, Option(help="Only the first so many questions.")] = None,
     max_turns: Annotated[int, Option(help="Model replies in a run.")] = 50,
     request: Annotated[str, Option(help='More request fields: {"temperature": 0.6}.')] = "{}",
+    api: Annotated[
+        str, Option(help="chat, responses, or auto: chat unless it is refused.")
+    ] = "auto",
     concurrency: options.Concurrency = 8,
     judge_model: options.JudgeModel = None,
     judge_url: Annotated[str | None, Option(help="Default: --base-url.")] = None,
@@ -81,10 +84,12 @@ def evaluate(
             opened(chosen.pop("index", index), device=device),
             {"k": USUAL_K if k is None else k} | chosen,
         )
+        if interface == "paper" and name not in _BUILT_IN[:-1]:
+            chosen = _as_published(source) | chosen
         searcher = _searcher(name, source, chosen)
         tools: Any = style | ({"find": True} if find and name not in _BUILT_IN[:-1] else {})
         table = GREP_TOOLS if name == "grep" else TOOLS
-        agents[name] = ResearchAgent(searcher, client, model, max_turns, fields, tools, table)
+        agents[name] = ResearchAgent(searcher, client, model, max_turns, fields, tools, table, api)
         settings[name] = {"model": model, "max_turns": max_turns, "request": fields} | chosen
         settings[name] |= {"index": searcher.pipeline.source.name, "encoder": source.model}
         settings[name] |= tools
@@ -118,6 +123,12 @@ def _parsed(text: str) -> tuple[str, dict[str, Any]]:
             with suppress(ValueError):
                 chosen[key] = json.loads(value.lower())
     return name, chosen
+
+
+def _as_published(index: Index) -> dict[str, Any]:
+    """The papers evaluate their models with repeats shown, and by vectors alone."""
+    ranks_alone = index.model is not None and index.encoder.profile.finds_identifiers
+    return {"repeats": "show", "lexical_weight": 0} if ranks_alone else {}
 
 
 def _searcher(name: str, index: Index, chosen: dict[str, Any]) -> Searcher:

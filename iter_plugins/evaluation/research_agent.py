@@ -7,13 +7,14 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 
-from iter_plugins.core.errors import ModelError, check_count
+from iter_plugins.core.errors import ModelError, check_choice, check_count
 from iter_plugins.core.passages import well_formed
 from iter_plugins.evaluation.experiment import Attempt
+from iter_plugins.evaluation.responses import REASONING_ITEMS, Message, respond
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.guessing import ERROR_PREFIX, ids_in
 from iter_plugins.history.reader import TranscriptReader
@@ -46,10 +47,20 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 # OpenRouter and Gemini want these back, as they want a tool call's own `extra_content`.
-_SENT_BACK = ("reasoning_details", "extra_content")
+_SENT_BACK = ("reasoning_details", "extra_content", REASONING_ITEMS)
 _CALL_IN_TEXT = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FATAL = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
-Message = dict[str, Any]
+_FEWEST_TOKENS_OF_A_WINDOW = 200
+_TELLING_GROWTH = 400
+"""In characters. So many more must show in the server's count of a prompt's tokens."""
+_MOST_CHARACTERS_A_TOKEN = 16
+
+
+class Prompt(NamedTuple):
+    """The size of a request that the server has answered."""
+
+    characters: int = 0
+    tokens: int = 0
 
 
 def _offer(tool: Tool) -> dict[str, Any]:
@@ -68,10 +79,13 @@ class ResearchAgent:
     """Further fields for each request, such as the temperature."""
     options: ToolOptions = field(default_factory=ToolOptions)
     table: Sequence[Tool] = TOOLS
+    api: str = "auto"
+    """Also "chat" or "responses". "auto" changes to the second when the server asks for it."""
     _was_reached: bool = False
 
     def __post_init__(self) -> None:
         check_count("max_turns", self.max_turns)
+        check_choice("api", self.api, ("auto", "chat", "responses"))
         self._tracker = self.searcher.tracker()
         self._tools = Toolset(self.searcher.pipeline, self.table, **self.options)
         for tool in self._tools:
@@ -84,8 +98,12 @@ class ResearchAgent:
             {"role": "user", "content": question},
         ]
         transcript = Transcript(replies := list[Reply]())
+        prompt = Prompt()
         for turn in range(1, self.max_turns + 1):
             reply, is_last = self._reply(messages, attempt, is_last=turn == self.max_turns)
+            # A chat template may drop earlier reasoning once the user speaks again.
+            earlier = prompt if messages[-1]["role"] == "tool" and not is_last else Prompt()
+            prompt = _checked_prompt(messages, reply.get("prompt_tokens") or 0, earlier)
             thinking, text = split_thinking(text_in(reply.get("content")))
             calls = [] if is_last else _calls_in(reply, text)
             text = _CALL_IN_TEXT.sub("", text).strip()
@@ -133,9 +151,7 @@ class ResearchAgent:
         sent: Any = [*messages, {"role": "user", "content": _ANSWER_NOW}] if is_last else messages
         body = {**({} if is_last else {"tools": list(map(_offer, self._tools))}), **self.request}
         try:
-            completion = self.client.chat.completions.create(
-                model=self.model, messages=sent, extra_body=body
-            )
+            reply, usage = self._ask(sent, body)
         except (*_FATAL, openai.APIConnectionError) as error:
             if self._was_reached and not isinstance(error, _FATAL):
                 raise
@@ -144,13 +160,44 @@ class ResearchAgent:
                 "the model's name and OPENAI_API_KEY. Finished runs are kept."
             ) from error
         self._was_reached = True
-        if completion.usage:
-            attempt.count_tokens(completion.usage.total_tokens)
+        if usage:
+            attempt.count_tokens(usage["total_tokens"])
+        return reply | {"prompt_tokens": usage.get("prompt_tokens")}
+
+    def _ask(self, messages: Any, body: Mapping[str, Any]) -> tuple[Message, Mapping[str, Any]]:
+        """The reply, and the server's counts of tokens."""
+        if self.api == "responses":
+            return respond(self.client, self.model, messages, body)
+        try:
+            completion = self.client.chat.completions.create(
+                model=self.model, messages=messages, extra_body=body
+            )
+        except (openai.BadRequestError, openai.NotFoundError) as error:
+            # Only the message tells this refusal from others.
+            if self.api == "chat" or not re.search(r"(?i)v1/responses|responses api", str(error)):
+                raise
+            self.api = "responses"
+            return self._ask(messages, body)
+        usage = completion.usage.model_dump(warnings=False) if completion.usage else {}
         for choice in completion.choices or ():
-            return choice.message.model_dump(warnings=False) | {
-                "finish_reason": choice.finish_reason
-            }
-        return {}
+            reply = choice.message.model_dump(warnings=False)
+            return reply | {"finish_reason": choice.finish_reason}, usage
+        return {}, usage
+
+
+def _checked_prompt(messages: list[Message], tokens: int, earlier: Prompt) -> Prompt:
+    """Raises if the server has counted too few tokens for what was added, as Ollama then does."""
+    characters = sum(len(message["content"]) for message in messages)
+    growth = characters - earlier.characters
+    is_shortened = any(message["content"].startswith(_SHORTENED) for message in messages)
+    is_comparable = min(tokens, earlier.tokens) >= _FEWEST_TOKENS_OF_A_WINDOW and not is_shortened
+    has_stalled = (tokens - earlier.tokens) * _MOST_CHARACTERS_A_TOKEN < growth
+    if is_comparable and growth >= _TELLING_GROWTH and has_stalled:
+        raise ModelError(
+            f"The server has silently cut a chat to {tokens:,} tokens, so that run is not scored. "
+            "Raise its context length (in Ollama, OLLAMA_CONTEXT_LENGTH). Finished runs are kept."
+        )
+    return Prompt(characters, tokens)
 
 
 def _calls_in(reply: Message, text: str) -> list[Call]:

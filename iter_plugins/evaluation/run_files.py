@@ -18,7 +18,7 @@ from iter_plugins.history.guessing import ERROR_PREFIX
 from iter_plugins.history.log import read_log
 from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.history.run import Run
-from iter_plugins.history.transcript import queries_in
+from iter_plugins.history.transcript import queries_in, text_in
 from iter_plugins.system.files import OnProblem, open_text, refuse
 
 RUN_FILE_VERSION = 1
@@ -126,7 +126,7 @@ def run_file_of(
 def trajectory_of(run: dict[str, Any], name: str) -> Run:
     if run.get("iter_plugins_version", 0) > RUN_FILE_VERSION:
         raise StorageError(f"The run {name} was written by a newer release. Upgrade iter-plugins.")
-    question = well_formed(run.get("query") or run.get("question") or "")
+    question = well_formed(_question_of(run))
     trajectory = Run(as_id(run.get("query_id", name)), question, gold=run.get("answer"))
     thoughts: list[str] = []
     number = None
@@ -147,6 +147,20 @@ def trajectory_of(run: dict[str, Any], name: str) -> Run:
         {"event": "answer", "text": trajectory.answer, "citations": run.get("citations")}
     )
     return trajectory
+
+
+def _question_of(run: dict[str, Any]) -> str:
+    """ITER's and LRAT's agents keep it only in their messages, or in their metadata."""
+    asked = (m.get("content") for m in run.get("raw_messages") or () if m.get("role") == "user")
+    source = (run.get("metadata") or {}).get("query_source")
+    is_a_file = str(source).endswith((".tsv", ".csv", ".json", ".jsonl"))
+    places = [
+        run.get("query"),
+        run.get("question"),
+        text_in(next(asked, "")),
+        None if is_a_file else source,
+    ]
+    return str(next(filter(None, places), ""))
 
 
 def _add_call(turn: Turn, item: dict[str, Any], output: str) -> None:
