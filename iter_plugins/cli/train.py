@@ -68,7 +68,9 @@ def mine(
     profile = Profile(query_tokens=8192).changed(query_format=query_format or usual)
     labels = Labels(read_questions(questions or [], qrels))
     chosen = make_judge(judge, labels, judge_model, base_url, judge_cache, concurrency)
-    miner = Miner(chosen, recipe, labels=labels, only_correct=only_correct)
+    miner = Miner(
+        chosen, recipe, labels=labels, only_correct=only_correct, query_format=query_format
+    )
     if index:
         miner.lookup = Index.open(index).get
     elif corpus:
@@ -90,6 +92,9 @@ def mine(
     problems: list[str] = []
     with progress("Mining runs") as advance:
         write_lines(out, map(written, miner.records(read_reporting(runs, problems, advance))))
+    for name in miner.without_question:
+        problems.append(f"run {name}: it has no main question.")
+        say(f"Skipped {problems[-1]}", stderr=True)
     if as_json:
         say_json({**miner.found, "dropped": dict(miner.dropped), "problems": problems})
         return
@@ -134,27 +139,28 @@ def verdict(
     say_json({"run": run, "good": good}) if as_json else say(f"Added to {log}.")
 
 
-Preset = Annotated[str, Option(help="small (for models of MiniLM's size) or paper.")]
+Preset = Annotated[str, Option(help="auto (by the model's size), small or paper.")]
 Epochs = Annotated[int | None, Option(help="Passes over the groups.")]
 LearningRate = Annotated[float | None, Option(help="The peak, after 10% of warm-up.")]
 BatchSize = Annotated[int | None, Option(help="Groups per step, over all processes.")]
+MiniBatchSize = Annotated[int | None, Option(help="Lower it if memory runs out.")]
 MostUses = Annotated[
     int | None, Option(help="How often a passage may be a positive; 0 is no limit.")
 ]
 
 
 def train(
-    groups: Annotated[list[Path], Argument(help="Files from `mine`.")],
+    groups: Annotated[list[Path], Argument(help="Files from `mine`, or FlagEmbedding's JSONL.")],
     out: Annotated[Path, Option(help="A new folder for the model.")],
     index: Annotated[Path | None, Option(help="Train the query side against this index.")] = None,
     model: Annotated[str | None, Option(help="Train both towers of this model.")] = None,
-    preset: Preset = "small",
+    preset: Preset = "auto",
     query_format: options.QueryFormat = None,
     epochs: Epochs = None,
     learning_rate: LearningRate = None,
     batch_size: BatchSize = None,
     most_uses: MostUses = None,
-    mini_batch_size: Annotated[int | None, Option(help="Lower it if memory runs out.")] = None,
+    mini_batch_size: MiniBatchSize = None,
     bf16: Annotated[bool | None, Option(help="Default: where the hardware has it.")] = None,
     save_steps: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
     seed: int = 0,
@@ -165,7 +171,7 @@ def train(
     if (index is None) == (model is None):
         raise InputError("Give --index to train the query side, or --model to train both towers.")
     settings = settings_of(
-        preset,
+        preset=preset,
         query_format=query_format,
         epochs=epochs,
         learning_rate=learning_rate,
@@ -206,12 +212,13 @@ def learn(
     base_url: options.BaseUrl = None,
     judge_cache: JudgeCache = CACHE,
     concurrency: options.Concurrency = 8,
-    preset: Preset = "small",
+    preset: Preset = "auto",
     query_format: options.QueryFormat = None,
     epochs: Epochs = None,
     learning_rate: LearningRate = None,
     batch_size: BatchSize = None,
     most_uses: MostUses = None,
+    mini_batch_size: MiniBatchSize = None,
     k: options.K = 3,
     min_questions: Annotated[
         int, Option(help="Held-out questions needed.")
@@ -236,14 +243,17 @@ def learn(
     labels = Labels(read_questions(questions or [], qrels))
     chosen = make_judge(judge, labels, judge_model, base_url, judge_cache, concurrency)
     settings = settings_of(
-        preset,
+        preset=preset,
         query_format=query_format or ("subquery" if recipe.startswith("lrat") else None),
         epochs=epochs,
         learning_rate=learning_rate,
         batch_size=batch_size,
         most_uses=most_uses,
+        mini_batch_size=mini_batch_size,
     )
-    miner = Miner(chosen, recipe, labels=labels, only_correct=only_correct)
+    miner = Miner(
+        chosen, recipe, labels=labels, only_correct=only_correct, query_format=query_format
+    )
     if opened is not None:
         miner.lookup = opened.get
     problems: list[str] = []

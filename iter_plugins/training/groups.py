@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from iter_plugins.core.errors import InputError
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import Hit, Passage, digest
 from iter_plugins.history.records import Search, Turn, Visit
 from iter_plugins.system.files import json_lines, replacing
 
@@ -30,6 +30,8 @@ _NOT_STORED = (
     "where",
     "covers",
     "listed",
+    "written_query",
+    "full_text",
 )
 _FLAG_NAMES = {
     "redundancy": "neg_diversity",
@@ -51,6 +53,8 @@ class Group:
     negatives: dict[str, list[Passage]]
     reasoning_tokens: int
     weight: float = 1.0
+    written_query: str = ""
+    """From the papers' JSONL, which has the query in its format and not in parts."""
 
 
 def instance_weights(lengths: Sequence[int]) -> list[float]:
@@ -108,14 +112,35 @@ def group_of(record: dict[str, Any]) -> Group:
 def read_groups(path: Path) -> Iterator[Group]:
     for place, record in json_lines(path):
         try:
+            if "pos" in record:
+                yield from _of_flagembedding(record)
+                continue
             if record["version"] > GROUPS_VERSION:
                 raise InputError(f"{place}: written by a newer release. Upgrade iter-plugins.")
             yield group_of(record)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"{place}: not a training group ({error!r}). Make the file with "
-                "`iter-plugins mine`, in its default format."
+                "`iter-plugins mine`, or give FlagEmbedding's JSONL."
             ) from None
+
+
+def _of_flagembedding(record: dict[str, Any]) -> Iterator[Group]:
+    """A group for each positive."""
+
+    def passages(name: str) -> list[Passage]:
+        texts = record.get(name) or []
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise TypeError(f"{name} is no list of texts")
+        ids = record.get(f"{name}_id") or list(map(digest, texts))
+        return [Passage(id=str(key), text=text) for key, text in zip(ids, texts, strict=True)]
+
+    negatives = {tier: passages(name) for tier, name in _FLAG_NAMES.items() if name in record}
+    if "redundancy" in negatives:  # as in ITER's trainer
+        negatives.pop("unvisited", None)
+    weight = float(record.get("reweight_rate", 1))
+    for positive in passages("pos"):
+        yield Group("", [], "", "", positive, negatives, 0, weight, str(record["query"]))
 
 
 def write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:

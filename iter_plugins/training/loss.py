@@ -83,11 +83,12 @@ class FrozenPassageLoss(TrajectoryLoss):
         assert labels is not None
         self.passages = self.passages.to(labels.device)
         weights, own_tiers, numbers = _parts(labels)
-        # Padding repeats the positive's number, and so must repeat its weight.
-        own_tiers = own_tiers.masked_fill(numbers == numbers[:, :1], 1.0)
         with torch.autocast(labels.device.type, enabled=False):
             scores = _unit(torch.cat(reps[0])) @ self.passages.T
-            tiers = torch.ones_like(scores).scatter(1, numbers, own_tiers)
+            # A negative that was drawn several times counts as often.
+            tiers = (
+                torch.ones_like(scores).scatter(1, numbers, 0).scatter_add(1, numbers, own_tiers)
+            )
             loss = weighted_loss(scores, tiers, numbers[:, 0], weights, self.temperature)
         if with_backward:
             loss.backward()

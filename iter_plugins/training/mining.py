@@ -12,12 +12,13 @@ from itertools import islice
 from typing import Any
 
 from iter_plugins.core.errors import InputError, check_choice
-from iter_plugins.core.passages import Hit, Passage
+from iter_plugins.core.passages import EXTRAS_KEY, Hit, Passage
 from iter_plugins.evaluation.questions import Labels
 from iter_plugins.evaluation.scores import holds_answer
 from iter_plugins.evaluation.usefulness import Case, Judge, cited_by_id, every_visit
 from iter_plugins.history.records import Search, Turn, origin_of
 from iter_plugins.history.run import Run
+from iter_plugins.ranking.formats import reads_question
 from iter_plugins.text.tokens import EstimatedTokens
 from iter_plugins.training.groups import Group, as_record, instance_weights
 
@@ -46,6 +47,10 @@ class Miner:
     """Gives a passage's full text. Without it, the runs' own text is used."""
     labels: Labels = field(default_factory=lambda: Labels([]))
     only_correct: bool = False
+    query_format: str | None = None
+    """The one that will be trained. By default the recipe's."""
+    without_question: list[str] = field(default_factory=list)
+    """The ids of the runs that were left out, as the format needs a question."""
     found: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
 
@@ -58,7 +63,7 @@ class Miner:
         """Weighted groups. They wait on disk, as the weights need the median of them all."""
         lengths = []
         with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
-            for run, judged in self.judged(runs):
+            for run, judged in self.judged(self._with_questions(runs)):
                 for group in self._groups(run, judged):
                     lengths.append(group.reasoning_tokens)
                     waiting.write(json.dumps(as_record(group)) + "\n")
@@ -79,6 +84,18 @@ class Miner:
                 judged = [JudgedVisit(*found, next(verdicts)) for found in of_run]
                 # A passage that was only shown, and not used, counts as never visited.
                 yield run, [r for r in judged if r.case.opened or r.useful is not False]
+
+    def _with_questions(self, runs: Iterable[Run]) -> Iterator[Run]:
+        usual = "subquery" if self.recipe.startswith("lrat") else "history"
+        for run in runs:
+            if not run.question:
+                labelled = self.labels.of(run)
+                run.question = labelled.text if labelled else run.job.question if run.job else ""
+            if run.question or not reads_question(self.query_format or usual):
+                yield run
+            else:
+                self.without_question.append(run.id)
+                self.dropped["run without a main question (give --questions)"] += 1
 
     def _is_wanted(self, run: Run) -> bool:
         self.found.update(runs=1, searches=len(run.searches), visits=len(run.visits))
@@ -156,7 +173,10 @@ class Miner:
             negatives["redundancy"] = []
         elif self.recipe.startswith("lrat"):
             negatives = {"hard": _useless_on_the_way(run, visit, judged), "unvisited": unvisited}
-        negatives = {tier: [p for p in found if p.titled_text] for tier, found in negatives.items()}
+        negatives = {
+            tier: [_as_encoded(p) for p in found if p.titled_text]
+            for tier, found in negatives.items()
+        }
         self.found["positives"] += 1
         self.found.update({f"{tier}_negatives": len(found) for tier, found in negatives.items()})
         afterwards = run.turns[visit.turn + visit.case.opened :][:1]
@@ -165,7 +185,7 @@ class Miner:
             _as_history(run.turns[:at], _queries_before(run.turns[at], search)),
             run.turns[at].reasoning,
             search.query,
-            visit.case.passage,
+            _as_encoded(visit.case.passage),
             {
                 tier: found[-_MOST_OF_A_TIER:] if tier in ("redundancy", "hard") else found
                 for tier, found in negatives.items()
@@ -176,14 +196,25 @@ class Miner:
     def _whole(self, passage: Passage) -> Passage:
         found = self.lookup(passage.id) or passage
         title = found.title if found.text else ""
-        return Passage(id=passage.id, title=title, text=found.text, part=found.part)
+        extras = {key: value for key, value in found.metadata.items() if key == EXTRAS_KEY}
+        return Passage(
+            id=passage.id, title=title, text=found.text, metadata=extras, part=found.part
+        )
 
     def _why_nothing(self) -> str:
         found = ", ".join(f"{self.found[name]} {name}" for name in ("runs", "searches", "visits"))
         reasons = "; ".join(f"{count} x {reason}" for reason, count in self.dropped.items())
-        if not self.found["visits"]:
+        if self.without_question:
+            reasons += f", such as {', '.join(self.without_question[:5])}"
+        elif not self.found["visits"]:
             reasons += ". Runs without visits need citations, a model judge or an evidence judge"
         return f"No usable training groups in {found}. {reasons.lstrip('. ')}."
+
+
+def _as_encoded(passage: Passage) -> Passage:
+    """A plain passage whose title and text are what the index encodes of this one."""
+    text = passage.indexed_text.removeprefix(f"{passage.title}\n" if passage.title else "")
+    return Passage(id=passage.id, title=passage.title, text=text)
 
 
 def _useless_on_the_way(
@@ -223,7 +254,7 @@ def _as_history(turns: Sequence[Turn], same_call: Sequence[Search]) -> list[Turn
             reasoning=turn.reasoning[: 2 * _HISTORY_CHARS]
             if number and turns[number - 1].visits
             else "",
-            searches=[Search(s.query, led_to[id(s)]) for s in turn.searches],
+            searches=[Search(s.query, led_to[id(s)]) for s in turn.searches if s.pattern is None],
             visits=[replace(visit, text=visit.text[:_HISTORY_CHARS]) for visit in turn.visits],
         )
         for number, turn in enumerate(turns)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
 import random
+import shutil
 import warnings
+import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from sentence_transformers import (
     SentenceTransformer,
     SentenceTransformerTrainer,
@@ -21,18 +24,19 @@ from sentence_transformers import (
 from transformers.trainer_utils import get_last_checkpoint
 
 from iter_plugins.core.errors import InputError, StorageError
-from iter_plugins.core.passages import Passage
 from iter_plugins.encoders.checkpoints import find_checkpoint
 from iter_plugins.encoders.local import best_device, load_sentence_transformer
 from iter_plugins.encoders.profiles import PROFILE_FILE, Profile, profile_of
 from iter_plugins.index.index import Index
-from iter_plugins.ranking.formats import format_query
+from iter_plugins.ranking.formats import reads_question
 from iter_plugins.text.tokens import ModelTokens
-from iter_plugins.training.groups import TIER_WEIGHTS, Group
+from iter_plugins.training.examples import Examples
+from iter_plugins.training.groups import Group
 from iter_plugins.training.loss import FrozenPassageLoss, TrajectoryLoss
 from iter_plugins.training.settings import Settings
 
-_MOST_OF_A_STRONG_TIER = 3
+_LARGE = 250_000_000
+"""In parameters. So is any decoder."""
 _MOST_FROZEN_PASSAGES = 50_000
 _TOKENS_WITH_GRADIENTS = 8_192
 
@@ -63,9 +67,8 @@ def train(
         if frozen is not None
         else find_checkpoint(str(base))
     )
-    profile = profile_of(checkpoint.name, checkpoint.folder).changed(
-        query_format=settings.query_format
-    )
+    groups = list(groups)
+    profile = settings.profile_from(profile_of(checkpoint.name, checkpoint.folder), groups)
     profile = profile.model_copy(
         update={"passage_revision": None if frozen is None else frozen.revision}
     )
@@ -73,27 +76,25 @@ def train(
     model = load_sentence_transformer(checkpoint, profile, "cpu", torch.float32)
     model.max_seq_length = max(profile.query_tokens, profile.passage_tokens)
     tokens = ModelTokens(model.tokenizer.backend_tokenizer.to_str())
+    is_large = profile.pooling == "lasttoken" or sum(map(torch.numel, model.parameters())) > _LARGE
+    settings = settings.filled_in(is_large=is_large)
+
     chance = random.Random(settings.seed)
-    examples = [
-        (group, _members(group, settings.group_size, chance))
-        for group in _limited(list(groups), settings.most_uses, chance)
-    ]
-    numbers: dict[str, int] = {}
+    groups = list(_limited(_with_questions(groups, profile), settings.most_uses, chance))
+    ids = {
+        p.id
+        for group in groups
+        for found in [[group.positive], *group.negatives.values()]
+        for p in found
+    }
+    numbers = {name: number for number, name in enumerate(sorted(ids))}
     if frozen is not None:
-        vectors, numbers = _frozen_vectors(
-            frozen, {p.id for _, m in examples for p, _ in m}, chance
-        )
-        examples = [
-            (g, [(p, w) for p, w in m if p.id in numbers])
-            for g, m in examples
-            if g.positive.id in numbers
-        ]
-    if not examples:
+        vectors, numbers = _frozen_vectors(frozen, ids, chance)
+        groups = [_within(group, numbers) for group in groups if group.positive.id in numbers]
+    if not groups:
         raise InputError("There is no group to train on whose positive is in the index.")
-    rows = [
-        _row(*example, numbers, profile, tokens, settings, frozen is None) for example in examples
-    ]
-    longest = max(tokens.count(row["query"]) for row in rows)
+    examples = Examples(groups, numbers, profile, tokens, settings, has_texts=frozen is None)
+    longest = max(map(tokens.count, examples.queries))
     longest = longest if frozen is not None else max(longest, profile.passage_tokens)
     size = settings.mini_batch_size or max(1, _TOKENS_WITH_GRADIENTS // longest)
     if frozen is None:
@@ -103,19 +104,23 @@ def train(
         # Words keep the meaning that the passage vectors gave them; it also halves the work.
         transformer: Any = model[0]
         transformer.model.get_input_embeddings().requires_grad_(False)
-    figures = _run(model, loss, rows, out, profile, settings, resume)
-    return {"groups": len(rows), **figures}
+    figures = _run(loss, examples, out, settings, is_large=is_large, resume=resume)
+    return {"groups": len(groups), **figures}
 
 
 def _run(
-    model: SentenceTransformer,
     loss: TrajectoryLoss,
-    rows: list[dict[str, Any]],
+    examples: Examples,
     out: Path,
-    profile: Profile,
     settings: Settings,
+    *,
+    is_large: bool,
     resume: bool,
 ) -> dict[str, Any]:
+    model = loss.model
+    profile = examples.profile
+    rows = examples.dataset()
+    assert settings.epochs and settings.learning_rate  # noqa: PT018
     processes = int(os.environ.get("WORLD_SIZE", 1))
     if settings.batch_size % processes or (processes > 1 and len(rows) < settings.batch_size):
         raise InputError(
@@ -127,7 +132,10 @@ def _run(
         output_dir=str(checkpoints),
         num_train_epochs=settings.epochs,
         learning_rate=settings.learning_rate,
-        warmup_steps=0.1,
+        # Rounded down, since the first step of a warm-up has the rate 0.
+        warmup_steps=settings.epochs * math.ceil(len(rows) / settings.batch_size) // 10,
+        gradient_checkpointing=is_large,
+        gradient_checkpointing_kwargs={"use_reentrant": False},
         per_device_train_batch_size=settings.batch_size // processes,
         bf16=_has_bf16(device) if settings.bf16 is None else settings.bf16,
         use_cpu=device == "cpu",
@@ -143,9 +151,16 @@ def _run(
     if arguments.n_gpu > 1:  # without torchrun, each would take a whole batch
         warnings.warn("Training on one GPU. To use them all, start it with torchrun.", stacklevel=1)
         arguments._n_gpu = 1  # noqa: SLF001
-    trainer = SentenceTransformerTrainer(model, arguments, Dataset.from_list(rows), loss=loss)
+    trainer = SentenceTransformerTrainer(model, arguments, rows, loss=loss, callbacks=[examples])
     last = get_last_checkpoint(str(checkpoints)) if resume and checkpoints.is_dir() else None
+    before = _fingerprint(model)
     result = trainer.train(resume_from_checkpoint=last)
+    if _fingerprint(model) == before:
+        shutil.rmtree(checkpoints, ignore_errors=True)
+        raise InputError(
+            "Training has changed no weight, so nothing was saved. Give groups with negatives, or "
+            "a higher --learning-rate."
+        )
     if trainer.is_world_process_zero():
         model.prompts = {"query": "", "document": profile.passage_prefix}
         model.save(str(out), create_model_card=False)
@@ -155,36 +170,32 @@ def _run(
     return {"steps": result.global_step, "loss": result.training_loss, "seconds": seconds}
 
 
-def _row(
-    group: Group,
-    members: list[tuple[Passage, float]],
-    numbers: dict[str, int],
-    profile: Profile,
-    tokens: ModelTokens,
-    settings: Settings,
-    with_passages: bool,
-) -> dict[str, Any]:
-    members = members + [(group.positive, 0.0)] * (settings.group_size - len(members))
-    row: dict[str, Any] = {
-        "query": format_query(
-            profile, tokens, group.subquery, group.question, group.reasoning, group.earlier
+def _fingerprint(model: SentenceTransformer) -> list[int]:
+    """A checksum of the start of each weight matrix."""
+    starts = (weights.detach().flatten()[:100_000].cpu() for weights in model.parameters())
+    return [zlib.crc32(start.numpy().tobytes()) for start in starts]
+
+
+def _with_questions(groups: list[Group], profile: Profile) -> list[Group]:
+    """The sub-query must not stand in for a missing question: the model would learn that."""
+    if not reads_question(profile.query_format):
+        return groups
+    kept = [group for group in groups if group.question or group.written_query]
+    if len(kept) < len(groups):
+        problem = (
+            f"{len(groups) - len(kept):,} of {len(groups):,} groups have no main question, which "
+            f"the format {profile.query_format} needs. Mine again with --questions, or pass "
+            "--query-format subquery."
         )
-    }
-    for number, (passage, weight) in enumerate(members if with_passages else []):
-        text = profile.passage_prefix + passage.titled_text if weight else "-"
-        row[f"passage_{number}"] = tokens.head(text, profile.passage_tokens - tokens.count(""))
-    own = [float(numbers.setdefault(passage.id, len(numbers))) for passage, _ in members]
-    return row | {"label": [group.weight, *(weight for _, weight in members), *own]}
+        if not kept:
+            raise InputError(problem)
+        warnings.warn(f"{problem} They are left out.", stacklevel=1)
+    return kept
 
 
-def _members(group: Group, size: int, chance: random.Random) -> list[tuple[Passage, float]]:
-    """The positive, up to three of each strong tier, and weak negatives for the rest."""
-    members = [(group.positive, 1.0)]
-    for tier, weight in TIER_WEIGHTS.items():
-        found, room = group.negatives.get(tier, []), size - len(members)
-        room = min(room, _MOST_OF_A_STRONG_TIER) if tier in ("redundancy", "hard") else room
-        members += [(passage, weight) for passage in chance.sample(found, min(room, len(found)))]
-    return members
+def _within(group: Group, ids: Container[str]) -> Group:
+    negatives = {tier: [p for p in found if p.id in ids] for tier, found in group.negatives.items()}
+    return replace(group, negatives=negatives)
 
 
 def _limited(groups: list[Group], most_uses: int | None, chance: random.Random) -> Iterator[Group]:

@@ -2,14 +2,13 @@
 
 import gc
 import os
-from dataclasses import replace
 
 import faiss
 import numpy as np
 import pytest
 import torch
 from conftest import CORPUS, QUESTION, ids
-from random_qwen import ITER_SHAPE, TINY, plain_transformers, save_random_qwen
+from random_qwen import ITER_SHAPE, TINY, long_groups, plain_transformers, save_random_qwen
 from transformers import AutoModel
 
 from iter_plugins import Index, IterError, Passage, Searcher
@@ -18,7 +17,7 @@ from iter_plugins.encoders.checkpoints import find_checkpoint
 from iter_plugins.encoders.loading import load_encoder
 from iter_plugins.index.local.dense import gpu_named
 from iter_plugins.training.groups import Group
-from iter_plugins.training.settings import PRESETS
+from iter_plugins.training.settings import Settings
 from iter_plugins.training.trainer import train
 
 TEXTS = ["short", "long " * 120, *(passage["text"] for passage in CORPUS)]
@@ -129,8 +128,7 @@ def test_training_changes_the_weights(model, device, tmp_path):
         Group(QUESTION, [], "", one["title"], passage, {"weak": passages[4:]}, 0)
         for one, passage in zip(CORPUS, passages[:4], strict=False)
     ]
-    # The first step only warms up.
-    settings = replace(PRESETS["paper"], batch_size=4, group_size=2, learning_rate=1e-4)
+    settings = Settings("paper", batch_size=4, group_size=2, learning_rate=1e-4)
     figures = train(groups, tmp_path / "trained", str(model), settings)
     before, after = (
         AutoModel.from_pretrained(folder, dtype=torch.float32).norm.weight
@@ -140,3 +138,11 @@ def test_training_changes_the_weights(model, device, tmp_path):
     assert after.isfinite().all()
     assert not before.equal(after)
     assert device == "cpu" or torch.cuda.max_memory_allocated(0) > 0
+
+
+def test_default_training_fits_a_card_of_24_gb(model, device, tmp_path):
+    if not device.startswith("cuda"):
+        pytest.skip("Needs a CUDA GPU. benchmarks/training_memory.py measures it on the CPU.")
+    torch.cuda.reset_peak_memory_stats(0)
+    train(long_groups(32), tmp_path / "trained", str(model))
+    assert torch.cuda.max_memory_allocated(0) < 20e9

@@ -4,7 +4,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerFast, Qwen3Config, Qwen3Model
 
+from iter_plugins import Passage
 from iter_plugins.demo.material import passages
+from iter_plugins.training.groups import Group
 
 TINY = Qwen3Config(
     vocab_size=600,
@@ -60,3 +62,15 @@ def plain_transformers(folder, texts):
     with torch.no_grad():
         last = [model(**tokenizer(t, return_tensors="pt")).last_hidden_state[0, -1] for t in texts]
     return torch.nn.functional.normalize(torch.stack(last)).numpy()
+
+
+def long_groups(count):
+    """Training groups whose passages all fill the 512 tokens."""
+    text = " ".join(passage["text"] for passage in passages())
+    groups = []
+    for number in range(count):
+        positive, *negatives = (
+            Passage(id=f"{number}-{place}", text=f"{number} {place} {text}") for place in range(10)
+        )
+        groups.append(Group(text[:500], [], text[:400], "cables", positive, {"weak": negatives}, 0))
+    return groups

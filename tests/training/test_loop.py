@@ -67,7 +67,7 @@ def test_a_page_of_many_pieces_is_one_visit_and_one_positive(kb, log, mine, open
     report, groups = mine(log, "--index", kb.path)
     assert (report["visits"], report["dropped"]) == (1, {})
     assert pairs(groups) == [("small falcon", hit.id)]
-    assert groups[0]["positive"]["text"] == hit.text
+    assert groups[0]["positive"]["text"] == hit.indexed_text
     assert [p["id"] for p in groups[0]["negatives"]["weak"]] == [other.id]
 
 

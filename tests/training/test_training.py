@@ -16,10 +16,11 @@ from iter_plugins.core.passages import as_passage
 from iter_plugins.encoders.checkpoints import find_checkpoint
 from iter_plugins.encoders.local import load_sentence_transformer
 from iter_plugins.encoders.profiles import Profile
+from iter_plugins.training.examples import members_of
 from iter_plugins.training.groups import Group, as_record, write_lines
 from iter_plugins.training.loss import TrajectoryLoss, weighted_loss
 from iter_plugins.training.settings import Settings
-from iter_plugins.training.trainer import _members, train
+from iter_plugins.training.trainer import train
 
 PASSAGES = [as_passage(p) for p in CORPUS]
 FAST = ("--learning-rate", 3e-3, "--batch-size", 8, "--no-bf16")
@@ -169,24 +170,25 @@ def test_a_first_steps_loss_by_hand_with_every_weight_in_play(tiny_qwen, tmp_pat
     a, b, c, d, e, f, g = passages
     mined = [
         Group("Q", [], "", a.title, a, {"redundancy": [b], "hard": [c], "weak": [d]}, 0, 1.5),
-        Group("Q", [], "", e.title, e, {"unvisited": [f], "weak": [g]}, 0, 0.5),
+        Group("Q", [], "", e.title, e, {"weak": [f, g]}, 0, 0.5),
     ]
-    settings = Settings(query_format="subquery", epochs=1, bf16=False)
+    settings = Settings(query_format="subquery", epochs=1, group_size=5, bf16=False)
     figures = train(mined, tmp_path / "m", index if is_frozen else str(tiny_qwen), settings)
 
     searcher = Searcher(index, query_format="subquery")
     queries = [searcher.search(one.subquery).encoded_query for one in mined]
     vectors = index.encoder.encode_passages([p.titled_text for p in passages])
     odds = np.exp((index.encoder.encode_queries(queries) @ vectors.T).astype(float) / 0.02)
-    first = np.log(odds[0] @ [1, 3, 1, 0.3, 1, 1, 1] / odds[0, 0])
-    second = np.log(odds[1] @ [1, 1, 1, 1, 1, 1, 0.3] / odds[1, 4])
+    others = 1 if is_frozen else 2  # weak negatives are drawn twice, to fill their groups
+    first = np.log(odds[0] @ [1, 3, 1, 0.6, 1, others, others] / odds[0, 0])
+    second = np.log(odds[1] @ [1, 1, 1, others, 1, 0.6, 0.6] / odds[1, 4])
     assert figures["loss"] == pytest.approx((1.5 * first + 0.5 * second) / 2, abs=1e-4)
 
 
 def test_a_group_has_three_of_each_strong_tier_and_weak_ones_for_the_rest():
     tiers = {"redundancy": PASSAGES[1:7], "hard": PASSAGES[7:13], "weak": PASSAGES[13:]}
     group = Group("Q", [], "", "q", PASSAGES[0], tiers, 0)
-    members = _members(group, Settings().group_size, random.Random(0))
+    members = members_of(group, Settings().group_size, random.Random(0))
     assert [weight for _, weight in members] == [1, 3, 3, 3, 1, 1, 1, 0.3, 0.3, 0.3]
 
 
@@ -199,12 +201,12 @@ def test_the_presets(cli, tiny_qwen, tmp_path, preset, used, steps, rate):
     options = ("--model", tiny_qwen, "--preset", preset, "--no-bf16", "--json")
     figures = cli("train", tmp_path / "g.jsonl", "--out", tmp_path / "m", *options)
     assert (figures["groups"], figures["steps"]) == (used, steps)
-    # Adam moves a weight by the step's rate. After one of warm-up, the rates fall to 0 in a line.
+    # Adam moves a weight by the step's rate. So few have no warm-up, and the rates fall evenly.
     before, after = (
         load_file(folder / "model.safetensors") for folder in (tiny_qwen, tmp_path / "m")
     )
     moved = max((after[name] - before[name].float()).abs().max().item() for name in after)
-    assert moved == pytest.approx(rate * steps / 2, rel=0.15)
+    assert moved == pytest.approx(rate * (steps + 1) / 2, rel=0.15)
 
 
 def test_learn_never_trains_on_the_questions_that_it_compares_on(cli, untrained, log, monkeypatch):
