@@ -1,6 +1,7 @@
-"""The whole loop: log the train runs through the tools, learn, and replay the test runs."""
+"""What `train`, `learn` and `learn --ranker` gain on the test split, by the number of runs."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -10,55 +11,58 @@ from pathlib import Path
 from common import index_for, parser
 
 from iter_plugins import Index, Searcher
-from iter_plugins.evaluation.metrics import labels_of
 from iter_plugins.evaluation.questions import read_runs
-from iter_plugins.evaluation.replay import hits_of, score
+from iter_plugins.evaluation.replay import hits_of, score, simulate
 
+K = 3
 options = parser(__doc__)
-options.add_argument("--min-questions", default=2, help="For `learn`, whose own default is 30.")
+options.add_argument("--runs", type=int, nargs="+", default=[200, 600, 1_240])
+options.add_argument("--min-questions", default=30, help="For `learn`.")
 arguments = options.parse_args()
-folder = tempfile.TemporaryDirectory()
-work = Path(folder.name)
-index = index_for(arguments, split=True)
-shutil.copytree(index.path, work / "kb")
-index = Index.open(work / "kb")
+index = index_for(arguments)
+train_runs = read_runs(arguments.data / "train.jsonl")
+random.Random(0).shuffle(train_runs)
+test_runs = read_runs(arguments.data / "test.jsonl")
 
 
-def command(*words):
+def played(**options):
+    searcher = Searcher(index, K, **options)
+    return [hits_of(searcher, run) for run in test_runs]
+
+
+def print_gain(name, **options):
+    before, after = score(test_runs, {"before": untrained, name: played(**options)})
+    print(f"{name}: recall {after.recall:.3f}, gain {after.gain:+.3f} on {before.recall:.3f}")
+    sys.stdout.flush()
+
+
+def command(work, *words):
     line = [sys.executable, "-m", "iter_plugins", *map(str, words), "--index", "kb", "--json"]
-    figures = json.loads(subprocess.check_output(line, cwd=work))
-    print(*words, figures, flush=True)
-    return figures
+    return json.loads(subprocess.check_output(line, cwd=work))
 
 
-def log_through_tools(run):
-    """The recorded agent had other results. It opens the same documents, where it is given them."""
-    session = Searcher(index, 5, log=work / "runs.jsonl").session(run.question)
-    search, get_document = session.tools()
-    for step in run.searches:
-        search(step.query)
-        given = labels_of(hit for one in session.trajectory.searches for hit in one.openable)
-        for name in step.opened:
-            if str(name) in given:
-                get_document(name)
+def measure(count, work):
+    shutil.copytree(index.path, work / "kb")
+    logging = Searcher(Index.open(work / "kb"), 5, log=work / "runs.jsonl")
+    for run in train_runs[:count]:
+        simulate(logging, run)
+    gate = ("runs.jsonl", "-k", K, "--min-questions", arguments.min_questions)
+
+    outcome = command(work, "learn", *gate, "--ranker", "--out", "ranker.json")
+    ranker = work / "ranker.json" if outcome["adopted"] else "auto"
+    print_gain(f"{count} runs, learn --ranker, adopted: {outcome['adopted']}", ranker=ranker)
+
+    command(work, "mine", "runs.jsonl", "--out", "groups.jsonl")
+    groups = command(work, "train", "groups.jsonl", "--out", "trained")["groups"]
+    print_gain(f"{count} runs, train on {groups} groups", query_model=work / "trained")
+
+    outcome = command(work, "learn", *gate)
+    name = f"{count} runs, learn's model, adopted: {outcome['adopted']}"
+    print_gain(name, query_model=work / outcome["model"])
 
 
-for run in read_runs(arguments.data / "train.jsonl"):
-    log_through_tools(run)
-searchers = {"before": Searcher(index, 5)}
-command("mine", "runs.jsonl", "--out", "groups.jsonl")
-command("train", "groups.jsonl", "--out", "trained")
-searchers["train"] = Searcher(index, 5, query_model=work / "trained")
-gate = ("runs.jsonl", "-k", 5, "--min-questions", arguments.min_questions)
-command("learn", *gate, "--ranker", "--out", "ranker.json")
-has_learnt = (work / "ranker.json").exists()
-searchers["learn --ranker"] = Searcher(
-    index, 5, ranker=work / "ranker.json" if has_learnt else "auto"
-)
-candidate = command("learn", *gate)["model"]
-searchers["learn"] = Searcher(Index.open(work / "kb"), 5)
-searchers["learn's model, adopted or not"] = Searcher(index, 5, query_model=candidate)
-
-runs = read_runs(arguments.data / "test.jsonl")
-for row in score(runs, {name: [hits_of(s, run) for run in runs] for name, s in searchers.items()}):
-    print(f"{row.setting}: recall {row.recall:.3f}, gain {row.gain:+.3f}")
+untrained = played()
+print_gain("Untrained, with history in the query's text", query_format="history")
+for count in arguments.runs:
+    with tempfile.TemporaryDirectory() as folder:
+        measure(count, Path(folder))

@@ -24,11 +24,11 @@ SCRIPTS = {  # its arguments, and words of its last line
     "filings": ("filings", "evidence page"),
     "find": ("agents --large large --passages 300", "filter, a range"),
     "first_answer": ("html", "Unchanged"),
+    "flywheel": ("agents --runs 24 --min-questions 2", "learn's model"),
     "followups": ("agents --other agents", "after unrelated turns"),
     "jobs": ("agents", "one job: 87% distinct"),
     "kills": ("--kills 2", "No loss"),
     "long_runs": ("agents", "in_an_agent"),
-    "loop": ("agents", "adopted or not: recall"),
     "manual": ("html", "shows the setting: 1.000"),
     "prefix": ("--tiny", "history-first"),
     "ranker": (". indexes", "Without link_back"),
@@ -40,7 +40,7 @@ SCRIPTS = {  # its arguments, and words of its last line
     "soak_jobs": ("langchain --jobs 100", "'foreign history': 0"),
     "speed": ("agents", "Indexing"),
     "tool_text": ("agents", "Making the text"),
-    "training": ("agents --work training --rows lrat", "untrained history"),
+    "training_memory": ("--tiny", "GB with all"),
     "words_first": ("agents", "Words alone"),
     "wrapped": ("agents", "LlamaIndex FAISS"),
     "wrapped_async": ("", "A vector store"),
@@ -61,7 +61,7 @@ def data(tmp_path_factory):
     (data / "beir" / "qrels").mkdir()
     (data / "beir" / "qrels" / "test.tsv").write_text("query-id\tcorpus-id\tscore\nq\tbird\t1\n")
     (data / "filings" / "filings").mkdir(parents=True)
-    rows = ["2031 2030", "Total assets 1,200 900", "Net income 300 200"]
+    rows = ["Balance Sheet", "2031 2030", "Total assets 1,200 900", "Net income 300 200"]
     (data / "filings" / "filings" / "A_2031.pdf").write_text(pdf(rows))
     question = {"question": "What are the total assets?", "evidence": [["A_2031", 1]]}
     write_lines(data / "filings" / "questions.jsonl", [question])
