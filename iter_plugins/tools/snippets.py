@@ -281,7 +281,12 @@ def _chosen(
         has_figure = in_body and _FIGURE.search(units[at].text)
         return (in_body + in_heading[units[at].heading]) * (_WITH_FIGURE if has_figure else 1)
 
-    best = max(range(len(units)), key=gain_with_heading)
+    def merit(at: int) -> tuple[float, int]:
+        """Of two rows with the query's words, the one with fewer others is meant."""
+        other_words = len(re.findall(r"[^\W\d]+", units[at].text)) if units[at].header else 0
+        return gain_with_heading(at), -other_words if gain(at) else 0
+
+    best = max(range(len(units)), key=merit)
     chosen, least = [best], _WORTH_A_GAP * gain_with_heading(best)
     room -= units[best].size + min(len(units[best].header), room // 2)
     # A document's first sentence says what it is about, and often holds what was asked.

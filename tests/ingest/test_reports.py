@@ -258,3 +258,12 @@ def test_a_period_between_rows_is_part_of_their_header(indexed):
         page += [f"December 31, {year}", cells("Cash", figure, "12"), cells("Bonds", "7", "9")]
     find = Searcher(indexed({"a.pdf": pdf(page)})).session("").tools(find=True)[2]
     assert "| Level A Level B December 31, 2030 |\n  Cash 3,397 12" in find("3,397")
+
+
+def test_a_caption_is_no_heading_and_a_doubtful_one_ends_its_like(indexed):
+    page = [At("Ferries", is_bold=True), PROSE, "", At("Figure 1: Routes", is_bold=True), ""]
+    doubtful = At("The trams may be late, and that could harm our results.", is_bold=True)
+    index = indexed({"a.pdf": pdf([*page, f"{PROSE} Earlier", "", doubtful, "", f"{PROSE} Later"])})
+    labels = labels_in(index)
+    assert labels.pop("Later") is None
+    assert set(labels.values()) == {"Ferries"}

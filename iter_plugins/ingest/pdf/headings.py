@@ -22,8 +22,17 @@ _PAGES_HELD = 3
 _MOST_PAGES_A_BOOKMARK = 4
 """With bookmarks as close as this, they are all the headings that there are."""
 _NO_HEADING = re.compile(
-    r"^[a-z(\u2022]|[,;]$|^(?:\S+ ){6,}\S+\.$|^(?:\S+ ){2,}\S+:$|[=<>\u2200-\u22ff]|___"
+    r"""
+      ^[a-z(\u2022] | [,;]$ | ^(?:\S+\ ){2,}\S+:$  # a part of a sentence
+    | [=<>\u2200-\u22ff]                          # a formula
+    | ___ | ^\w+:\                                # a field of a form
+    | ^(?:Fig(?:ure|\.)|Table)\ \d                # a caption
+    """,
+    re.VERBOSE,
 )
+_WIDEST_GAP = 6
+"""Between two paragraphs, as a multiple of their size. A wider one may hold a drawn heading."""
+_SENTENCE = re.compile(r"^(?:\S+ ){6,}\S+\.$")
 _WORD = re.compile(r"[^\W\d_]{3}|[\u2e80-\ud7ff]")
 _NUMBERING = re.compile(r"\d{1,2}((?:\.\d{1,2})*)\.? ")
 _NUMBERED_PART = re.compile(
@@ -135,8 +144,6 @@ class Outline:
             return None
         is_on_cover = self._has_cover and self._page == 0
         starts_column = any(abs(line.left - edge) < 3 * line.size for edge in self._column_edges)
-        if (is_on_cover and is_centred) or not (is_centred or starts_column):
-            return None
         if at and _is_in_a_sentence(lines[at - 1], line):
             return None
         if at and _is_run_on(lines[at - 1], line) and at - 1 not in self._marked:
@@ -149,30 +156,54 @@ class Outline:
         ):
             stop += 1
         text = " ".join(own.text for own in lines[at:stop])
-        is_too_long = stop - at > _MOST_LINES or len(text) > 1.5 * LONGEST_HEADING
         goes_on = (
             stop < len(lines)
             and lines[stop].text[0].islower()
             and follows(lines[stop - 1], lines[stop])
         )
-        if is_too_long or goes_on or len(line.text) > LONGEST_HEADING:
+        if goes_on or _NO_HEADING.search(text) or not _WORD.search(text):
             return None
-        if _NO_HEADING.search(text) or not _WORD.search(text):
+        is_too_long = (
+            stop - at > _MOST_LINES
+            or len(text) > 1.5 * LONGEST_HEADING
+            or len(line.text) > LONGEST_HEADING
+        )
+        is_placed = not is_on_cover if is_centred else starts_column
+        if not is_placed and stop == end < len(lines):
+            return None  # it names a column of the table below
+        if is_too_long or not is_placed or _SENTENCE.search(text):
+            self.end_like(line)
             return None
         numbering = _NUMBERING.match(text)
-        rank = (
-            1,
-            -round(line.size),
-            0 if is_centred else 1,
-            -line.emphasis,
-            numbering[1].count(".") if numbering else 0,
-            0 if text.isupper() else 1,
-        )
         # A cover's lines, and a table's caption, say nothing of the pages that follow.
         is_caption = is_centred and stop == end < len(lines)
         is_passing = (is_on_cover or is_caption) and not numbering
         last_page = self._page if is_passing else self._page + _PAGES_HELD
-        return Heading(text, rank, self._page, last_page, stop - at, opens_page=at < _MOST_LINES)
+        return Heading(
+            text, self._rank_of(line), self._page, last_page, stop - at, opens_page=at < _MOST_LINES
+        )
+
+    def end_like(self, line: Line) -> None:
+        """A line that may or may not be a heading ends those that are set in the same way."""
+        rank = self._rank_of(line)
+        if any(heading.rank[:4] == rank[:4] for heading in self._open):
+            self._end_from(rank[:4])
+
+    def end_at_gap(self, above: Line, line: Line) -> None:
+        is_wide = above.bottom - line.bottom > _WIDEST_GAP * line.size
+        if is_wide and above.text.endswith(".") and self._open and not self._open[-1].is_bookmarked:
+            self._open.pop()
+
+    def _rank_of(self, line: Line) -> tuple[float, ...]:
+        numbering = _NUMBERING.match(line.text)
+        return (
+            1,
+            -round(line.size),
+            0 if self._is_centred(line) else 1,
+            -line.emphasis,
+            numbering[1].count(".") if numbering else 0,
+            0 if line.text.isupper() else 1,
+        )
 
     def end_parts_before(self, opening: str) -> None:
         """A paragraph that opens with "8.3" ends "8.1", even if it is not set as a heading."""

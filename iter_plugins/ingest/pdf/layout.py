@@ -82,6 +82,9 @@ class _Layout:
             goes_on = at == 0 and table.start < 3 and all(block.kind == "text" for block in before)
             if not header and goes_on and unfinished and unfinished[1] == width:
                 header = unfinished[0]
+            top = lines[table.start]
+            if table.start < min(3, table.body) and top.left <= lines[table.body].left + top.size:
+                self.outline.end_like(top)  # it may be the page's title
             for own_header, own_rows in by_period(header, rows):
                 yield Block("table", _as_table(own_header, own_rows), self.outline.path)
             at = table.end
@@ -100,6 +103,8 @@ class _Layout:
                 paragraph = []
             if not paragraph:
                 outline.end_parts_before(lines[at].text)
+                if at and not heading:
+                    outline.end_at_gap(lines[at - 1], lines[at])
             if heading:
                 outline.enter(heading, is_under_another=is_under_heading)
                 yield Block(
