@@ -104,7 +104,9 @@ def train(
         # Words keep the meaning that the passage vectors gave them; it also halves the work.
         transformer: Any = model[0]
         transformer.model.get_input_embeddings().requires_grad_(False)
-    figures = _run(loss, examples, out, settings, is_large=is_large, resume=resume)
+    if is_large:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    figures = _run(loss, examples, out, settings, resume=resume)
     return {"groups": len(groups), **figures}
 
 
@@ -114,7 +116,6 @@ def _run(
     out: Path,
     settings: Settings,
     *,
-    is_large: bool,
     resume: bool,
 ) -> dict[str, Any]:
     model = loss.model
@@ -134,8 +135,6 @@ def _run(
         learning_rate=settings.learning_rate,
         # Rounded down, since the first step of a warm-up has the rate 0.
         warmup_steps=settings.epochs * math.ceil(len(rows) / settings.batch_size) // 10,
-        gradient_checkpointing=is_large,
-        gradient_checkpointing_kwargs={"use_reentrant": False},
         per_device_train_batch_size=settings.batch_size // processes,
         bf16=_has_bf16(device) if settings.bf16 is None else settings.bf16,
         use_cpu=device == "cpu",
