@@ -9,8 +9,8 @@ import numpy as np
 from iter_plugins.cli.index import add_with_progress
 from iter_plugins.encoders.profiles import SMALL_MODEL
 from iter_plugins.evaluation.metrics import evidence_recall
+from iter_plugins.index.engines import has_index
 from iter_plugins.index.opening import open_or_create
-from iter_plugins.system.files import DATABASE
 
 # Some scripts use the tests' servers and scripted models.
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
@@ -25,7 +25,7 @@ def parser(description):
 
 def index_for(arguments, split=None):
     """A kept index keeps its model, which is how to measure another one."""
-    is_kept = arguments.index and (arguments.index / DATABASE).exists()
+    is_kept = arguments.index and has_index(arguments.index)
     with open_or_create(arguments.index, "auto" if is_kept else SMALL_MODEL) as index:
         add_with_progress(index, [arguments.data / "corpus.jsonl"], split=split, replace=True)
     return index

@@ -130,7 +130,7 @@ class Searcher:
         if self.index is not None:
             self.index.check_language(language)
         analyzer = source.analyzer or analyzer_for(language or "english")
-        weights = weights_for(ranker, None if self.index is None else self.index.path)
+        weights = weights_for(ranker, None if self.index is None else self.index.backend.folder)
         access = Access.of(filter, require_filter)
         self._bound: Filter | None = None
         """From `with_filter`. A session of the copy holds the whole retriever to it."""

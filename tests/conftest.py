@@ -1,6 +1,7 @@
 import json
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -9,6 +10,7 @@ from iter_plugins.cli.main import main
 from iter_plugins.demo import material
 from iter_plugins.encoders.loading import load_encoder
 from iter_plugins.encoders.profiles import SMALL_MODEL
+from iter_plugins.index.engines import has_index
 
 DEMO, CORPUS = material.CORPUS.parent, material.passages()
 QUESTION = "Who now owns the firm whose faulty cables closed the Kestrel Bridge?"
@@ -17,6 +19,7 @@ QUESTION = "Who now owns the firm whose faulty cables closed the Kestrel Bridge?
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="How often to kill a writer.")
     parser.addoption("--device", default="cpu", help="Where tests/devices runs.")
+    parser.addoption("--cluster", help="Make indexes on a cluster: opensearch+http://HOST, or new.")
     parser.addoption("--model", help="Real weights for tests/devices.")
 
 
@@ -34,9 +37,39 @@ def index(tmp_path_factory):
     return index
 
 
+@pytest.fixture(scope="session")
+def cluster_address(request):
+    """None unless --cluster is given."""
+    address = request.config.getoption("--cluster")
+    if address != "new":
+        yield address
+        return
+    from real_servers import address_on, cluster
+
+    with cluster() as nodes:
+        yield address_on(nodes, "").rstrip("/")
+
+
 @pytest.fixture
-def empty_index(tmp_path):
-    return Index.create(tmp_path / "kb", SMALL_MODEL)
+def new_place(tmp_path, cluster_address):
+    """Gives the path of a new index: a folder or, with --cluster, an address."""
+    places = []
+
+    def new_place():
+        name = f"kb{len(places) or ''}"
+        places.append(
+            f"{cluster_address}/{uuid4().hex}?shards=2" if cluster_address else tmp_path / name
+        )
+        return places[-1]
+
+    yield new_place
+    for place in filter(has_index, places if cluster_address else ()):
+        Index.open(place).backend.discard()
+
+
+@pytest.fixture
+def empty_index(new_place):
+    return Index.create(new_place(), SMALL_MODEL)
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ from iter_plugins.cli import options
 from iter_plugins.cli.output import progress, say, say_json, say_table
 from iter_plugins.core.passages import DOCUMENT_KEY, START_KEY
 from iter_plugins.encoders.base import EmbeddingServer
+from iter_plugins.index.copying import copy_index
+from iter_plugins.index.engines import is_cluster
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import open_or_create
 from iter_plugins.index.writer import Changes
@@ -103,7 +105,8 @@ def index(
     else:
         names = ("added", "replaced", "unchanged", "removed", "encoded")
         counts = ", ".join(f"{changes[name]:,} {name}" for name in names)
-        say(f"{out} holds {len(opened):,} passages: {counts}.")
+        shown = opened.path if is_cluster(out) else out
+        say(f"{shown} holds {len(opened):,} passages: {counts}.")
         if changes["gone"]:
             say(f"{changes['gone']:,} stored files are gone from disk. --prune removes them.")
         _say_missed(changes)
@@ -122,6 +125,16 @@ def encode(
     with progress("Encoding") as advance:
         count = opened.encode(model=model, progress=advance)
     say(f"Encoded {count:,} texts. All {len(opened):,} passages have their vectors.")
+
+
+def copy(
+    folder: _Folder,
+    target: Annotated[str, Argument(help="opensearch+https://host:9200/name, or a new folder.")],
+) -> None:
+    """Copy an index with its vectors, as into a cluster."""
+    with progress("Copying") as advance:
+        count = copy_index(Index.open(folder), target, advance)
+    say(f"Copied {count:,} passages to {target}.")
 
 
 def info(folder: _Folder, as_json: options.AsJson = False) -> None:

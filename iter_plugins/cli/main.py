@@ -63,6 +63,7 @@ for command in (
     demo,
     index.index,
     index.encode,
+    index.copy,
     index.info,
     index.ls,
     index.show,

@@ -14,9 +14,9 @@ from iter_plugins.core.errors import InputError
 from iter_plugins.evaluation import replay as replaying
 from iter_plugins.evaluation.questions import RecordedRun, normalised, read_runs
 from iter_plugins.evaluation.usefulness import cited_in_answer, facts_of
+from iter_plugins.index.engines import has_index
 from iter_plugins.index.opening import open_or_create
 from iter_plugins.searcher import Searcher
-from iter_plugins.system.files import DATABASE
 
 _FROM_LOG = (
     "Evidence here is what the agent opened or cited. It could only do that with what the log's "
@@ -55,7 +55,7 @@ def replay(
     """Replay recorded searches, and show what each part of the retriever adds."""
     judge = train.verdicts(judge_model, base_url, judge_cache).ask if judge_model else None
     if is_log := folder.is_file():
-        if index is None or not (index / DATABASE).exists():
+        if index is None or not has_index(index):
             raise InputError("To replay a log, give the index that it searched with --index.")
         runs = _logged_runs(folder, needs_useful=judge is None)
     else:

@@ -17,14 +17,22 @@ from iter_plugins.cli import options
 from iter_plugins.cli.output import say, say_json
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.core.limits import USUAL_K
+from iter_plugins.index.engines import has_index, is_cluster
 from iter_plugins.index.index import Index
 from iter_plugins.index.opening import cached_index, follow
 from iter_plugins.search.access import Access
 from iter_plugins.searcher import Searcher
 from iter_plugins.system.blocking import in_background
-from iter_plugins.system.files import DATABASE, open_text
+from iter_plugins.system.files import open_text
 
-_INHERITED = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "XDG_CACHE_HOME", "SSL_CERT_FILE")
+_INHERITED = (
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_HUB_OFFLINE",
+    "XDG_CACHE_HOME",
+    "SSL_CERT_FILE",
+    "OPENSEARCH_CA_CERTS",
+)
 
 
 def serve(
@@ -94,7 +102,7 @@ def serve(
         metadata=options.fields_in(field),
     )
     rule, port = options.json_object("--filter", filter), 8000 if port is None else port
-    is_plain = index.expanduser().is_dir() and not (index.expanduser() / DATABASE).exists()
+    is_plain = index.expanduser().is_dir() and not has_index(index)
     if not is_plain:
         Index.open(index).close()  # a wrong path is refused now
     if print_config:
@@ -156,7 +164,8 @@ def _stop_following(stop: threading.Event, following: Future[None]) -> None:
 
 def _configuration(context: Context, folder: Path, url: str | None) -> dict[str, Any]:
     """A desktop client starts us in another folder, without this shell's PATH or variables."""
-    arguments = ["-P", "-m", "iter_plugins", "serve", str(folder.expanduser().absolute())]
+    location = str(folder if is_cluster(folder) else folder.expanduser().absolute())
+    arguments = ["-P", "-m", "iter_plugins", "serve", location]
     for option in context.command.params:
         given = context.params.get(option.name or "")
         if option.name in ("index", "print_config") or given in (option.default, None, ()):
@@ -179,7 +188,8 @@ def _configuration(context: Context, folder: Path, url: str | None) -> dict[str,
         server = {"type": "http", "url": url, **token}
     return {
         "mcpServers": {
-            re.sub(r"[^\w-]", "-", folder.resolve().name, flags=re.ASCII) or "kb": server
+            re.sub(r"[^\w-]", "-", folder.resolve().name.partition("?")[0], flags=re.ASCII)
+            or "kb": server
         }
     }
 

@@ -229,7 +229,7 @@ def learn(
     if (out and not ranker) or not (index or out):
         raise InputError("Give --index or, to fit a wrapped store's ranker, --ranker --out FILE.")
     opened = Index.open(index) if index else None
-    weights = out or Path(index or "", LEARNT_FILE)
+    weights = out or (opened.learning_folder() if opened is not None else Path()) / LEARNT_FILE
     if rollback and ranker:
         ranker_flywheel.roll_back(weights, is_in_index=out is None)
         say_json({"model": str(weights)}) if as_json else say("The earlier weights are back.")

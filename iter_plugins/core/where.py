@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,8 +19,10 @@ from iter_plugins.core.filters import (
     Condition,
     Filter,
     Scalar,
+    bare_number,
     field_values,
     matches,
+    number_in,
 )
 from iter_plugins.core.limits import MAX_CLAUSE_CHARS, MAX_CLAUSES
 from iter_plugins.core.passages import Passage
@@ -48,7 +51,7 @@ class Clause(Condition):
 
     def holds_for(self, value: Scalar, excluding: bool) -> bool:
         if self.operator not in RANGES:
-            texts = _as_texts(value)
+            texts = as_texts(value)
             if self.names_a_date:
                 readings = [one for one in readings_of(value) if one.kind == "date"]
                 texts += [one.key for one in readings if one.convention not in self.ruled_out]
@@ -99,6 +102,22 @@ class Clause(Condition):
         return re.compile("|".join(translate(one.replace("[", "[[]")) for one in self.globs))
 
 
+def plain_bounds(rule: Condition) -> tuple[float | None, str | None]:
+    """What an engine may compare a range's numbers with, and its ISO dates.
+
+    Each is None where only `holds_for` can judge.
+    """
+    [bound] = rule.values
+    if not isinstance(rule, Clause):
+        return (number_in(bare_number(bound)), bound) if isinstance(bound, str) else (bound, None)
+    keys = {reading.kind: reading.key for reading in rule.bounds}
+    date = keys.get("date")
+    if date is None or "T" in date:
+        return keys.get("number"), None
+    takes_in_all_its_times = rule.operator in ("$gt", "$lte")
+    return keys.get("number"), date + chr(sys.maxunicode) if takes_in_all_its_times else date
+
+
 def _names_a_date(text: str) -> bool:
     return any(reading.kind == "date" for reading in readings_of(text))
 
@@ -116,7 +135,7 @@ def _comparable(own: Reading, bound: Reading) -> tuple[Any, Any]:
     return own.key[: len(local)], local  # "<=2026-03" takes in all of March
 
 
-def _as_texts(value: Scalar) -> list[str]:
+def as_texts(value: Scalar) -> list[str]:
     """SQLite has no booleans, and JSON's 2.0 is 2."""
     if isinstance(value, str):
         return [value]

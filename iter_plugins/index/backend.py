@@ -72,6 +72,9 @@ class Records(Protocol):
     def beside(self, passage_id: str, step: int, most: int) -> Iterator[Entry]:
         """The passage, and those that were added after it or, with a step of -1, before it."""
 
+    def expect(self, ids: Iterable[str]) -> None:
+        """`first_entry` will be asked for these, so an engine far away can look them up at once."""
+
     def first_entry(self, record_id: str) -> Entry | None:
         """The passage of this id, or a piece of the document of this id."""
 
@@ -149,8 +152,10 @@ class Writes(Protocol):
 class Backend(Protocol):
     """Safe across threads and forks."""
 
-    folder: Path
-    """Where a learnt ranker and query models are kept."""
+    location: Path | str
+    """Its folder, or its address."""
+    folder: Path | None
+    """Where a learnt ranker and query models are kept. A cluster has no such place."""
     settings: dict[str, Any]
     """As of opening."""
     analyzer: Analyzer
@@ -163,6 +168,9 @@ class Backend(Protocol):
     def reopened(self) -> Backend: ...
 
     def close(self) -> None: ...
+
+    def discard(self) -> None:
+        """Remove the index with all that it holds."""
 
     def size(self) -> int:
         """In bytes."""
@@ -205,6 +213,9 @@ class Backend(Protocol):
 
     def has_match(self, rule: Filter | None) -> bool:
         """Whether the filter lets any passage through."""
+
+    def document_count(self, rule: Filter | None) -> int:
+        """How many documents and records have a passage within the filter."""
 
     def tally(self, field: str, rule: Filter | None) -> list[tuple[Scalar, int]]:
         """A field's values that a model may see, with their numbers of documents, most first."""

@@ -73,6 +73,12 @@ class Entry:
     def passage(self) -> Passage:
         return stored_passage(*self.columns)
 
+    def piece_text(self, row: int) -> PieceText:
+        part = json.loads(self.part or "{}")
+        own = part.get("before", "") + self.text[part.get("repeated", 0) :] + part.get("after", "")
+        headings = json.dumps(part.get("headings", []), separators=(",", ":"), ensure_ascii=False)
+        return PieceText(row, self.id, self.owner, self.title, headings, own)
+
     @property
     def columns(self) -> list[Any]:
         """All its fields but the terms, in order."""

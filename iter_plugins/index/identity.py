@@ -147,6 +147,7 @@ class ImportPlanner:
         unnamed = [
             heading for origin in self._headings for heading in self._read_again(origin, earlier)
         ]
+        self._records.expect(heading.id for heading in unnamed)
         for heading in unnamed:
             self._name(heading)
         self._plan.dropped -= self._taken.keys()

@@ -20,13 +20,12 @@ from iter_plugins.core.passages import Passage, as_id, as_passage, digest
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.profiles import stored_profile
-from iter_plugins.index import catalog
+from iter_plugins.index import catalog, engines
 from iter_plugins.index.backend import Backend
 from iter_plugins.index.encoding import BackgroundEncoding, Progress, encode_missing
 from iter_plugins.index.entries import Entry
 from iter_plugins.index.identity import Name
 from iter_plugins.index.importing import Import, Preparer
-from iter_plugins.index.local.folder import FolderBackend, create_folder
 from iter_plugins.index.writer import Changes, Writer, batches
 from iter_plugins.ingest.files import Fields, FileReader, Reading
 from iter_plugins.ingest.records import (
@@ -36,7 +35,7 @@ from iter_plugins.ingest.records import (
 from iter_plugins.ingest.splitting import Capacity, Splitter, UsersSplitter, joined
 from iter_plugins.ingest.vectors import VectorsOrFile, given_vectors
 from iter_plugins.ingest.walk import SOURCE_CODE, Globs
-from iter_plugins.system.files import DATABASE, located
+from iter_plugins.system.files import located
 from iter_plugins.system.processes import remove_with
 from iter_plugins.text.words import Language, analyzer_for
 
@@ -46,7 +45,7 @@ _Path = str | os.PathLike[str]
 
 
 class Index:
-    """Passages and their vectors in a folder, bound to the model that encoded them.
+    """Passages and their vectors in a folder or on a cluster, bound to one model.
 
     Get one from `Index.create` or `Index.open`. Threads and processes may search it while one
     of them writes.
@@ -63,18 +62,24 @@ class Index:
         model: _Path | None = None,
         threads: int | None = None,
         tenant_field: str | None = None,
+        connection: Mapping[str, Any] | None = None,
     ) -> None:
-        self.path = Path(path).expanduser().absolute()
-        if not (self.path / DATABASE).is_file():
-            raise StorageError(
-                f"{path} is not an index: it has no {DATABASE}. Check the path, or make one with "
-                "Index.create or `iter-plugins index`."
-            )
+        """Open an index. `Index.open` is the same.
+
+        Args:
+            path: Its folder, or its address on a cluster: `opensearch+https://host:9200/name`.
+            wait: Seconds that a write waits for another writer before it fails.
+            server: Encode here instead: a server of the same model, or the same one with its key.
+            model: A folder that holds the index's model, where the hub cannot be reached.
+            device: As for `create`, as are `runtime`, `threads`, `tenant_field` and `connection`.
+        """
         self._device, self._runtime = device, runtime
         self._wait, self._model_folder, self._threads = wait, model, threads
         if threads is not None:
             check_count("threads", threads)
-        self._backend: Backend = FolderBackend(self.path, device)
+        self._backend = engines.open_backend(path, device, connection)
+        self.path: Any = self._backend.location
+        """Its folder as a `Path`, or its address."""
         self._background = BackgroundEncoding()
         self._is_closed = False
         stored = self.backend.settings.get("server")
@@ -103,11 +108,13 @@ class Index:
         language: Language | None = None,
         threads: int | None = None,
         tenant_field: str | None = None,
+        connection: Mapping[str, Any] | None = None,
     ) -> Self:
         """Make an empty index.
 
         Args:
-            path: A new or empty folder. None makes a temporary index.
+            path: A new or empty folder, or `opensearch+https://host:9200/name`. None makes a
+                temporary index.
             model: A hub id, a folder, an `EmbeddingServer`, or "auto" to suit this machine.
                 None searches by words alone, and needs no download.
             revision: The hub model's branch, tag or commit.
@@ -120,12 +127,14 @@ class Index:
             threads: For encoding on a CPU. By default, as many as the process may use.
             tenant_field: The metadata field that names a passage's tenant. No import then
                 replaces or prunes another tenant's passages.
+            connection: For a cluster: arguments of `opensearchpy.OpenSearch`, such as `http_auth`
+                and `ca_certs`. They are never stored.
         """
         _checked_field(tenant_field)
         analyzer = analyzer_for(language or "english")
         check_choice("structure", structure, ("auto", "exact", "compressed", "ivf"))
         if path is not None:
-            _check_unused(Path(path).expanduser())
+            engines.check_unused(path, connection)
         encoder = None
         if model is not None:
             encoder = load_encoder(model, revision, None, device, runtime, threads)
@@ -136,46 +145,21 @@ class Index:
             "tenant_field": tenant_field,
             **_settings_of(model, encoder),
         }
-        folder = Path(tempfile.mkdtemp(prefix="iter-index-") if path is None else path).expanduser()
-        create_folder(folder, settings)
-        index = cls(folder, device=device, runtime=runtime, threads=threads)
+        location = tempfile.mkdtemp(prefix="iter-index-") if path is None else path
+        engines.create_backend(location, settings, encoder, connection)
+        index = cls(
+            location, device=device, runtime=runtime, threads=threads, connection=connection
+        )
         if encoder is not None:
             index.encoder = encoder
         if path is None:
-            remove_with(index, folder)
+            remove_with(index, Path(location))
         return index
 
     @classmethod
-    def open(
-        cls,
-        path: _Path,
-        *,
-        device: str | None = None,
-        runtime: str = "auto",
-        wait: float = 60,
-        server: EmbeddingServer | None = None,
-        model: _Path | None = None,
-        threads: int | None = None,
-        tenant_field: str | None = None,
-    ) -> Self:
-        """Open an index.
-
-        Args:
-            wait: Seconds that a write waits for another writer before it fails.
-            server: Encode here instead: a server of the same model, or the same one with its key.
-            model: A folder that holds the index's model, where the hub cannot be reached.
-            threads, tenant_field: As for `create`. The index remembers the field.
-        """
-        return cls(
-            path,
-            device=device,
-            runtime=runtime,
-            wait=wait,
-            server=server,
-            model=model,
-            threads=threads,
-            tenant_field=tenant_field,
-        )
+    def open(cls, path: _Path, **options: Any) -> Self:
+        """Open an index. It takes the options of `Index`."""
+        return cls(path, **options)
 
     @property
     def backend(self) -> Backend:
@@ -489,6 +473,7 @@ class Index:
 
     def _adopt(self, model: Model) -> None:
         encoder = load_encoder(model, None, None, self._device, self._runtime, self._threads)
+        engines.check_can_rank(encoder, proposes_by_vector=self.backend.proposes_by_vector)
         settings = _settings_of(model, encoder)
         with self._writing() as writer:
             with writer.writes.snapshot() as records:
@@ -522,13 +507,23 @@ class Index:
             )
         return encoder
 
+    def learning_folder(self) -> Path:
+        """Where `learn` keeps what the index has adopted."""
+        if self.backend.folder is None:
+            raise InputError(
+                "An index on a cluster cannot keep what is learnt. Use `learn --ranker --out FILE` "
+                "or `train --index`, and give the result to each server as ranker= or query_model=."
+            )
+        return self.backend.folder
+
     def query_models(self) -> list[Path]:
         """Those that `learn` has adopted, oldest first."""
         with self.backend.snapshot() as records:
-            return [self.path / name for name in records.settings().get("query_models", [])]
+            names = records.settings().get("query_models", [])
+        return [self.learning_folder() / name for name in names]
 
     def set_query_models(self, folders: Sequence[Path]) -> None:
-        names = [folder.relative_to(self.path).as_posix() for folder in folders]
+        names = [folder.relative_to(self.learning_folder()).as_posix() for folder in folders]
         with self._writing() as writer:
             writer.writes.change_settings(query_models=names)
 
@@ -595,10 +590,3 @@ def _warn_of(changes: Changes) -> None:
             f" ({sources} source files, which need code=True)" * bool(sources),
             *(len(changes.left_out), missed[0].path),
         )
-
-
-def _check_unused(folder: Path) -> None:
-    if (folder / DATABASE).exists():
-        raise StorageError(f"{folder} already holds an index. Open it with Index.open.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise StorageError(f"{folder} is not an empty folder. Give the index a new or empty one.")

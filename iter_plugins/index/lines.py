@@ -53,27 +53,55 @@ class Matches(NamedTuple):
         return Matches(*(column[places] for column in self))
 
 
+class Matchable(NamedTuple):
+    """A passage as the matcher takes it, in the order of `matcher.COLUMNS`."""
+
+    row: int
+    id: str
+    document: str
+    title: str
+    section: int
+    """The row of its section's first piece."""
+    is_message: bool
+    text: str
+
+    @classmethod
+    def of(cls, piece: PieceText, section: int) -> Matchable:
+        is_record = piece.id == piece.document
+        is_message = is_record and bool(piece.title) and len(piece.text) <= MESSAGE_CHARS
+        # A line goes on into the next piece, but never into another section.
+        opening = "\n" if section == piece.row else ""
+        text = opening + folded(piece.text)
+        return cls(
+            piece.row, piece.id, piece.document, folded(piece.title), section, is_message, text
+        )
+
+
 @dataclass(frozen=True)
 class Segments:
     """An index's text in parts, each of which has a name that changes with what it holds."""
 
-    folder: str
+    folder: str | None
     """Where their files are, if there are any."""
     sizes: dict[str, int]
     """The number of passages of each, by name."""
-    texts_of: Callable[[str], Iterable[PieceText]]
-    """A segment's documents, each as its pieces in order."""
+    passages_of: Callable[[str], Iterable[Matchable]]
+    """A segment's sections, each as its pieces in order."""
 
     def load_into(self, matcher: Matcher) -> None:
         for name in matcher.ask("lacking", self.folder, list(self.sizes)):
-            matcher.ask("put", self.folder, name, _columns(self.texts_of(name)))
+            matcher.ask("put", self.folder, name, self._columns(name))
 
     def preload(self) -> None:
         with_matcher(self.load_into)
 
     def save(self, name: str) -> None:
-        columns = _columns(self.texts_of(name))
+        columns = self._columns(name)
         with_matcher(lambda matcher: matcher.ask("save", self.folder, name, columns))
+
+    def _columns(self, name: str) -> list[tuple[Any, ...]]:
+        """Plain tuples, as the helper cannot import our classes."""
+        return list(map(tuple, self.passages_of(name)))
 
 
 @dataclass(frozen=True)
@@ -125,26 +153,16 @@ class LineSearch:
             ) from None
 
 
-def _columns(texts: Iterable[PieceText]) -> list[tuple[Any, ...]]:
-    """For each passage, the columns of `matcher.COLUMNS`."""
-    return [
-        columns
-        for _, pieces in groupby(texts, attrgetter("document"))
-        for columns in _of_document(list(pieces))
-    ]
-
-
-def _of_document(pieces: Sequence[PieceText]) -> Iterator[tuple[Any, ...]]:
-    section = pieces[0].row
-    for at, piece in enumerate(pieces):
-        goes_on = at > 0 and piece.headings == pieces[at - 1].headings and not _opens_section(piece)
-        section = section if goes_on else piece.row
-        is_message = piece.id == piece.document and piece.title and len(piece.text) <= MESSAGE_CHARS
-        text = folded(piece.text)
-        # A line goes on into the next piece, but never into another section.
-        text = text if goes_on else f"\n{text}"
-        title = folded(piece.title)
-        yield piece.row, piece.id, piece.document, title, section, bool(is_message), text
+def matchables(texts: Iterable[PieceText]) -> Iterator[Matchable]:
+    """`texts` are whole documents, each as its pieces in order."""
+    for _, pieces in groupby(texts, attrgetter("document")):
+        headings = None
+        section = 0
+        for piece in pieces:
+            if piece.headings != headings or _opens_section(piece):
+                section = piece.row
+            headings = piece.headings
+            yield Matchable.of(piece, section)
 
 
 def _opens_section(piece: PieceText) -> bool:

@@ -285,7 +285,7 @@ class Shelf:
     def lacking(self, folder: str, names: Sequence[str]) -> list[str]:
         """Load these segments in place of the folder's others. Returns those that have no file."""
         known = self._by_folder.pop(folder, {})
-        loaded = {name: known.get(name) or _loaded(Path(folder), name) for name in names}
+        loaded = {name: known.get(name) or _loaded(folder, name) for name in names}
         self._by_folder[folder] = {name: one for name, one in loaded.items() if one}
         for oldest in list(self._by_folder)[:-_INDEXES_KEPT]:
             del self._by_folder[oldest]
@@ -312,11 +312,13 @@ def save(folder: str, name: str, columns: Sequence[tuple[Any, ...]]) -> None:
         unfinished.replace(Path(folder, f"{name}.{kind}.{zlib.crc32(data.getbuffer())}"))
 
 
-def _loaded(folder: Path, name: str) -> Segment | None:
+def _loaded(folder: str | None, name: str) -> Segment | None:
     """None if a file is missing or damaged, or a writer has just replaced it."""
+    if folder is None:
+        return None
     tables = []
     for kind in ("passages", "lines"):
-        for path in list(folder.glob(f"{name}.{kind}.*"))[:1]:
+        for path in list(Path(folder).glob(f"{name}.{kind}.*"))[:1]:
             with suppress(OSError, pl.exceptions.PolarsError):
                 data = path.read_bytes()
                 if path.suffix == f".{zlib.crc32(data)}":

@@ -17,9 +17,9 @@ from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import digest
 from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.encoders.loading import Model, cache_folder
+from iter_plugins.index.engines import has_index
 from iter_plugins.index.index import Index
 from iter_plugins.index.writer import Changes
-from iter_plugins.system.files import DATABASE
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def open_or_create(
     path: str | os.PathLike[str] | None, model: Model | None = "auto", **options: Any
 ) -> Iterator[Index]:
     """The index at `path`. One that is made here and is still empty after an error is undone."""
-    if path is not None and (Path(path).expanduser() / DATABASE).exists():
+    if path is not None and has_index(path):
         server = model if isinstance(model, EmbeddingServer) else None
         opening: dict[str, Any] = {
             name: options.get(name) for name in ("device", "threads", "tenant_field")
@@ -56,11 +56,10 @@ def open_or_create(
         yield index
     except Exception:
         if not len(index):
+            index.backend.discard()
             index.close()
-            for made in index.path.iterdir():
-                shutil.rmtree(made) if made.is_dir() else made.unlink()
-            if not was_there:
-                index.path.rmdir()
+            if not was_there and index.backend.folder:
+                index.backend.folder.rmdir()
         raise
 
 
@@ -72,7 +71,7 @@ def cached_index(
     path = cache_folder() / "indexes" / f"{folder.name[:40]}-{digest(folder, model, walking)}"
     path.parent.mkdir(0o700, parents=True, exist_ok=True)  # it holds the files' text
     with FileLock(f"{path}.lock"):  # clients often start several servers at once
-        if not (path / DATABASE).exists():
+        if not has_index(path):
             shutil.rmtree(path, ignore_errors=True)
         with open_or_create(path, model, **options) as index:
             changes = _update(index, folder, walking)

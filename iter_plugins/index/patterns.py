@@ -74,6 +74,10 @@ class Pattern:
         )
 
     @property
+    def matches_all(self) -> bool:
+        return any(not (branch.wanted or branch.unwanted) for branch in self.branches)
+
+    @property
     def wanted(self) -> list[str]:
         """The expressions whose matches are shown."""
         return list(dict.fromkeys(one for branch in self.branches for one in branch.wanted))
@@ -82,7 +86,7 @@ class Pattern:
 def _branches(text: str, depth: int = 0) -> Iterator[Branch]:
     """A branch for each alternative."""
     alternatives: list[list[str]] = [[]]
-    for item in _items(text):
+    for item in items_of(text):
         if item == "|":
             alternatives.append([])
         else:
@@ -115,7 +119,7 @@ def _branches(text: str, depth: int = 0) -> Iterator[Branch]:
             yield Branch([]) if _ANYTHING.fullmatch(whole) else Branch([whole], is_plain=True)
 
 
-def _items(text: str) -> Iterator[str]:
+def items_of(text: str) -> Iterator[str]:
     """The pattern's tokens, with each outermost group as one."""
     depth = 0
     item = ""

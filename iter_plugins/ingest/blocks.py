@@ -12,6 +12,7 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
+from iter_plugins.core.passages import Passage
 from iter_plugins.ingest.records import Mark
 from iter_plugins.text.markup import plain
 
@@ -82,6 +83,11 @@ def blocks_of(text: str, marks: Sequence[Mark] = ()) -> list[Block]:
         if block.kind == "text" and (introduces or _CAPTION.match(text, block.start, block.end)):
             block.kind = "caption"
     return blocks
+
+
+def is_mixed(passage: Passage) -> bool:
+    """Whether it is a piece with text of several sections, so that no filter on one can hold."""
+    return passage.part is not None and not passage.is_code and holds_two_sections(passage.text)
 
 
 def holds_two_sections(text: str) -> bool:

@@ -160,7 +160,7 @@ class TermCounts:
 
     def rarities(self, terms: Collection[Term]) -> list[float]:
         if self._corpus is not None:
-            return list(map(self._corpus.rarity, terms))
+            return self._corpus.rarities(terms)
         # The candidates all resemble the query, so its words are rarer than they look here.
         holders = np.count_nonzero(self.counts(terms).sum(1), axis=0)
         return list(np.log1p(4 * self.size / (holders + 0.5)).tolist())

@@ -20,6 +20,7 @@ from iter_plugins.encoders.base import Vectors, unit
 from iter_plugins.encoders.profiles import CONTEXT_WEIGHT, LEXICAL_WEIGHT, Profile
 from iter_plugins.history.run import RunCache
 from iter_plugins.index.backend import Backend, Match, Query
+from iter_plugins.index.engines import check_can_rank
 from iter_plugins.index.index import Index
 from iter_plugins.sources.base import Candidate
 from iter_plugins.sources.provider import Plan, Provider
@@ -183,6 +184,7 @@ class IndexSource(Provider):
         self.profile = self.encoder.profile if self.encoder else Profile()
         if self.encoder:
             self.tokens = self.encoder.tokens
+            check_can_rank(self.encoder, proposes_by_vector=index.backend.proposes_by_vector)
         self._start_anew()
         in_forked_child(self, IndexSource._start_anew)
 
@@ -233,6 +235,8 @@ class IndexSource(Provider):
     def probe(self, plan: Plan, terms: Mapping[Term, float]) -> Iterator[IndexProbe]:
         """Waiting searches share the encoder's pass. After it, only a few go on at a time."""
         share = self.encoded_share()
+        if not (plan.lexical_weight or self.backend.proposes_by_vector):
+            terms = {**dict.fromkeys(self.backend.analyzer.terms(plan.query), 1.0), **terms}
         probe = IndexProbe(self, plan, self._vectors(plan) if share else None, terms, share)
         with self._places:
             yield probe
@@ -288,8 +292,7 @@ class IndexSource(Provider):
         vectors = self.encoder.encode_queries(texts)
         backend = self.backend
         if statistics := backend.statistics(None):
-            for term in backend.analyzer.terms(question):
-                statistics.rarity(term)  # both keep what they have worked out
+            statistics.rarities(backend.analyzer.terms(question))  # both keep their results
         return dict(zip(texts, vectors, strict=True))
 
     def _is_ready(self, text: str, cache: RunCache) -> bool:

@@ -12,6 +12,8 @@ _PART = re.compile(
     r"\d{1,2}[A-Za-z](?![A-Za-z\d])|[A-Za-z]\d(?![A-Za-z\d])|\d+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+"
 )
 _SHORT_YEAR = re.compile(r"(?i)(?:\bfy ?|')(\d\d)\b")
+MOST_FILE_NAMES = 50_000
+"""Among more files than this, none is picked out by its name."""
 _FEWEST_ALIKE = 3
 """A name is a look-alike if so many files have a part of it."""
 _MOST_JOINED = 3

@@ -5,6 +5,7 @@ A name is a 32-bit hash.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -121,14 +122,19 @@ def term_sequence(passage: Passage, analyzer: Analyzer) -> bytes:
     return np.array([*header, *title, *heading, *outer, *body], "<u4").tobytes()
 
 
+def idf(holders: int, passages: int) -> float:
+    """BM25's inverse document frequency of a term that so many of the passages hold."""
+    return math.log1p(max(passages - holders + 0.5, 0.5) / (holders + 0.5))
+
+
 @dataclass(frozen=True)
 class TermStatistics:
     """What BM25 needs to know of a corpus."""
 
     passages: int
     mean_length: float
-    rarity: Callable[[Term], float]
-    """BM25's inverse document frequency."""
+    rarities: Callable[[Collection[Term]], list[float]]
+    """The IDF of each of the terms."""
     bearers: Callable[[Iterable[int]], list[int]]
     """How many passages go by each of the names."""
     known: Callable[[Names], Names]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
@@ -18,7 +17,7 @@ from iter_plugins.core.passages import MESSAGE_CHARS, Hit, Passage, PassageKey
 from iter_plugins.core.where import Where, field_named, passes
 from iter_plugins.history.context import History
 from iter_plugins.history.records import Search, Snippet
-from iter_plugins.index.backend import Query, Scan
+from iter_plugins.index.backend import Query, Records, Scan
 from iter_plugins.index.lines import Matches
 from iter_plugins.index.patterns import Pattern, folded
 from iter_plugins.ranking.formats import format_query
@@ -40,6 +39,7 @@ from iter_plugins.tools.text import (
     without_repeated_header,
 )
 
+_NO_MATCHES = "No matches."
 _RANKED = 100
 """So many come in order of relevance, whatever the offset, and the rest in that of the index."""
 _MOST_NAMESAKES = 5
@@ -86,17 +86,16 @@ async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
         backend = call.pipeline.source.backend
         assert backend is not None  # the toolset has checked it
         where = rule_of(checked_in_index(backend, rule, conditions))
-        with backend.scan(pattern, all_of(rule, where)) as scan:
-            found = scan.lines.scan()
-            reply = Reply(call, scan, rule, found, asked.offset, _read_whole(history, call))
-            if not len(found.rows):
-                text = "No matches."
-            elif show in ("lines", "titles"):
-                if history.question and len(reply.found.rows) > 1:
-                    reply.rank(_relevance_to(history, call))
-                text = reply.lines() if show == "lines" else reply.titles()
-            else:
-                text = reply.counts(show)
+        within = all_of(rule, where)
+        if show in call.style.exposed and pattern.matches_all:
+            with backend.snapshot() as records:
+                reply = Listing(call, records, rule, asked.offset)
+                count = backend.document_count(within)
+                text = reply.by_field(show, count, backend.tally(show, within))
+        else:
+            with backend.scan(pattern, within) as scan:
+                reply = Reply(call, scan, rule, asked.offset, _read_whole(history, call))
+                text = reply.text(show, history)
         words = _plain_words(asked.pattern) or " ".join(one.value for one in conditions)
         search = Search(words or history.question or "*", reply.hits, call=call.context.position)
         search.leads, search.snippets, search.excerpts = reply.leads, reply.snippets, reply.excerpts
@@ -125,13 +124,12 @@ def _plain_words(pattern: str) -> str:
 
 
 def _relevance_to(history: History, call: ToolCall) -> Query:
-    """The main question as a vector or, until every passage has one, as terms."""
+    """The main question as terms and, once every passage has one, as a vector."""
     pipeline = call.pipeline
     question = format_query(pipeline.profile, pipeline.source.tokens, history.question)
     vector = pipeline.source.question_vector(question, history.cache)
-    if vector is not None:
-        return Query(vectors=[vector])
-    return Query(dict.fromkeys(pipeline.analyzer.terms(history.question), 1.0))
+    terms = dict.fromkeys(pipeline.analyzer.terms(history.question), 1.0)
+    return Query(terms, [] if vector is None else [vector])
 
 
 def _read_whole(history: History, call: ToolCall) -> set[PassageKey]:
@@ -167,26 +165,86 @@ def _numbered(passage: Passage, lines: Sequence[Any], room: float, width: int) -
     return defused("\n".join(parts)), len(parts) - 1
 
 
-@dataclass
-class Reply:
-    call: ToolCall
-    scan: Scan
-    rule: Filter | None
-    """The run's, without `where`."""
-    found: Matches
-    offset: int
-    given: Set[PassageKey]
-    """The messages that the model has read whole, and can still see."""
-    hits: list[Hit] = field(default_factory=list)
-    """Passages that were shown whole, and so are given."""
-    snippets: list[Snippet] = field(default_factory=list)
-    leads: list[Hit] = field(default_factory=list)
-    """Those of which only a line or the title was shown."""
-    excerpts: dict[str, str] = field(default_factory=dict)
+class Listing:
+    """A reply's room, the passages that it has named, and its lists of counts."""
 
-    def __post_init__(self) -> None:
-        self._room = max(self.call.style.room - _FOR_NOTES, _NARROWEST)
+    def __init__(self, call: ToolCall, records: Records, rule: Filter | None, offset: int) -> None:
+        self.call = call
+        self.rule = rule
+        """The run's, without `where`."""
+        self.offset = offset
+        self.hits: list[Hit] = []
+        """Passages that were shown whole, and so are given."""
+        self.snippets: list[Snippet] = []
+        self.leads: list[Hit] = []
+        """Those of which only a line or the title was shown."""
+        self.excerpts: dict[str, str] = {}
+        self._records = records
+        self._room = max(call.style.room - _FOR_NOTES, _NARROWEST)
         self._most = self._room // _SHORTEST_ENTRY + 1
+
+    def by_field(self, field: str, documents: int, tally: Sequence[tuple[Scalar, int]]) -> str:
+        if not documents:
+            return _NO_MATCHES
+        opening = f"{documents:,} records match, with {len(tally):,} values of {field}:"
+        return self._counts(opening, tally, len(tally))
+
+    def _counts(self, opening: str, tally: Sequence[tuple[Scalar, int]], total: int) -> str:
+        window = tally[self.offset :][: self._most]
+        named = self._records_named([str(value) for value, _ in window])
+        lines = [
+            f"{count:,} {one_line(value)}"
+            + (f" ({named[str(value)]})" if str(value) in named else "")
+            for value, count in window
+        ]
+        lines = self._fitting(lines, total)
+        return "\n".join([opening, *lines]) + self._rest(total, len(lines))
+
+    def _records_named(self, texts: Sequence[str]) -> dict[str, str]:
+        """The title for each text that is the id of a further record, which spares a look-up."""
+        shown = {hit.id for hit in (*self.hits, *self.leads)}
+        codes = [
+            one
+            for one in dict.fromkeys(texts)
+            if one not in shown and self.call.pipeline.analyzer.codes(one)
+        ]
+        named = {}
+        for code in codes[:_MOST_NAMED]:
+            if (
+                (record := self._records.passage(code))
+                and title_of(record)
+                and passes(self.rule, record)
+            ):
+                named[code] = one_line(title_of(record), 40)
+                self.leads.append(Hit(**vars(record)))
+        return named
+
+    def _fitting(self, lines: list[str], total: int) -> list[str]:
+        ends = np.cumsum([len(line) + 1 for line in lines])
+        is_broad = self._is_broad(total, int(ends.searchsorted(self._room, "right")))
+        room = self._room * (_SHARE_IF_BROAD if is_broad else 1)
+        return lines[: max(1, int(ends.searchsorted(room, "right")))]
+
+    def _is_broad(self, total: int, fitting: int) -> bool:
+        return total > _BROAD * fitting and not (self.offset or self.call.style.reply_tokens)
+
+    def _rest(self, total: int, shown: int, places: str = "") -> str:
+        if (done := self.offset + shown) >= total:
+            return ""
+        return f"\n({total - done:,} more{places}. Narrow it, or give offset={done}.)"
+
+
+class Reply(Listing):
+    """The matches of one scan."""
+
+    def __init__(
+        self, call: ToolCall, scan: Scan, rule: Filter | None, offset: int, given: Set[PassageKey]
+    ) -> None:
+        super().__init__(call, scan.records, rule, offset)
+        self.scan = scan
+        self.found = scan.lines.scan()
+        self.given = given
+        """The messages that the model has read whole, and can still see."""
         self._entries = Entries(self.call.style.metadata)
         self._threads: dict[int, int] = {}
         """The rows that stand for a thread whose title matches, with its size."""
@@ -381,53 +439,18 @@ class Reply:
         opening = f"{len(firsts):,} documents or threads, with their matches:"
         return "\n".join([opening, *lines]) + self._rest(len(firsts), len(lines))
 
-    def counts(self, show: str) -> str:
-        tally: Sequence[tuple[Scalar, int]]
+    def text(self, show: str, history: History) -> str:
+        if not len(self.found.rows):
+            return _NO_MATCHES
         if show == "matches":
-            most = self.offset + self._most
-            total, tally = self.scan.lines.tally(most)
-            opening = f"{total:,} different texts match, so many times:"
-        else:
-            tally = self.scan.tally(show, self.found.rows)
-            total, records = len(tally), len(np.unique(self.found.documents))
-            opening = f"{records:,} records match, with {total:,} values of {show}:"
-        window = tally[self.offset :][: self._most]
-        named = self._records_named([str(value) for value, _ in window])
-        lines = [
-            f"{count:,} {one_line(value)}"
-            + (f" ({named[str(value)]})" if str(value) in named else "")
-            for value, count in window
-        ]
-        lines = self._fitting(lines, total)
-        return "\n".join([opening, *lines]) + self._rest(total, len(lines))
-
-    def _records_named(self, texts: Sequence[str]) -> dict[str, str]:
-        """The title for each text that is the id of a further record, which spares a look-up."""
-        shown = {hit.id for hit in (*self.hits, *self.leads)}
-        codes = [
-            one
-            for one in dict.fromkeys(texts)
-            if one not in shown and self.call.pipeline.analyzer.codes(one)
-        ]
-        named = {}
-        for code in codes[:_MOST_NAMED]:
-            if (
-                (record := self.scan.records.passage(code))
-                and title_of(record)
-                and passes(self.rule, record)
-            ):
-                named[code] = one_line(title_of(record), 40)
-                self.leads.append(Hit(**vars(record)))
-        return named
-
-    def _fitting(self, lines: list[str], total: int) -> list[str]:
-        ends = np.cumsum([len(line) + 1 for line in lines])
-        is_broad = self._is_broad(total, int(ends.searchsorted(self._room, "right")))
-        room = self._room * (_SHARE_IF_BROAD if is_broad else 1)
-        return lines[: max(1, int(ends.searchsorted(room, "right")))]
-
-    def _is_broad(self, total: int, fitting: int) -> bool:
-        return total > _BROAD * fitting and not (self.offset or self.call.style.reply_tokens)
+            total, tally = self.scan.lines.tally(self.offset + self._most)
+            return self._counts(f"{total:,} different texts match, so many times:", tally, total)
+        if show not in ("lines", "titles"):
+            documents = len(np.unique(self.found.documents))
+            return self.by_field(show, documents, self.scan.tally(show, self.found.rows))
+        if history.question and len(self.found.rows) > 1:
+            self.rank(_relevance_to(history, self.call))
+        return self.lines() if show == "lines" else self.titles()
 
     def _places(self, rest: Matches) -> str:
         """Where most of the rest are."""
@@ -441,8 +464,3 @@ class Reply:
         return ", most in " + ", ".join(
             f"{name} ({size:,})" for name, size in zip(names, sizes[largest], strict=True)
         )
-
-    def _rest(self, total: int, shown: int, places: str = "") -> str:
-        if (done := self.offset + shown) >= total:
-            return ""
-        return f"\n({total - done:,} more{places}. Narrow it, or give offset={done}.)"

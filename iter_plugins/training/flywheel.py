@@ -62,6 +62,8 @@ def learn(
     """`runs` is called twice, so that the logs need not fit in memory."""
     from iter_plugins.training.trainer import train
 
+    folder = index.learning_folder() / "models" / f"{date.today()}-{uuid.uuid4().hex[:6]}"
+
     def group(run: Run) -> str:
         return group_of_run(run, miner.labels)
 
@@ -88,7 +90,6 @@ def learn(
             f"Only {len(set(groups))} held-out questions have a useful passage, and a comparison "
             f"needs {min_questions}. {remedy}"
         )
-    folder = index.path / "models" / f"{date.today()}-{uuid.uuid4().hex[:6]}"
     records = miner.records(run for run in runs() if not is_held_out(run))
     train(map(group_of, records), folder, index, settings)
     current, trained = (

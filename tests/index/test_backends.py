@@ -1,10 +1,12 @@
-"""The contract of `index/backend.py`. tests/servers runs it on a cluster too."""
+"""The contract of `index/backend.py`. `make test-servers` runs it on a cluster too."""
 
 import numpy as np
 import pytest
+from conftest import SMALL_MODEL
 
-from iter_plugins import Passage
+from iter_plugins import Index, Passage
 from iter_plugins.core.filters import all_of
+from iter_plugins.core.where import Where, passes
 from iter_plugins.encoders.base import unit
 from iter_plugins.index.backend import Query
 from iter_plugins.index.entries import Entry
@@ -69,7 +71,8 @@ def test_by_words(backend):
     statistics = backend.statistics(None)
     common, rare, absent = backend.analyzer.terms("bird dives gone")
     assert statistics.passages == 3
-    assert statistics.rarity(common) < statistics.rarity(rare) < statistics.rarity(absent)
+    low, middle, high = statistics.rarities([common, rare, absent])
+    assert low < middle < high
     assert backend.lacking([common, rare, absent], all_of({"team": "y"})) == {rare, absent}
 
 
@@ -127,6 +130,7 @@ def test_by_pattern(backend):
 
 def test_by_field(backend):
     assert backend.tally("team", None) == [("x", 2), ("y", 1)]
+    assert backend.document_count(X) == 2
     assert backend.tally("day", X) == [("2031-01-02", 1)]
     assert (backend.has_match(X), backend.has_match(all_of({"team": "z"}))) == (True, False)
     assert (backend.has_unusual_text("day"), backend.has_unusual_text("note")) == (False, True)
@@ -155,3 +159,37 @@ def test_writes(backend):
         assert records.files() == [file._replace(stamp=None)]
         assert records.settings()["tenant_field"] == "team"
     assert not backend.is_replaced()
+
+
+VALUES = [7, 7.5, "7", -3, 2**60, 2**60 + 1, True, "no", "A*b\\c", "2031-01-02", "2031-02-03T10:00"]
+VALUES += ["", "Épée", ["a", 9], "long " * 9_000]
+
+
+def test_filters_agree_with_the_reference(empty_index):
+    records = [{"id": n, "text": "Text", "v": value} for n, value in enumerate([*VALUES, None])]
+    empty_index.add(records, encode="later")
+    rules = [
+        all_of({"v": {operator: value}})
+        for value in VALUES
+        if not isinstance(value, list)
+        for operator in ("$eq", "$ne", "$gt", "$lte")
+    ]
+    rules += [all_of({"$nor": [rule]}) for rule in rules[2::4]]
+    texts = ["v=7*, v!=true, v=a?b\\*, v=épée, v=2031, v>=2031-02, v<8, v=long*, id=1?, v=2.1.2031"]
+    rules += [condition.rule for condition in Where.parse(texts, ["v", "id"])]
+    passages = [empty_index.get(record["id"]) for record in records]
+    for rule in rules:
+        expected = [passage.id for passage in passages if passes(rule, passage)]
+        assert [listed.id for listed in empty_index.backend.listing(rule)] == expected
+
+
+def test_a_copy_has_the_passages_vectors_and_files(cli, new_place, tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "a.md").write_text("# Birds\n\nAn osprey dives.\n\n# Trams\n\nThey run.")
+    source = Index.create(tmp_path / "source", SMALL_MODEL)
+    source.add_files(tmp_path / "docs")
+    cli("copy", source.path, place := new_place())
+    copy = Index.open(place)
+    assert (copy.encode(), copy.show("docs/a.md")) == (0, source.show("docs/a.md"))
+    assert copy.add_files(tmp_path / "docs").unchanged == len(source)
+    assert "already holds" in cli("copy", source.path, place, fails=True)

@@ -8,12 +8,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serving(answer):
-    """`answer(body, headers)` gives a status and a JSON value. Yields the base URL."""
+    """`answer(body, headers)` gives a status and a JSON value. Yields the base URL.
+
+    A body of several lines comes as a list.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status, reply = answer(body, self.headers)
+            lines = self.rfile.read(int(self.headers["Content-Length"])).splitlines()
+            values = list(map(json.loads, lines))
+            status, reply = answer(values if values[1:] else values[0], self.headers)
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("retry-after-ms", "1")

@@ -258,6 +258,13 @@ class Database:
         """
         return map(PieceText._make, self._db.execute(query, [start, stop]))
 
+    def expect(self, ids: Iterable[str]) -> None:
+        """Single look-ups are fast here."""
+
+    def document_count(self, rows: Rows) -> int:
+        query = f"SELECT count(DISTINCT coalesce(document, id)) FROM passages WHERE row {_AMONG}"
+        return int(self._db.execute(query, [json.dumps(rows.tolist())]).fetchone()[0])
+
     def first_entry(self, record_id: str) -> Entry | None:
         """The passage of this id, or a piece of the document of this id."""
         query = "SELECT * FROM passages WHERE id = ?1 OR document = ?1 LIMIT 1"

@@ -132,7 +132,11 @@ class Derived:
                 self.names = names = self.names.updated(database)
                 rarity = lru_cache(maxsize=2**16)(self.lexical.rarity)
                 self.statistics = TermStatistics(
-                    len(self.lexical), database.mean_length(), rarity, names.bearers, names.known
+                    len(self.lexical),
+                    database.mean_length(),
+                    lambda terms: list(map(rarity, terms)),
+                    names.bearers,
+                    names.known,
                 )
                 self._statistics_of = self.lexical.version
 

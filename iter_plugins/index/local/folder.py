@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
@@ -33,8 +34,9 @@ from iter_plugins.index.local.rows import (
 from iter_plugins.index.local.segments import segment_names, segments_of
 from iter_plugins.index.local.writes import fill_vectors, writing
 from iter_plugins.index.patterns import Pattern
+from iter_plugins.system.caches import SharedCache
 from iter_plugins.system.files import DATABASE, identity_of
-from iter_plugins.text.file_names import FileNames
+from iter_plugins.text.file_names import MOST_FILE_NAMES, FileNames
 from iter_plugins.text.mentions import Sample, TermStatistics
 from iter_plugins.text.words import Term
 
@@ -43,8 +45,7 @@ if TYPE_CHECKING:
 
     from iter_plugins.index.local.derived import Derived
 
-_FILTERS_KEPT = 63
-_MOST_FILE_NAMES = 50_000
+_FILTERS_KEPT = 64
 _FEW_ROWS, _SAMPLED = 2_000, 200
 
 
@@ -55,37 +56,47 @@ class FolderBackend:
 
     def __init__(self, folder: Path, device: str | None) -> None:
         self._device = device
-        self.folder = folder
+        self._folder = folder
+        self.location: Path | str = folder
+        self.folder: Path | None = folder
         self._connections = Connections(folder / DATABASE)
         self._is_prepared_for_scans = False
-        self._file_names: dict[tuple[Filter | None, Version], FileNames] = {}
+        self._file_names = SharedCache[FileNames](_FILTERS_KEPT)
         self._segments: tuple[Version | None, dict[str, int]] = (None, {})
-        self._samples: dict[tuple[Filter, Version], Sample] = {}
-        self._allowed_rows: dict[tuple[Filter, Version], Rows] = {}
+        self._samples = SharedCache[Sample](_FILTERS_KEPT)
+        self._allowed_rows = SharedCache[Rows](_FILTERS_KEPT)
         self._unmixed_rows: Rows = np.empty(0, np.int64)
         with self.snapshot() as database:
             self.settings: dict[str, Any] = database.settings()
             self.analyzer = database.analyzer()
 
     def is_replaced(self) -> bool:
-        return identity_of(self.folder / DATABASE) not in (self._connections.identity, None)
+        return identity_of(self._folder / DATABASE) not in (self._connections.identity, None)
 
     def reopened(self) -> FolderBackend:
-        return FolderBackend(self.folder, self._device)
+        return FolderBackend(self._folder, self._device)
+
+    def discard(self) -> None:
+        self.close()
+        for made in self._folder.iterdir():
+            if made.is_dir():
+                shutil.rmtree(made)
+            else:
+                made.unlink()
 
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        return sum(path.stat().st_size for path in self._folder.rglob("*") if path.is_file())
 
     def snapshot(self) -> AbstractContextManager[Database]:
         return self._connections.snapshot()
 
     def writing(self, wait: float) -> AbstractContextManager[Writes]:
-        return writing(self.folder, wait, self._device)
+        return writing(self._folder, wait, self._device)
 
     def fill_vectors(
         self, most: int, encode: Callable[[Sequence[Entry]], Sequence[Vectors]]
     ) -> int:
-        return fill_vectors(self.folder, most, encode, self._device)
+        return fill_vectors(self._folder, most, encode, self._device)
 
     def mean_vector(self) -> Vectors:
         return self._derived.mean
@@ -104,17 +115,14 @@ class FolderBackend:
         )
 
     def _sample(self, rule: Filter, version: Version) -> Sample:
-        if (sample := self._samples.get((rule, version))) is None:
+        def draw() -> Sample:
             with self.snapshot() as database:
                 rows = self.allowed(database, rule, database.version())
                 assert rows is not None
-                sample = Sample(
-                    database.terms(rows[:: len(rows) // _SAMPLED + 1].tolist()).values()
-                )
-            self._samples = dict(
-                [*list(self._samples.items())[-_FILTERS_KEPT:], ((rule, version), sample)]
-            )
-        return sample
+                step = len(rows) // _SAMPLED + 1
+                return Sample(database.terms(rows[::step].tolist()).values())
+
+        return self._samples.get((rule, version), draw)
 
     def close(self) -> None:
         self._connections.close()
@@ -188,24 +196,27 @@ class FolderBackend:
             return [passage for passage in database.listing() if passage.row in rows]
 
     def file_names(self, rule: Filter | None) -> FileNames:
+        def read() -> FileNames:
+            allowed = self.allowed(database, rule, version)
+            if allowed is None:
+                paths = database.few_values("source", "", MOST_FILE_NAMES, skips_dates=False)
+            else:
+                paths = database.values_among("source", allowed)
+            return FileNames(map(str, paths or ()))
+
         with self.snapshot() as database:
-            key = (rule, database.version())
-            if (names := self._file_names.get(key)) is None:
-                allowed = self.allowed(database, rule, key[1])
-                if allowed is None:
-                    paths = database.few_values("source", "", _MOST_FILE_NAMES, skips_dates=False)
-                else:
-                    paths = database.values_among("source", allowed)
-                names = FileNames(map(str, paths or ()))
-                self._file_names = dict(
-                    [*list(self._file_names.items())[-_FILTERS_KEPT:], (key, names)]
-                )
-        return names
+            version = database.version()
+            return self._file_names.get((rule, version), read)
 
     def has_match(self, rule: Filter | None) -> bool:
         with self.snapshot() as database:
             rows = self.allowed(database, rule, database.version())
             return bool(database.count() if rows is None else len(rows))
+
+    def document_count(self, rule: Filter | None) -> int:
+        with self.snapshot() as database:
+            rows = self.allowed(database, rule, database.version())
+            return database.document_count(database.all_rows() if rows is None else rows)
 
     def tally(self, field: str, rule: Filter | None) -> list[tuple[Scalar, int]]:
         with self.snapshot() as database:
@@ -217,7 +228,7 @@ class FolderBackend:
             return has_unusual_text(database, key)
 
     def mixed_piece(self, rule: Filter) -> str | None:
-        from iter_plugins.ingest.blocks import holds_two_sections
+        from iter_plugins.ingest.blocks import is_mixed
 
         with self.snapshot() as database:
             version = database.version()
@@ -226,7 +237,7 @@ class FolderBackend:
             unchecked = rows[~among(rows, self._unmixed_rows)]
             for start in range(0, len(unchecked), _FEW_ROWS):
                 for piece in database.passages_at(unchecked[start:][:_FEW_ROWS].tolist()).values():
-                    if piece.part and not piece.is_code and holds_two_sections(piece.text):
+                    if is_mixed(piece):
                         return piece.id
         if len(unchecked):
             self._unmixed_rows = np.union1d(self._unmixed_rows, unchecked)
@@ -241,13 +252,10 @@ class FolderBackend:
         return {t for t in terms if not self._best_lexical(lexical_query({t: 0.5}), 1, allowed)}
 
     def allowed(self, database: Database, rule: Filter | None, version: Version) -> Rows | None:
+        """The rows within the filter. None if there is no filter."""
         if rule is None:
             return None
-        if (rows := self._allowed_rows.get((rule, version))) is None:
-            rows = rows_matching(database, rule)
-            kept = [item for item in list(self._allowed_rows.items()) if item[0][1] == version]
-            self._allowed_rows = dict([*kept[-_FILTERS_KEPT:], ((rule, version), rows)])
-        return rows
+        return self._allowed_rows.get((rule, version), lambda: rows_matching(database, rule))
 
     def _by_terms(
         self, terms: Mapping[Term, float], limit: int, allowed: Rows | None, skipped: Set[int]
@@ -282,7 +290,7 @@ class FolderBackend:
     def _derived(self) -> Derived:
         from iter_plugins.index.local.derived import Derived
 
-        return Derived(self.folder, self._connections, self.settings, self._device)
+        return Derived(self._folder, self._connections, self.settings, self._device)
 
 
 @dataclass(frozen=True)

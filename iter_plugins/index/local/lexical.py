@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from tantivy import Occur, Query
 
 from iter_plugins.index.local.database import Database, Version
 from iter_plugins.system.files import checksum, replacing
-from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT
+from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT, idf
 from iter_plugins.text.words import Term
 
 _FORMAT = 2
@@ -91,7 +90,7 @@ class LexicalIndex:
     def rarity(self, term: Term) -> float:
         """Removed passages count as holders until Tantivy has merged."""
         holders = self._searcher.doc_freq("text", str(term)) if self._searcher else 0
-        return math.log1p(max(len(self) - holders + 0.5, 0.5) / (holders + 0.5))
+        return idf(holders, len(self))
 
     def search(
         self, query: Query, limit: int, among: Sequence[int] | None = None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from functools import cache, partial
 from typing import Any
@@ -19,11 +18,9 @@ from iter_plugins.core.filters import (
     Filter,
     Scalar,
     all_needed,
-    bare_number,
-    number_in,
 )
 from iter_plugins.core.readings import ISO_DATE
-from iter_plugins.core.where import Clause, passes
+from iter_plugins.core.where import Clause, passes, plain_bounds
 from iter_plugins.index.entries import Rows
 from iter_plugins.index.local.database import ISO_GLOB, Database
 
@@ -130,7 +127,7 @@ def _tests(database: Database, rule: Condition, excluding: bool) -> list[Test]:
         return [checked(_resembling(database, rule) if values is None else values)]
     test = f"value {_COMPARISONS[rule.operator]} ?"
     tests: list[Test] = []
-    number, date = _bounds_of(rule)
+    number, date = plain_bounds(rule)
     if number is not None:
         tests.append((f"{test} AND {_IS_NUMBER}", number))
     elif excluding and not isinstance(rule, Clause):
@@ -144,19 +141,6 @@ def _tests(database: Database, rule: Condition, excluding: bool) -> list[Test]:
         tests.append((f"{test} AND {_IS_TEXT}{is_date}", date))
         texts = list(others)
     return [test for test in (*tests, checked(texts)) if test != listed([])]
-
-
-def _bounds_of(rule: Condition) -> tuple[float | None, str | None]:
-    """What SQL may compare numbers with, and ISO dates. None where Python has to judge."""
-    [bound] = rule.values
-    if not isinstance(rule, Clause):
-        return (number_in(bare_number(bound)), bound) if isinstance(bound, str) else (bound, None)
-    keys = {reading.kind: reading.key for reading in rule.bounds}
-    date = keys.get("date")
-    if date is None or "T" in date:
-        return keys.get("number"), None
-    takes_in_all_its_times = rule.operator in ("$gt", "$lte")
-    return keys.get("number"), date + chr(sys.maxunicode) if takes_in_all_its_times else date
 
 
 def has_unusual_text(database: Database, key: str) -> bool:

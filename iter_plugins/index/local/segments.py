@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
-from iter_plugins.index.entries import PieceText
-from iter_plugins.index.lines import Segments
+from iter_plugins.index.lines import Matchable, Segments, matchables
 from iter_plugins.index.local.database import Database
 
 SEGMENT_ROWS = 8_192
@@ -31,17 +29,17 @@ def segment_names(database: Database, index_id: str) -> dict[str, int]:
 def segments_of(database: Database, sizes: dict[str, int]) -> Segments:
     """`sizes` is what `segment_names` gives."""
 
-    def texts_of(name: str) -> Iterator[PieceText]:
+    def passages_of(name: str) -> Iterator[Matchable]:
         first_row = int(name.split("-")[1]) * SEGMENT_ROWS
-        return database.texts_of_range(first_row, first_row + SEGMENT_ROWS)
+        return matchables(database.texts_of_range(first_row, first_row + SEGMENT_ROWS))
 
-    return Segments(str(database.path.parent / "lines"), sizes, texts_of)
+    return Segments(str(database.path.parent / "lines"), sizes, passages_of)
 
 
 def save_lines(database: Database, index_id: str, changed_rows: int) -> None:
     """Bring the files up to date, so that no deleted text stays in them. Needs the write lock."""
     segments = segments_of(database, segment_names(database, index_id))
-    folder = Path(segments.folder)
+    folder = database.path.parent / "lines"
     saved = []
     for file in folder.glob("*"):
         name = file.name.rsplit(".", 2)[0]
