@@ -37,7 +37,8 @@ test-gpu:
 
 # Starts OpenSearch, PostgreSQL and Valkey on loopback. Needs micromamba.
 test-servers: .venv/servers-installed
-	$(BIN)/pytest -q tests/servers
+	$(BIN)/pytest -q --cluster new tests/servers tests/index/test_backends.py \
+		tests/index/test_tenants.py tests/index/test_identity.py
 
 # The tests, with each of our own dependencies at its lower bound. torch stays as above.
 test-lowest:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from conftest import CORPUS, DEMO
 from pdfs import pdf
+from real_servers import PREFIX
 
 from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.training.groups import write_lines
@@ -18,6 +19,7 @@ SCRIPTS = {  # its arguments, and words of its last line
     "agent_loops": ("agents", "3 of 3 runs identical"),
     "bad_days": ("agents", "0 without hits"),
     "build_musique": ("public.jsonl public.jsonl --out built", "2 passages"),
+    "cluster": ("speed agents", "A bare query"),
     "conservation": ("html", "100.00% of 11 words"),
     "definitions": (f"{FOLDER} --count 5", "right line: 100"),
     "devices": ("--device cpu --vectors 300", "Searching 300 vectors"),
@@ -93,6 +95,8 @@ def train_run(passage):
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in FOLDER.glob("*.py")} - {"common"}))
 def test_the_script_runs(data, name):
+    if name == "cluster" and not PREFIX.exists():
+        pytest.skip("Needs OpenSearch, which make test-servers installs.")
     arguments, words = SCRIPTS[name]
     command = [sys.executable, FOLDER / f"{name}.py", *arguments.split()]
     output = subprocess.check_output(command, cwd=data, text=True, timeout=900)

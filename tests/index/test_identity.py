@@ -10,7 +10,7 @@ import pytest
 from conftest import CORPUS, SMALL_MODEL
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from iter_plugins import Index, IterError
 from iter_plugins.index.opening import cached_index
@@ -163,10 +163,10 @@ TENANTS = st.sampled_from("ab")
 class Imports(RuleBasedStateMachine):
     """The model holds, for each tenant and file, the texts that its latest import gave."""
 
-    def __init__(self):
+    def __init__(self, place):
         super().__init__()
         self.top = Path(tempfile.mkdtemp()).resolve()
-        self.index = Index.create(self.top / "kb", SMALL_MODEL, tenant_field="tenant")
+        self.index = Index.create(place, SMALL_MODEL, tenant_field="tenant")
         self.numbers = count()
         self.roots = {name: self.top / name / "docs" for name in "xy"}
         self.on_disk, self.model = {}, {}
@@ -260,7 +260,6 @@ class Imports(RuleBasedStateMachine):
         assert found == sorted((*key, text) for key, texts in self.model.items() for text in texts)
 
 
-TestImports = Imports.TestCase
-TestImports.settings = settings(
-    derandomize=True, max_examples=25, stateful_step_count=25, deadline=None
-)
+def test_any_order_of_imports_loses_nothing(new_place):
+    chosen = settings(derandomize=True, max_examples=25, stateful_step_count=25, deadline=None)
+    run_state_machine_as_test(lambda: Imports(new_place()), settings=chosen)

@@ -50,8 +50,8 @@ def test_no_import_replaces_or_prunes_another_tenants_passages(cli, empty_index,
     assert (len(empty_index) - 1, texts(empty_index, "a")[0][-4:]) == (1, "Back")
 
 
-def test_add_keeps_tenants_apart_within_one_call(tmp_path):
-    index = Index.create(tmp_path / "kb", SMALL_MODEL, tenant_field="org.id")
+def test_add_keeps_tenants_apart_within_one_call(new_place):
+    index = Index.create(new_place(), SMALL_MODEL, tenant_field="org.id")
     index.add(
         [{"id": "1", "text": f"Of {one}", "org": {"id": one}} for one in (7, 8)]
         + [{"id": "1", "text": "Of none"}]
@@ -74,8 +74,8 @@ def test_without_the_field_another_value_is_refused_before_any_write(empty_index
     assert (len(empty_index), empty_index.get("1").text) == (1, "Of b")
 
 
-def test_a_tenant_deletes_its_record_by_the_id_that_it_gave(tmp_path):
-    index = Index.create(tmp_path / "kb", SMALL_MODEL, tenant_field="tenant")
+def test_a_tenant_deletes_its_record_by_the_id_that_it_gave(new_place):
+    index = Index.create(new_place(), SMALL_MODEL, tenant_field="tenant")
     index.add([{"id": "1", "text": f"Of {one}", "tenant": one} for one in "ab"])
     assert index.delete(["1"], filter={"tenant": "b"}) == 1
     assert [one["id"] for one in index.ls()] == ["1"]
