@@ -270,6 +270,8 @@ class PageReader:
                 break
             shown += following
         most = self.share or (inf if wanted.page else usual)
+        if opened is anchor and not wanted.page and _length(shown) > usual / 2:
+            most = min(most, usual / 2)  # the model has asked for one place
         is_cut = _length(shown) > most
         shown = list(filter(pages.allows, _around(anchor, shown, most)))
         if not shown:

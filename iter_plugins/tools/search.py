@@ -52,6 +52,9 @@ _REMINDER_TOKENS = 28
 _HITS, _LEADS, _SHARE_OF_HITS, _ROOM_OF_A_QUERY = 6, 5, 0.72, 1_750
 _SHORTEST_TOKENS, _SHORT_TOKENS, _WHOLE_TOKENS, _WHOLE_HITS = 16, 48, 170, 1
 _LEAST_ROOM = 120
+_NEARLY_ALL = 0.8
+"""Of the weight of the query's words."""
+_NEAR_THE_BEST = 0.85
 _AS_ABOVE = "(as above)"
 
 
@@ -198,7 +201,8 @@ def _within(
     for_leads *= any(style.leads or not _is_in_thread(lead, pool) for lead in result.leads)
     blocks, snippets = list[str](), list[Snippet]()
     last_header: dict[str, str] = {}
-    for rank, hit in enumerate(result.hits):
+    weak = _far_behind(result.hits, focus) if _may_drop(call) else None
+    for rank, hit in enumerate(result.hits[:weak]):
         places = 2 if _may_drop(call) else len(result.hits) - rank
         tokens = (left - for_leads) // (places + 1) // CHARACTERS_A_TOKEN
         most = _WHOLE_TOKENS if rank < _WHOLE_HITS else _SHORT_TOKENS
@@ -213,6 +217,8 @@ def _within(
         left -= len(block) + 2
     hits, leads, lines = result.hits[: len(blocks)], list[Hit](), list[str]()
     wanted = [*result.hits[len(blocks) :], *result.leads][: style.leads]
+    if weak is not None and style.leads is None:
+        wanted = wanted[:_LEADS]
     labels = Counter(map(_label_of, wanted))
     for lead in wanted:
         if _is_in_thread(lead, pool) and style.leads is None:
@@ -229,6 +235,20 @@ def _within(
     search.snippets = snippets
     lists = ["Leads:"] * bool(lines) + lines + reminders
     return "\n\n".join(filter(None, ["\n".join(opening), *blocks, "\n".join(lists)])), search
+
+
+def _far_behind(hits: Sequence[Hit], focus: Focus) -> int | None:
+    """The place from which no hit has nearly as much of the query as the first.
+
+    None unless the first has nearly all of it. The rest are then worth a lead, but no excerpt.
+    """
+    weights = {term: focus.weights[term] for term in focus.held_by(focus.query)}
+    total = sum(weights.values()) or 1
+    held = (focus.held_by(hit.indexed_text) for hit in hits)
+    shares = [sum(weights.get(term, 0) for term in terms) / total for terms in held]
+    if not hits or shares[0] < _NEARLY_ALL:
+        return None
+    return 1 + max(at for at, share in enumerate(shares) if share >= _NEAR_THE_BEST * shares[0])
 
 
 def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None) -> list[str]:

@@ -267,3 +267,12 @@ def test_a_caption_is_no_heading_and_a_doubtful_one_ends_its_like(indexed):
     labels = labels_in(index)
     assert labels.pop("Later") is None
     assert set(labels.values()) == {"Ferries"}
+
+
+def test_a_hit_with_the_whole_query_is_not_padded_with_excerpts():
+    index = Index.create(None, None)
+    names = ["Ellen Preis", "Ellen Show", "Preis Prize", "Ellen Brook"]
+    index.add({"id": n, "title": name, "text": f"{name} is known."} for n, name in enumerate(names))
+    search = Searcher(index).session("Who?").tools()[0]
+    excerpts, _, leads = search("Ellen Preis").partition("Leads:")
+    assert (excerpts.count("[docid"), leads.count("\n- ")) == (1, 3)
