@@ -65,13 +65,16 @@ test-lowest:
 	test -x .servers/bin/valkey-server || micromamba create -q -y -p ./.servers -c conda-forge opensearch postgresql pgvector valkey-server
 	touch $@
 
-.venv/torch-installed:
+.venv/made:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
+	touch $@
+
+.venv/torch-installed: .venv/made
 	$(BIN)/pip install --quiet '$(TORCH)'
 	touch $@
 
-.venv/demo-installed: pyproject.toml .venv/torch-installed
+.venv/demo-installed: pyproject.toml .venv/made
 	$(BIN)/pip install --quiet --editable '.[langchain]'
 	touch $@
 

@@ -1,6 +1,13 @@
 """The retriever that remembers."""
 
-from iter_plugins.core.errors import FilterError, IterError
+from iter_plugins.core.errors import (
+    FilterError,
+    InputError,
+    IterError,
+    MissingExtraError,
+    ModelError,
+    StorageError,
+)
 from iter_plugins.core.passages import Hit, Passage
 from iter_plugins.encoders.base import EmbeddingServer
 from iter_plugins.evaluation.experiment import evaluate
@@ -27,8 +34,11 @@ __all__ = [
     "FilterError",
     "Hit",
     "Index",
+    "InputError",
     "IterError",
     "Job",
+    "MissingExtraError",
+    "ModelError",
     "Passage",
     "Request",
     "Run",
@@ -39,6 +49,7 @@ __all__ = [
     "Session",
     "Skipped",
     "Source",
+    "StorageError",
     "Turn",
     "add_verdict",
     "evaluate",

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-from iter_plugins.core.errors import InputError, check_count
+from iter_plugins.core.errors import InputError, check_count, needs_extra
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
 from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS, USUAL_K
 from iter_plugins.core.passages import well_formed
@@ -139,7 +139,8 @@ class Searcher:
         )
         self._log = LogWriter(log) if log else None
         if reranker is not None:
-            from iter_plugins.encoders.reranker import Reranker
+            with needs_extra("torch"):
+                from iter_plugins.encoders.reranker import Reranker
 
             self.pipeline = replace(self.pipeline, reranker=Reranker(reranker))
 

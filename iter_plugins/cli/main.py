@@ -6,6 +6,8 @@ import os
 import sys
 import textwrap
 import warnings
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -59,6 +61,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"iter-plugins {version('iter-plugins')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options_of_all_commands(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (
     demo,
     index.index,

@@ -109,7 +109,10 @@ class ExportedModel:
             "token_type_ids": [encoding.type_ids for encoding in encodings],
         }
         feed = {name: np.array(columns[name], np.int64) for name in self._inputs}
-        return self._session.run(None, feed)[0]
+        output = self._session.run(None, feed)[0]
+        if output.ndim == 3:  # a published export gives each token's vector, and ours their mean
+            return (output * feed["attention_mask"][:, :, None].astype(np.float32)).sum(axis=1)
+        return output
 
 
 def _passes(shortest_first: Sequence[Any]) -> Iterator[list[Any]]:

@@ -15,7 +15,15 @@ from iter_plugins.core.errors import ModelError, check_choice, check_count, need
 from iter_plugins.core.passages import digest
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.checkpoints import find_checkpoint, loading
-from iter_plugins.encoders.profiles import Profile, profile_of
+from iter_plugins.encoders.profiles import SMALL_MODEL, Profile, profile_of
+from iter_plugins.encoders.published import (
+    SMALL_PROFILE,
+    SMALL_REVISION,
+    check_runs_without_torch,
+    has_torch,
+    published_export,
+    tell_of_unused_gpu,
+)
 from iter_plugins.system.files import replacing
 
 Model = str | os.PathLike[str] | EmbeddingServer
@@ -49,6 +57,12 @@ def load_encoder(
             from iter_plugins.encoders.remote import RemoteEncoder
         return RemoteEncoder(model, profile)
     name = os.fspath(model)
+    if not has_torch():
+        name = SMALL_MODEL if name == "auto" else name
+        check_runs_without_torch(name, device, runtime)
+        tell_of_unused_gpu()
+        revision = SMALL_REVISION if revision in (None, "main") else revision
+        profile = profile or SMALL_PROFILE
     # A pinned hub model whose export is cached needs neither the hub nor torch.
     if revision is None or profile is None or Path(name).is_absolute():
         checkpoint = find_checkpoint(model, revision)
@@ -81,6 +95,9 @@ def _load(
 ) -> Encoder:
     from iter_plugins.encoders.exported import ExportedEncoder
 
+    if not has_torch():
+        published = published_export(cache_folder())
+        return ExportedEncoder(name, revision, profile, published, "model.onnx", threads)
     folder = export_folder(revision, profile.pooling, _settings_digest(Path(name)))
     use_export = runtime == "int8" or (runtime == "auto" and (device or _usual_device()) == "cpu")
     if not (use_export and folder.is_dir()):

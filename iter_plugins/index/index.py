@@ -20,6 +20,7 @@ from iter_plugins.core.passages import Passage, as_id, as_passage, digest
 from iter_plugins.encoders.base import EmbeddingServer, Encoder, unit
 from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.encoders.profiles import stored_profile
+from iter_plugins.encoders.published import SMALL_REVISION, has_torch
 from iter_plugins.index import catalog, engines
 from iter_plugins.index.backend import Backend
 from iter_plugins.index.encoding import BackgroundEncoding, Progress, encode_missing
@@ -419,12 +420,19 @@ class Index:
         profile = stored_profile(self.model, self.backend.settings["profile"])
         settings = (profile, self._device, self._runtime, self._threads)
         if self._model_folder is None:
-            return load_encoder(self._server or self.model, self.revision, *settings)
-        encoder = load_encoder(Path(self._model_folder).expanduser().absolute(), None, *settings)
+            encoder = load_encoder(self._server or self.model, self.revision, *settings)
+            if self._server or has_torch() or self.revision == SMALL_REVISION:
+                return encoder
+            stand_in = "The published export"
+            remedy = "Install the extra iter-plugins[torch]."
+        else:
+            stand_in = str(Path(self._model_folder).expanduser().absolute())
+            remedy = "Give a folder that holds that model."
+            encoder = load_encoder(stand_in, None, *settings)
         if not self._gives_stored_vectors(encoder):
             raise ModelError(
-                f"{self._model_folder} does not give the vectors of {self.model}, with which the "
-                "index was built. Give a folder that holds that model."
+                f"{stand_in} does not give the vectors of {self.model}, with which the index was "
+                f"built. {remedy}"
             )
         return encoder
 
