@@ -33,6 +33,7 @@ from iter_plugins.history.run import Run, runs_started
 from iter_plugins.system.files import replacing
 
 _MOST_FAILURES_IN_A_ROW = 20
+"""The evaluation stops when so many runs in a row have failed."""
 _Path = str | os.PathLike[str]
 _logger = logging.getLogger("iter_plugins")
 
@@ -58,13 +59,24 @@ def evaluate(
         questions: A TSV file (id, question, optionally answer), or a replay set's runs.
         agents: By name: a LangChain agent, a LlamaIndex agent, or a function from the question
             to the answer. Their searches count where they go through a retriever of ours.
-        out: Gets a folder of run files for each name.
-        qrels: The evidence for each question, as TREC qrels.
-        limit: Take only the first so many questions.
-        judge_model: A chat model that judges the answers that are no exact match.
-        judge_url: Its OpenAI-compatible endpoint.
+        out: The output folder. It gets a folder of run files for each name, and the judge's cache.
+        qrels: A file with the evidence for each question, as TREC qrels.
+        limit: Take only the first so many questions. None takes all.
+        concurrency: How many runs, or requests to the judge, are in progress at a time.
+        judge_model: A chat model that judges the answers which do not contain the right answer.
+            Without one, they count as wrong.
+        judge_url: The judge's OpenAI-compatible endpoint.
         settings: By name, JSON values to store with each run. Runs stored with others are refused.
-        progress: Called with the number of runs done, and their total.
+        progress: Called after each run with the number of runs done and their total. Runs kept
+            from an earlier call are not counted.
+
+    Returns:
+        The scores of each agent, by name. The p values compare with the first agent.
+
+    Raises:
+        InputError: An argument or a file is invalid, or `out` holds runs of other settings.
+        ModelError: Twenty runs in a row have failed, or the judge is not answering.
+        StorageError: A run file or the judge's cache is damaged.
     """
     check_count("concurrency", concurrency)
     if limit is not None:
@@ -83,7 +95,12 @@ def evaluate(
     judge = _judge(judge_model, judge_url, Path(out), concurrency) if judge_model else None
     folders = {name: _Runs(Path(out, name), (settings or {}).get(name, {})) for name in agents}
     # Settings take turns, so that a stop or a slow hour of the server meets them all alike.
-    waiting = [(name, q) for q in asked for name, runs in folders.items() if not runs.has(q)]
+    waiting = [
+        (name, question)
+        for question in asked
+        for name, runs in folders.items()
+        if not runs.has(question)
+    ]
     _run_all(waiting, agents, folders, concurrency, progress)
     outcomes = {name: list(map(runs.outcome, asked)) for name, runs in folders.items()}
     return score(asked, outcomes, judge)
@@ -93,9 +110,14 @@ class _Runs:
     """One setting's folder of run files."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        self._folder, self._settings = folder, json.loads(json.dumps(settings))
+        self._folder = folder
+        self._settings = json.loads(json.dumps(settings))  # as a run file would give them back
 
     def has(self, question: Question) -> bool:
+        """Return whether the question has a stored run that did not fail.
+
+        Raise if that run was made with another question or other settings.
+        """
         if not self._path(question).exists():
             return False
         run = self._read(question)
@@ -112,6 +134,7 @@ class _Runs:
             unfinished.write_text(json.dumps({"metadata": self._settings} | run, indent=1))
 
     def outcome(self, question: Question) -> RunSummary:
+        """Return the summary of the question's stored run."""
         run = self._read(question)
         return RunSummary.of(trajectory_of(run, question.id), run["usage"])
 
@@ -134,7 +157,10 @@ def _run_all(
     concurrency: int,
     progress: Callable[[int, int], object] | None,
 ) -> None:
-    def one(name: str, question: Question) -> str | None:
+    """Put each waiting question to the agent named with it, in threads, and save the runs."""
+
+    def run_and_save(name: str, question: Question) -> str | None:
+        """Return the run's error, or None if it succeeded."""
         result = attempt(agents[name], question.text, loop)
         run = Run(question.id, question.text, result.turns, result.answer)
         run.gold = question.answer or None
@@ -148,7 +174,7 @@ def _run_all(
     failures = 0
     with background_loop() as loop, ThreadPoolExecutor(concurrency) as pool:
         try:
-            futures = [pool.submit(one, *job) for job in waiting]
+            futures = [pool.submit(run_and_save, *job) for job in waiting]
             for done, future in enumerate(as_completed(futures), 1):
                 failures = failures + 1 if future.result() else 0
                 if failures >= _MOST_FAILURES_IN_A_ROW and done < len(futures):
@@ -163,6 +189,7 @@ def _run_all(
 
 
 def _judge(model: str, url: str | None, out: Path, concurrency: int) -> Ask:
+    """Return a function that asks the model for verdicts, and caches them under `out`."""
     with needs_extra("openai"):
         from iter_plugins.evaluation.verdicts import Verdicts
     return Verdicts(model, out / "verdicts.sqlite", url, concurrency=concurrency).ask
@@ -170,12 +197,14 @@ def _judge(model: str, url: str | None, out: Path, concurrency: int) -> Ask:
 
 @dataclass
 class Attempt:
+    """What an agent did with one question. It is filled in while the agent runs."""
+
     turns: list[Turn] = field(default_factory=list)
     answer: str | None = None
     tokens: int | None = None
     error: str | None = None
     characters: int | None = None
-    """Of its tools' replies."""
+    """The total length of the tools' replies."""
 
     def count_read(self, output: str) -> None:
         self.characters = (self.characters or 0) + len(output)
@@ -186,6 +215,7 @@ class Attempt:
 
 
 def check_agent(name: str, agent: object) -> None:
+    """Raise unless the agent is of a kind that `attempt` can run."""
     if not (callable(agent) or any(hasattr(agent, m) for m in ("research", "invoke", "run"))):
         raise InputError(
             f"{name!r} is a {type(agent).__name__}. Give a LangChain agent, a LlamaIndex agent, "
@@ -194,7 +224,10 @@ def check_agent(name: str, agent: object) -> None:
 
 
 def attempt(agent: Any, question: str, loop: asyncio.AbstractEventLoop) -> Attempt:
-    """Our own errors would meet every question, so only the others count as a failed attempt."""
+    """Put the question to the agent, and return its turns with its answer or its error.
+
+    Our own errors, except `InputError`, would meet every question, so they are raised instead.
+    """
     result = Attempt()
     with runs_started() as runs:
         try:
@@ -211,7 +244,10 @@ def attempt(agent: Any, question: str, loop: asyncio.AbstractEventLoop) -> Attem
 
 @contextmanager
 def background_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """One loop for all attempts, as async clients are bound to the first that they run in."""
+    """Yield an event loop that runs in a thread of its own.
+
+    All attempts share it, as async clients are bound to the first loop that they run in.
+    """
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
@@ -224,6 +260,7 @@ def background_loop() -> Iterator[asyncio.AbstractEventLoop]:
 
 
 def _ask(agent: Any, question: str, result: Attempt, loop: asyncio.AbstractEventLoop) -> None:
+    """Run the agent through its framework's interface, and put its answer and usage in `result`."""
     if hasattr(agent, "research"):
         agent.research(question, result)
     elif hasattr(agent, "invoke"):
@@ -244,6 +281,7 @@ def _ask(agent: Any, question: str, result: Attempt, loop: asyncio.AbstractEvent
 
 
 async def _ask_workflow(agent: Any, question: str, result: Attempt) -> None:
+    """Run a LlamaIndex agent, and put its answer and usage in `result`."""
     running = agent.run(user_msg=question)
     async for event in running.stream_events():
         raw = getattr(event, "raw", None)

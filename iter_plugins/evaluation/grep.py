@@ -16,7 +16,12 @@ from iter_plugins.tools.arguments import Number, Text
 from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.document import GET_DOCUMENT
 
-_MOST_CHARACTERS, _LONGEST_LINE, _MOST_LINES = 6_000, 500, 300
+_MOST_CHARACTERS = 6_000
+"""No further line is added to a reply that is longer than this."""
+_LONGEST_LINE = 500
+"""In characters. A longer line is cut."""
+_MOST_LINES = 300
+"""The most matching lines in one reply."""
 
 
 class GrepArguments(BaseModel):
@@ -26,16 +31,19 @@ class GrepArguments(BaseModel):
 
 
 async def grep(call: ToolCall, asked: GrepArguments) -> ToolResult:
+    """Return one page of the lines that match the pattern, and record it as a search."""
     pattern = Pattern.of(asked.pattern or ".")
     paths = Where.parse([f"{name}={asked.path}*" for name in ("id", "title")], ALWAYS_EXPOSED)
-    within = Combination("$or", tuple(one.rule for one in paths)) if asked.path else None
+    within = Combination("$or", tuple(path.rule for path in paths)) if asked.path else None
 
     async def work(
         history: History, rule: Filter | None, blocking: bool
     ) -> tuple[ToolResult, list[Search]]:
         backend = call.pipeline.source.backend
         assert backend is not None
-        lines, shown, title = list[str](), dict[int, Hit](), ""
+        lines: list[str] = []
+        shown: dict[int, Hit] = {}
+        previous_title = ""
         with backend.scan(pattern, all_of(rule, within)) as scan:
             search = scan.lines
             found = search.scan()
@@ -45,10 +53,13 @@ async def grep(call: ToolCall, asked: GrepArguments) -> ToolResult:
         for row, line, _match in matches:
             if sum(map(len, lines)) > _MOST_CHARACTERS:
                 break
-            passage = shown[row] = Hit(**vars(passages[row]))
-            above, title = f"{passage.title}\n" * (passage.title not in ("", title)), passage.title
-            lines.append(f"{above}{passage.id}: {line[:_LONGEST_LINE]}")
-        if (left := int(found.lines.sum()) - asked.offset - len(lines)) > 0:
+            passage = Hit(**vars(passages[row]))
+            shown[row] = passage
+            heading = "" if passage.title in ("", previous_title) else f"{passage.title}\n"
+            previous_title = passage.title
+            lines.append(f"{heading}{passage.id}: {line[:_LONGEST_LINE]}")
+        left = int(found.lines.sum()) - asked.offset - len(lines)
+        if left > 0:
             lines.append(f"({left:,} more lines: offset={asked.offset + len(lines)})")
         logged = Search(
             asked.pattern, list(shown.values()), call=call.context.position, pattern=asked.pattern

@@ -21,17 +21,20 @@ def results_of(run: Run) -> Results:
 
 
 def labels_of(passages: Iterable[Passage]) -> list[str]:
-    """What labels may call them: a piece counts for its document too."""
-    return [name for one in passages for name in dict.fromkeys([one.id, one.document_id])]
+    """Return the ids by which evidence may name the passages: their own and their documents'."""
+    return [
+        name for passage in passages for name in dict.fromkeys([passage.id, passage.document_id])
+    ]
 
 
 def evidence_recall(evidence: Sequence[Collection[str]], returned: Iterable[str]) -> float:
+    """Return the share of the facts of which at least one id was returned."""
     found = set(returned)
     return sum(not found.isdisjoint(fact) for fact in evidence) / len(evidence)
 
 
 def mark_repeats(results: Results) -> list[list[bool]]:
-    """For each result, whether an earlier search had returned it."""
+    """Return, for each result of each search, whether an earlier search had returned it."""
     given: set[str] = set()
     marks = []
     for ids in results:
@@ -41,17 +44,23 @@ def mark_repeats(results: Results) -> list[list[bool]]:
 
 
 def count_repeats(results: Results) -> tuple[int, int]:
-    """Of the results after a run's first search: how many it had been given, and how many."""
+    """Return the number of repeats, and the number of results after the first search."""
     return sum(map(sum, mark_repeats(results))), sum(map(len, results[1:]))
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure with its 95% interval. One group gives no interval."""
+    """A figure with its 95% confidence interval, from a bootstrap over groups of questions.
+
+    A format applies to all three numbers: `f"{estimate:.2f}"` gives "0.50 (0.40 to 0.60)".
+    """
 
     value: float
+    """The figure itself: a mean or a share."""
     low: float | None = None
+    """The lower end of the interval, or None if there was only one group."""
     high: float | None = None
+    """The upper end of the interval, or None if there was only one group."""
 
     def __format__(self, spec: str) -> str:
         interval = "" if self.low is None else f" ({self.low:{spec}} to {self.high:{spec}})"
@@ -61,7 +70,10 @@ class Estimate:
 def mean_by_group(
     values: ArrayLike, groups: Sequence[str], counts: ArrayLike | None = None
 ) -> Estimate:
-    """sum(values) / sum(counts), bootstrapped by group: runs of a group are not independent."""
+    """Return sum(values) / sum(counts) with its interval. Without `counts`, that is the mean.
+
+    The bootstrap resamples whole groups, as the runs of a group are not independent.
+    """
     from scipy.stats import bootstrap
 
     _, members = np.unique(groups, return_inverse=True)
@@ -80,7 +92,7 @@ def mean_by_group(
 
 
 def mcnemar(first: Sequence[bool], second: Sequence[bool]) -> float:
-    """The p value of McNemar's exact test: a binomial test on the pairs that disagree."""
+    """Return the p value of McNemar's exact test: a binomial test on the pairs that disagree."""
     from scipy.stats import binomtest
 
     wins = [ours for theirs, ours in zip(first, second, strict=True) if ours != theirs]

@@ -44,7 +44,7 @@ class RecordedRun(BaseModel):
 
     @classmethod
     def of(cls, run: Run, evidence: list[list[str]], group: str = "") -> RecordedRun:
-        """A logged run, to be played again. It may lack evidence."""
+        """Return a logged run in the form that can be replayed. `evidence` may be empty."""
         searches = [
             RecordedSearch(query=search.query, reasoning=turn.reasoning)
             for turn in run.turns
@@ -60,12 +60,11 @@ class RecordedRun(BaseModel):
         )
 
     def as_run(self) -> Run:
-        """Without its evidence: only what a log would show."""
+        """Return the run as a log would show it: its queries and visits, without its evidence."""
         turns: list[Turn] = []
         for step in self.searches:
-            turns.append(
-                Turn(str(len(turns)), None, step.reasoning or "", [Search(step.query, [])])
-            )
+            searches = [Search(step.query, [])]
+            turns.append(Turn(str(len(turns)), reasoning=step.reasoning or "", searches=searches))
             if step.opened:
                 visits = [Visit(id=str(name), text="") for name in step.opened]
                 turns.append(Turn(str(len(turns)), visits=visits))
@@ -73,12 +72,14 @@ class RecordedRun(BaseModel):
 
 
 def holds_recorded_runs(path: Path) -> bool:
+    """Return whether a JSONL file is a replay set rather than a log, by its first record."""
     with closing(json_lines(path, lambda _: None, MAX_LOG_LINE_CHARS)) as lines:  # type: ignore[type-var]
         first = next((record for _, record in lines), None)
     return isinstance(first, dict) and "searches" in first and "event" not in first
 
 
 def read_runs(path: Path) -> list[RecordedRun]:
+    """Read and validate the runs of a replay set. A run without a group is its own group."""
     runs = []
     for place, record in json_lines(path):
         with located(place):
@@ -102,10 +103,13 @@ def read_runs(path: Path) -> list[RecordedRun]:
 
 
 _HEADINGS = ("question", "query")
+"""A row of a TSV file with one of these in its second column is a header."""
 
 
 @dataclass
 class Question:
+    """A question, with its right answer and its evidence where those are known."""
+
     id: str
     text: str = ""
     answer: str = ""
@@ -122,11 +126,15 @@ class Labels:
         self._by_text = {question.text.strip(): question for question in questions if question.text}
 
     def of(self, run: Run) -> Question | None:
+        """Return the question that the run was asked, or None if it is not among the labels."""
         return self._by_id.get(run.id) or self._by_text.get(run.question.strip())
 
 
 def read_questions(paths: Sequence[Path], qrels: Path | None = None) -> list[Question]:
-    """From TSV files (id, question, optionally answer) or a replay set's runs, and TREC qrels."""
+    """Read questions from TSV files (id, question, optionally answer) or replay sets.
+
+    TREC qrels add to their evidence. Without `paths`, each id in the qrels becomes a question.
+    """
     questions: dict[str, Question] = {}
     for path in paths:
         for question in _from_runs(path) if path.suffix == ".jsonl" else _from_table(path):
@@ -143,7 +151,7 @@ def read_questions(paths: Sequence[Path], qrels: Path | None = None) -> list[Que
 
 
 def normalised(answer: str) -> str:
-    """Without case, punctuation and articles, as exact match usually compares."""
+    """Return the text without case, punctuation and articles, as exact match compares it."""
     words = re.sub(r"[^\w\s]", "", unicodedata.normalize("NFKC", answer).casefold()).split()
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words)
 
@@ -154,29 +162,33 @@ def _from_runs(path: Path) -> Iterator[Question]:
 
 
 def _from_table(path: Path) -> Iterator[Question]:
+    """Yield the questions of a TSV file, skipping its headers and any title above the first."""
     rows = [
         (number, [_unquoted(cell.strip()) for cell in line.rstrip().split("\t")])
         for number, line in _lines(path)
     ]
-    headers = [n for n, (_, cells) in enumerate(rows) if "".join(cells[1:2]).lower() in _HEADINGS]
-    for n, (number, cells) in enumerate(rows):
-        if n in headers or (headers and n < headers[0] and len(cells) == 1):  # or a title
+    headers = [number for number, cells in rows if len(cells) > 1 and cells[1].lower() in _HEADINGS]
+    for number, cells in rows:
+        is_title = bool(headers) and number < headers[0] and len(cells) == 1
+        if number in headers or is_title:
             continue
         if len(cells) not in (2, 3) or not all(cells[:2]):
             raise InputError(
                 f"{path}, line {number}: expected an id, a question and optionally an answer, "
                 "separated by tabs."
             )
-        yield Question(cells[0], cells[1], "".join(cells[2:]))
+        answer = cells[2] if len(cells) == 3 else ""
+        yield Question(cells[0], cells[1], answer)
 
 
 def _unquoted(cell: str) -> str:
-    """Spreadsheets quote a cell that holds quotes; the papers' files never do."""
+    """Remove the quoting that spreadsheets give a cell with quotes. The papers' files have none."""
     quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
     return quoted[1].replace('""', '"') if quoted else cell
 
 
 def _relevant(path: Path) -> Iterator[tuple[str, str]]:
+    """Yield the question id and the passage id of each relevant pair in a qrels file."""
     for number, line in _lines(path):
         cells = line.split()
         if len(cells) in (3, 4) and re.fullmatch(r"-?\d+(\.\d+)?", cells[-1]):
@@ -187,5 +199,6 @@ def _relevant(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:
+    """Return the file's lines that are not blank, each with its line number."""
     with open_text(path) as file:
         return [(n, line) for n, line in enumerate(bounded_lines(file, path), 1) if line.strip()]

@@ -9,7 +9,7 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError
 from iter_plugins.core.passages import Hit
-from iter_plugins.encoders.profiles import CONTEXT_WEIGHT, LEXICAL_WEIGHT
+from iter_plugins.encoders.profiles import CONTEXT_WEIGHT, LEXICAL_WEIGHT, Profile
 from iter_plugins.evaluation.metrics import (
     Estimate,
     Results,
@@ -30,50 +30,61 @@ from iter_plugins.tools.toolset import Toolset
 
 @dataclass(frozen=True)
 class Replayed:
+    """The figures of one setting, averaged over the replayed runs."""
+
     setting: str
     recall: Estimate
     gain: Estimate
-    """In recall, over the first row, on the same runs."""
+    """The recall minus that of the first setting, on the same runs."""
     repeats: Estimate
     earliness: Estimate
     """The mean of 1/n, for a fact that search n brought first. A missed one counts 0."""
     listed: Estimate | None = None
     """The share of the evidence that the search tool showed, or named as a lead or a copy."""
     characters: float | None = None
-    """Of the search tool's text, for each search."""
+    """The mean length of the search tool's text for one search."""
 
 
 def play(searcher: Searcher, run: RecordedRun) -> Results:
+    """Replay the run, and return the ids that each search found."""
     return [[hit.id for hit in hits] for hits in hits_of(searcher, run)]
 
 
 def hits_of(searcher: Searcher, run: RecordedRun) -> list[list[Hit]]:
+    """Replay the run, and return the hits of each search."""
     with searcher.session(run.question, conversation=run.turns) as session:
-        return [session.search(s.query, reasoning=s.reasoning or "").hits for s in run.searches]
+        return [
+            session.search(step.query, reasoning=step.reasoning or "").hits for step in run.searches
+        ]
 
 
 def play_with_tool(searcher: Searcher, run: RecordedRun) -> tuple[list[Hit], list[str]]:
-    """What the search tool listed, and its texts."""
-    tools, texts = Toolset(searcher.pipeline), []
+    """Replay the run through the search tool, and return the passages it listed and its texts."""
+    tools = Toolset(searcher.pipeline)
+    texts: list[str] = []
     with searcher.session(run.question, conversation=run.turns) as session:
         for step in run.searches:
-            context, arguments = session.next_call(step.reasoning or ""), {"query": step.query}
-            call = tools.run(SEARCH, context, arguments, searcher.k, blocking=True)
+            context = session.next_call(step.reasoning or "")
+            call = tools.run(SEARCH, context, {"query": step.query}, searcher.k, blocking=True)
             texts.append(run_blocking(call).text)
-    searches = session.trajectory.searches
-    return [hit for s in searches for hit in (*s.hits, *s.leads, *s.copies[:COPIES_NAMED])], texts
+    listed: list[Hit] = []
+    for search in session.trajectory.searches:
+        listed += [*search.hits, *search.leads, *search.copies[:COPIES_NAMED]]
+    return listed, texts
 
 
 def simulate(searcher: Searcher, run: RecordedRun) -> None:
     """Log a run in which a reader opens, after each search, the best evidence not yet read."""
-    unread, shown = list(run.evidence), list[str]()
+    unread = list(run.evidence)
+    shown: list[str] = []
     with searcher.session(run.question, conversation=run.turns) as session:
         session.next_call().run.simulated = True
         for step in run.searches:
             result = session.search(step.query, reasoning=step.reasoning or "")
             ranked = sorted([*result.hits, *result.already_seen], key=lambda hit: -hit.score)
             shown = [*labels_of(ranked), *shown]
-            if best := next((i for i in shown if any(i in fact for fact in unread)), None):
+            useful = (label for label in shown if any(label in fact for fact in unread))
+            if best := next(useful, None):
                 session.visit(best)
                 unread = [fact for fact in unread if best not in fact]
         session.finish("" if unread else run.answer)
@@ -82,8 +93,10 @@ def simulate(searcher: Searcher, run: RecordedRun) -> None:
 def score(
     runs: Sequence[RecordedRun], results: Mapping[str, Sequence[list[list[Hit]]]]
 ) -> list[Replayed]:
+    """Return each setting's figures, given its hits by run and by search."""
     groups = [run.group for run in runs]
-    rows, baseline = [], None
+    rows: list[Replayed] = []
+    baseline: list[float] = []
     for setting, played in results.items():
         recalls = [
             evidence_recall(run.evidence, labels_of(hit for hits in found for hit in hits))
@@ -106,17 +119,47 @@ def score(
 
 
 def _earliness(run: RecordedRun, found: list[list[Hit]]) -> float:
+    """Return the mean over facts of 1/n, where search n first found the fact. A miss counts 0."""
     returned = [set(labels_of(hits)) for hits in found]
-    return fmean(
-        next((1 / n for n, ids in enumerate(returned, 1) if not ids.isdisjoint(fact)), 0)
-        for fact in run.evidence
-    )
+
+    def of_fact(fact: list[str]) -> float:
+        for number, ids in enumerate(returned, 1):
+            if not ids.isdisjoint(fact):
+                return 1 / number
+        return 0
+
+    return fmean(map(of_fact, run.evidence))
 
 
 def without_history(index: Index) -> dict[str, Any]:
-    """The options that leave plain dense search."""
-    off = {"repeats": "show", "context_weight": 0, "lexical_weight": 0}
-    return off | {"query_format": "subquery", "query_model": index.model, "ranker": "blend"}
+    """Return the `Searcher` options that turn off everything but plain dense search."""
+    return {
+        "repeats": "show",
+        "context_weight": 0,
+        "lexical_weight": 0,
+        "query_format": "subquery",
+        "query_model": index.model,
+        "ranker": "blend",
+    }
+
+
+def _ablations(profile: Profile, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return, by the name of its row, the options that add each part to plain dense search."""
+    hidden = {"repeats": "hide"}
+    question = {"context_weight": profile.context_weight or CONTEXT_WEIGHT}
+    lexical: dict[str, Any] = {"lexical_weight": profile.lexical_weight or LEXICAL_WEIGHT}
+    parts: dict[str, dict[str, Any]] = {
+        "+ repeats hidden": hidden,
+        "+ main question": question,
+        "+ history (both)": hidden | question,
+        "+ lexical, no history": lexical,
+        "blend (all three)": hidden | question | lexical,
+        "ranker, no history": lexical | {"ranker": options.get("ranker", "auto")},
+    }
+    if profile.query_format != "subquery" or "query_model" in options:
+        trained = {"query_format": profile.query_format, "query_model": options.get("query_model")}
+        parts["+ history text or trained model"] = trained
+    return parts
 
 
 def replay(
@@ -128,47 +171,38 @@ def replay(
     with_parts: bool = True,
     judge: Ask | None = None,
 ) -> list[Replayed]:
-    """Plain dense search, each part alone, and the default with `options` applied.
+    """Return the figures of plain dense search, of each part alone, and of the default.
 
+    The default comes last, and has `options` applied. `advance` is called after each run.
     With a judge, the evidence is what it accepts of all that the settings returned.
     """
     options = dict(options or {})
     default = Searcher(index, k, **options)
-    profile = default.pipeline.profile
     plain = without_history(index)
-    hidden = {"repeats": "hide"}
-    question = {"context_weight": profile.context_weight or CONTEXT_WEIGHT}
-    parts: dict[str, dict[str, Any]] = {
-        "plain dense": {},
-        "+ repeats hidden": hidden,
-        "+ main question": question,
-        "+ history (both)": hidden | question,
-        "+ lexical, no history": {"lexical_weight": profile.lexical_weight or LEXICAL_WEIGHT},
-    }
-    lexical = parts["+ lexical, no history"]
-    parts["blend (all three)"] = hidden | question | lexical
-    parts["ranker, no history"] = lexical | {"ranker": options.get("ranker", "auto")}
-    if profile.query_format != "subquery" or "query_model" in options:
-        trained = {"query_format": profile.query_format, "query_model": options.get("query_model")}
-        parts["+ history text or trained model"] = trained
-    if not with_parts:
-        parts = {"plain dense": {}}
+    parts: dict[str, dict[str, Any]] = {"plain dense": {}}
+    if with_parts:
+        parts |= _ablations(default.pipeline.profile, options)
     searchers = {name: Searcher(index, k, **plain | part) for name, part in parts.items()}
     searchers["with your options" if options else "default"] = default
+
     results: dict[str, list[list[list[Hit]]]] = {name: [] for name in searchers}
-    listed, sizes = [], list[int]()
+    listed: list[list[str]] = []
+    text_lengths: list[int] = []
     for run in runs:
         for name, searcher in searchers.items():
             results[name].append(hits_of(searcher, run))
         hits, texts = play_with_tool(default, run)
         listed.append(labels_of(hits))
-        sizes += map(len, texts)
+        text_lengths += map(len, texts)
         advance()
+
     facts = judged_facts(runs, results, judge) if judge else [run.evidence for run in runs]
-    if not (kept := [n for n, evidence in enumerate(facts) if evidence]):
+    kept = [n for n, evidence in enumerate(facts) if evidence]
+    if not kept:
         raise InputError("The judge found no useful passage. Check its model and its replies.")
-    runs = [runs[n].model_copy(update={"evidence": facts[n]}) for n in kept]
-    *rows, last = score(runs, {name: [found[n] for n in kept] for name, found in results.items()})
+    kept_runs = [runs[n].model_copy(update={"evidence": facts[n]}) for n in kept]
+    kept_results = {name: [found[n] for n in kept] for name, found in results.items()}
+    *rows, default_row = score(kept_runs, kept_results)
     shares = [evidence_recall(facts[n], listed[n]) for n in kept]
-    of_tool = mean_by_group(shares, [run.group for run in runs])
-    return [*rows, replace(last, listed=of_tool, characters=fmean(sizes))]
+    tool_recall = mean_by_group(shares, [run.group for run in kept_runs])
+    return [*rows, replace(default_row, listed=tool_recall, characters=fmean(text_lengths))]

@@ -51,9 +51,13 @@ _SENT_BACK = ("reasoning_details", "extra_content", REASONING_ITEMS)
 _CALL_IN_TEXT = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FATAL = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
 _FEWEST_TOKENS_OF_A_WINDOW = 200
+"""A prompt that counts fewer tokens is not suspected of having been cut."""
 _TELLING_GROWTH = 400
-"""In characters. So many more must show in the server's count of a prompt's tokens."""
+"""In characters. A prompt that has grown by this much must count more tokens on the server."""
 _MOST_CHARACTERS_A_TOKEN = 16
+"""A prompt that gains more characters than this for each new token is taken to have been cut."""
+_LONG_OUTPUT_CHARS = 500
+"""A tool's output that is longer than this may be shortened even if it names no passage."""
 
 
 class Prompt(NamedTuple):
@@ -64,6 +68,7 @@ class Prompt(NamedTuple):
 
 
 def _offer(tool: Tool) -> dict[str, Any]:
+    """Return the tool's definition as a chat request lists it."""
     parameters = tool.arguments.model_json_schema()
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
@@ -71,6 +76,8 @@ def _offer(tool: Tool) -> dict[str, Any]:
 
 @dataclass
 class ResearchAgent:
+    """Lets a chat model call the searcher's tools until it answers or runs out of turns."""
+
     searcher: Searcher
     client: openai.OpenAI
     model: str
@@ -80,7 +87,7 @@ class ResearchAgent:
     options: ToolOptions = field(default_factory=ToolOptions)
     table: Sequence[Tool] = TOOLS
     api: str = "auto"
-    """Also "chat" or "responses". "auto" changes to the second when the server asks for it."""
+    """The API to call: "chat", "responses", or "auto" for chat unless the server refuses it."""
     _was_reached: bool = False
 
     def __post_init__(self) -> None:
@@ -92,12 +99,14 @@ class ResearchAgent:
             self._tracker.add_tool(tool.name, tool.query_argument)
 
     def research(self, question: str, attempt: Attempt) -> None:
+        """Research the question, and put the answer, if any, and the usage in `attempt`."""
         reader = TranscriptReader(self._tracker, uuid.uuid4().hex, question)
         messages: list[Message] = [
             {"role": "system", "content": _SYSTEM},
             {"role": "user", "content": question},
         ]
-        transcript = Transcript(replies := list[Reply]())
+        replies: list[Reply] = []
+        transcript = Transcript(replies)
         prompt = Prompt()
         for turn in range(1, self.max_turns + 1):
             reply, is_last = self._reply(messages, attempt, is_last=turn == self.max_turns)
@@ -107,19 +116,18 @@ class ResearchAgent:
             thinking, text = split_thinking(text_in(reply.get("content")))
             calls = [] if is_last else _calls_in(reply, text)
             text = _CALL_IN_TEXT.sub("", text).strip()
-            kept = {key: reply[key] for key in REASONING_FIELDS if isinstance(reply.get(key), str)}
             reasoning = reasoning_in(reply.get("content"), reply, calls_tools=bool(calls))
             reasoning = _CALL_IN_TEXT.sub("", reasoning)
             replies.append(Reply(str(turn), reasoning.strip, calls))
-            kept |= {key: reply[key] for key in _SENT_BACK if reply.get(key)}
             is_cut_off = reply.get("finish_reason") in ("length", "content_filter")
-            if text and not calls and not (is_cut_off and "</answer>" not in text):
+            is_complete = not is_cut_off or "</answer>" in text
+            if text and not calls and is_complete:
                 attempt.answer = well_formed(text)
                 reader.finish(attempt.answer, transcript)
                 return
             if is_last:
                 return
-            messages.append(_assistant(text, calls, reply) | (kept or _as_reasoning(thinking)))
+            messages.append(_assistant(text, calls, reply) | _reasoning_fields(reply, thinking))
             for position, call in enumerate(calls):
                 _answer(call, self._tools, self.searcher.k, reader.context(transcript, position))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": call.output})
@@ -130,7 +138,10 @@ class ResearchAgent:
     def _reply(
         self, messages: list[Message], attempt: Attempt, *, is_last: bool
     ) -> tuple[Message, bool]:
-        """The model's message, and whether it was told to answer now."""
+        """Return the model's next message, and whether it was told to answer now.
+
+        While the conversation overflows the model's context, `messages` is shortened in place.
+        """
         while True:
             try:
                 return self._complete(messages, attempt, is_last), is_last
@@ -144,12 +155,18 @@ class ResearchAgent:
                     raise
                 # Even the outline is too long: keep the newest turns, and ask for the answer.
                 turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-                del messages[2 : turns[len(turns) // 2] if len(turns) > 1 else None]
+                first_kept = turns[len(turns) // 2] if len(turns) > 1 else len(messages)
+                del messages[2:first_kept]
                 is_last = True
 
     def _complete(self, messages: list[Message], attempt: Attempt, is_last: bool) -> Message:
-        sent: Any = [*messages, {"role": "user", "content": _ANSWER_NOW}] if is_last else messages
-        body = {**({} if is_last else {"tools": list(map(_offer, self._tools))}), **self.request}
+        """Make one request, count its tokens, and return the reply. The last offers no tools."""
+        if is_last:
+            sent = [*messages, {"role": "user", "content": _ANSWER_NOW}]
+            body = dict(self.request)
+        else:
+            sent = messages
+            body = {"tools": list(map(_offer, self._tools)), **self.request}
         try:
             reply, usage = self._ask(sent, body)
         except (*_FATAL, openai.APIConnectionError) as error:
@@ -165,7 +182,7 @@ class ResearchAgent:
         return reply | {"prompt_tokens": usage.get("prompt_tokens")}
 
     def _ask(self, messages: Any, body: Mapping[str, Any]) -> tuple[Message, Mapping[str, Any]]:
-        """The reply, and the server's counts of tokens."""
+        """Call the server's API, and return the reply and the server's counts of tokens."""
         if self.api == "responses":
             return respond(self.client, self.model, messages, body)
         try:
@@ -179,14 +196,18 @@ class ResearchAgent:
             self.api = "responses"
             return self._ask(messages, body)
         usage = completion.usage.model_dump(warnings=False) if completion.usage else {}
-        for choice in completion.choices or ():
-            reply = choice.message.model_dump(warnings=False)
-            return reply | {"finish_reason": choice.finish_reason}, usage
-        return {}, usage
+        if not completion.choices:
+            return {}, usage
+        choice = completion.choices[0]
+        reply = choice.message.model_dump(warnings=False)
+        return reply | {"finish_reason": choice.finish_reason}, usage
 
 
 def _checked_prompt(messages: list[Message], tokens: int, earlier: Prompt) -> Prompt:
-    """Raises if the server has counted too few tokens for what was added, as Ollama then does."""
+    """Return the size of the prompt, or raise if the server has silently cut it, as Ollama does.
+
+    A cut shows in a count of tokens that has grown too little since the `earlier` prompt.
+    """
     characters = sum(len(message["content"]) for message in messages)
     growth = characters - earlier.characters
     is_shortened = any(message["content"].startswith(_SHORTENED) for message in messages)
@@ -201,19 +222,21 @@ def _checked_prompt(messages: list[Message], tokens: int, earlier: Prompt) -> Pr
 
 
 def _calls_in(reply: Message, text: str) -> list[Call]:
-    """A server without a tool parser leaves the calls in the text."""
+    """Return the reply's tool calls. A server without a tool parser leaves them in the text."""
     listed = reply.get("tool_calls") or [
         {"function": _as_object(call)} for call in _CALL_IN_TEXT.findall(text)
     ]
     calls = []
     for call in listed:
         function = call.get("function") or {}
-        name, arguments = str(function.get("name") or "unknown"), function.get("arguments")
-        calls.append(Call(call.get("id") or uuid.uuid4().hex[:9], name, _as_object(arguments)))
+        name = str(function.get("name") or "unknown")
+        arguments = _as_object(function.get("arguments"))
+        calls.append(Call(call.get("id") or uuid.uuid4().hex[:9], name, arguments))
     return calls
 
 
 def _as_object(value: object) -> dict[str, Any]:
+    """Return the value as a dict, parsing it if it is JSON text. Anything else gives {}."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -222,26 +245,35 @@ def _as_object(value: object) -> dict[str, Any]:
 
 
 def _assistant(text: str, calls: list[Call], reply: Message) -> Message:
-    """Written anew, as servers refuse a conversation that holds malformed arguments."""
-    signed = {
-        c.get("id"): c["extra_content"]
-        for c in reply.get("tool_calls") or ()
-        if c.get("extra_content")
+    """Return the assistant's message to send back in later requests.
+
+    It is written anew, as servers refuse a conversation that holds malformed arguments.
+    """
+    extra_content = {
+        original.get("id"): original["extra_content"]
+        for original in reply.get("tool_calls") or ()
+        if original.get("extra_content")
     }
-    listed = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-        }
-        | ({"extra_content": signed[call.id]} if call.id in signed else {})
-        for call in calls
-    ]
-    return {"role": "assistant", "content": text} | ({"tool_calls": listed} if listed else {})
+    tool_calls: list[dict[str, Any]] = []
+    for call in calls:
+        function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+        tool_call = {"id": call.id, "type": "function", "function": function}
+        if call.id in extra_content:
+            tool_call["extra_content"] = extra_content[call.id]
+        tool_calls.append(tool_call)
+    message: Message = {"role": "assistant", "content": text}
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    return message
 
 
-def _as_reasoning(thinking: str) -> Message:
-    return {"reasoning_content": thinking} if thinking else {}
+def _reasoning_fields(reply: Message, thinking: str) -> Message:
+    """Return the fields that send the reply's reasoning back: its own, or else `thinking`."""
+    fields = {key: reply[key] for key in REASONING_FIELDS if isinstance(reply.get(key), str)}
+    fields |= {key: reply[key] for key in _SENT_BACK if reply.get(key)}
+    if thinking and not fields:
+        return {"reasoning_content": thinking}
+    return fields
 
 
 def _answer(call: Call, tools: Toolset, k: int, context: CallContext) -> None:
@@ -250,18 +282,25 @@ def _answer(call: Call, tools: Toolset, k: int, context: CallContext) -> None:
     # Models trained on the papers' agents call it "visit".
     if tool := named.get("get_document" if call.name == "visit" else call.name):
         result = run_blocking(tools.run(tool, context, call.arguments, k, blocking=True))
-        call.output, call.record = result.text, result.record
+        call.output = result.text
+        call.record = result.record
     else:
         names = " and ".join(named)
         call.output = f"{ERROR_PREFIX}There is no tool {call.name!r}. The tools are {names}."
 
 
 def _can_be_cut(output: str) -> bool:
-    return bool(ids_in(output)) or (len(output) > 500 and not output.startswith(_SHORTENED))
+    """Return whether a tool's output is worth replacing with the ids that it names."""
+    if ids_in(output):
+        return True
+    return len(output) > _LONG_OUTPUT_CHARS and not output.startswith(_SHORTENED)
 
 
 def _shorten(messages: list[Message]) -> bool:
-    """Cut the older half of what can be cut. Ids stay, so withheld passages can be reopened."""
+    """Cut the older half of the tool outputs and reasoning, and return whether there was any.
+
+    Ids stay, so that withheld passages can be reopened.
+    """
     long = [
         message
         for message in messages

@@ -15,7 +15,7 @@ REASONING_ITEMS = "reasoning_items"
 def respond(
     client: openai.OpenAI, model: str, messages: Sequence[Message], body: Mapping[str, Any]
 ) -> tuple[Message, Mapping[str, int]]:
-    """The reply as a chat's message, and its usage under a chat's names."""
+    """Send the messages, and return the reply and its usage in the Chat Completions format."""
     items: Any = [item for message in messages for item in _items_of(message)]
     response = client.responses.create(
         model=model,
@@ -49,6 +49,7 @@ def respond(
 
 
 def _items_of(message: Message) -> Iterator[Message]:
+    """Yield the Responses API's input items for one chat message."""
     if message["role"] == "tool":
         yield {
             "type": "function_call_output",
@@ -66,7 +67,7 @@ def _items_of(message: Message) -> Iterator[Message]:
 
 
 def _fields_of(body: Mapping[str, Any]) -> dict[str, Any]:
-    """A chat request's further fields, under this API's names."""
+    """Return a chat request's further fields under the Responses API's names."""
     fields = dict(body)
     if "tools" in fields:
         fields["tools"] = [

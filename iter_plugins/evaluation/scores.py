@@ -21,6 +21,9 @@ from iter_plugins.history.run import Run
 from iter_plugins.history.transcript import split_thinking
 
 Ask = Callable[[Sequence[str]], Sequence[bool | None]]
+"""Gives a model's yes or no for each prompt, or None where it gave neither."""
+_JUDGED_CHARS = 6_000
+"""How much of the end of a response the judge is shown."""
 _MARKED = re.compile(r"<answer>(.*?)(?:</answer>|\Z)|exact answer\W*:\**([^\n]*)", re.I | re.S)
 _PROMPT = """\
 <question>{question}</question>
@@ -44,6 +47,7 @@ class RunSummary:
     found: list[str]
     """The hits, and the documents that they are pieces of."""
     citations: list[bool]
+    """For each citation, whether it holds."""
 
     @classmethod
     def of(cls, run: Run, usage: Mapping[str, int | None]) -> RunSummary:
@@ -55,101 +59,140 @@ class RunSummary:
         lines = [
             lead for search in run.searches if search.pattern is not None for lead in search.leads
         ]
-        tokens, read = usage["total_tokens"], usage.get("characters_read")
         return cls(
-            run.answer,
-            results_of(run),
-            visited,
-            tokens,
-            read,
-            labels_of([*hits.values(), *lines]),
-            [one["holds"] for one in run.cited()],
+            answer=run.answer,
+            searched=results_of(run),
+            visited=visited,
+            tokens=usage["total_tokens"],
+            characters=usage.get("characters_read"),
+            found=labels_of([*hits.values(), *lines]),
+            citations=[citation["holds"] for citation in run.cited()],
         )
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A figure is None where the labels or the agent give no means to measure it."""
+    """One agent's figures from `evaluate`.
+
+    A figure is None where the labels or the agent give no means to measure it.
+    """
 
     runs: int
+    """The number of runs: one for each question."""
     failed: int
-    """Runs without an answer. They count as wrong, and their searches count too."""
+    """The number of runs without an answer. They count as wrong, and their searches count too."""
     unjudged: int
-    """Answers on which the judge gave no verdict. They count as wrong."""
+    """The number of answers on which the judge gave no verdict. They count as wrong."""
     success: Estimate | None
+    """The share of right answers, over the questions whose right answer is known."""
     p_value: float | None
-    """McNemar's exact test of success against the first setting."""
+    """McNemar's exact test of `success` against the first agent, for which it is None."""
     recall_searched: Estimate | None
+    """The mean share of a question's evidence that the run's searches returned."""
     recall_visited: Estimate | None
+    """The mean share of a question's evidence that the agent opened."""
     searches: Estimate
+    """The mean number of searches in a run."""
     tokens: Estimate | None
+    """The mean number of tokens, in and out, that the chat model reported for a run."""
     repeats: Estimate
+    """The share of the hits after a run's first search that an earlier search had returned."""
     characters: Estimate | None = None
-    """What the agent read: the length of its tools' replies."""
+    """The mean number of characters that the agent read in a run: its tools' replies."""
     citations_hold: Estimate | None = None
     """The share of citations that name a passage which the run was given, and quote it truly."""
 
 
 def final_answer(response: str) -> str:
+    """Return the last answer that the response marks as such, or else all but its thinking."""
     text = split_thinking(response)[1]
-    return next(("".join(parts) for parts in reversed(_MARKED.findall(text))), text).strip()
+    marked = _MARKED.findall(text)
+    return "".join(marked[-1]).strip() if marked else text.strip()
 
 
 def holds_answer(response: str, right: str) -> bool:
-    """As ITER's script counts it: the final answer contains the right one."""
-    ours, theirs = normalised(final_answer(response)), normalised(right)
+    """Return whether the final answer contains the right one, as ITER's script counts it."""
+    given = normalised(final_answer(response))
+    expected = normalised(right)
     # Other scripts may have no spaces round a word.
-    return f" {theirs} " in f" {ours} " if theirs.isascii() else theirs in ours
+    return f" {expected} " in f" {given} " if expected.isascii() else expected in given
 
 
 def score(
     questions: Sequence[Question], outcomes: Mapping[str, Sequence[RunSummary]], judge: Ask | None
 ) -> dict[str, Scores]:
-    scores, baseline = {}, None
-    for name, of_setting in outcomes.items():
-        pairs = list(zip(questions, of_setting, strict=True))
-        answered = [(question, outcome) for question, outcome in pairs if question.answer]
+    """Return each setting's scores, given its runs in the order of `questions`."""
+    scores: dict[str, Scores] = {}
+    baseline: list[bool] = []
+    groups = [question.group or question.id for question in questions]
+    for name, runs in outcomes.items():
+        pairs = list(zip(questions, runs, strict=True))
+        answered = [(question, run) for question, run in pairs if question.answer]
         verdicts = _verdicts(answered, judge)
         right = [bool(verdict) for verdict in verdicts]
-        # An agent that never reached our retriever has an unknown recall, not one of zero.
-        known = [(q, o) for q, o in pairs if q.evidence and any(o.searched for o in of_setting)]
-        groups = [question.group or question.id for question in questions]
-        repeats, results = zip(*(count_repeats(o.searched) for o in of_setting), strict=True)
+        successes = [
+            (question, is_right) for (question, _), is_right in zip(answered, right, strict=True)
+        ]
+        repeats, results = zip(*(count_repeats(run.searched) for run in runs), strict=True)
+        citations = [
+            (question, holds) for question, run in pairs if run.searched for holds in run.citations
+        ]
         scores[name] = Scores(
             runs=len(pairs),
-            failed=sum(outcome.answer is None for outcome in of_setting),
+            failed=sum(run.answer is None for run in runs),
             unjudged=verdicts.count(None),
-            success=_mean([(q, r) for (q, _), r in zip(answered, right, strict=True)]),
+            success=_mean(successes),
             p_value=mcnemar(baseline, right) if baseline else None,
-            recall_searched=_mean([(q, evidence_recall(q.evidence, o.found)) for q, o in known]),
-            recall_visited=_mean([(q, evidence_recall(q.evidence, o.visited)) for q, o in known]),
-            searches=mean_by_group([len(outcome.searched) for outcome in of_setting], groups),
-            tokens=_mean([(q, o.tokens) for q, o in pairs if o.tokens is not None]),
+            recall_searched=_recall(pairs, lambda run: run.found),
+            recall_visited=_recall(pairs, lambda run: run.visited),
+            searches=mean_by_group([len(run.searched) for run in runs], groups),
+            tokens=_mean([(question, run.tokens) for question, run in pairs]),
             repeats=mean_by_group(repeats, groups, results),
-            characters=_mean([(q, o.characters) for q, o in pairs if o.characters is not None]),
-            citations_hold=_mean(
-                [(q, holds) for q, o in pairs if o.searched for holds in o.citations]
-            ),
+            characters=_mean([(question, run.characters) for question, run in pairs]),
+            citations_hold=_mean(citations),
         )
         baseline = baseline or right
     return scores
 
 
-def _verdicts(pairs: Sequence[tuple[Question, RunSummary]], judge: Ask | None) -> list[bool | None]:
-    verdicts: list[bool | None] = [
-        o.answer is not None and holds_answer(o.answer, q.answer) for q, o in pairs
+def _recall(
+    pairs: Sequence[tuple[Question, RunSummary]], ids_of: Callable[[RunSummary], list[str]]
+) -> Estimate | None:
+    """Return the mean share of each question's evidence that is among `ids_of` its run."""
+    # An agent that never reached our retriever has an unknown recall, not one of zero.
+    if not any(run.searched for _, run in pairs):
+        return None
+    recalls = [
+        (question, evidence_recall(question.evidence, ids_of(run)))
+        for question, run in pairs
+        if question.evidence
     ]
-    if judge is not None:
-        prompts = {
-            n: _PROMPT.format(question=q.text, gold=q.answer, response=o.answer[-6_000:])
-            for n, (q, o) in enumerate(pairs)
-            if o.answer and not verdicts[n]
-        }
-        for n, verdict in zip(prompts, judge(list(prompts.values())), strict=True):
-            verdicts[n] = verdict
+    return _mean(recalls)
+
+
+def _verdicts(pairs: Sequence[tuple[Question, RunSummary]], judge: Ask | None) -> list[bool | None]:
+    """Return whether each answer is right. The judge decides those that do not match as text."""
+    verdicts: list[bool | None] = [
+        run.answer is not None and holds_answer(run.answer, question.answer)
+        for question, run in pairs
+    ]
+    if judge is None:
+        return verdicts
+    prompts: dict[int, str] = {}
+    for position, (question, run) in enumerate(pairs):
+        if run.answer and not verdicts[position]:
+            prompts[position] = _PROMPT.format(
+                question=question.text, gold=question.answer, response=run.answer[-_JUDGED_CHARS:]
+            )
+    for position, verdict in zip(prompts, judge(list(prompts.values())), strict=True):
+        verdicts[position] = verdict
     return verdicts
 
 
-def _mean(values: Sequence[tuple[Question, float]]) -> Estimate | None:
-    groups = [question.group or question.id for question, _ in values]
-    return mean_by_group([value for _, value in values], groups) if values else None
+def _mean(values: Sequence[tuple[Question, float | None]]) -> Estimate | None:
+    """Return the mean of the values that are not None, or None if there are none."""
+    known = [(question, value) for question, value in values if value is not None]
+    if not known:
+        return None
+    groups = [question.group or question.id for question, _ in known]
+    return mean_by_group([value for _, value in known], groups)

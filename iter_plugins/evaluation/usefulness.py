@@ -29,10 +29,13 @@ _IF_OPENED = (
 )
 _IF_SHOWN = "Do the notes draw on this passage? Say yes only if they use a fact that it gives."
 _SHOWN_CHARS = 3_000
+"""How much a judge is shown of a passage, of the notes and of the answer."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """A passage of a run, to be judged useful or not."""
+
     run: Run
     passage: Passage
     afterwards: str
@@ -40,6 +43,7 @@ class Case:
     visit: Visit | None
     """None for a passage that was only shown. In a run without visits, each such is a case."""
     is_cited: bool = False
+    """Whether the answer cites this passage, which the agent did not open."""
 
     @property
     def opened(self) -> bool:
@@ -51,10 +55,13 @@ Judge = Callable[[Sequence[Case]], Sequence[bool | None]]
 
 
 def every_visit(cases: Sequence[Case]) -> list[bool | None]:
+    """Judge a passage useful if the agent opened or cited it."""
     return [case.opened or case.is_cited for case in cases]
 
 
 def evidence_judge(labels: Labels) -> Judge:
+    """Return a judge that finds a passage useful if it is evidence for the run's question."""
+
     def verdict(case: Case) -> bool | None:
         question = labels.of(case.run)
         if question is None or not question.evidence:
@@ -66,6 +73,8 @@ def evidence_judge(labels: Labels) -> Judge:
 
 
 def model_judge(ask: Callable[[Sequence[str]], Sequence[bool | None]]) -> Judge:
+    """Return a judge that asks a model whether the agent's notes show a passage to be useful."""
+
     def prompt(case: Case) -> str:
         notes = case.afterwards[:_SHOWN_CHARS]
         if case.run.answer and not (case.opened and notes):
@@ -93,7 +102,7 @@ Does the passage give a fact that is needed to answer the question? End with the
 
 
 def cited_in_answer(run: Run) -> list[Passage]:
-    """The hits whose id, URL, title or opening words are in the answer."""
+    """Return the hits whose id, URL, title or opening words are in the answer."""
     hits = list({hit.id: hit for search in run.searches for hit in search.hits}.values())
     if not run.answer:
         return []
@@ -106,11 +115,13 @@ def cited_in_answer(run: Run) -> list[Passage]:
 
 
 def cited_by_id(run: Run) -> list[Hit]:
-    """The hits and the lines of `find` whose citations hold."""
-    cited = {one["id"] for one in (*run.cited(), *run.for_the_user().cited()) if one["holds"]}
-    shown = [
-        hit for s in run.searches for hit in (*s.hits, *(h for h in s.leads if h.id in s.excerpts))
-    ]
+    """Return the hits and the leads shown by `find` that have a citation which holds."""
+    citations = [*run.cited(), *run.for_the_user().cited()]
+    cited = {citation["id"] for citation in citations if citation["holds"]}
+    shown: list[Hit] = []
+    for search in run.searches:
+        shown += search.hits
+        shown += [lead for lead in search.leads if lead.id in search.excerpts]
     return [
         hit
         for hit in shown
@@ -119,9 +130,10 @@ def cited_by_id(run: Run) -> list[Hit]:
 
 
 def facts_of(run: Run, useful: Iterable[Passage]) -> Facts:
-    """The pieces of one document are one fact."""
+    """Return the ids of the useful passages as facts. The pieces of one document are one fact."""
     documents = {hit.id: hit.document_id for search in run.searches for hit in search.openable}
-    known, facts = set(documents.values()), dict[str, dict[str, None]]()
+    known = set(documents.values())
+    facts: dict[str, dict[str, None]] = {}  # the inner dicts are ordered sets
     for passage in useful:
         whole = passage.id.rpartition("#")[0]
         name = documents.get(passage.id, whole if whole in known else passage.id)
@@ -133,7 +145,10 @@ def facts_of(run: Run, useful: Iterable[Passage]) -> Facts:
 def judged_facts(
     runs: Sequence[RecordedRun], results: Mapping[str, Sequence[list[list[Hit]]]], ask: Ask
 ) -> list[Facts]:
-    """Of all that any setting returned, what a model finds useful. Each is judged once."""
+    """Return, for each run, the passages that a model finds useful, each as a fact of its own.
+
+    The hits of all settings are pooled, so a passage is judged once for each run.
+    """
     pools = [
         {hit.id: hit for played in results.values() for hits in played[n] for hit in hits}
         for n in range(len(runs))

@@ -23,11 +23,13 @@ _FATAL = (
     openai.PermissionDeniedError,
     openai.NotFoundError,
 )
+"""Errors that stop the judging at once."""
 _MOST_FAILURES_IN_A_ROW = 20
+"""The judging stops when so many requests in a row have failed."""
 
 
 def verdict_in(reply: str) -> bool | None:
-    """None unless the reply, without its thinking, clearly says one or the other."""
+    """Return the reply's yes or no, ignoring its thinking, or None if it is unclear."""
     if "<think>" in reply and "</think>" not in reply:
         return None
     text = split_thinking(reply)[1]
@@ -39,6 +41,8 @@ def verdict_in(reply: str) -> bool | None:
 
 @dataclass
 class Verdicts:
+    """A chat model as a judge, with its verdicts cached in a SQLite file."""
+
     model: str
     cache: Path
     base_url: str | None = None
@@ -47,7 +51,10 @@ class Verdicts:
     _failures: int = 0
 
     def ask(self, prompts: Sequence[str]) -> list[bool | None]:
-        """A failed or unclear verdict is None, and is asked again the next time."""
+        """Return the verdict on each prompt.
+
+        A failed or unclear verdict is None, and is asked again the next time.
+        """
         check_count("concurrency", self.concurrency)
         keys = [digest(self.model, prompt) for prompt in prompts]
         try:
@@ -65,7 +72,9 @@ class Verdicts:
             raise StorageError(f"Cannot use the judge's cache {self.cache}: {error}.") from None
 
     def _fill(self, cache: sqlite3.Connection, prompts: dict[str, str]) -> None:
-        client, stopped = connect(self.base_url, self.api_key, retries=2), None
+        """Ask the model the prompts, given by cache key, and store each clear verdict."""
+        client = connect(self.base_url, self.api_key, retries=2)
+        stopped_by: BaseException | None = None
 
         def reply_to(prompt: str) -> str:
             reply = client.chat.completions.create(
@@ -82,7 +91,7 @@ class Verdicts:
                     error = future.exception()
                     self._failures = self._failures + 1 if error else 0
                     if isinstance(error, _FATAL) or self._failures >= _MOST_FAILURES_IN_A_ROW:
-                        stopped = error
+                        stopped_by = error
                         for waiting in futures:
                             waiting.cancel()
                     elif not error and (verdict := verdict_in(future.result())) is not None:
@@ -90,8 +99,8 @@ class Verdicts:
                         cache.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?)", row)
             finally:
                 pool.shutdown(cancel_futures=True)
-        if stopped:
+        if stopped_by:
             raise ModelError(
-                f"The judge {self.model} at {client.base_url} is not answering: {stopped} The "
+                f"The judge {self.model} at {client.base_url} is not answering: {stopped_by} The "
                 f"verdicts so far are in {self.cache}; run again to go on from there."
             )
