@@ -25,13 +25,19 @@ from iter_plugins.training.mining import JudgedVisit, Miner
 from iter_plugins.training.settings import Settings
 
 MIN_QUESTIONS = 30
+"""The fewest held-out questions on which a comparison is made, by default."""
 FOLDS = 5
+"""Questions are split into so many folds, of which one is held out at a time."""
 _RANKS_COUNTED = 100
+"""A useful passage below this rank has a reciprocal rank of 0."""
 Measure = Callable[[Searcher], float]
+"""Scores a searcher on one held-out run. Higher is better."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """How the trained model or ranker did against the current one, on held-out runs."""
+
     measure: str
     held_out_runs: int
     current: float
@@ -42,12 +48,16 @@ class Comparison:
 
 
 def group_of_run(run: Run, labels: Labels) -> str:
+    """Return the key that keeps related runs together: the labelled group, or the question."""
     question = labels.of(run)
     return (question and question.group) or normalised(run.question)
 
 
 def fold_of(group: str) -> int:
-    """By a hash, so that no later round trains on a question that an earlier one held out."""
+    """Return the group's fold, from 0 to `FOLDS` - 1.
+
+    It goes by a hash, so that no later round trains on a question that an earlier one held out.
+    """
     return int(digest(group), 16) % FOLDS
 
 
@@ -59,28 +69,19 @@ def learn(
     k: int = 3,
     min_questions: int = MIN_QUESTIONS,
 ) -> Comparison:
-    """`runs` is called twice, so that the logs need not fit in memory."""
+    """Train a query encoder, and adopt it if its gain on held-out runs is surely above zero.
+
+    `runs` is called twice, so that the logs need not fit in memory.
+    """
     from iter_plugins.training.trainer import train
 
     folder = index.learning_folder() / "models" / f"{date.today()}-{uuid.uuid4().hex[:6]}"
 
-    def group(run: Run) -> str:
-        return group_of_run(run, miner.labels)
-
     def is_held_out(run: Run) -> bool:
-        return fold_of(group(run)) == 0
+        return fold_of(group_of_run(run, miner.labels)) == 0
 
     held_out = list(miner.judged(filter(is_held_out, runs())))
-    name = "evidence recall"
-    measures = [
-        (group(run), _recall(run, question.evidence, k))
-        for run, _ in held_out
-        if (question := miner.labels.of(run)) and question.evidence
-    ]
-    if not measures:
-        name = "reciprocal rank"
-        useful = [(run, [r for r in visits if r.useful]) for run, visits in held_out]
-        measures = [(group(run), _reciprocal_rank(run, found)) for run, found in useful if found]
+    name, measures = _measures(held_out, miner.labels, k)
     groups = [key for key, _ in measures]
     if len(set(groups)) < min_questions:
         remedy = f"One question in {FOLDS} is held out: log more runs."
@@ -92,12 +93,13 @@ def learn(
         )
     records = miner.records(run for run in runs() if not is_held_out(run))
     train(map(group_of, records), folder, index, settings)
-    current, trained = (
-        [measure(searcher) for _, measure in measures]
-        for searcher in (Searcher(index), Searcher(index, query_model=folder))
-    )
+    current_searcher = Searcher(index)
+    trained_searcher = Searcher(index, query_model=folder)
+    current = [measure(current_searcher) for _, measure in measures]
+    trained = [measure(trained_searcher) for _, measure in measures]
     gain = mean_by_group([new - old for new, old in zip(trained, current, strict=True)], groups)
-    if adopted := gain.low is not None and gain.low > 0:
+    adopted = gain.low is not None and gain.low > 0
+    if adopted:
         index.set_query_models([*index.query_models(), folder])
     return Comparison(
         name, len(measures), fmean(current), fmean(trained), gain, str(folder), adopted
@@ -105,7 +107,10 @@ def learn(
 
 
 def roll_back(index: Index) -> Path | None:
-    """Return to the query model before the present one. None is the index's own encoder."""
+    """Undo the last adoption, and return the query model now in use.
+
+    None means the index's own encoder.
+    """
     adopted = index.query_models()
     if not adopted:
         raise InputError("This index uses its own encoder: there is nothing to roll back.")
@@ -113,7 +118,30 @@ def roll_back(index: Index) -> Path | None:
     return adopted[-2] if len(adopted) > 1 else None
 
 
+def _measures(
+    held_out: Sequence[tuple[Run, list[JudgedVisit]]], labels: Labels, k: int
+) -> tuple[str, list[tuple[str, Measure]]]:
+    """Return the metric's name, and the group and the measure of each run that it can score.
+
+    The metric is evidence recall if any run has labelled evidence, and else reciprocal rank.
+    """
+    measures: list[tuple[str, Measure]] = []
+    for run, _ in held_out:
+        question = labels.of(run)
+        if question and question.evidence:
+            measures.append((group_of_run(run, labels), _recall(run, question.evidence, k)))
+    if measures:
+        return "evidence recall", measures
+    for run, visits in held_out:
+        useful = [visit for visit in visits if visit.useful]
+        if useful:
+            measures.append((group_of_run(run, labels), _reciprocal_rank(run, useful)))
+    return "reciprocal rank", measures
+
+
 def _recall(run: Run, evidence: list[list[str]], k: int) -> Measure:
+    """Return a measure that replays the run, and gives the share of the evidence it finds."""
+
     def measure(searcher: Searcher) -> float:
         with searcher.session(run.question) as session:
             results = [
@@ -129,22 +157,24 @@ def _recall(run: Run, evidence: list[list[str]], k: int) -> Measure:
 
 
 def _reciprocal_rank(run: Run, useful: Sequence[JudgedVisit]) -> Measure:
-    """For each search, of the best useful passage that was still unread."""
+    """Return a measure: the mean reciprocal rank of each search's best unread useful passage."""
 
     def measure(searcher: Searcher) -> float:
-        ranks = []
+        reciprocal_ranks: list[float] = []
         for at, turn in enumerate(run.turns):
-            unread = {r.case.passage.id for r in useful if r.turn > at}
-            read = {r.case.passage.id for r in useful} - unread
-            history = History(
-                run.question, turn.reasoning, run.turns[:at], Seen(read={(i, "") for i in read})
-            )
-            for search in turn.searches if unread else []:
-                rank = searcher.pipeline.rank(
+            unread = {visit.case.passage.id for visit in useful if visit.turn > at}
+            if not unread:
+                continue
+            read = {visit.case.passage.id for visit in useful} - unread
+            seen = Seen(read={(passage_id, "") for passage_id in read})
+            history = History(run.question, turn.reasoning, run.turns[:at], seen)
+            for search in turn.searches:
+                ranking = searcher.pipeline.rank(
                     search.query, history, None, Selector(_RANKS_COUNTED), blocking=True
                 )
-                hits = run_blocking(rank)[0].hits
-                ranks.append(next((1 / n for n, h in enumerate(hits, 1) if h.id in unread), 0.0))
-        return fmean(ranks or [0.0])
+                hits = run_blocking(ranking)[0].hits
+                ranks = [rank for rank, hit in enumerate(hits, 1) if hit.id in unread]
+                reciprocal_ranks.append(1 / ranks[0] if ranks else 0.0)
+        return fmean(reciprocal_ranks or [0.0])
 
     return measure

@@ -17,6 +17,7 @@ from iter_plugins.system.files import json_lines, replacing
 
 GROUPS_VERSION = 1
 TIER_WEIGHTS = {"redundancy": 3.0, "hard": 1.0, "weak": 0.3, "unvisited": 1.0}
+"""How much a negative of each tier weighs in the loss."""
 _NOT_STORED = (
     "text_digest",
     "original",
@@ -33,12 +34,14 @@ _NOT_STORED = (
     "written_query",
     "full_text",
 )
+"""The fields of a group and of its parts that its record leaves out."""
 _FLAG_NAMES = {
     "redundancy": "neg_diversity",
     "hard": "neg_hard",
     "weak": "neg_weak",
     "unvisited": "neg",
 }
+"""Each tier's column in FlagEmbedding's JSONL."""
 
 
 @dataclass
@@ -51,14 +54,19 @@ class Group:
     subquery: str
     positive: Passage
     negatives: dict[str, list[Passage]]
+    """By tier, as in `TIER_WEIGHTS`."""
     reasoning_tokens: int
+    """The length of the reasoning that followed the reading of the positive."""
     weight: float = 1.0
     written_query: str = ""
     """From the papers' JSONL, which has the query in its format and not in parts."""
 
 
 def instance_weights(lengths: Sequence[int]) -> list[float]:
-    """More reasoning after a visit means more weight. The mean is 1, and so is no reasoning."""
+    """Return each group's weight in the loss, given the length of the reasoning after its visit.
+
+    More reasoning means more weight. The mean weight is 1, and so is that of no reasoning.
+    """
     known = [length for length in lengths if length]
     if not known:
         return [1.0] * len(lengths)
@@ -69,6 +77,8 @@ def instance_weights(lengths: Sequence[int]) -> list[float]:
 
 
 def as_record(group: Group) -> dict[str, Any]:
+    """Return the group as the JSON of one line in a file of groups."""
+
     def stored(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: value for name, value in fields if name not in _NOT_STORED}
 
@@ -76,11 +86,14 @@ def as_record(group: Group) -> dict[str, Any]:
 
 
 def as_flagembedding(record: dict[str, Any], query: str) -> dict[str, Any]:
-    """The JSONL that both papers' trainers read."""
+    """Return a group's record as a line of the JSONL that both papers' trainers read."""
 
     def columns(name: str, passages: Iterable[dict[str, Any]]) -> dict[str, list[str]]:
         parsed = [Passage(**passage) for passage in passages]
-        return {name: [p.titled_text for p in parsed], f"{name}_id": [p.id for p in parsed]}
+        return {
+            name: [passage.titled_text for passage in parsed],
+            f"{name}_id": [passage.id for passage in parsed],
+        }
 
     line: dict[str, Any] = {"query": query, **columns("pos", [record["positive"]])}
     negatives = record["negatives"]
@@ -92,8 +105,13 @@ def as_flagembedding(record: dict[str, Any], query: str) -> dict[str, Any]:
 
 
 def group_of(record: dict[str, Any]) -> Group:
+    """Return the group that `as_record` stored."""
+
     def turn(stored: dict[str, Any]) -> Turn:
-        searches = [Search(s["query"], [Hit(**h) for h in s["hits"]]) for s in stored["searches"]]
+        searches = [
+            Search(search["query"], [Hit(**hit) for hit in search["hits"]])
+            for search in stored["searches"]
+        ]
         visits = [Visit(**visit) for visit in stored["visits"]]
         return Turn(stored["id"], None, stored["reasoning"], searches, visits)
 
@@ -103,13 +121,17 @@ def group_of(record: dict[str, Any]) -> Group:
         record["reasoning"],
         record["subquery"],
         Passage(**record["positive"]),
-        {tier: [Passage(**p) for p in found] for tier, found in record["negatives"].items()},
+        {
+            tier: [Passage(**passage) for passage in found]
+            for tier, found in record["negatives"].items()
+        },
         record["reasoning_tokens"],
         record["weight"],
     )
 
 
 def read_groups(path: Path) -> Iterator[Group]:
+    """Yield the groups in a file from `mine`, or in FlagEmbedding's JSONL."""
     for place, record in json_lines(path):
         try:
             if "pos" in record:
@@ -126,7 +148,7 @@ def read_groups(path: Path) -> Iterator[Group]:
 
 
 def _of_flagembedding(record: dict[str, Any]) -> Iterator[Group]:
-    """A group for each positive."""
+    """Yield a group for each positive in a line of FlagEmbedding's JSONL."""
 
     def passages(name: str) -> list[Passage]:
         texts = record.get(name) or []
@@ -140,9 +162,20 @@ def _of_flagembedding(record: dict[str, Any]) -> Iterator[Group]:
         negatives.pop("unvisited", None)
     weight = float(record.get("reweight_rate", 1))
     for positive in passages("pos"):
-        yield Group("", [], "", "", positive, negatives, 0, weight, str(record["query"]))
+        yield Group(
+            question="",
+            earlier=[],
+            reasoning="",
+            subquery="",
+            positive=positive,
+            negatives=negatives,
+            reasoning_tokens=0,
+            weight=weight,
+            written_query=str(record["query"]),
+        )
 
 
 def write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    """Write the records as JSONL. The file is replaced only once all are written."""
     with replacing(path) as unfinished, unfinished.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)

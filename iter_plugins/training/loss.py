@@ -12,12 +12,13 @@ from sentence_transformers.util.distributed import all_gather
 from torch import Tensor, distributed, nn
 
 TEMPERATURE = 0.02
+"""Cosine similarities are divided by this before the softmax."""
 
 
 def weighted_loss(
     scores: Tensor, tiers: Tensor, positives: Tensor, weights: Tensor, temperature: float
 ) -> Tensor:
-    """This process's share of the batch's loss.
+    """Return this process's share of the batch's loss.
 
     `tiers` weighs each score in its query's softmax, `positives` gives each query's column, and
     `weights` weighs the queries.
@@ -42,7 +43,9 @@ class TrajectoryLoss(CachedLossMixin, nn.Module):
         self, model: SentenceTransformer, temperature: float = TEMPERATURE, mini_batch_size: int = 8
     ) -> None:
         super().__init__()
-        self.model, self.temperature, self.mini_batch_size = model, temperature, mini_batch_size
+        self.model = model
+        self.temperature = temperature
+        self.mini_batch_size = mini_batch_size
 
     def forward(self, sentence_features: Iterable[dict[str, Tensor]], labels: Tensor) -> Tensor:
         return self.forward_cached(sentence_features, labels)
@@ -50,12 +53,17 @@ class TrajectoryLoss(CachedLossMixin, nn.Module):
     def calculate_loss(
         self, reps: list[list[Tensor]], labels: Tensor | None = None, *, with_backward: bool = False
     ) -> Tensor:
+        """Return the loss, given each column's embeddings by mini-batch.
+
+        The passages of all processes are negatives too, except padding and copies of the positive.
+        """
         assert labels is not None
         queries, *columns = (_unit(torch.cat(parts)) for parts in reps)
         weights, own_tiers, numbers = _parts(labels)
         passages = _from_all(torch.stack(columns, 1).flatten(0, 1), with_grad=True)
         count, size = own_tiers.shape
-        first = count * size * (distributed.get_rank() if distributed.is_initialized() else 0)
+        process = distributed.get_rank() if distributed.is_initialized() else 0
+        first = count * size * process
         own = first + torch.arange(count * size, device=labels.device).view(count, size)
         is_real = _from_all(own_tiers.flatten()) > 0
         is_copy = _from_all(numbers.flatten()) == numbers[:, :1]
@@ -80,6 +88,7 @@ class FrozenPassageLoss(TrajectoryLoss):
     def calculate_loss(
         self, reps: list[list[Tensor]], labels: Tensor | None = None, *, with_backward: bool = False
     ) -> Tensor:
+        """Return the loss of the queries' embeddings against all the frozen passages."""
         assert labels is not None
         self.passages = self.passages.to(labels.device)
         weights, own_tiers, numbers = _parts(labels)
@@ -103,13 +112,16 @@ class FrozenPassageLoss(TrajectoryLoss):
 
 
 def _parts(labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split the labels into instance weights, tier weights and passage numbers."""
     tiers, numbers = labels[:, 1:].chunk(2, dim=1)
     return labels[:, 0].float(), tiers.float(), numbers.long()
 
 
 def _unit(vectors: Tensor) -> Tensor:
+    """Return the vectors in float32, scaled to length 1."""
     return nn.functional.normalize(vectors.float(), dim=-1)
 
 
 def _from_all(tensor: Tensor, with_grad: bool = False) -> Tensor:
+    """Return the tensors of all processes, concatenated."""
     return all_gather(tensor, with_grad) if distributed.is_initialized() else tensor

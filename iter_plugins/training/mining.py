@@ -24,23 +24,37 @@ from iter_plugins.training.groups import Group, as_record, instance_weights
 
 RECIPES = ("iter", "iter-no-redundancy", "lrat", "lrat-no-weights", "lrat-no-judge")
 _RUNS_JUDGED_TOGETHER = 32
-# So that a group's size does not grow with the run. Training samples three of a strong tier.
-_HISTORY_CHARS, _HISTORY_TURNS, _MOST_OF_A_TIER = 600, 64, 16
+"""The judge gets the cases of so many runs in one call."""
+# The next three keep a group's size from growing with the run.
+_HISTORY_CHARS = 600
+"""How much a group keeps of an earlier visit's text. It keeps twice that of reasoning."""
+_HISTORY_TURNS = 64
+"""How many of the latest turns a group keeps."""
+_MOST_OF_A_TIER = 16
+"""How many negatives a group keeps of a strong tier. Training samples three of them."""
 
 
 @dataclass(frozen=True)
 class JudgedVisit:
-    """A passage's first visit."""
+    """A passage's first visit, with the judge's verdict."""
 
     turn: int
+    """The position of the turn that opened it or, if it was only shown, of the next turn."""
     case: Case
     search: Search | None
-    """The one that surfaced it."""
+    """The search that surfaced the passage."""
     useful: bool | None
+    """None if the judge gave no verdict."""
+
+    def was_read_before(self, turn: int) -> bool:
+        """Return whether the agent had read the passage when it wrote that turn."""
+        return self.turn < turn if self.case.opened else self.turn <= turn
 
 
 @dataclass
 class Miner:
+    """Turns runs into training groups, and counts what it has `found` and `dropped`."""
+
     judge: Judge = every_visit
     recipe: str = "iter"
     lookup: Callable[[str], Passage | None] = lambda _: None
@@ -48,7 +62,7 @@ class Miner:
     labels: Labels = field(default_factory=lambda: Labels([]))
     only_correct: bool = False
     query_format: str | None = None
-    """The one that will be trained. By default the recipe's."""
+    """The format that will be trained. By default the recipe's."""
     without_question: list[str] = field(default_factory=list)
     """The ids of the runs that were left out, as the format needs a question."""
     found: Counter[str] = field(default_factory=Counter)
@@ -60,7 +74,10 @@ class Miner:
             self.judge = every_visit
 
     def records(self, runs: Iterable[Run]) -> Iterator[dict[str, Any]]:
-        """Weighted groups. They wait on disk, as the weights need the median of them all."""
+        """Yield the runs' training groups as records, with their weights.
+
+        The groups wait on disk, as the weights need the median of them all.
+        """
         lengths = []
         with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
             for run, judged in self.judged(self._with_questions(runs)):
@@ -76,6 +93,7 @@ class Miner:
                 yield json.loads(line) | {"weight": weight}
 
     def judged(self, runs: Iterable[Run]) -> Iterator[tuple[Run, list[JudgedVisit]]]:
+        """Yield each wanted run with its judged visits."""
         wanted = filter(self._is_wanted, runs)
         while batch := list(islice(wanted, _RUNS_JUDGED_TOGETHER)):
             cases = [list(self._cases(run)) for run in batch]
@@ -83,14 +101,17 @@ class Miner:
             for run, of_run in zip(batch, cases, strict=True):
                 judged = [JudgedVisit(*found, next(verdicts)) for found in of_run]
                 # A passage that was only shown, and not used, counts as never visited.
-                yield run, [r for r in judged if r.case.opened or r.useful is not False]
+                kept = [visit for visit in judged if visit.case.opened or visit.useful is not False]
+                yield run, kept
 
     def _with_questions(self, runs: Iterable[Run]) -> Iterator[Run]:
+        """Yield the runs with missing questions filled in, and drop those that still need one."""
         usual = "subquery" if self.recipe.startswith("lrat") else "history"
         for run in runs:
             if not run.question:
                 labelled = self.labels.of(run)
-                run.question = labelled.text if labelled else run.job.question if run.job else ""
+                job_question = run.job.question if run.job else ""
+                run.question = labelled.text if labelled else job_question
             if run.question or not reads_question(self.query_format or usual):
                 yield run
             else:
@@ -98,8 +119,9 @@ class Miner:
                 self.dropped["run without a main question (give --questions)"] += 1
 
     def _is_wanted(self, run: Run) -> bool:
+        """Count the run, and return whether its verdict and `only_correct` let it be used."""
         self.found.update(runs=1, searches=len(run.searches), visits=len(run.visits))
-        self.found["simulated_runs"] += run.simulated
+        self.found["simulated_runs"] += 1 if run.simulated else 0
         if run.verdict is False:
             self.dropped["run that the user found bad"] += 1
             return False
@@ -110,13 +132,14 @@ class Miner:
         gold = str((question and question.answer) or run.gold or "")
         if gold and holds_answer(run.answer or "", gold):
             return True
-        self.dropped[
-            "run with a wrong answer" if gold else "run whose right answer is unknown"
-        ] += 1
+        reason = "run with a wrong answer" if gold else "run whose right answer is unknown"
+        self.dropped[reason] += 1
         return False
 
     def _cases(self, run: Run) -> Iterator[tuple[int, Case, Search | None]]:
-        has_visits, met = bool(run.visits), set()
+        """Yield each passage to judge once: the turn of its reading, its case, and its search."""
+        has_visits = bool(run.visits)
+        met: set[str] = set()
         read = {label for visit in run.visits for label in visit.labels}
         cited = {hit.id for hit in cited_by_id(run)} - read
         for number, turn in enumerate(run.turns):
@@ -130,16 +153,19 @@ class Miner:
                     met.add(passage.id)
                     yield number, Case(run, self._whole(passage), afterwards, visit), search
             for search in turn.searches:
-                shown = [hit for hit in search.openable if hit.id in cited] + search.hits * (
-                    not has_visits
-                )
-                for hit in (hit for hit in shown if hit.id not in met):
+                shown = [hit for hit in search.openable if hit.id in cited]
+                if not has_visits:
+                    shown += search.hits
+                for hit in shown:
+                    if hit.id in met:
+                        continue
                     met.add(hit.id)
                     # Without a visit, reading comes between this turn and the next.
                     case = Case(run, self._whole(hit), afterwards, None, hit.id in cited)
                     yield number + 1, case, search
 
     def _groups(self, run: Run, judged: Sequence[JudgedVisit]) -> Iterator[Group]:
+        """Yield a group for each useful visit that can be trained on, and count the others."""
         for visit in judged:
             if not visit.useful:
                 unclear = visit.useful is None
@@ -151,49 +177,64 @@ class Miner:
             else:
                 latest = next(turn for turn in reversed(run.turns[: visit.turn]) if turn.searches)
                 if self.recipe.startswith("iter"):
-                    is_delayed = not any(one is search for one in latest.searches)
-                    self.found["delayed"] += is_delayed
+                    is_delayed = not any(other is search for other in latest.searches)
+                    self.found["delayed"] += 1 if is_delayed else 0
                     search = latest.searches[-1] if is_delayed else search
                 yield self._group(run, search, visit, judged)
 
     def _group(
         self, run: Run, search: Search, visit: JudgedVisit, judged: Sequence[JudgedVisit]
     ) -> Group:
-        at = next(n for n, t in enumerate(run.turns) if any(s is search for s in t.searches))
+        """Return the group with the search as its query and the visited passage as its positive."""
+        at = next(
+            number
+            for number, turn in enumerate(run.turns)
+            if any(other is search for other in turn.searches)
+        )
+        negatives = self._negatives(run, search, at, visit, judged)
+        self.found["positives"] += 1
+        self.found.update({f"{tier}_negatives": len(found) for tier, found in negatives.items()})
+        next_turn = visit.turn + 1 if visit.case.opened else visit.turn
+        afterwards = run.turns[next_turn : next_turn + 1]
+        return Group(
+            question=run.question,
+            earlier=_as_history(run.turns[:at], _queries_before(run.turns[at], search)),
+            reasoning=run.turns[at].reasoning,
+            subquery=search.query,
+            positive=_as_encoded(visit.case.passage),
+            negatives={
+                tier: found[-_MOST_OF_A_TIER:] if tier in ("redundancy", "hard") else found
+                for tier, found in negatives.items()
+            },
+            reasoning_tokens=sum(EstimatedTokens().count(turn.reasoning) for turn in afterwards),
+        )
+
+    def _negatives(
+        self, run: Run, search: Search, at: int, visit: JudgedVisit, judged: Sequence[JudgedVisit]
+    ) -> dict[str, list[Passage]]:
+        """Return the recipe's negatives, by tier, for a search made in the turn `at`."""
         read = {other.case.passage.id for other in judged}
         read |= {label for opened in run.visits for label in opened.labels}
-        unvisited = [self._whole(h) for h in search.hits if read.isdisjoint([h.id, h.document_id])]
-        earlier = [r for r in judged if r.turn < at + (not r.case.opened)]
+        unvisited = [
+            self._whole(hit) for hit in search.hits if read.isdisjoint([hit.id, hit.document_id])
+        ]
+        earlier = [other for other in judged if other.was_read_before(at)]
         negatives = {
-            "redundancy": [r.case.passage for r in earlier if r.useful],
-            "hard": [r.case.passage for r in earlier if r.useful is False],
+            "redundancy": [other.case.passage for other in earlier if other.useful],
+            "hard": [other.case.passage for other in earlier if other.useful is False],
             "weak": unvisited,
         }
         if self.recipe == "iter-no-redundancy":
             negatives["redundancy"] = []
         elif self.recipe.startswith("lrat"):
             negatives = {"hard": _useless_on_the_way(run, visit, judged), "unvisited": unvisited}
-        negatives = {
-            tier: [_as_encoded(p) for p in found if p.titled_text]
+        return {
+            tier: [_as_encoded(passage) for passage in found if passage.titled_text]
             for tier, found in negatives.items()
         }
-        self.found["positives"] += 1
-        self.found.update({f"{tier}_negatives": len(found) for tier, found in negatives.items()})
-        afterwards = run.turns[visit.turn + visit.case.opened :][:1]
-        return Group(
-            run.question,
-            _as_history(run.turns[:at], _queries_before(run.turns[at], search)),
-            run.turns[at].reasoning,
-            search.query,
-            _as_encoded(visit.case.passage),
-            {
-                tier: found[-_MOST_OF_A_TIER:] if tier in ("redundancy", "hard") else found
-                for tier, found in negatives.items()
-            },
-            sum(EstimatedTokens().count(turn.reasoning) for turn in afterwards),
-        )
 
     def _whole(self, passage: Passage) -> Passage:
+        """Return the passage with its full text from `lookup`, or its own if that finds none."""
         found = self.lookup(passage.id) or passage
         title = found.title if found.text else ""
         extras = {key: value for key, value in found.metadata.items() if key == EXTRAS_KEY}
@@ -202,6 +243,7 @@ class Miner:
         )
 
     def _why_nothing(self) -> str:
+        """Return the message that explains why the runs gave no group."""
         found = ", ".join(f"{self.found[name]} {name}" for name in ("runs", "searches", "visits"))
         reasons = "; ".join(f"{count} x {reason}" for reason, count in self.dropped.items())
         if self.without_question:
@@ -212,7 +254,7 @@ class Miner:
 
 
 def _as_encoded(passage: Passage) -> Passage:
-    """A plain passage whose title and text are what the index encodes of this one."""
+    """Return a plain passage whose title and text are what the index encodes of this one."""
     text = passage.indexed_text.removeprefix(f"{passage.title}\n" if passage.title else "")
     return Passage(id=passage.id, title=passage.title, text=text)
 
@@ -220,42 +262,54 @@ def _as_encoded(passage: Passage) -> Passage:
 def _useless_on_the_way(
     run: Run, visit: JudgedVisit, judged: Sequence[JudgedVisit]
 ) -> list[Passage]:
-    """As in LRAT's code: those after the last search that was of use, up to the next one."""
+    """Return the passages that were read in vain on the way to a useful visit, as in LRAT's code.
+
+    Searches divide the run into stretches. These are from the stretches after the last one that
+    had a useful visit, up to and including that of `visit`.
+    """
     searched = [at for at, turn in enumerate(run.turns) if turn.searches]
 
-    def stretch(one: JudgedVisit) -> int:
-        return bisect_left(searched, one.turn)
+    def stretch(other: JudgedVisit) -> int:
+        return bisect_left(searched, other.turn)
 
     own = stretch(visit)
-    since = max((stretch(one) for one in judged if one.useful and stretch(one) < own), default=-1)
+    useful_stretches = [stretch(other) for other in judged if other.useful]
+    since = max((number for number in useful_stretches if number < own), default=-1)
     return [
-        one.case.passage for one in judged if one.useful is False and since < stretch(one) <= own
+        other.case.passage
+        for other in judged
+        if other.useful is False and since < stretch(other) <= own
     ]
 
 
 def _queries_before(turn: Turn, search: Search) -> list[Search]:
-    """A list of queries in one call is run in order, each with the ones before it as history."""
+    """Return the searches that came before this one in the same tool call.
+
+    A list of queries in one call is run in order, each with the ones before it as history.
+    """
     same_call = [other for other in turn.searches if other.call == search.call]
     return same_call[: [other is search for other in same_call].index(True)]
 
 
 def _as_history(turns: Sequence[Turn], same_call: Sequence[Search]) -> list[Turn]:
-    """Only what a query format can read, so that long runs make small groups."""
+    """Return the turns cut to what a query format can read, so that groups stay small."""
     turns = turns[-_HISTORY_TURNS:]
-    led_to = defaultdict[int, list[Hit]](list)
+    led_to: defaultdict[int, list[Hit]] = defaultdict(list)
     for at, turn in enumerate(turns, 1):
         for visit in turn.visits:
             if origin := origin_of(turns[:at], visit):
                 led_to[id(origin.search)].append(Hit(id=visit.id, text=""))
-    turns = [*turns, Turn("", searches=list(same_call))] if same_call else turns
-    return [
-        Turn(
-            turn.id,
-            reasoning=turn.reasoning[: 2 * _HISTORY_CHARS]
-            if number and turns[number - 1].visits
-            else "",
-            searches=[Search(s.query, led_to[id(s)]) for s in turn.searches if s.pattern is None],
-            visits=[replace(visit, text=visit.text[:_HISTORY_CHARS]) for visit in turn.visits],
-        )
-        for number, turn in enumerate(turns)
-    ]
+    if same_call:
+        turns = [*turns, Turn("", searches=list(same_call))]
+    history: list[Turn] = []
+    for number, turn in enumerate(turns):
+        follows_visit = number > 0 and bool(turns[number - 1].visits)
+        reasoning = turn.reasoning[: 2 * _HISTORY_CHARS] if follows_visit else ""
+        searches = [
+            Search(search.query, led_to[id(search)])
+            for search in turn.searches
+            if search.pattern is None
+        ]
+        visits = [replace(visit, text=visit.text[:_HISTORY_CHARS]) for visit in turn.visits]
+        history.append(Turn(turn.id, reasoning=reasoning, searches=searches, visits=visits))
+    return history

@@ -26,8 +26,11 @@ from iter_plugins.training.flywheel import FOLDS, Comparison, fold_of, group_of_
 from iter_plugins.training.mining import Miner
 
 NAMES = ("blend", *SIGNALS)
+"""The names of the weights, in the order of the columns of an example's signals."""
 _OTHER = -1
+"""Stands in place of a fact's number for a candidate that supplies no missing fact."""
 _MOST_CAUGHT_UP = 0.9
+"""The largest weight of `link_from_best`, as a share of the blend's weight."""
 _HOPELESS = 0.003
 """A fact with less chance than this stops pulling at the weights: its label may be wrong."""
 
@@ -44,36 +47,45 @@ class Example:
 
     @classmethod
     def of(cls, searches: Iterable[Search], facts: Facts, group: str) -> Self:
+        """Return a run's example, from its searches with both useful and other candidates."""
         example = cls([], [], len(facts), group)
         missing = {name: number for number, fact in enumerate(facts) for name in fact}
         for search in searches:
-            if (pool := search.considered) is None:
+            pool = search.considered
+            if pool is None:
                 continue
-            named = zip(pool.ids, pool.documents, strict=True)
             supplies = np.array(
-                [missing.get(one, missing.get(whole, _OTHER)) for one, whole in named]
+                [
+                    missing.get(passage_id, missing.get(document_id, _OTHER))
+                    for passage_id, document_id in zip(pool.ids, pool.documents, strict=True)
+                ]
             )
-            if len(supplies) and supplies.min() == _OTHER < supplies.max():
+            if len(supplies) and supplies.min() == _OTHER and supplies.max() > _OTHER:
                 columns = dict(zip(pool.signals, pool.values.T, strict=True))
                 absent = np.zeros(len(supplies))
-                example.signals.append(np.array([columns.get(n, absent) for n in NAMES]).T)
+                example.signals.append(np.array([columns.get(name, absent) for name in NAMES]).T)
                 example.facts.append(supplies)
             found = {missing.get(name) for hit in search.hits for name in (hit.id, hit.document_id)}
             missing = {name: number for name, number in missing.items() if number not in found}
         return example
 
     def reciprocal_rank(self, weights: Mapping[str, float]) -> float:
-        """Of each fact in the search that ranks it best, beside the candidates that supply none."""
-        best, vector = np.zeros(self.fact_count), _vector(weights)
+        """Return the mean over facts of the best reciprocal rank in any search.
+
+        A useful candidate is ranked only against the candidates that supply no fact.
+        """
+        best = np.zeros(self.fact_count)
+        vector = _vector(weights)
         for signals, facts in zip(self.signals, self.facts, strict=True):
-            scores, is_useful = signals @ vector, facts != _OTHER
+            scores = signals @ vector
+            is_useful = facts != _OTHER
             ranks = 1 + (scores[is_useful, None] <= scores[~is_useful]).sum(1)
             np.maximum.at(best, facts[is_useful], 1 / ranks)
         return float(best.mean())
 
 
 def searches_of(searcher: Searcher, run: RecordedRun) -> list[Search]:
-    """Play the run again, to see the candidates."""
+    """Replay the run, and return its searches with the candidates that they considered."""
     with searcher.session(run.question, conversation=run.turns) as session:
         session.next_call().run.keeps_details = True
         for step in run.searches:
@@ -84,35 +96,46 @@ def searches_of(searcher: Searcher, run: RecordedRun) -> list[Search]:
 def fit(
     sets: Sequence[Sequence[Example]], start: Mapping[str, float], stiffness: float
 ) -> dict[str, float]:
-    """The weights under which each fact most likely beats the other candidates in some search.
+    """Return the weights under which each fact most likely beats the others in some search.
 
     Each set counts alike. `stiffness` holds the weights near `start`, and none goes below 0.
     """
     from scipy.optimize import minimize
 
-    searches, shares = list[tuple[Floats, NDArray[np.int64]]](), list[float]()
+    searches: list[tuple[Floats, NDArray[np.int64]]] = []
+    shares: list[float] = []  # each fact's share of the loss, with facts numbered across examples
     for examples in sets:
-        for one in examples:
-            numbered = [np.where(f == _OTHER, _OTHER, f + len(shares)) for f in one.facts]
-            searches += zip(one.signals, numbered, strict=True)
-            shares += [1 / one.fact_count / len(examples) / len(sets)] * one.fact_count
+        for example in examples:
+            numbered = [
+                np.where(supplies == _OTHER, _OTHER, supplies + len(shares))
+                for supplies in example.facts
+            ]
+            searches += zip(example.signals, numbered, strict=True)
+            shares += [1 / example.fact_count / len(examples) / len(sets)] * example.fact_count
     if not searches:
         return dict(start)
     signals, facts = (np.concatenate(column) for column in zip(*searches, strict=True))
     search_of = np.repeat(np.arange(len(searches)), [len(facts) for _, facts in searches])
-    is_useful, prior, share = facts != _OTHER, _vector(start), np.array(shares)
-    useful, others = signals[is_useful], signals[~is_useful]
-    fact, of_useful, of_others = facts[is_useful], search_of[is_useful], search_of[~is_useful]
-    pull = stiffness * (np.arange(len(NAMES)) > 0)  # the blend sets the scale, and is free
+    is_useful = facts != _OTHER
+    useful = signals[is_useful]
+    others = signals[~is_useful]
+    fact_of_useful = facts[is_useful]
+    search_of_useful = search_of[is_useful]
+    search_of_others = search_of[~is_useful]
+    share = np.array(shares)
+    prior = _vector(start)
+    pull = np.full(len(NAMES), stiffness)
+    pull[0] = 0  # the blend sets the scale, and is free
 
     def loss(weights: Floats) -> tuple[float, Floats]:
+        """Return the facts' negative log likelihood plus the L2 penalty, and its gradient."""
         rivals = np.exp(np.clip(others @ weights, -200, 200))
-        field = np.bincount(of_others, rivals)
-        odds = np.exp(np.clip(useful @ weights, -200, 100)) / field[of_useful]
-        total = np.bincount(fact, odds, len(share))
+        rival_sums = np.bincount(search_of_others, rivals)
+        odds = np.exp(np.clip(useful @ weights, -200, 100)) / rival_sums[search_of_useful]
+        total = np.bincount(fact_of_useful, odds, len(share))
         chance = total / (1 + total) + _HOPELESS
-        slope = -(share / chance / (1 + total) / (1 + total))[fact] * odds
-        against = (np.bincount(of_useful, slope) / field)[of_others] * rivals
+        slope = -(share / chance / (1 + total) / (1 + total))[fact_of_useful] * odds
+        against = (np.bincount(search_of_useful, slope) / rival_sums)[search_of_others] * rivals
         gradient = slope @ useful - against @ others + 2 * pull * (weights - prior)
         return float(pull @ (weights - prior) ** 2 - share @ np.log(chance)), gradient
 
@@ -125,6 +148,7 @@ def fit(
 
 
 def _vector(weights: Mapping[str, float]) -> Floats:
+    """Return the weights in the order of `NAMES`, with 0 for those that are missing."""
     return np.array([weights.get(name, 0) for name in NAMES], float)
 
 
@@ -135,10 +159,13 @@ _PRIOR_RUNS = 1.0
 def learn(
     path: Path, runs: Iterable[Run], miner: Miner, index: Index | None, k: int, min_questions: int
 ) -> Comparison:
-    """Fitting is quick, so every question is held out once. `path` gets the adopted weights."""
+    """Fit the ranker, and write its weights to `path` if their gain is surely above zero.
+
+    Fitting is quick, so the gain is cross-validated: every question is held out once.
+    """
     current = Weights.read(path) if path.exists() else shipped()
-    examples = [one for one in _examples(runs, miner, index, k) if one.facts]
-    groups = [one.group for one in examples]
+    examples = [example for example in _examples(runs, miner, index, k) if example.facts]
+    groups = [example.group for example in examples]
     if len(set(groups)) < min_questions:
         raise InputError(
             f"Only {len(set(groups))} questions have a useful passage among their candidates, and "
@@ -148,11 +175,15 @@ def learn(
     def fitted_on(some: list[Example]) -> dict[str, float]:
         return fit([some], shipped().weights, _PRIOR_RUNS / max(len(some), 1))
 
-    without = [fitted_on([e for e in examples if fold_of(e.group) != n]) for n in range(FOLDS)]
-    old = [one.reciprocal_rank(current.weights) for one in examples]
-    new = [one.reciprocal_rank(without[fold_of(one.group)]) for one in examples]
+    without_fold = [
+        fitted_on([example for example in examples if fold_of(example.group) != fold])
+        for fold in range(FOLDS)
+    ]
+    old = [example.reciprocal_rank(current.weights) for example in examples]
+    new = [example.reciprocal_rank(without_fold[fold_of(example.group)]) for example in examples]
     gain = mean_by_group([after - before for before, after in zip(old, new, strict=True)], groups)
-    if adopted := gain.low is not None and gain.low > 0:
+    adopted = gain.low is not None and gain.low > 0
+    if adopted:
         Weights(weights=fitted_on(examples), previous=current).write(path)
     elif index is None and not path.exists():
         current.write(path)  # so that a program can name the file either way
@@ -162,6 +193,7 @@ def learn(
 
 
 def roll_back(path: Path, *, is_in_index: bool) -> None:
+    """Restore the weights that were in use before the last adoption."""
     previous = Weights.read(path).previous if path.exists() else None
     if previous is None:
         raise InputError(f"{path} holds no learnt weights: there is nothing to roll back.")
@@ -172,15 +204,20 @@ def roll_back(path: Path, *, is_in_index: bool) -> None:
 
 
 def _examples(runs: Iterable[Run], miner: Miner, index: Index | None, k: int) -> Iterator[Example]:
-    """A log that lacks the candidates, such as one of release 0.1, is played again on the index."""
+    """Yield an example for each wanted run.
+
+    A log that lacks the candidates, such as example of release 0.1, is played again on the index.
+    """
     searcher = None
     for run, visits in miner.judged(runs):
-        useful = [one.case.visit or one.case.passage for one in visits if one.useful]
-        facts = facts_of(run, useful + (cited_in_answer(run) if miner.judge is every_visit else []))
+        useful = [visit.case.visit or visit.case.passage for visit in visits if visit.useful]
+        if miner.judge is every_visit:
+            useful += cited_in_answer(run)
+        facts = facts_of(run, useful)
         question = miner.labels.of(run)
         if question and question.evidence and miner.judge is not every_visit:
             facts = question.evidence
-        miner.found["with_useful"] += bool(facts)
+        miner.found["with_useful"] += 1 if facts else 0
         searches = run.searches
         if facts and index is not None and not any(search.considered for search in searches):
             searcher = searcher or Searcher(index, k)
@@ -189,6 +226,7 @@ def _examples(runs: Iterable[Run], miner: Miner, index: Index | None, k: int) ->
 
 
 def _remedy(miner: Miner, index: Index | None) -> str:
+    """Return the advice for a user whose runs gave too few examples."""
     if not miner.found["with_useful"]:
         return "No run opened or cited a passage: give --judge model, or --judge evidence."
     if index is None:

@@ -19,16 +19,17 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """What is None follows from the preset and the base model."""
+    """The choices for a training run. What is None follows from the preset and the base model."""
 
     preset: str = "auto"
-    """That takes the paper's figures for a large model, and else those of "small"."""
+    """A key of `PRESETS`, or "auto", which is "paper" for a large model and else "small"."""
     query_format: str | None = None
     epochs: int | None = None
     learning_rate: float | None = None
     batch_size: int = 32
-    """Over all processes together."""
+    """Groups in a step, over all processes together."""
     group_size: int = 10
+    """Passages for each query: the positive and its negatives."""
     mini_batch_size: int | None = None
     """Texts encoded with gradients at a time. None goes by their length in tokens."""
     most_uses: int | None = None
@@ -47,25 +48,25 @@ class Settings:
             raise InputError(f"The learning rate must be above 0, not {self.learning_rate}.")
 
     def filled_in(self, *, is_large: bool) -> Settings:
-        """With the preset's figures in place of None."""
+        """Return these settings with the preset's figures in place of None."""
         by_size = "paper" if is_large else "small"
         preset = PRESETS[by_size if self.preset == "auto" else self.preset]
-        return replace(self, **{k: v for k, v in preset.items() if getattr(self, k) is None})
+        missing = {name: value for name, value in preset.items() if getattr(self, name) is None}
+        return replace(self, **missing)
 
     def profile_from(self, base: Profile, groups: Sequence[Group]) -> Profile:
-        """The profile of the model that this training makes."""
+        """Return the profile of the model that this training makes."""
         profile = base.changed(query_format=self.query_format or self._format_for(base, groups))
         if self.preset != "paper":
             return profile
         # ITER's trainer puts a space after "Query:", and LRAT's does not.
-        if profile.query_prefix.endswith("Query:") and profile.query_format not in (
-            "subquery",
-            "reasoning",
-        ):
+        has_history = profile.query_format not in ("subquery", "reasoning")
+        if has_history and profile.query_prefix.endswith("Query:"):
             profile = profile.changed(query_prefix=f"{profile.query_prefix} ")
         return profile.changed(**RANKS_ALONE)
 
     def _format_for(self, base: Profile, groups: Sequence[Group]) -> str:
+        """Return the query format to train when the user has chosen none."""
         if written := [group.written_query for group in groups if group.written_query]:
             return format_of(written)
         if base.query_format != "subquery" or base.finds_identifiers:  # it was trained for agents
@@ -76,4 +77,5 @@ class Settings:
 
 
 def settings_of(**chosen: Any) -> Settings:
+    """Return the settings with the chosen values. None leaves a setting at its default."""
     return Settings(**{name: value for name, value in chosen.items() if value is not None})

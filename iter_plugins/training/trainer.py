@@ -24,7 +24,7 @@ from sentence_transformers import (
 from transformers.trainer_utils import get_last_checkpoint
 
 from iter_plugins.core.errors import InputError, StorageError
-from iter_plugins.encoders.checkpoints import find_checkpoint
+from iter_plugins.encoders.checkpoints import Checkpoint, find_checkpoint
 from iter_plugins.encoders.local import best_device, load_sentence_transformer
 from iter_plugins.encoders.profiles import PROFILE_FILE, Profile, profile_of
 from iter_plugins.index.index import Index
@@ -36,9 +36,11 @@ from iter_plugins.training.loss import FrozenPassageLoss, TrajectoryLoss
 from iter_plugins.training.settings import Settings
 
 _LARGE = 250_000_000
-"""In parameters. So is any decoder."""
+"""A model with more parameters than this counts as large. So does any decoder."""
 _MOST_FROZEN_PASSAGES = 50_000
+"""How many of an index's passages are sampled as further negatives."""
 _TOKENS_WITH_GRADIENTS = 8_192
+"""The most tokens in a mini-batch, unless its size is chosen."""
 
 
 def train(
@@ -57,16 +59,7 @@ def train(
     settings = settings or Settings()
     _check_unused(out, resume)
     frozen = base if isinstance(base, Index) else None
-    if frozen is not None and frozen.model is None:
-        raise InputError(
-            f"{frozen.path} has no model to train. Give it one with `iter-plugins encode --model`, "
-            "or fit its ranker with `learn --ranker`."
-        )
-    checkpoint = (
-        find_checkpoint(str(frozen.model), frozen.revision)
-        if frozen is not None
-        else find_checkpoint(str(base))
-    )
+    checkpoint = _checkpoint_of(base)
     groups = list(groups)
     profile = settings.profile_from(profile_of(checkpoint.name, checkpoint.folder), groups)
     profile = profile.model_copy(
@@ -79,24 +72,17 @@ def train(
     is_large = profile.pooling == "lasttoken" or sum(map(torch.numel, model.parameters())) > _LARGE
     settings = settings.filled_in(is_large=is_large)
 
-    chance = random.Random(settings.seed)
-    groups = list(_limited(_with_questions(groups, profile), settings.most_uses, chance))
-    ids = {
-        p.id
-        for group in groups
-        for found in [[group.positive], *group.negatives.values()]
-        for p in found
-    }
+    rng = random.Random(settings.seed)
+    groups = list(_limited(_with_questions(groups, profile), settings.most_uses, rng))
+    ids = _passage_ids(groups)
     numbers = {name: number for number, name in enumerate(sorted(ids))}
     if frozen is not None:
-        vectors, numbers = _frozen_vectors(frozen, ids, chance)
+        vectors, numbers = _frozen_vectors(frozen, ids, rng)
         groups = [_within(group, numbers) for group in groups if group.positive.id in numbers]
     if not groups:
         raise InputError("There is no group to train on whose positive is in the index.")
     examples = Examples(groups, numbers, profile, tokens, settings, has_texts=frozen is None)
-    longest = max(map(tokens.count, examples.queries))
-    longest = longest if frozen is not None else max(longest, profile.passage_tokens)
-    size = settings.mini_batch_size or max(1, _TOKENS_WITH_GRADIENTS // longest)
+    size = _mini_batch_size(examples)
     if frozen is None:
         loss = TrajectoryLoss(model, mini_batch_size=size)
     else:
@@ -110,31 +96,55 @@ def train(
     return {"groups": len(groups), **figures}
 
 
-def _run(
-    loss: TrajectoryLoss,
-    examples: Examples,
-    out: Path,
-    settings: Settings,
-    *,
-    resume: bool,
-) -> dict[str, Any]:
-    model = loss.model
-    profile = examples.profile
-    rows = examples.dataset()
+def _checkpoint_of(base: Index | str) -> Checkpoint:
+    """Return the checkpoint that training starts from: the index's encoder, or the named model."""
+    if not isinstance(base, Index):
+        return find_checkpoint(str(base))
+    if base.model is None:
+        raise InputError(
+            f"{base.path} has no model to train. Give it one with `iter-plugins encode --model`, "
+            "or fit its ranker with `learn --ranker`."
+        )
+    return find_checkpoint(str(base.model), base.revision)
+
+
+def _passage_ids(groups: Iterable[Group]) -> set[str]:
+    """Return the ids of all positives and negatives."""
+    ids: set[str] = set()
+    for group in groups:
+        ids.add(group.positive.id)
+        for negatives in group.negatives.values():
+            ids.update(passage.id for passage in negatives)
+    return ids
+
+
+def _mini_batch_size(examples: Examples) -> int:
+    """Return how many texts to encode with gradients at a time."""
+    longest = max(map(examples.tokens.count, examples.queries))
+    if examples.has_texts:
+        longest = max(longest, examples.profile.passage_tokens)
+    return examples.settings.mini_batch_size or max(1, _TOKENS_WITH_GRADIENTS // longest)
+
+
+def _training_arguments(
+    settings: Settings, group_count: int, checkpoints: Path
+) -> SentenceTransformerTrainingArguments:
+    """Return the trainer's arguments for these settings, on the best device there is."""
     assert settings.epochs and settings.learning_rate  # noqa: PT018
     processes = int(os.environ.get("WORLD_SIZE", 1))
-    if settings.batch_size % processes or (processes > 1 and len(rows) < settings.batch_size):
+    if settings.batch_size % processes or (processes > 1 and group_count < settings.batch_size):
         raise InputError(
             f"{processes} processes need a batch size that they can share, and at least one full "
-            f"batch. There are {len(rows)} groups and the batch size is {settings.batch_size}."
+            f"batch. There are {group_count} groups and the batch size is {settings.batch_size}."
         )
-    device, checkpoints = best_device(), out / "checkpoints"
+    device = best_device()
+    steps = settings.epochs * math.ceil(group_count / settings.batch_size)
     arguments = SentenceTransformerTrainingArguments(
         output_dir=str(checkpoints),
         num_train_epochs=settings.epochs,
         learning_rate=settings.learning_rate,
         # Rounded down, since the first step of a warm-up has the rate 0.
-        warmup_steps=settings.epochs * math.ceil(len(rows) / settings.batch_size) // 10,
+        warmup_steps=steps // 10,
         per_device_train_batch_size=settings.batch_size // processes,
         bf16=_has_bf16(device) if settings.bf16 is None else settings.bf16,
         use_cpu=device == "cpu",
@@ -150,6 +160,23 @@ def _run(
     if arguments.n_gpu > 1:  # without torchrun, each would take a whole batch
         warnings.warn("Training on one GPU. To use them all, start it with torchrun.", stacklevel=1)
         arguments._n_gpu = 1  # noqa: SLF001
+    return arguments
+
+
+def _run(
+    loss: TrajectoryLoss,
+    examples: Examples,
+    out: Path,
+    settings: Settings,
+    *,
+    resume: bool,
+) -> dict[str, Any]:
+    """Train the loss's model, save it in `out`, and return the steps, the loss and the seconds."""
+    model = loss.model
+    profile = examples.profile
+    rows = examples.dataset()
+    checkpoints = out / "checkpoints"
+    arguments = _training_arguments(settings, len(rows), checkpoints)
     trainer = SentenceTransformerTrainer(model, arguments, rows, loss=loss, callbacks=[examples])
     last = get_last_checkpoint(str(checkpoints)) if resume and checkpoints.is_dir() else None
     before = _fingerprint(model)
@@ -170,13 +197,16 @@ def _run(
 
 
 def _fingerprint(model: SentenceTransformer) -> list[int]:
-    """A checksum of the start of each weight matrix."""
+    """Return a checksum of the start of each weight matrix."""
     starts = (weights.detach().flatten()[:100_000].cpu() for weights in model.parameters())
     return [zlib.crc32(start.numpy().tobytes()) for start in starts]
 
 
 def _with_questions(groups: list[Group], profile: Profile) -> list[Group]:
-    """The sub-query must not stand in for a missing question: the model would learn that."""
+    """Return the groups, without those that lack a main question if the format needs one.
+
+    The sub-query must not stand in for a missing question: the model would learn that.
+    """
     if not reads_question(profile.query_format):
         return groups
     kept = [group for group in groups if group.question or group.written_query]
@@ -193,25 +223,30 @@ def _with_questions(groups: list[Group], profile: Profile) -> list[Group]:
 
 
 def _within(group: Group, ids: Container[str]) -> Group:
-    negatives = {tier: [p for p in found if p.id in ids] for tier, found in group.negatives.items()}
+    """Return the group with only those negatives that are among `ids`."""
+    negatives = {
+        tier: [passage for passage in found if passage.id in ids]
+        for tier, found in group.negatives.items()
+    }
     return replace(group, negatives=negatives)
 
 
-def _limited(groups: list[Group], most_uses: int | None, chance: random.Random) -> Iterator[Group]:
-    uses = Counter[str]()
-    for group in chance.sample(groups, len(groups)):
+def _limited(groups: list[Group], most_uses: int | None, rng: random.Random) -> Iterator[Group]:
+    """Yield the groups shuffled, with at most `most_uses` for each positive. 0 is no limit."""
+    uses: Counter[str] = Counter()
+    for group in rng.sample(groups, len(groups)):
         uses[group.positive.id] += 1
         if not most_uses or uses[group.positive.id] <= most_uses:
             yield group
 
 
 def _frozen_vectors(
-    index: Index, ids: set[str], chance: random.Random
+    index: Index, ids: set[str], rng: random.Random
 ) -> tuple[np.ndarray, dict[str, int]]:
-    """The groups' passages and a sample of the rest, with each passage's place among them."""
+    """Return the vectors of `ids` and of a sample of the index, and each id's row among them."""
     index.encode()
     others = [passage.row for passage in index.backend.listing(None)]
-    sample = chance.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
+    sample = rng.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
     with index.backend.snapshot() as records:
         own = {row: entry.id for row, entry in records.entries_of(sorted(ids)).items()}
         rows, vectors = records.vectors([*own, *sample])
@@ -227,6 +262,7 @@ def _has_bf16(device: str) -> bool:
 
 
 def _check_unused(out: Path, resume: bool) -> None:
+    """Raise if `out` holds a trained model or, unless training resumes, anything else."""
     if (out / PROFILE_FILE).exists():
         raise StorageError(f"{out} already holds a trained model. Choose a new folder.")
     held = {path.name for path in out.glob("*")} - {"checkpoints"}
