@@ -25,12 +25,26 @@ from iter_plugins.searcher import Searcher
 from iter_plugins.sources.index import LexicalSource
 from iter_plugins.tools.toolset import TOOLS
 
-_BUILT_IN = ("grep", "bm25", "dense", "hybrid", "ours")
+_BASELINES = ("grep", "bm25", "dense", "hybrid")
+_BUILT_IN = (*_BASELINES, "ours")
 _OPTIONS = [name for name in inspect.signature(Searcher).parameters if "filter" not in name]
+"""What `--retriever NAME:option=value` may set."""
 _RETRIES = 8
-_FORMATS = {"success": ".3f", "p_value": ".3g", "recall_searched": ".3f", "recall_visited": ".3f"}
-_FORMATS |= {"searches": ".1f", "tokens": ",.0f", "characters": ",.0f", "repeats": ".0%"}
-_FORMATS |= {"citations_hold": ".0%", "failed": "", "unjudged": ""}
+"""How often a failed request to the agent's model is repeated."""
+_FORMATS = {
+    "success": ".3f",
+    "p_value": ".3g",
+    "recall_searched": ".3f",
+    "recall_visited": ".3f",
+    "searches": ".1f",
+    "tokens": ",.0f",
+    "characters": ",.0f",
+    "repeats": ".0%",
+    "citations_hold": ".0%",
+    "failed": "",
+    "unjudged": "",
+}
+"""The fields of `Scores` that are printed, in order, each with its format."""
 
 
 def evaluate(
@@ -72,22 +86,25 @@ def evaluate(
         from iter_plugins.evaluation.research_agent import ResearchAgent
 
     fields = options.json_object("--request", request)
-    client, opened = connect(base_url, retries=_RETRIES), cache(Index.open)
-    agents, settings = {}, {}
+    client = connect(base_url, retries=_RETRIES)
+    open_index = cache(Index.open)
+    agents: dict[str, ResearchAgent] = {}
+    settings: dict[str, dict[str, Any]] = {}
     style = options.given(reply_tokens=reply_tokens, metadata=options.fields_in(field))
-    style |= {"interface": interface} if interface != "snippets" else {}
+    if interface != "snippets":
+        style["interface"] = interface
     for text in retriever or ["dense", "ours"]:
         name, chosen = _parsed(text)
         if name in agents:
             raise InputError(f"Two retrievers are named {name!r}. Give each its own name.")
-        source, chosen = (
-            opened(chosen.pop("index", index), device=device),
-            {"k": USUAL_K if k is None else k} | chosen,
-        )
-        if interface == "paper" and name not in _BUILT_IN[:-1]:
+        source = open_index(chosen.pop("index", index), device=device)
+        chosen = {"k": USUAL_K if k is None else k} | chosen
+        if interface == "paper" and name not in _BASELINES:
             chosen = _as_published(source) | chosen
         searcher = _searcher(name, source, chosen)
-        tools: Any = style | ({"find": True} if find and name not in _BUILT_IN[:-1] else {})
+        tools: Any = dict(style)
+        if find and name not in _BASELINES:
+            tools["find"] = True
         table = GREP_TOOLS if name == "grep" else TOOLS
         agents[name] = ResearchAgent(searcher, client, model, max_turns, fields, tools, table, api)
         settings[name] = {"model": model, "max_turns": max_turns, "request": fields} | chosen
@@ -106,10 +123,14 @@ def evaluate(
             settings=settings,
             progress=advance,
         )
-    say_json({"out": str(out), "settings": scores}) if as_json else _print(scores, out)
+    if as_json:
+        say_json({"out": str(out), "settings": scores})
+    else:
+        _print(scores, out)
 
 
 def _parsed(text: str) -> tuple[str, dict[str, Any]]:
+    """Return the name and the options in a `--retriever` value: NAME or NAME:option=value,..."""
     name, _, listed = text.partition(":")
     if not listed:
         check_choice("retriever", name, [*_BUILT_IN, "NAME:option=value,..."])
@@ -126,12 +147,16 @@ def _parsed(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def _as_published(index: Index) -> dict[str, Any]:
-    """The papers evaluate their models with repeats shown, and by vectors alone."""
+    """Return the options with which the papers evaluate their models, or none for other models.
+
+    The papers show repeats, and rank by vectors alone.
+    """
     ranks_alone = index.model is not None and index.encoder.profile.finds_identifiers
     return {"repeats": "show", "lexical_weight": 0} if ranks_alone else {}
 
 
 def _searcher(name: str, index: Index, chosen: dict[str, Any]) -> Searcher:
+    """Return the named retriever's searcher, with the chosen options on top of its own."""
     if name == "bm25":
         return Searcher(LexicalSource(index), **chosen)
     plain = without_history(index)
@@ -145,9 +170,8 @@ def _print(scores: dict[str, Scores], out: Path) -> None:
     rows = []
     for figure, spec in _FORMATS.items():
         values = [getattr(of_setting, figure) for of_setting in scores.values()]
-        rows.append(
-            [figure.replace("_", " "), *("-" if v is None else f"{v:{spec}}" for v in values)]
-        )
+        cells = ["-" if value is None else f"{value:{spec}}" for value in values]
+        rows.append([figure.replace("_", " "), *cells])
     say_table(["", *scores], rows)
     say(f"\nTo see the runs: iter-plugins report {out} --out report.html")
 
@@ -157,7 +181,7 @@ def report(
     out: Annotated[Path, Option(help="The HTML file to write.")] = Path("report.html"),
     as_json: options.AsJson = False,
 ) -> None:
-    """Show logged runs as one web page that works offline."""
+    """Show logged runs as setting web page that works offline."""
     with needs_extra("report"):
         from iter_plugins.report.page import write_report
 
@@ -167,7 +191,7 @@ def report(
     if as_json:
         say_json({"report": str(out), **figures, "problems": problems})
         return
-    for name, one in figures["settings"].items():
-        counts = ", ".join(f"{one[key]:,} {key}" for key in ("runs", "searches", "visits"))
-        say(f"{name}: {counts}, {one['repeat_rate'] or 0:.1%} repeats")
+    for name, setting in figures["settings"].items():
+        counts = ", ".join(f"{setting[key]:,} {key}" for key in ("runs", "searches", "visits"))
+        say(f"{name}: {counts}, {setting['repeat_rate'] or 0:.1%} repeats")
     say(f"Wrote {out}.")

@@ -27,6 +27,7 @@ from iter_plugins.ingest.walk import SECRET, SOURCE_CODE
 _Folder = Annotated[Path, Argument(metavar="INDEX", help="The index folder.")]
 _Filter = Annotated[str, Option(help='On metadata, as JSON: {"year": 2024}.')]
 _NAMED = 10
+"""How many skipped files are named for each cause. Those with secrets are all named."""
 
 
 def index(
@@ -152,8 +153,8 @@ def info(folder: _Folder, as_json: options.AsJson = False) -> None:
     for name in ("model", "language", "tenant_field"):
         say(f"{name}: {facts[name] or 'none'}")
     rows = [
-        (name, f"{one['values']:,}", ", ".join(str(value)[:40] for value in one["typical"]))
-        for name, one in facts["fields"].items()
+        (name, f"{field['values']:,}", ", ".join(str(value)[:40] for value in field["typical"]))
+        for name, field in facts["fields"].items()
     ]
     if rows:
         say_table(["field", "values", "commonest"], rows)
@@ -173,7 +174,7 @@ def ls(
     else:
         say_table(
             ["id", "passages", "title"],
-            ((one["id"], one["passages"], one["title"]) for one in listed),
+            ((document["id"], document["passages"], document["title"]) for document in listed),
         )
 
 
@@ -185,12 +186,8 @@ def show(
     """Show a document as it was stored and split."""
     pieces = Index.open(folder).show(id)
     if as_json:
-        say_json(
-            [
-                {name: getattr(one, name) for name in ("id", "title", "text", "metadata")}
-                for one in pieces
-            ]
-        )
+        names = ("id", "title", "text", "metadata")
+        say_json([{name: getattr(piece, name) for name in names} for piece in pieces])
         return
     for piece in pieces:
         fields = {
@@ -210,44 +207,45 @@ def delete(
     as_json: options.AsJson = False,
 ) -> None:
     """Remove the documents that meet all that is given, and list them."""
-    opened, rule = Index.open(folder), options.json_object("--filter", filter)
+    opened = Index.open(folder)
+    rule = options.json_object("--filter", filter)
     listed = opened.ls(ids or None, path=path, filter=rule)
     removed = opened.delete(ids or None, path=path, filter=rule)
     if as_json:
         say_json({"removed": removed, "documents": listed})
         return
-    for one in listed:
-        say(f"Removed {one['id']} ({one['passages']:,})")
-    say(
-        f"{removed:,} passages went, and {len(opened):,} are left."
-        + " ls lists what is there." * (not removed)
-    )
+    for document in listed:
+        say(f"Removed {document['id']} ({document['passages']:,})")
+    hint = "" if removed else " ls lists what is there."
+    say(f"{removed:,} passages went, and {len(opened):,} are left.{hint}")
 
 
 def _say_missed(result: Mapping[str, Any]) -> None:
-    paths = defaultdict[str, list[str]](list)
-    for one in result["skipped"]:
-        paths[one["cause"]].append(one["path"])
+    """Print the files that were skipped, by cause, and the parts of files that were left out."""
+    paths: defaultdict[str, list[str]] = defaultdict(list)
+    for skipped in result["skipped"]:
+        paths[skipped["cause"]].append(skipped["path"])
     if sources := paths.pop(SOURCE_CODE, None):
+        noun = "files" if len(sources) > 1 else "file"
         say(
-            f"Passed over {len(sources):,} source {'files' if sources[1:] else 'file'}, "
+            f"Passed over {len(sources):,} source {noun}, "
             f"such as {sources[0]}. Add --code to index source code."
         )
     for cause, named in paths.items():
+        if cause.startswith(named[0]):
+            say(f"Skipped {cause}")
+            continue
         shown = len(named) if cause == SECRET else _NAMED
-        more = f" and {len(named) - shown:,} more (see --json)" * (len(named) > shown)
-        say(
-            f"Skipped {cause}"
-            if cause.startswith(named[0])
-            else f"Skipped {', '.join(named[:shown])}{more}: {cause}"
-        )
+        more = f" and {len(named) - shown:,} more (see --json)" if len(named) > shown else ""
+        say(f"Skipped {', '.join(named[:shown])}{more}: {cause}")
     for path, parts in groupby(result["left_out"], itemgetter("path")):
-        say(f"Left out of {path}: {'; '.join(one['cause'] for one in parts)}")
+        say(f"Left out of {path}: {'; '.join(part['cause'] for part in parts)}")
 
 
 def add_with_progress(
     index: Index, sources: Sequence[Path], *, encode: bool = True, **options: Any
 ) -> Changes:
+    """Add the files, then encode them if asked, with a bar for each step. Return the changes."""
     with progress("Reading") as advance:
         changes = index.add_files(*sources, **options, progress=advance, encode="later")
     if index.model is not None and encode:

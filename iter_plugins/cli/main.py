@@ -101,6 +101,7 @@ for command in (
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command line. On an `IterError` or `OSError`, print its message and exit with 1."""
     # The libraries' own bars would draw over ours.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

@@ -43,21 +43,23 @@ Concurrency = Annotated[int, Option(help="Requests at a time.")]
 
 
 def given(**options: Any) -> dict[str, Any]:
+    """Return the options that are not None."""
     return {name: value for name, value in options.items() if value is not None}
 
 
 def model_named(name: str) -> str | None:
-    """None for an index of words alone."""
+    """Return the model's name, or None for "none", which means an index without vectors."""
     return None if name.lower() == "none" else name
 
 
 def fields_in(given: list[str] | None) -> list[str] | None:
-    """Beside those that hits show anyway."""
-    names = [name.strip() for one in given or () for name in one.split(",") if name.strip()]
+    """Return the fields that hits show anyway and those of `--field`, or None if it names none."""
+    names = [name.strip() for value in given or () for name in value.split(",") if name.strip()]
     return list(dict.fromkeys([*USUALLY_CITED, *names])) if names else None
 
 
 def json_object(option: str, text: str) -> dict[str, Any]:
+    """Parse an option's text as a JSON object. `option` is its name, for the error."""
     try:
         return {**json.loads(text)}
     except (ValueError, TypeError):

@@ -17,6 +17,9 @@ from iter_plugins.evaluation.run_files import read_trajectories
 from iter_plugins.history.run import Run
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+"""Control characters other than tab and newline. They are printed as spaces."""
+_WIDTH_WITHOUT_TERMINAL = 160
+"""In columns, for a table that goes to a file or a pipe."""
 
 
 def _console(stderr: bool = False) -> Console:
@@ -25,6 +28,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def say(text: str = "", style: str | None = None, *, stderr: bool = False) -> None:
+    """Print the text in a Rich style, without wrapping it and without control characters."""
     _console(stderr).print(_CONTROL.sub(" ", text), style=style, soft_wrap=True)
 
 
@@ -39,13 +43,13 @@ def say_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in rows:
         table.add_row(*(_CONTROL.sub(" ", str(cell)) for cell in row))
     console = _console()
-    console.width = console.width if console.is_terminal else 160
+    console.width = console.width if console.is_terminal else _WIDTH_WITHOUT_TERMINAL
     console.print(table)
 
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Yields a function that advances the bar by one, or sets what is done and the total."""
+    """Show a bar, and yield a function that advances it by one or sets its count and total."""
     console = _console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
@@ -56,7 +60,7 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[..., Non
 def read_reporting(
     paths: Sequence[Path], problems: list[str], advance: Callable[[], object] = lambda: None
 ) -> Iterator[Run]:
-    """The runs that can be read. The others are named, once each."""
+    """Yield the runs that can be read. Print each new problem, and add it to `problems`."""
 
     def report(problem: str) -> None:
         if problem not in problems:

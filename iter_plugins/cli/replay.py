@@ -54,15 +54,13 @@ def replay(
 ) -> None:
     """Replay recorded searches, and show what each part of the retriever adds."""
     judge = train.verdicts(judge_model, base_url, judge_cache).ask if judge_model else None
-    if is_log := folder.is_file():
+    is_log = folder.is_file()
+    if is_log:
         if index is None or not has_index(index):
             raise InputError("To replay a log, give the index that it searched with --index.")
         runs = _logged_runs(folder, needs_useful=judge is None)
     else:
-        names = [f"{split}.jsonl", "questions.jsonl" if split == "test" else ""]
-        runs = read_runs(
-            next((folder / one for one in names if (folder / one).is_file()), folder / names[0])
-        )
+        runs = read_runs(_split_file(folder, split))
     settings = options.given(
         repeats=repeats,
         context_weight=context_weight,
@@ -79,52 +77,78 @@ def replay(
                 opened, [folder / "corpus.jsonl"], split=sections or None, replace=True
             )
     if log:
-        searcher = Searcher(opened, k, log=log, **settings)
-        with progress("Simulating", len(runs)) as advance:
-            for run in runs:
-                replaying.simulate(searcher, run)
-                advance()
-        summary = f"Appended {len(runs)} simulated runs to {log}."
-        say_json({"runs": len(runs), "log": str(log)}) if as_json else say(summary)
+        _simulate(Searcher(opened, k, log=log, **settings), runs, log, as_json=as_json)
         return
     with progress("Replaying", len(runs)) as advance:
         rows = replaying.replay(opened, runs, k, settings, advance, parts, judge)
-    note = _JUDGED if judge else _FROM_LOG if is_log else ""
+    note = ""
+    if judge:
+        note = _JUDGED
+    elif is_log:
+        note = _FROM_LOG
     if as_json:
         say_json({"runs": len(runs), "k": k, "model": opened.model, "settings": rows, "note": note})
         return
     model = opened.model or "words alone"
     say(f"{len(runs)} runs at k={k} with {model}. 95% intervals, bootstrapped by group.\n")
+    _say_figures(rows)
+    if note:
+        say(note)
+
+
+def _split_file(folder: Path, split: str) -> Path:
+    """Return the file of the split's runs. For "test", questions.jsonl may stand in."""
+    named = folder / f"{split}.jsonl"
+    fallback = folder / "questions.jsonl"
+    if split == "test" and not named.is_file() and fallback.is_file():
+        return fallback
+    return named
+
+
+def _simulate(searcher: Searcher, runs: list[RecordedRun], log: Path, *, as_json: bool) -> None:
+    """Play the runs with a simulated reader, on a searcher that writes to `log`, and say so."""
+    with progress("Simulating", len(runs)) as advance:
+        for run in runs:
+            replaying.simulate(searcher, run)
+            advance()
+    if as_json:
+        say_json({"runs": len(runs), "log": str(log)})
+    else:
+        say(f"Appended {len(runs)} simulated runs to {log}.")
+
+
+def _say_figures(rows: list[replaying.Replayed]) -> None:
+    """Print the table of settings, and what the search tool listed with the last of them."""
     say_table(
         ["Retriever", "Evidence recall", "Gain over plain", "Repeats", "Earliness"],
         [
             (
-                r.setting,
-                f"{r.recall:.3f}",
-                f"{r.gain:+.3f}",
-                f"{r.repeats:.0%}",
-                f"{r.earliness:.3f}",
+                row.setting,
+                f"{row.recall:.3f}",
+                f"{row.gain:+.3f}",
+                f"{row.repeats:.0%}",
+                f"{row.earliness:.3f}",
             )
-            for r in rows
+            for row in rows
         ],
     )
     say(
         f"\nThe search tool listed {rows[-1].listed:.3f} of the evidence, leads included, in "
         f"{rows[-1].characters:,.0f} characters a search."
     )
-    if note:
-        say(note)
 
 
 def _logged_runs(log: Path, *, needs_useful: bool) -> list[RecordedRun]:
-    runs = [
-        RecordedRun.of(
-            run, facts_of(run, [*run.visits, *cited_in_answer(run)]), normalised(run.question)
-        )
-        for run in read_reporting([log], [])
-        if run.verdict is not False
-    ]
-    if runs := [run for run in runs if run.searches and (run.evidence or not needs_useful)]:
+    """Return the log's runs that can be replayed, with what was opened or cited as evidence."""
+    runs: list[RecordedRun] = []
+    for run in read_reporting([log], []):
+        if run.verdict is False:
+            continue
+        evidence = facts_of(run, [*run.visits, *cited_in_answer(run)])
+        recorded = RecordedRun.of(run, evidence, normalised(run.question))
+        if recorded.searches and (evidence or not needs_useful):
+            runs.append(recorded)
+    if runs:
         return runs
     raise InputError(
         f"No run of {log} searched and then opened or cited a passage. Give --judge-model, to have "

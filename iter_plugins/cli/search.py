@@ -60,17 +60,21 @@ def search(
         say_json({"searches": [_as_json(query, result) for query, result in results]})
         return
     for query, result in results:
-        say(query, "bold")
-        for rank, hit in enumerate(result.hits, 1):
-            cited = "  ".join(f"{name}: {value}" for name, value in citation(hit).items())
-            say(f"{rank:3}. {hit.score:.3f}  {hit.id}  {hit.title}")
-            if cited:
-                say(f"     {cited}", "dim")
-            say(textwrap.indent(snippet(hit, result.focus).text, "     "))
-        if not result.hits:
-            say("     Nothing new." if result.already_seen else "     No results.")
-        if result.already_seen:
-            say(f"     Already seen: {', '.join(hit.id for hit in result.already_seen)}", "dim")
+        _say_result(query, result)
+
+
+def _say_result(query: str, result: SearchResult) -> None:
+    say(query, "bold")
+    for rank, hit in enumerate(result.hits, 1):
+        cited = "  ".join(f"{name}: {value}" for name, value in citation(hit).items())
+        say(f"{rank:3}. {hit.score:.3f}  {hit.id}  {hit.title}")
+        if cited:
+            say(f"     {cited}", "dim")
+        say(textwrap.indent(snippet(hit, result.focus).text, "     "))
+    if not result.hits:
+        say("     Nothing new." if result.already_seen else "     No results.")
+    if result.already_seen:
+        say(f"     Already seen: {', '.join(hit.id for hit in result.already_seen)}", "dim")
 
 
 def _as_json(query: str, result: SearchResult) -> dict[str, Any]:
@@ -78,6 +82,10 @@ def _as_json(query: str, result: SearchResult) -> dict[str, Any]:
         fields = {name: getattr(hit, name) for name in _HIT_FIELDS}
         return fields | {"snippet": snippet(hit, result.focus).text, "citation": citation(hit)}
 
-    lists = {name: list(map(shown, getattr(result, name))) for name in ("hits", "already_seen")}
-    copies = [hit.id for hit in result.copies]
-    return {"query": query, **lists, "copies": copies, "encoded_query": result.encoded_query}
+    return {
+        "query": query,
+        "hits": [shown(hit) for hit in result.hits],
+        "already_seen": [shown(hit) for hit in result.already_seen],
+        "copies": [hit.id for hit in result.copies],
+        "encoded_query": result.encoded_query,
+    }

@@ -9,7 +9,7 @@ import sys
 import threading
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -25,6 +25,9 @@ from iter_plugins.searcher import Searcher
 from iter_plugins.system.blocking import in_background
 from iter_plugins.system.files import open_text
 
+if TYPE_CHECKING:
+    from iter_plugins.mcp.server import Service
+
 _INHERITED = (
     "HF_HOME",
     "HF_HUB_CACHE",
@@ -33,6 +36,7 @@ _INHERITED = (
     "SSL_CERT_FILE",
     "OPENSEARCH_CA_CERTS",
 )
+"""The environment variables that `--print-config` passes on to the server, if they are set."""
 
 
 def serve(
@@ -83,9 +87,10 @@ def serve(
     """Serve an index or a folder to any MCP client."""
     with needs_extra("mcp"):
         from iter_plugins.mcp.server import Service
-        from iter_plugins.mcp.web import app_of, is_loopback
+        from iter_plugins.mcp.web import is_loopback
 
-    http, host = http or host is not None or port is not None, host or "127.0.0.1"
+    http = http or host is not None or port is not None
+    host = host or "127.0.0.1"
     if tokens is None and not is_loopback(host):
         raise InputError(f"Anyone who reaches {host} could read the index. Give --tokens FILE.")
     if tokens and not http:
@@ -101,28 +106,21 @@ def serve(
         reply_tokens=reply_tokens,
         metadata=options.fields_in(field),
     )
-    rule, port = options.json_object("--filter", filter), 8000 if port is None else port
-    is_plain = index.expanduser().is_dir() and not has_index(index)
-    if not is_plain:
+    rule = options.json_object("--filter", filter)
+    port = 8000 if port is None else port
+    is_folder_of_files = index.expanduser().is_dir() and not has_index(index)
+    if not is_folder_of_files:
         Index.open(index).close()  # a wrong path is refused now
     if print_config:
         say_json(_configuration(context, index, f"http://{host}:{port}/mcp" if http else None))
         return
 
     def opened() -> Index:
-        if not is_plain:
-            served = Index.open(index, device=device, model=model, threads=threads)
-            if served.model is not None and os.access(served.path, os.W_OK):
-                served.encode_in_background()
-            return served
+        if not is_folder_of_files:
+            return _open_and_encode(index, model, device, threads)
         walking = {"code": code, "include": include, "exclude": exclude}
         walking |= options.given(encoding=encoding, ocr=ocr or None)
-        chosen = options.model_named(model or "auto")
-        served = cached_index(index, chosen, walking, device=device, threads=threads)
-        stop = threading.Event()
-        following = in_background(follow, served, index, walking, stop)
-        atexit.register(_stop_following, stop, following)
-        return served
+        return _index_and_follow(index, walking, model, device, threads)
 
     def make() -> Searcher:
         return Searcher(
@@ -138,17 +136,51 @@ def serve(
     service.clients.check(Access.of(rule, require_filter))
     loading = service.start_loading()
     assert loading is not None
-    if not http:
+    if http:
+        _serve_http(service, loading, index, host, port)
+    else:
         service.run()
-        return
+
+
+def _open_and_encode(
+    path: Path, model: str | None, device: str | None, threads: int | None
+) -> Index:
+    """Open an index and, if it is writable, start encoding the passages that lack vectors."""
+    served = Index.open(path, device=device, model=model, threads=threads)
+    if served.model is not None and os.access(served.path, os.W_OK):
+        served.encode_in_background()
+    return served
+
+
+def _index_and_follow(
+    folder: Path,
+    walking: dict[str, Any],
+    model: str | None,
+    device: str | None,
+    threads: int | None,
+) -> Index:
+    """Return the cached index of a folder of files, which a thread keeps up to date until exit."""
+    chosen = options.model_named(model or "auto")
+    served = cached_index(folder, chosen, walking, device=device, threads=threads)
+    stop = threading.Event()
+    following = in_background(follow, served, folder, walking, stop)
+    atexit.register(_stop_following, stop, following)
+    return served
+
+
+def _serve_http(service: Service, loading: Future[None], index: Path, host: str, port: int) -> None:
+    """Serve until stopped. If the index fails to load, stop and raise that error."""
     import uvicorn
+
+    from iter_plugins.mcp.web import app_of
 
     say(f"Serving {index} at http://{host}:{port}/mcp", stderr=True)
     server = uvicorn.Server(uvicorn.Config(app_of(service), host, port, log_level="warning"))
 
     def stop_if_failed(done: Future[None]) -> None:
-        """Over stdio, the client shows the fault. Here a supervisor should see it."""
-        server.should_exit |= done.exception() is not None
+        # Over stdio, the client shows the fault. Here a supervisor should see it.
+        if done.exception() is not None:
+            server.should_exit = True
 
     loading.add_done_callback(stop_if_failed)
     server.run()
@@ -157,44 +189,61 @@ def serve(
 
 
 def _stop_following(stop: threading.Event, following: Future[None]) -> None:
-    """The watcher's native thread must not be running while Python shuts down."""
+    """Stop the folder's watcher, whose native thread must not run while Python shuts down."""
     stop.set()
     wait([following], timeout=1)
 
 
 def _configuration(context: Context, folder: Path, url: str | None) -> dict[str, Any]:
-    """A desktop client starts us in another folder, without this shell's PATH or variables."""
+    """Return the JSON that tells an MCP client to start this server, or to reach it at `url`.
+
+    A desktop client starts us in another folder, without this shell's PATH or variables.
+    """
     location = str(folder if is_cluster(folder) else folder.expanduser().absolute())
-    arguments = ["-P", "-m", "iter_plugins", "serve", location]
+    arguments = ["-P", "-m", "iter_plugins", "serve", location, *_given_options(context)]
+    server: dict[str, Any]
+    if url:
+        server = {"type": "http", "url": url}
+        if context.params["tokens"]:
+            server["headers"] = {"Authorization": "Bearer TOKEN"}
+    else:
+        server = {"command": sys.executable, "args": arguments}
+        variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        if variables:
+            server["env"] = variables
+    folder_name = folder.resolve().name.partition("?")[0]
+    server_name = re.sub(r"[^\w-]", "-", folder_name, flags=re.ASCII) or "kb"
+    return {"mcpServers": {server_name: server}}
+
+
+def _given_options(context: Context) -> list[str]:
+    """Return the options that differ from their defaults, as arguments with absolute paths."""
+    arguments: list[str] = []
     for option in context.command.params:
         given = context.params.get(option.name or "")
         if option.name in ("index", "print_config") or given in (option.default, None, ()):
             continue
         if isinstance(given, bool):
-            arguments.append((option.opts if given else option.secondary_opts)[0])
+            flags = option.opts if given else option.secondary_opts
+            arguments.append(flags[0])
             continue
-        for value in map(str, given if isinstance(given, list | tuple) else [given]):
-            is_path = option.name in ("log", "history") and "://" not in value
-            is_path |= option.name in ("model", "ranker", "reranker") and Path(value).exists()
-            arguments += [
-                option.opts[-1],
-                str(Path(value).expanduser().absolute()) if is_path else value,
-            ]
-    server: dict[str, Any] = {"command": sys.executable, "args": arguments}
-    if variables := {name: os.environ[name] for name in _INHERITED if name in os.environ}:
-        server["env"] = variables
-    if url:
-        token = {"headers": {"Authorization": "Bearer TOKEN"}} if context.params["tokens"] else {}
-        server = {"type": "http", "url": url, **token}
-    return {
-        "mcpServers": {
-            re.sub(r"[^\w-]", "-", folder.resolve().name.partition("?")[0], flags=re.ASCII)
-            or "kb": server
-        }
-    }
+        values = given if isinstance(given, list | tuple) else [given]
+        for value in map(str, values):
+            if _is_path(option.name, value):
+                value = str(Path(value).expanduser().absolute())
+            arguments += [option.opts[-1], value]
+    return arguments
+
+
+def _is_path(option: str | None, value: str) -> bool:
+    """Return whether the option's value is a local path, rather than a URL or a name."""
+    if option in ("log", "history"):
+        return "://" not in value
+    return option in ("model", "ranker", "reranker") and Path(value).exists()
 
 
 def _read_tokens(path: Path) -> dict[str, Any]:
+    """Return each token's filter, from the JSON file of `--tokens`."""
     with open_text(path) as file:
         text = file.read()
     try:

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from iter_plugins.cli import options
 from iter_plugins.cli.output import progress, read_reporting, say, say_json
 from iter_plugins.core.errors import InputError, check_choice, needs_extra
+from iter_plugins.core.passages import Passage
 from iter_plugins.encoders.profiles import Profile
 from iter_plugins.evaluation import usefulness
 from iter_plugins.evaluation.questions import Labels, read_questions
@@ -40,6 +41,7 @@ Questions = Annotated[list[Path] | None, Option(help="TSV or replay runs, for th
 OnlyCorrect = Annotated[bool, Option("--only-correct", help="Drop runs with a wrong answer.")]
 JudgeCache = Annotated[Path, Option(help="Where the model judge's verdicts are kept.")]
 CACHE = Path("verdicts.sqlite")
+"""The default of `--judge-cache`."""
 
 
 def mine(
@@ -74,13 +76,7 @@ def mine(
     if index:
         miner.lookup = Index.open(index).get
     elif corpus:
-        named = {
-            passage.id
-            for run in read_trajectories(runs, lambda _: None)
-            for passage in [*run.visits, *(hit for s in run.searches for hit in s.openable)]
-        }
-        passages = (record.passage for record in read_records([corpus]))
-        miner.lookup = {passage.id: passage for passage in passages if passage.id in named}.get
+        miner.lookup = _passages_named(runs, corpus).get
 
     def written(record: dict[str, Any]) -> dict[str, Any]:
         if format == "groups":
@@ -98,16 +94,26 @@ def mine(
     if as_json:
         say_json({**miner.found, "dropped": dict(miner.dropped), "problems": problems})
         return
-    say(
-        f"Wrote {out}: " + ", ".join(f"{n:,} {k.replace('_', ' ')}" for k, n in miner.found.items())
-    )
+    counts = [f"{count:,} {name.replace('_', ' ')}" for name, count in miner.found.items()]
+    say(f"Wrote {out}: {', '.join(counts)}")
     for reason, count in miner.dropped.items():
         say(f"Dropped {count:,} x {reason}")
+
+
+def _passages_named(runs: list[Path], corpus: Path) -> dict[str, Passage]:
+    """Return, by id, the corpus's passages that the runs opened or were shown."""
+    named: set[str] = set()
+    for run in read_trajectories(runs, lambda _: None):
+        named.update(visit.id for visit in run.visits)
+        named.update(hit.id for search in run.searches for hit in search.openable)
+    passages = (record.passage for record in read_records([corpus]))
+    return {passage.id: passage for passage in passages if passage.id in named}
 
 
 def make_judge(
     name: str, labels: Labels, model: str | None, url: str | None, cache: Path, concurrency: int
 ) -> usefulness.Judge:
+    """Return the judge that `--judge` names, or raise if an option that it needs is missing."""
     check_choice("judge", name, ("all", "evidence", "model"))
     if name == "all":
         return usefulness.every_visit
@@ -123,6 +129,7 @@ def make_judge(
 
 
 def verdicts(model: str, url: str | None, cache: Path, concurrency: int = 8) -> Verdicts:
+    """Return the chat model as a judge. It needs the openai extra."""
     with needs_extra("openai"):
         from iter_plugins.evaluation.verdicts import Verdicts
     return Verdicts(model, cache, url, concurrency=concurrency)
@@ -136,7 +143,10 @@ def verdict(
 ) -> None:
     """Add a user's verdict to a logged run."""
     add_verdict(log, run, good)
-    say_json({"run": run, "good": good}) if as_json else say(f"Added to {log}.")
+    if as_json:
+        say_json({"run": run, "good": good})
+    else:
+        say(f"Added to {log}.")
 
 
 Preset = Annotated[str, Option(help="auto (by the model's size), small or paper.")]
@@ -229,14 +239,18 @@ def learn(
     if (out and not ranker) or not (index or out):
         raise InputError("Give --index or, to fit a wrapped store's ranker, --ranker --out FILE.")
     opened = Index.open(index) if index else None
-    weights = out or (opened.learning_folder() if opened is not None else Path()) / LEARNT_FILE
+    if out:
+        weights = out
+    else:
+        assert opened is not None
+        weights = opened.learning_folder() / LEARNT_FILE
     if rollback and ranker:
         ranker_flywheel.roll_back(weights, is_in_index=out is None)
-        say_json({"model": str(weights)}) if as_json else say("The earlier weights are back.")
+        _say_rolled_back(str(weights), "The earlier weights are back.", as_json=as_json)
         return
     if rollback and opened is not None:
         model = str(flywheel.roll_back(opened) or opened.model)
-        say_json({"model": model}) if as_json else say(f"New searchers now use {model}.")
+        _say_rolled_back(model, f"New searchers now use {model}.", as_json=as_json)
         return
     if not runs:
         raise InputError("Give the logs to learn from, or --rollback.")
@@ -265,14 +279,28 @@ def learn(
             outcome = flywheel.learn(opened, read, miner, settings, k, min_questions)
     if as_json:
         say_json(outcome)
-        return
+    else:
+        _say_comparison(outcome, out, is_ranker=ranker)
+
+
+def _say_rolled_back(model: str, message: str, *, as_json: bool) -> None:
+    """Print the model that is now in use as JSON, or else the message."""
+    if as_json:
+        say_json({"model": model})
+    else:
+        say(message)
+
+
+def _say_comparison(outcome: flywheel.Comparison, out: Path | None, *, is_ranker: bool) -> None:
+    """Print the held-out figures, and whether the new model or ranker was adopted."""
     say(
         f"{outcome.measure.capitalize()} on {outcome.held_out_runs} held-out runs: "
         f"{outcome.current:.3f} now, {outcome.trained:.3f} trained, gain {outcome.gain:+.3f}."
     )
     if outcome.adopted:
         use = f'Pass ranker="{out}".' if out else "New searchers use it."
-        say(f"Adopted {outcome.model}. {use} Undo with --rollback{' --ranker' * ranker}.")
+        undo = "--rollback --ranker" if is_ranker else "--rollback"
+        say(f"Adopted {outcome.model}. {use} Undo with {undo}.")
     else:
-        kept = "" if ranker else f" It is kept in {outcome.model}."
+        kept = "" if is_ranker else f" It is kept in {outcome.model}."
         say(f"Not adopted, as the interval is not above zero.{kept}")
