@@ -19,13 +19,14 @@ from iter_plugins.langchain import IterRetriever
 from iter_plugins.langchain.embeddings import IterEmbeddings
 
 _K = 2
+"""The number of hits that each search returns."""
 
 
 @dataclass(frozen=True)
 class Returned:
     title: str
     status: str
-    """"evidence", "repeat" or "new"."""
+    """One of "evidence", "repeat" and "new"."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class DemoResults:
     question: str
     queries: list[str]
     facts: int
+    """The number of facts that the question needs."""
     results: dict[str, list[list[Returned]]]
+    """By the retriever's name, the hits of each search."""
     tool_text: str
     """What our own search tool says to the run's second search."""
     other_tools: dict[str, str]
@@ -41,17 +44,22 @@ class DemoResults:
 
 
 def compare(model: str) -> DemoResults:
-    run, records = next(iter(script().values())), passages()
+    """Run the first scripted question with both retrievers, which encode with `model`."""
+    run = next(iter(script().values()))
+    records = passages()
     ours = IterRetriever.from_documents(
-        [Document(r["text"], id=r["id"], metadata={"title": r["title"]}) for r in records],
+        [
+            Document(record["text"], id=record["id"], metadata={"title": record["title"]})
+            for record in records
+        ],
         model=model,
         k=_K,
     )
     store = InMemoryVectorStore(IterEmbeddings(model))
     store.add_texts(
-        [f"{r['title']}\n{r['text']}" for r in records],
-        [{"title": r["title"]} for r in records],
-        ids=[r["id"] for r in records],
+        [f"{record['title']}\n{record['text']}" for record in records],
+        [{"title": record["title"]} for record in records],
+        ids=[record["id"] for record in records],
     )
     plain = store.as_retriever(search_kwargs={"k": _K})
     return DemoResults(
@@ -68,6 +76,7 @@ def compare(model: str) -> DemoResults:
 
 
 def _other_tools(retriever: IterRetriever, run: RecordedRun) -> dict[str, str]:
+    """Return the output of a sample call of `find` and of `get_document`, by the call's text."""
     _, get_document, find = retriever.session(run.question).tools(find=True)
     return {
         'find("Halvard")': find("Halvard"),
@@ -76,12 +85,16 @@ def _other_tools(retriever: IterRetriever, run: RecordedRun) -> dict[str, str]:
 
 
 def _tool_text(retriever: IterRetriever, run: RecordedRun) -> str:
+    """Run the agent with our own tools, and return what it reads after its second search."""
     agent = create_agent(ScriptedChatModel(runs={run.question: run}), retriever.get_tools(leads=3))
     state = agent.invoke({"messages": [{"role": "user", "content": run.question}]})
-    return [str(m.text) for m in state["messages"] if isinstance(m, ToolMessage)][1]
+    return [str(message.text) for message in state["messages"] if isinstance(message, ToolMessage)][
+        1
+    ]
 
 
 def _searches(retriever: BaseRetriever, run: RecordedRun) -> Iterator[list[Returned]]:
+    """Run the agent with the retriever, and yield the hits of each search."""
     tool = create_retriever_tool(
         retriever, "search", "Search the archive.", response_format="content_and_artifact"
     )
@@ -90,5 +103,8 @@ def _searches(retriever: BaseRetriever, run: RecordedRun) -> Iterator[list[Retur
     status = {passage_id: "evidence" for fact in run.evidence for passage_id in fact}
     for message in state["messages"]:
         if isinstance(message, ToolMessage):
-            yield [Returned(d.metadata["title"], status.get(d.id, "new")) for d in message.artifact]
+            yield [
+                Returned(document.metadata["title"], status.get(document.id, "new"))
+                for document in message.artifact
+            ]
             status |= {document.id: "repeat" for document in message.artifact}

@@ -12,9 +12,10 @@ QUESTIONS = Path(__file__).with_name("test.jsonl")
 
 
 def passages() -> list[dict[str, str]]:
+    """Return the records of the corpus, each with an id, a title and a text."""
     return [record for _, record in json_lines(CORPUS)]
 
 
 def script(questions: Path = QUESTIONS) -> dict[str, RecordedRun]:
-    """Recorded runs by their question, as the scripted models take them."""
+    """Return the recorded runs by their question, as the scripted models take them."""
     return {run.question: run for run in read_runs(questions)}

@@ -31,8 +31,10 @@ class ScriptedChatModel(BaseChatModel):
         asked = max(n for n, message in enumerate(messages) if isinstance(message, HumanMessage))
         run = self.runs[messages[asked].text]
         done = sum(isinstance(message, AIMessage) for message in messages[asked:])
-        reply = AIMessage(run.answer)
-        for step in run.searches[done : done + 1]:
+        if done >= len(run.searches):
+            reply = AIMessage(run.answer)
+        else:
+            step = run.searches[done]
             call = {"name": self.tool_name, "args": {"query": step.query}, "id": uuid.uuid4().hex}
             reply = AIMessage(step.reasoning or "", tool_calls=[call])
         return ChatResult(generations=[ChatGeneration(message=reply)])

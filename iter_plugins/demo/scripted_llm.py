@@ -13,7 +13,10 @@ from iter_plugins.evaluation.questions import RecordedRun
 
 
 def scripted_llm(runs: Mapping[str, RecordedRun], argument: str = "query") -> Any:
-    """Makes the recorded searches of the run that the user's message names, then answers."""
+    """Return an LLM that makes the recorded searches of the run it is asked about, then answers.
+
+    `runs` is keyed by the user's message. `argument` names the search tool's query parameter.
+    """
 
     def reply(messages: Sequence[ChatMessage], **_: Any) -> ChatMessage:
         asked = max(n for n, message in enumerate(messages) if message.role == "user")
