@@ -22,48 +22,63 @@ from iter_plugins.system.processes import lazy
 
 Scalar = str | int | float
 RANGES = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+"""The comparison behind each range operator."""
 LOCAL_DATE = re.compile(
     r"\d{1,2}([./-])\d{1,2}\1\d{4}\b.*|\d\d?/\d\d?/\d\d\b.*"
     r"|(?:\d\d?\.?[ -][^\W\d]{3,9}\.?[ -]|[^\W\d]{3,9}\.? \d\d?, )\d{4}"
 )
+"""Matches a date that does not start with its year, such as 01/02/2024 or 2 Jan 2024."""
 _YEAR_FIRST = re.compile(r"^(\d{4})[./](\d\d)[./](\d\d)\b")
 _AROUND_A_NUMBER = re.compile(r"^[$€£¥] ?| ?[$€£¥]$|(?<=\d)[ '](?=\d{3}\b)")
+"""Matches currency signs, and spaces or apostrophes between thousands."""
 GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-_NUMBERS = {  # with the marks for thousands and for decimals
+"""Matches a number such as 1,200, whose mark may stand for thousands or for decimals."""
+_NUMBERS = {
     re.compile(r"[-+]?\d{1,300}(\.\d+)?([eE][-+]\d\d?)?"): ("", "."),
     re.compile(r"-?\d{1,3}(,\d{3}){1,9}(\.\d+)?"): (",", "."),
     re.compile(r"-?\d{1,3}(\.\d{3}){1,9}(,\d+)?"): (".", ","),
     re.compile(r"-?\d{1,300},\d+"): ("", ","),
 }
+"""The ways to write a number, each with its marks for thousands and for decimals."""
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+_MAX_INTEGER_CHARS = 18
+"""A longer integer may not fit 64 bits, and is read as a float."""
+_OPERATORS = ("$eq", "$ne", "$in", "$nin", *RANGES)
 
 
 def as_scalar(value: object) -> Scalar | None:
-    """None for what no filter can see."""
+    """Return the text or number that a filter compares, or None if no filter can see the value."""
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, Scalar):
         # SQLite's integers end at 64 bits.
         return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value
+    if value is None:
+        return None
     if isinstance(value, date | time):
         return value.isoformat()
-    if value is None or isinstance(value, UUID | Decimal | PurePath):
-        return None if value is None else str(value)
-    return str(value) if type(value).__str__ is not object.__str__ else None
+    if isinstance(value, UUID | Decimal | PurePath):
+        return str(value)
+    has_own_text = type(value).__str__ is not object.__str__
+    return str(value) if has_own_text else None
 
 
 def number_in(text: str) -> int | float | None:
+    """Return the number that the whole text spells, such as "1,200.5", or None."""
     for pattern, (thousands, decimals) in _NUMBERS.items():
         if pattern.fullmatch(text):
             digits = text.replace(thousands, "").replace(decimals, ".")
-            return (
-                int(digits) if digits.lstrip("+-").isdigit() and len(digits) < 19 else float(digits)
-            )
+            if digits.lstrip("+-").isdigit() and len(digits) <= _MAX_INTEGER_CHARS:
+                return int(digits)
+            return float(digits)
     return None
 
 
 def spellings(value: Scalar, excluding: bool) -> Iterator[Scalar]:
-    """What counts as equal to the value. A filter that excludes also takes doubtful cases."""
+    """Yield the values that count as equal to this one, such as 7 and "7".
+
+    A filter that is `excluding` also takes doubtful cases, such as 7 for "007".
+    """
     yield value
     if isinstance(value, bool):
         for word in ("true", "yes") if value else ("false", "no"):
@@ -79,45 +94,63 @@ def spellings(value: Scalar, excluding: bool) -> Iterator[Scalar]:
 
 
 def within(field: str, value: Scalar, name: str, bound: Scalar) -> bool | None:
-    """Whether the value is in a range. None where the two cannot be compared."""
-    if isinstance(value, str) and (
-        LOCAL_DATE.fullmatch(value)
-        or (
-            not isinstance(bound, str)
-            and "," in value
-            and GROUPED_OR_DECIMAL.fullmatch(bare_number(value))
-        )
-    ):
+    """Return whether the value is in a range, or None if it cannot be compared with the bound.
+
+    `name` is the range's operator, such as "$gt". A value that can be read in two ways raises
+    FilterError.
+    """
+    if isinstance(value, str) and _is_ambiguous(value, bound):
         raise FilterError(
             f"The range on {field!r} is in doubt: the field holds dates such as 01/02/2024 or "
             "numbers such as 1,200, which can be read in two ways. Store dates as 2024-02-01, and "
             "numbers without a mark for thousands."
         )
-    left, right = (number_in(bare_number(x)) if isinstance(x, str) else x for x in (value, bound))
-    if left is not None and right is not None:
-        return bool(RANGES[name](left, right))
+    number = _as_number(value)
+    limit = _as_number(bound)
+    if number is not None and limit is not None:
+        return bool(RANGES[name](number, limit))
     if isinstance(value, str) and isinstance(bound, str):
-        return bool(RANGES[name](*(_YEAR_FIRST.sub(r"\1-\2-\3", x) for x in (value, bound))))
+        return bool(RANGES[name](_with_dashes(value), _with_dashes(bound)))
     return None
 
 
+def _is_ambiguous(value: str, bound: Scalar) -> bool:
+    """Return whether the value is a local date, or is like 1,200 while the bound is a number."""
+    if LOCAL_DATE.fullmatch(value):
+        return True
+    if isinstance(bound, str) or "," not in value:
+        return False
+    return GROUPED_OR_DECIMAL.fullmatch(bare_number(value)) is not None
+
+
+def _as_number(value: Scalar) -> int | float | None:
+    return number_in(bare_number(value)) if isinstance(value, str) else value
+
+
+def _with_dashes(text: str) -> str:
+    """Return the text with an opening date such as 2024/02/01 written as 2024-02-01."""
+    return _YEAR_FIRST.sub(r"\1-\2-\3", text)
+
+
 def bare_number(number: str) -> str:
-    """Without a currency sign or spaces between thousands, and in ASCII's digits."""
+    """Return the number in ASCII digits, without a currency sign or spaces between thousands."""
     return _AROUND_A_NUMBER.sub("", unicodedata.normalize("NFKC", number))
-
-
-_OPERATORS = ("$eq", "$ne", "$in", "$nin", *RANGES)
 
 
 @dataclass(frozen=True)
 class Condition:
-    """True when a value of the field is among `values` (`$in`) or within a range."""
+    """A test of one field: whether a value of it is among `values` (`$in`) or within a range."""
 
     field: str
     operator: str
     values: tuple[Scalar, ...]
 
     def holds_for(self, value: Scalar, excluding: bool) -> bool:
+        """Return whether one value of the field meets the condition.
+
+        `excluding` is true under a negation. A doubtful value then meets the condition, so that its
+        passage is left out.
+        """
         if self.covers_subsections(excluding):
             return not self.equals[excluding].isdisjoint(_headings_in(value))
         if self.operator == "$in":
@@ -126,20 +159,22 @@ class Condition:
         return excluding if verdict is None else verdict
 
     def covers_subsections(self, excluding: bool) -> bool:
-        """A section that a filter leaves out goes with all that stands under it."""
+        """Return whether the condition leaves out a section, and so all that stands under it."""
         return excluding and self.field == "section" and self.operator == "$in"
 
     @lazy
     def equals(self) -> dict[bool, frozenset[Scalar]]:
         """The values that `$in` accepts, by whether the filter excludes them."""
         return {
-            excluding: frozenset(s for value in self.values for s in spellings(value, excluding))
+            excluding: frozenset(
+                spelling for value in self.values for spelling in spellings(value, excluding)
+            )
             for excluding in (False, True)
         }
 
 
 def _headings_in(section: Scalar) -> Iterator[Scalar]:
-    """The section's path, and each run of neighbouring headings in it."""
+    """Yield the section's path, and each run of neighbouring headings in it."""
     yield section
     names = str(section).split(" > ")
     for start, end in combinations(range(len(names) + 1), 2):
@@ -159,7 +194,7 @@ FilterSpec = Mapping[str, Any] | Filter | None
 
 
 def all_of(*specs: FilterSpec) -> Filter | None:
-    """The filter that passes only what every given one passes."""
+    """Parse the filters into one that passes only what all pass. Return None if all are empty."""
     parts = tuple(dict.fromkeys(_parse(spec) for spec in specs if spec is not None and spec != {}))
     if len(parts) > 1:
         return Combination("$and", parts)
@@ -167,7 +202,7 @@ def all_of(*specs: FilterSpec) -> Filter | None:
 
 
 def all_needed(rule: Filter | None) -> Iterator[Filter]:
-    """The parts of a filter that every passage must meet."""
+    """Yield the parts of a filter that every passage must meet, flattening nested `$and`."""
     if isinstance(rule, Combination) and rule.operator == "$and":
         for part in rule.parts:
             yield from all_needed(part)
@@ -176,7 +211,7 @@ def all_needed(rule: Filter | None) -> Iterator[Filter]:
 
 
 def spec_of(rule: Filter | None) -> dict[str, Any]:
-    """The filter as JSON, which `all_of` reads back."""
+    """Return the filter as JSON, which `all_of` reads back."""
     if rule is None:
         return {}
     if isinstance(rule, Combination):
@@ -186,13 +221,17 @@ def spec_of(rule: Filter | None) -> dict[str, Any]:
 
 
 def fields_named(rule: Filter | None) -> set[str]:
+    """Return the metadata fields on which the filter has conditions."""
     if isinstance(rule, Combination):
         return {field for part in rule.parts for field in fields_named(part)}
     return set() if rule is None else {rule.field}
 
 
 def restricts(rule: Filter | None, field: str, *, to_one_value: bool = False) -> bool:
-    """Whether a passage needs a matching value of the field to pass, whatever else it holds."""
+    """Return whether a passage needs a matching value of the field to pass the filter.
+
+    With `to_one_value`, the filter must also accept only a single value of the field.
+    """
     if isinstance(rule, Combination):
         verdicts = [restricts(part, field, to_one_value=to_one_value) for part in rule.parts]
         if to_one_value and rule.operator == "$or" and len(verdicts) > 1:
@@ -204,22 +243,35 @@ def restricts(rule: Filter | None, field: str, *, to_one_value: bool = False) ->
 
 
 def matches(rule: Filter | None, metadata: Mapping[str, Any], excluding: bool = False) -> bool:
-    """`excluding` is true under a negation, where a value that cannot be compared is left out."""
+    """Return whether the metadata passes the filter.
+
+    `excluding` is true under a negation, where a value that cannot be compared is left out.
+    """
     if rule is None:
         return True
     if isinstance(rule, Combination):
-        excluding ^= rule.operator == "$nor"
+        if rule.operator == "$nor":
+            excluding = not excluding
         verdicts = (matches(part, metadata, excluding) for part in rule.parts)
         if rule.operator == "$and":
             return all(verdicts)
-        return any(verdicts) == (rule.operator == "$or")
-    named = {key: value for key, value in metadata.items() if rule.field.startswith(str(key))}
-    values = (value for field, value in field_values(named) if field == rule.field)
-    return any(rule.holds_for(value, excluding) for value in values)
+        if rule.operator == "$or":
+            return any(verdicts)
+        return not any(verdicts)
+    return any(rule.holds_for(value, excluding) for value in values_of(metadata, rule.field))
+
+
+def values_of(metadata: Mapping[str, Any], field: str) -> Iterator[Scalar]:
+    """Return the values that a filter sees in one field, whose name is dotted if it is nested."""
+    relevant = {key: value for key, value in metadata.items() if field.startswith(str(key))}
+    return (value for name, value in field_values(relevant) if name == field)
 
 
 def field_values(value: Any, field: str = "") -> Iterator[tuple[str, Scalar]]:
-    """Every value that a filter can see: nested keys are dotted, lists give each member."""
+    """Yield every value that a filter can see, with the name of its field.
+
+    The names of nested fields are dotted, and a list gives each of its members.
+    """
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and numbers
     if isinstance(value, Mapping):
         for key, inner in value.items():
@@ -232,13 +284,17 @@ def field_values(value: Any, field: str = "") -> Iterator[tuple[str, Scalar]]:
 
 
 def tenant_of(metadata: Mapping[str, Any], field: str | None) -> list[str]:
-    """Empty for a passage of no tenant. As in a filter, 7 and "7" are the same."""
-    return sorted(
-        {str(value) for name, value in field_values(metadata) if name == field} if field else ()
-    )
+    """Return the tenant field's values as sorted text, or an empty list if there is no tenant.
+
+    As in a filter, 7 and "7" are the same.
+    """
+    if not field:
+        return []
+    return sorted({str(value) for value in values_of(metadata, field)})
 
 
 def _parse(spec: object, depth: int = 0) -> Filter:
+    """Turn a mapping such as {"year": {"$gt": 2020}} into a filter, or raise InputError."""
     if depth > MAX_FILTER_DEPTH:
         raise InputError(f"The filter is nested deeper than {MAX_FILTER_DEPTH} levels. Flatten it.")
     if isinstance(spec, Filter):
@@ -251,7 +307,7 @@ def _parse(spec: object, depth: int = 0) -> Filter:
             check_choice("filter operator", key, ("$and", "$or", "$nor"))
             if not isinstance(value, list | tuple):
                 raise InputError(f"{key} takes a list of filters, not {value!r}.")
-            parts.append(Combination(key, tuple(_parse(one, depth + 1) for one in value)))
+            parts.append(Combination(key, tuple(_parse(part, depth + 1) for part in value)))
         elif isinstance(value, Mapping) and value:
             parts.extend(_condition(key, name, operand) for name, operand in value.items())
         else:
@@ -260,6 +316,7 @@ def _parse(spec: object, depth: int = 0) -> Filter:
 
 
 def _condition(field: str, name: str, operand: object) -> Filter:
+    """Return the filter for one operator on one field. `$eq`, `$ne` and `$nin` use `$in`."""
     check_choice("filter operator", name, _OPERATORS)
     if name not in ("$in", "$nin"):
         operand = [operand]
@@ -278,6 +335,7 @@ def _condition(field: str, name: str, operand: object) -> Filter:
 
 
 def _scalar(field: str, value: Any) -> Scalar:
+    """Return a filter's operand as text or a number, or raise InputError."""
     scalar = as_scalar(value.tolist() if hasattr(value, "tolist") else value)
     if scalar is None:
         raise InputError(

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from iter_plugins.core.filters import Scalar, field_values
+from iter_plugins.core.filters import Scalar, values_of
 from iter_plugins.core.passages import LOCATION_FIELDS, Passage, json_safe
 
 USUALLY_CITED = ("source", "section", "page", "line")
+"""The fields that a citation names unless the developer chooses others."""
 NODE_KEY = "_llama_index"
 """The metadata field that keeps what a LlamaIndex node has beyond its text and metadata."""
 PDF_LOADER_KEYS = ("total_pages", "page_label")
@@ -25,18 +26,18 @@ _USUAL_KEYS = {
 
 
 def keys_of(field: str) -> Sequence[str]:
-    """The metadata keys under which we, or common loaders, store a field that the model knows."""
+    """Return the metadata keys under which we, or common loaders, store a field such as "page"."""
     return _USUAL_KEYS.get(field, (field,))
 
 
 def fields_of(passage: Passage) -> Mapping[str, Any]:
-    """The passage's metadata, with its id, document and title."""
+    """Return the passage's metadata, together with its "$id", "$document" and "$title"."""
     own = {"$id": passage.id, "$document": passage.document_id, "$title": passage.title}
     return passage.metadata | own
 
 
 def hidden_keys(passage: Passage) -> Sequence[str]:
-    """The metadata keys that a LlamaIndex node keeps from its model."""
+    """Return the metadata keys that a LlamaIndex node hides from its model."""
     original = getattr(passage, "original", None)
     node = getattr(original, "node", original)
     if excluded := getattr(node, "excluded_llm_metadata_keys", None):
@@ -46,21 +47,20 @@ def hidden_keys(passage: Passage) -> Sequence[str]:
 
 
 def values_in(passage: Passage, field: str) -> list[Scalar]:
-    """The field's values that a model may see, under the first key that has any."""
+    """Return the field's values that a model may see, from the first of its keys that has any."""
     if field == "page" and (page := _page_of(passage)) is not None:
         return [page]
     fields = fields_of(passage)
     hidden = hidden_keys(passage)
     for key in keys_of(field):
-        named = {name: value for name, value in fields.items() if key.startswith(str(name))}
-        values = [value for name, value in field_values(named) if name == key and value != ""]
+        values = [value for value in values_of(fields, key) if value != ""]
         if values and key not in hidden:
             return values
     return []
 
 
 def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str, Any]:
-    """The chosen fields that the passage has. By default its source, section, page and line."""
+    """Return those of the fields that the passage has: by default source, section, page, line."""
     if not passage.metadata:
         return {}
     found = {}
@@ -77,12 +77,13 @@ def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str,
 
 
 def place_of(passage: Passage) -> dict[str, Any]:
-    """Metadata that gives the same `citation`, to keep for when the index has changed."""
+    """Return the metadata that gives the same `citation`, to keep in case the index changes."""
     names = [name for name in (*LOCATION_FIELDS, "anchor") if name in passage.metadata]
     return citation(passage) | {name: json_safe(passage.metadata[name]) for name in names}
 
 
 def _value_of(passage: Passage, name: str, first_keys: Sequence[str]) -> Any:
+    """Return a field's value that is not hidden, trying `first_keys` before its usual keys."""
     metadata = passage.metadata
     hidden = hidden_keys(passage)
     for key in (*first_keys, *keys_of(name)):
@@ -94,7 +95,7 @@ def _value_of(passage: Passage, name: str, first_keys: Sequence[str]) -> Any:
 
 
 def _page_of(passage: Passage) -> Any:
-    """The page's position in its file, counted from 1. None if the passage has no page."""
+    """Return the page's position in its file, counted from 1, or None if there is no page."""
     metadata = passage.metadata
     page = _value_of(passage, "page", ())
     is_from_loader = any(key in metadata for key in PDF_LOADER_KEYS)

@@ -20,9 +20,9 @@ from iter_plugins.core.filters import (
     Filter,
     Scalar,
     bare_number,
-    field_values,
     matches,
     number_in,
+    values_of,
 )
 from iter_plugins.core.limits import MAX_CLAUSE_CHARS, MAX_CLAUSES
 from iter_plugins.core.passages import Passage
@@ -37,6 +37,7 @@ from iter_plugins.core.readings import (
 from iter_plugins.system.processes import lazy
 
 ALWAYS_EXPOSED = ("id", "title", "source", "section", "page", "line")
+"""The fields that a model may always name in `where`."""
 _OPERATORS = {">=": "$gte", "<=": "$lte", ">": "$gt", "<": "$lt"}
 _ZONE = re.compile(r"(?:Z|[+-]\d\d:?\d\d)$")
 _CLAUSE = re.compile(r"\s*([^<>=!:]+?)\s*(!=|==|[<>]=?|[=:])\s*(.+?)\s*", re.DOTALL)
@@ -50,23 +51,27 @@ class Clause(Condition):
     """The conventions for dates and numbers that the field's values do not follow."""
 
     def holds_for(self, value: Scalar, excluding: bool) -> bool:
-        if self.operator not in RANGES:
-            texts = as_texts(value)
-            if self.names_a_date:
-                readings = [one for one in readings_of(value) if one.kind == "date"]
-                texts += [one.key for one in readings if one.convention not in self.ruled_out]
-            return any(self._glob.match(text.lower()) for text in texts)
-        return self._verdicts(value) == {True}
+        """Return whether the value matches the glob, or is in the range however it is read."""
+        if self.operator in RANGES:
+            return self._verdicts(value) == {True}
+        texts = as_texts(value)
+        if self.names_a_date:
+            texts += [
+                reading.key
+                for reading in readings_of(value)
+                if reading.kind == "date" and reading.convention not in self.ruled_out
+            ]
+        return any(self._glob.match(text.lower()) for text in texts)
 
     def cannot_judge(self, value: Scalar) -> bool:
-        """Whether a range may or may not take in the value. One such as "n/a" is just outside."""
+        """Return whether it is in doubt if the value is in the range. "n/a" is just outside."""
         if self.operator not in RANGES:
             return False
         verdicts = self._verdicts(value)
         return len(verdicts) > 1 or (not verdicts and bool(re.search(r"\d", str(value))))
 
     def _verdicts(self, value: Scalar) -> set[bool]:
-        """The range's verdict under each way of reading the value and the bound."""
+        """Return the range's verdicts under all the ways of reading the value and the bound."""
         return {
             bool(RANGES[self.operator](*_comparable(own, bound)))
             for own in readings_of(value)
@@ -76,6 +81,7 @@ class Clause(Condition):
 
     @lazy
     def bounds(self) -> tuple[Reading, ...]:
+        """The ways to read the range's bound."""
         return readings_of_bound(str(self.values[0]))
 
     @lazy
@@ -84,7 +90,10 @@ class Clause(Condition):
 
     @lazy
     def globs(self) -> list[str]:
-        """A day, month or year stands for every time in it, however it is written."""
+        """The lower-case globs, of which a value must match one.
+
+        A day, month or year stands for every time in it, however it is written.
+        """
         whole = str(self.values[0]).lower()
         globs = [whole, *filter(None, map(str.strip, whole.split("|")))]
         for text in list(globs):
@@ -99,23 +108,26 @@ class Clause(Condition):
 
     @lazy
     def _glob(self) -> re.Pattern[str]:
-        return re.compile("|".join(translate(one.replace("[", "[[]")) for one in self.globs))
+        return re.compile("|".join(translate(glob.replace("[", "[[]")) for glob in self.globs))
 
 
 def plain_bounds(rule: Condition) -> tuple[float | None, str | None]:
-    """What an engine may compare a range's numbers with, and its ISO dates.
+    """Return a range's bound as a number and as an ISO date, for an engine to compare with.
 
     Each is None where only `holds_for` can judge.
     """
     [bound] = rule.values
     if not isinstance(rule, Clause):
-        return (number_in(bare_number(bound)), bound) if isinstance(bound, str) else (bound, None)
+        if isinstance(bound, str):
+            return number_in(bare_number(bound)), bound
+        return bound, None
     keys = {reading.kind: reading.key for reading in rule.bounds}
     date = keys.get("date")
     if date is None or "T" in date:
         return keys.get("number"), None
-    takes_in_all_its_times = rule.operator in ("$gt", "$lte")
-    return keys.get("number"), date + chr(sys.maxunicode) if takes_in_all_its_times else date
+    if rule.operator in ("$gt", "$lte"):
+        date += chr(sys.maxunicode)  # so that it sorts after every time within the date
+    return keys.get("number"), date
 
 
 def _names_a_date(text: str) -> bool:
@@ -123,6 +135,7 @@ def _names_a_date(text: str) -> bool:
 
 
 def _comparable(own: Reading, bound: Reading) -> tuple[Any, Any]:
+    """Return a value and a bound in forms that compare, with dates at the bound's precision."""
     if own.kind != "date":
         return own.key, bound.key
     with suppress(ValueError):
@@ -136,10 +149,18 @@ def _comparable(own: Reading, bound: Reading) -> tuple[Any, Any]:
 
 
 def as_texts(value: Scalar) -> list[str]:
-    """SQLite has no booleans, and JSON's 2.0 is 2."""
+    """Return the texts under which a glob may match the value.
+
+    SQLite has no booleans, and JSON's 2.0 is 2.
+    """
     if isinstance(value, str):
         return [value]
-    return [str(value), f"{value:.15g}", *["false"] * (value == 0), *["true"] * (value == 1)]
+    texts = [str(value), f"{value:.15g}"]
+    if value == 0:
+        texts.append("false")
+    elif value == 1:
+        texts.append("true")
+    return texts
 
 
 @dataclass(frozen=True)
@@ -149,19 +170,22 @@ class Where:
     text: str
     field: str
     sign: str
+    """The comparison as it was written, such as "=", "!=" or ">="."""
     value: str
     ruled_out: frozenset[str] = frozenset()
+    """The conventions for dates and numbers that the field's values do not follow."""
 
     @lazy
     def rule(self) -> Filter:
-        operator = _OPERATORS.get(self.sign, "$glob")
+        """The condition as a filter on all the metadata keys that may hold the field."""
         parts: list[Filter] = [self._clause(key, self.value) for key in keys_of(self.field)]
         alternatives = [text.strip() for text in self.value.split("|")]
-        if self.field == "id" and operator == "$glob":
-            # A glob is for the document's id, and reaches a piece's number only after a #.
-            pieces = "|".join(text for text in alternatives if "#" in text)
-            parts = [parts[1], self._clause("$id", pieces)] if pieces else [parts[1]]
-        elif self.field == "title" and operator == "$glob":
+        if self.field == "id" and not self.is_range:
+            # A glob is for the document's id, and reaches a chunk's number only after a #.
+            parts = [self._clause("$document", self.value)]
+            if chunks := "|".join(text for text in alternatives if "#" in text):
+                parts.append(self._clause("$id", chunks))
+        elif self.field == "title" and not self.is_range:
             # A file goes by its name too.
             paths = "|".join(f"{text}|*/{text}|*/{text}.*" for text in alternatives)
             parts.append(self._clause("source", paths))
@@ -187,7 +211,10 @@ class Where:
         return self.is_range or _names_a_date(self.value)
 
     def settled(self, values: Collection[Scalar]) -> Where:
-        """The condition with the field's values read alike. Raises if one stays in doubt."""
+        """Return the condition set to read dates and numbers as the field's `values` write them.
+
+        Raises InputError if one of the values stays in doubt.
+        """
         if not self.reads_values:
             return self
         settled = replace(self, ruled_out=ruled_out_by(values))
@@ -205,6 +232,10 @@ class Where:
 
     @classmethod
     def parse(cls, texts: Sequence[str], exposed: Collection[str]) -> list[Where]:
+        """Parse a tool call's `where`, in which only the `exposed` fields may be named.
+
+        One text may hold several conditions, joined by a comma, a semicolon, "&&" or "and".
+        """
         if len(texts) > MAX_CLAUSES or any(len(text) > MAX_CLAUSE_CHARS for text in texts):
             raise InputError(
                 f"where takes up to {MAX_CLAUSES} conditions of {MAX_CLAUSE_CHARS:,} characters."
@@ -215,41 +246,48 @@ class Where:
 
     @classmethod
     def _of(cls, text: str, exposed: Collection[str]) -> Where:
+        """Parse a single condition."""
         if not (parts := _CLAUSE.fullmatch(text)):
             raise InputError(
                 f'{text!r} is no condition. Write "title=*report*" or "FIELD>=VALUE". The fields '
                 f"are: {', '.join(exposed)}."
             )
-        field, sign = field_named(parts[1], exposed), parts[2]
+        field = field_named(parts[1], exposed)
+        sign = parts[2]
         value = re.sub(r"""^(["'])(.*)\1$""", r"\2", parts[3])
-        dates = [one.key for one in readings_of_bound(value) if one.kind == "date"]
+        dates = [reading.key for reading in readings_of_bound(value) if reading.kind == "date"]
         if sign in _OPERATORS and len(dates) > 1:
             raise InputError(f"{value} may be {dates[0]} or {dates[1]}. Write one of those.")
         return cls(text.strip(), field, sign, value)
 
 
 def _has_any(keys: Sequence[str]) -> Filter:
+    """Return a filter that passes what has a value under one of the keys."""
     return Combination("$or", tuple(Clause(key, "$glob", ("*",)) for key in keys))
 
 
 def field_named(name: str, exposed: Collection[str]) -> str:
-    spelt = {field.lower(): field for field in exposed}
-    if (name := name.strip("\"' ").lower()) in spelt or name == "docid":
-        return spelt.get(name, "id")
-    near = "".join(f" Did you mean {spelt[one]}?" for one in get_close_matches(name, spelt, 1))
-    raise InputError(f"There is no field {name!r}.{near} The fields are: {', '.join(exposed)}.")
+    """Return the exposed field that a model means by the name, or raise InputError."""
+    by_lower_case = {field.lower(): field for field in exposed}
+    name = name.strip("\"' ").lower()
+    if name in by_lower_case:
+        return by_lower_case[name]
+    if name == "docid":
+        return "id"
+    close = get_close_matches(name, by_lower_case, 1)
+    hint = f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+    raise InputError(f"There is no field {name!r}.{hint} The fields are: {', '.join(exposed)}.")
 
 
 def passes(rule: Filter | None, passage: Passage) -> bool:
-    """As `matches`, for a filter that may hold `where`."""
+    """Return whether the passage passes a filter, which may also name its id and title."""
     return rule is None or matches(rule, fields_of(passage))
 
 
 def is_in_doubt(rule: Filter | None, passage: Passage) -> bool:
-    """Whether a range of `where` cannot judge one of the passage's values."""
+    """Return whether a range of `where` cannot judge one of the passage's values."""
     if isinstance(rule, Combination):
         return any(is_in_doubt(part, passage) for part in rule.parts)
     if not (isinstance(rule, Clause) and rule.operator in RANGES):
         return False
-    values = field_values(passage.metadata)
-    return any(field == rule.field and rule.cannot_judge(value) for field, value in values)
+    return any(rule.cannot_judge(value) for value in values_of(passage.metadata, rule.field))
