@@ -16,6 +16,7 @@ _Result = TypeVar("_Result")
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run a coroutine that never waits, without an event loop, and return its result."""
     try:
         coroutine.send(None)
     except StopIteration as finished:
@@ -33,7 +34,10 @@ async def off_loop(blocking: bool, work: Callable[..., _Result], *arguments: Any
 async def side_by_side(
     coroutines: Sequence[Coroutine[Any, Any, _Result]], *, blocking: bool
 ) -> list[_Result]:
-    """Their results, one after another for a blocking caller. If one fails, the others stop."""
+    """Run the coroutines concurrently, and return their results in order.
+
+    For a blocking caller they run one after another. If one fails, the others stop.
+    """
     if blocking or len(coroutines) == 1:
         try:
             return [await coroutine for coroutine in coroutines]
@@ -46,16 +50,20 @@ async def side_by_side(
     finally:
         for task in tasks:
             task.cancel()
+            # Fetching a task's exception keeps asyncio from logging it as never retrieved.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 async def in_a_thread(work: Callable[[bool], Coroutine[Any, Any, _Result]]) -> _Result:
-    """Do a whole coroutine as a blocking one, in one hop to a thread instead of several."""
+    """Run `work(True)`, its blocking form, in one hop to a thread instead of several."""
     return await asyncio.to_thread(lambda: run_blocking(work(True)))
 
 
 def in_background(work: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
-    """In a thread of its own, as one that hangs must not use up a pool or delay the exit."""
+    """Start the work in a daemon thread, and return the future of its result.
+
+    It gets a thread of its own, as work that hangs must not use up a pool or delay the exit.
+    """
     future: Future[_Result] = Future()
 
     def run() -> None:

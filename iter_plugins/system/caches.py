@@ -14,7 +14,7 @@ _Value = TypeVar("_Value")
 
 
 class SharedCache(Generic[_Value]):
-    """Keeps the values that were last used."""
+    """A thread-safe LRU cache of `size` values, which starts empty in a forked child."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -22,7 +22,7 @@ class SharedCache(Generic[_Value]):
         in_forked_child(self, SharedCache.clear)
 
     def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
-        """The key's value. Two threads may both make one that is missing."""
+        """Return the key's value, calling `make` if it is missing. Two threads may both do so."""
         with self._lock:
             if key in self._values:
                 return self._values[key]
@@ -32,5 +32,6 @@ class SharedCache(Generic[_Value]):
         return value
 
     def clear(self) -> None:
+        """Drop all values, and replace the lock, which a fork may have left held."""
         self._lock = threading.Lock()
         self._values = LRUCache[Hashable, _Value](self._size)

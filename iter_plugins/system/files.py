@@ -18,20 +18,25 @@ from iter_plugins.core.limits import MAX_LINE_CHARS
 
 DATABASE = "passages.sqlite"
 """A folder that holds this is an index."""
-
-
+_CHECKSUM_BLOCK_BYTES = 1 << 20
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
+"""The encodings that a byte-order mark can name."""
 
 OnProblem = Callable[[str], None]
+"""A callback that gets the message about a bad line or record. If it returns, reading goes on."""
 
 
 def refuse(problem: str) -> None:
+    """Raise the problem as an InputError. This is the default `OnProblem`."""
     raise InputError(problem)
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -> Iterator[TextIO]:
-    """In the encoding that a byte-order mark names, or else in the given one, or else in UTF-8."""
+    """Open a text file, which may be gzipped. A failure to read it raises InputError.
+
+    The encoding is the one that a byte-order mark names, or else the given one, or else UTF-8.
+    """
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:
@@ -45,6 +50,7 @@ def open_text(path: Path, encoding: str | None = None, errors: str = "strict") -
 
 
 def not_text(path: Path, encoding: str | None) -> InputError:
+    """Return the error for a file that cannot be decoded."""
     return InputError(
         f"{path} is not {(encoding or 'utf-8').upper()} text. Save it as UTF-8, or name its "
         'encoding, as in encoding="cp1252" (--encoding).'
@@ -52,6 +58,7 @@ def not_text(path: Path, encoding: str | None) -> InputError:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Return a file's bytes, unpacked if it is gzipped. Raise InputError past `limit` bytes."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:
@@ -64,6 +71,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def bounded_lines(file: TextIO, path: Path, limit: int = MAX_LINE_CHARS) -> Iterator[str]:
+    """Yield the file's lines, and raise InputError at one of more than `limit` characters."""
     for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
         if len(line) > limit:
             raise InputError(
@@ -79,7 +87,7 @@ def json_lines(
     limit: int = MAX_LINE_CHARS,
     encoding: str | None = None,
 ) -> Iterator[tuple[str, Any]]:
-    """Each value with its place, as "file, line 3"."""
+    """Yield the place, such as "file, line 3", and the value of each line of a JSONL file."""
     with open_text(path, encoding) as file:
         for number, line in enumerate(bounded_lines(file, path, limit), 1):
             if not line.strip():
@@ -114,7 +122,7 @@ def make_private(path: Path) -> None:
 
 
 def identity_of(path: Path) -> tuple[int, int] | None:
-    """Tells a file from another that has taken its place. None if there is none."""
+    """Return the file's device and inode, which tell it from a replacement, or None if missing."""
     try:
         found = os.stat(path)  # noqa: PTH116
     except OSError:
@@ -123,21 +131,25 @@ def identity_of(path: Path) -> tuple[int, int] | None:
 
 
 def checksum(path: Path) -> int:
-    """FAISS and Tantivy trust their files, so damage has to be found before they open them."""
+    """Return the file's CRC-32.
+
+    FAISS and Tantivy trust their files, so damage has to be found before they open them.
+    """
     crc = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
+        while block := file.read(_CHECKSUM_BLOCK_BYTES):
             crc = zlib.crc32(block, crc)
     return crc
 
 
 @contextmanager
 def replacing(path: Path, *, has_rivals: bool = False) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once it is whole.
+    """Yield a temporary path to write, which replaces `path` if the block succeeds.
 
     Without rival writers it has a fixed name, so what a killed one left is written over.
     """
-    unfinished = path.with_name(f"{path.name}.{uuid.uuid4().hex if has_rivals else 'new'}")
+    suffix = uuid.uuid4().hex if has_rivals else "new"
+    unfinished = path.with_name(f"{path.name}.{suffix}")
     try:
         yield unfinished
         unfinished.replace(path)

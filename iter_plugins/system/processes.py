@@ -15,9 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 _Owner = TypeVar("_Owner")
-_before_fork = weakref.WeakKeyDictionary[Any, Callable[[Any], object]]()
-_in_child = weakref.WeakKeyDictionary[Any, Callable[[Any], object]]()
+_Callbacks = weakref.WeakKeyDictionary[Any, Callable[[Any], object]]
+_before_fork: _Callbacks = weakref.WeakKeyDictionary()
+_in_child: _Callbacks = weakref.WeakKeyDictionary()
 _QUOTA_FILES = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
+"""The files that hold the CPU quota and its period, in cgroup v2 and in v1."""
 
 if sys.platform == "darwin":
     # The wheels of torch and FAISS each bring an OpenMP, and the second to start would abort.
@@ -26,20 +28,24 @@ if sys.platform == "darwin":
 
 
 def openmp_threads() -> int:
+    """Return how many threads OpenMP may use: one on macOS, and elsewhere one for each CPU."""
     return 1 if sys.platform == "darwin" else usable_cpus()
 
 
 def before_fork(owner: _Owner, action: Callable[[_Owner], object]) -> None:
-    """For as long as the owner lives."""
+    """Call `action(owner)` before each fork, for as long as the owner lives."""
     _before_fork[owner] = action
 
 
 def in_forked_child(owner: _Owner, action: Callable[[_Owner], object]) -> None:
-    """A child has none of its parent's threads, and the locks that they held stay locked."""
+    """Call `action(owner)` in each forked child, for as long as the owner lives.
+
+    A child has none of its parent's threads, and the locks that they held stay locked.
+    """
     _in_child[owner] = action
 
 
-def _run_all(actions: weakref.WeakKeyDictionary[Any, Callable[[Any], object]]) -> None:
+def _run_all(actions: _Callbacks) -> None:
     for owner, action in list(actions.items()):
         action(owner)
 
@@ -55,25 +61,33 @@ def remove_with(owner: object, folder: Path) -> None:
     weakref.finalize(owner, _remove, folder, os.getpid())
 
 
-def _remove(folder: Path, maker: int) -> None:
-    if os.getpid() == maker:
+def _remove(folder: Path, maker_pid: int) -> None:
+    if os.getpid() == maker_pid:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def scratch_folder(owner: object) -> Path:
-    remove_with(owner, folder := Path(tempfile.mkdtemp(prefix="iter-index-")))
+    """Return a new temporary folder, which is removed when the owner goes."""
+    folder = Path(tempfile.mkdtemp(prefix="iter-index-"))
+    remove_with(owner, folder)
     return folder
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Libraries count the host's CPUs, whatever a container's quota."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    """Return how many CPUs this process may use, within its container's quota.
+
+    Libraries count the host's CPUs, whatever the quota.
+    """
+    if hasattr(os, "sched_getaffinity"):
+        count = len(os.sched_getaffinity(0))
+    else:
+        count = os.cpu_count() or 1
     for names in _QUOTA_FILES:
         with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
+            text = " ".join((cgroup / name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                count = min(count, math.ceil(quota / period))
     return count
 
 
@@ -82,7 +96,10 @@ if TYPE_CHECKING:
 else:
 
     class lazy(cached_property):
-        """Without Python 3.11's lock, which all instances share and a fork can leave held."""
+        """A `cached_property` without a lock.
+
+        In Python 3.11 all instances share that lock, and a fork can leave it held.
+        """
 
         def __get__(self, instance: Any, owner: Any = None) -> Any:
             if instance is None:

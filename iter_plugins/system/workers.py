@@ -17,16 +17,17 @@ from iter_plugins.system.processes import usable_cpus
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _MOST_WORKERS = 16
-"""One process stores what they make, and keeps up with about so many."""
+"""One process stores what the workers make, and keeps up with about this many."""
 _JOBS_AHEAD = 4
-"""For each worker, so that one long job leaves none idle."""
+"""The jobs queued for each worker, so that one long job leaves none idle."""
 _IDLE_SECONDS = 10
-"""After this a worker ends, even if its parent has been killed."""
+"""A worker ends after being idle this long, even if its parent has been killed."""
 _function: Any = None
+"""In a worker: the function that it applies to each job."""
 
 
 def mapped(function: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Generator[_Result]:
-    """The results in order, from other processes where there are cores for them."""
+    """Yield `function(job)` for each job in order, from other processes if there are cores."""
     count = min(usable_cpus(), _MOST_WORKERS)
     if count < 2 or multiprocessing.current_process().daemon:  # which may have no children
         yield from map(function, jobs)
@@ -52,6 +53,7 @@ def mapped(function: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Generat
 
 
 def _keep(function: Callable[[Any], Any]) -> None:
+    """Store the function in a new worker, so that it is not sent again with each job."""
     global _function
     _function = function
 
