@@ -6,15 +6,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# Best first.
 _ANSWERING = [
     re.compile(name)
     for name in ("final", "answer", "report", "generation|response|output|result", "summary")
 ]
+"""The patterns of keys that hold an answer, best first."""
 
 
 def answer_among(values: Mapping[str, Any]) -> str | None:
-    """The text whose key says best that it is the answer."""
+    """Return the text whose key says best that it is the answer, or None if no key does."""
     texts = {
         str(key).lower(): value for key, value in values.items() if value and isinstance(value, str)
     }

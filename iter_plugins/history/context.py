@@ -20,7 +20,9 @@ class Seen:
     """The passages that the model can still see. One with an unknown digest has an empty one."""
 
     given: set[PassageKey] = field(default_factory=set)
+    """The hits of searches."""
     read: set[PassageKey] = field(default_factory=set)
+    """The passages that were opened."""
     unrecorded: list[str] = field(default_factory=list)
     """Outputs of the user's search tool from before a restart. Their hits are only text."""
 
@@ -33,12 +35,12 @@ class Seen:
 
     @classmethod
     def everything_in(cls, turns: Sequence[Turn]) -> Self:
-        given = {hit.key for turn in turns for search in turn.searches for hit in search.hits}
-        listed = {lead.document_id for t in turns for s in t.searches for lead in s.leads}
+        """Return what a model has seen if nothing of these turns has left its context."""
+        searches = [search for turn in turns for search in turn.searches]
         return cls(
-            given,
-            {key for turn in turns for visit in turn.visits for key in visit.keys},
-            listed=listed,
+            given={hit.key for search in searches for hit in search.hits},
+            read={key for turn in turns for visit in turn.visits for key in visit.keys},
+            listed={lead.document_id for search in searches for lead in search.leads},
         )
 
 
@@ -67,25 +69,25 @@ class CallContext:
     run: Run = field(default_factory=lambda: Run("", ""))
     turn: Turn = field(default_factory=lambda: Turn(uuid.uuid4().hex[:12]))
     position: int = 0
-    """Of the call within its turn."""
+    """The call's position within its turn."""
     seen: Seen | None = None
-    """From an agent's transcript. None where each call is the next turn, as in a session."""
+    """What an agent's transcript shows. None where each call is the next turn, as in a session."""
     visible: str = ""
     """For a turn that is a step: the state that it was given, as text."""
     stands_alone: bool = False
-    """Its hits go to a model call of their own, as in a query engine, so it must get the best."""
+    """The hits go to a model call of their own, as in a query engine, so it must get the best."""
     filter: Filter | None = None
     from_config: Filter | None = None
     """What the retriever's filter function made of the call's config."""
     doubtful_fields: frozenset[str] = frozenset()
-    """Those of a session's filter that may, or may not, be meant for this call."""
+    """The fields of a session's filter that may, or may not, be meant for this call."""
     queries_behind: Callable[[str], Sequence[str]] = lambda _: ()
-    """The conversation's queries whose results showed an id."""
+    """Returns the conversation's queries whose results showed an id."""
     arguments: Any = None
     """What the caller passed beside the query, for a wrapped store."""
 
     def trace_of(self, searches: Sequence[Search]) -> dict[str, Any]:
-        """What a tracer shows of a call's searches."""
+        """Return the metadata that tracing shows of a call's searches."""
         return {
             "iter_run": self.run.id or None,
             "iter_job": self.run.job and self.run.job.id,
@@ -95,7 +97,7 @@ class CallContext:
         }
 
     def within(self, rule: FilterSpec) -> Self:
-        """The same place with a further filter."""
+        """Return this context with a further filter."""
         return replace(self, filter=all_of(self.filter, rule))
 
     @property
@@ -106,26 +108,29 @@ class CallContext:
     def history(
         self, source: str = "", cache_key: object = None, query: str | None = None
     ) -> History:
-        """The run as it is now, for a search of this source."""
+        """Return the run as it is now, for a search of this source.
+
+        `cache_key` chooses the part of the run's cache that the search may use.
+        """
         run = self.run
         with run_lock:
             turns = run.turns if self.seen is None else run.before(self.turn)
             seen = self._seen_in(turns, query)
             seen = replace(seen, elsewhere=seen.elsewhere | self._had_elsewhere(source, query))
         return History(
-            run.question,
-            self.turn.reasoning,
-            turns,
-            Seen() if self.stands_alone else seen,
-            run.cache.setdefault(cache_key, {}),
-            run.keeps_details,
-            self.arguments,
-            run.conversation,
-            run.job_cache.setdefault(source, {}),
+            question=run.question,
+            reasoning=self.turn.reasoning,
+            turns=turns,
+            seen=Seen() if self.stands_alone else seen,
+            cache=run.cache.setdefault(cache_key, {}),
+            keeps_details=run.keeps_details,
+            arguments=self.arguments,
+            conversation=run.conversation,
+            job_cache=run.job_cache.setdefault(source, {}),
         )
 
     def add_searches(self, searches: Sequence[Search], is_outdated: Callable[[], bool]) -> bool:
-        """Record the searches, unless a parallel call has outdated them. Returns whether it did."""
+        """Record the searches and return True, unless a parallel call has outdated them."""
         with run_lock:
             if is_outdated():
                 return False
@@ -148,6 +153,7 @@ class CallContext:
         self.run.finish(turn, answer)
 
     def _seen_in(self, turns: Sequence[Turn], query: str | None) -> Seen:
+        """Return what the model has seen of the turns. A step sees what its state still shows."""
         step = self.turn.step
         if self.seen is not None or step is None:
             return self.seen or Seen.everything_in(turns)
@@ -155,7 +161,9 @@ class CallContext:
         own: dict[PassageKey, Hit] = {}
         for turn in turns:
             earlier = turn.step or Step()
-            for search in () if earlier.has_failed() else turn.searches:
+            if earlier.has_failed():
+                continue
+            for search in turn.searches:
                 if step.may_repeat and earlier.may_repeat and search.query == query:
                     continue
                 if step.runs_beside(earlier):
@@ -168,17 +176,23 @@ class CallContext:
         return seen
 
     def _had_elsewhere(self, source: str, query: str | None) -> set[PassageKey]:
-        """The hits of the job's other runs, and of this tool call's other queries."""
+        """Return the hits of the job's other runs, and of this tool call's other queries."""
         peers = [run for run in self.run.peers() if run is not self.run]
         turns = [turn for run in peers for turn in run.turns]
-        searches = [s for t in turns if not (t.step and t.step.has_failed()) for s in t.searches]
+        searches: list[Search] = []
+        for turn in turns:
+            if not (turn.step and turn.step.has_failed()):
+                searches += turn.searches
         if self.seen is not None and query is not None:
             searches += [
-                s for s in self.turn.searches if s.call == self.position and s.query != query
+                search
+                for search in self.turn.searches
+                if search.call == self.position and search.query != query
             ]
         return {hit.key for search in searches if search.source == source for hit in search.hits}
 
     def _placed_turn(self) -> Turn:
+        """Return the call's turn. Without a transcript, a new one is put after the run's last."""
         if self.seen is None and self.run.turn(self.turn.id) is None:
             self.turn.after = self.run.last_turn_id
         return self.turn

@@ -12,26 +12,33 @@ from iter_plugins.history import guessing
 from iter_plugins.history.records import Search, Visit
 
 _ENTRY = re.compile(r"^- (\S.{0,3999}?)(?: \([^\n]*?\))?: (.*(?:\n  .*)*)", re.MULTILINE)
+"""Matches an entry of a tool's list, such as "- id (place): text"."""
 _OUR_LINE = re.compile(
     r"^(?:Leads:|Outline:|Already seen:|Results for "
     r"|\d+ cop(?:y|ies) folded|\((?:Page|This is|Cut|Comes) )",
     re.MULTILINE,
 )
+"""Matches a line that our tools write after a passage's text."""
 _MATCHES = re.compile(r"[\d,]+ match(?:es)?\b.*:\n")
+"""Matches the first line of the output of `find`."""
 _PLACE = re.compile(r"[(;] ?(source|section|page|line): ([^;]*?)(?=; |\)$)")
+"""Matches a field of the place in a passage's heading, such as "(page: 3)"."""
 
 
 @dataclass(frozen=True)
 class Given:
+    """A passage that a model was shown or told of, and so may cite."""
+
     passage: Passage
     """It may lack its text and its digest."""
     shown: str | None
-    """None for a lead. Empty if it was given whole, and the run has not kept the text."""
+    """The text that was shown. None for a lead, and empty if the run has not kept the text."""
     source: str = ""
-    """Which retriever's, where that is known."""
+    """The name of the source that it came from, where that is known."""
 
 
 def given_in(searches: Iterable[Search], visits: Iterable[Visit]) -> Iterator[Given]:
+    """Yield each passage that the searches and visits showed or listed."""
     for search in searches:
         snippets = [] if search.is_whole else search.snippets
         for at, hit in enumerate(search.hits):
@@ -42,37 +49,34 @@ def given_in(searches: Iterable[Search], visits: Iterable[Visit]) -> Iterator[Gi
         yield Given(replace(visit, text=""), visit.text, visit.source)
         for name, digest in visit.covers:
             if name != visit.id and name not in visit.excerpts:
-                [piece] = guessing.as_hits([name])
-                yield Given(
-                    replace(piece, title=visit.title, text_digest=digest), visit.text, visit.source
-                )
+                [hit] = guessing.as_hits([name])
+                chunk = replace(hit, title=visit.title, text_digest=digest)
+                yield Given(chunk, visit.text, visit.source)
         for name, (digest, text) in visit.excerpts.items():
-            yield Given(
-                Passage(id=name, title=visit.title, text="", text_digest=digest), text, visit.source
-            )
+            message = Passage(id=name, title=visit.title, text="", text_digest=digest)
+            yield Given(message, text, visit.source)
 
 
 def given_by(records: Sequence[Mapping[str, Any]], output: str) -> Iterator[Given]:
-    """By one tool call. Records of release 0.2 do not say what was shown."""
+    """Yield what one tool call showed, from its records or else from its output.
+
+    Records of release 0.2 lack the text that was shown, which is then read from the output.
+    """
+    if not records:
+        yield from _read_from(output)
     for record in records:
         searches = map(Search.from_record, record["searches"])
-        found = list(given_in(searches, map(Visit.from_record, record["visits"])))
-        read = (
-            {one.passage.id: one.shown for one in _read_from(output)}
-            if any(one.shown == "" for one in found)
-            else {}
-        )
-        for one in found:
-            yield Given(
-                one.passage,
-                one.shown or read.get(one.passage.id, one.shown),
-                record.get("source", ""),
-            )
-    yield from () if records else _read_from(output)
+        given = list(given_in(searches, map(Visit.from_record, record["visits"])))
+        in_output: dict[str, str | None] = {}
+        if any(item.shown == "" for item in given):
+            in_output = {item.passage.id: item.shown for item in _read_from(output)}
+        for item in given:
+            shown = item.shown or in_output.get(item.passage.id, item.shown)
+            yield Given(item.passage, shown, record.get("source", ""))
 
 
 def _read_from(output: str) -> Iterator[Given]:
-    """The text of one of our tools, as LlamaIndex's memory keeps it."""
+    """Yield the passages in the text of one of our tools, as LlamaIndex's memory keeps it."""
 
     def entries(text: str, are_shown: bool) -> Iterator[Given]:
         for name, line in _ENTRY.findall(text):

@@ -31,12 +31,15 @@ class Research:
     """
 
     job: Job = field(default_factory=lambda: Job(uuid.uuid4().hex[:16]))
+    """The job's id, question and answer, as they are logged."""
     outer: object = None
     """The framework's run in which the block was opened."""
     is_open: bool = True
+    """False once the job has ended."""
     runs: dict[Hashable, Run] = field(default_factory=dict, repr=False)
+    """The job's runs, by the key under which each joined."""
     readers: dict[Hashable, Any] = field(default_factory=dict, repr=False)
-    """For searches that are made in the block itself, outside any framework's run."""
+    """The readers for searches that are made in the block itself, outside any framework's run."""
     _lookups: dict[str, Lookup] = field(default_factory=dict, repr=False)
     _filters: dict[str, Filter | None] = field(default_factory=dict, repr=False)
     _branches: dict[Hashable, Job] = field(default_factory=dict, repr=False)
@@ -44,11 +47,11 @@ class Research:
 
     @property
     def id(self) -> str:
-        """Of the job in the log, for `add_verdict`."""
+        """The job's id in the log, for `add_verdict`."""
         return self.job.id
 
     def citations(self, answer: str) -> list[Citation]:
-        """The answer's citations in order, each checked against what the job was given.
+        """Return the answer's citations in order, each checked against what the job was given.
 
         If the job has no answer yet, this one is logged as its answer.
         """
@@ -58,7 +61,7 @@ class Research:
         return found
 
     def with_footnotes(self, answer: str) -> str:
-        """The answer as Markdown, with numbered citations and a list of their sources."""
+        """Return the answer as Markdown, with numbered citations and a list of their sources."""
         return with_footnotes(answer, self.citations(answer))
 
     def finish(self, answer: str) -> None:
@@ -67,9 +70,9 @@ class Research:
         # With branches under other filters, the answer would be several jobs' at once.
         if not any(run.on_event for run in runs) or self._branches:
             return
-        cited = check(answer[:MAX_ANSWER_CHARS], self._given())
+        citations = check(answer[:MAX_ANSWER_CHARS], self._given())
         self.job.answer = answer
-        self.job.citations = [{"id": one.id, "holds": one.holds} for one in cited]
+        self.job.citations = [{"id": cited.id, "holds": cited.holds} for cited in citations]
         for run in runs:
             if run.turns and run.answer is None:
                 run.finish(Turn("answer", run.last_turn_id), answer, self.job.citations)
@@ -80,18 +83,19 @@ class Research:
     def join(
         self, key: Hashable, source: str, rule: Filter | None, start: Callable[[], Run]
     ) -> Run:
-        """The run of this key, which is started if it is new.
+        """Return the run of this key, calling `start` to make it if it is new.
 
         A run that searches a source under another filter than the first did is another job.
         """
         with run_lock:
             if key not in self.runs:
-                run = self.runs[key] = start()
+                run = start()
+                self.runs[key] = run
                 run.job = self.job
                 if self._filters.setdefault(source, rule) != rule:
                     branch = Job(uuid.uuid4().hex[:16], self.job.question)
                     run.job = self._branches.setdefault((source, rule), branch)
-                run.peers = lambda: [one for one in self.runs.values() if one.job is run.job]
+                run.peers = lambda: [peer for peer in self.runs.values() if peer.job is run.job]
                 run.job_cache = self._shared.setdefault(run.job.id, {})
             return self.runs[key]
 
@@ -100,6 +104,7 @@ class Research:
         self._lookups[source] = lookup
 
     def close(self) -> None:
+        """End the job, and drop its readers and its runs' caches."""
         self.is_open = False
         self.readers.clear()
         for run in list(self.runs.values()):
@@ -107,10 +112,14 @@ class Research:
             run.job_cache.clear()
 
     def _given(self) -> list[Given]:
+        """Return all that the job's runs were shown or told of."""
         with run_lock:
-            return [one for run in self.runs.values() for one in given_in(run.searches, run.visits)]
+            return [
+                item for run in self.runs.values() for item in given_in(run.searches, run.visits)
+            ]
 
     def _lookup(self, given: Given, name: str) -> Passage | None:
+        """Return what is under the name now, in the source that `given` came from."""
         if self._branches:
             raise LookupError  # no one filter covers them all
         return self._lookups[given.source](given, name)
@@ -118,6 +127,10 @@ class Research:
 
 @contextmanager
 def research_block(question: str | None, outer: object) -> Iterator[Research]:
+    """Open a job that all searches within the `with` block belong to.
+
+    `outer` is the framework's run in which the block is opened, if there is one.
+    """
     if not isinstance(question, str | None):
         raise InputError(f"The question must be text, not {type(question).__name__}.")
     research = Research(outer=outer)
@@ -131,13 +144,13 @@ def research_block(question: str | None, outer: object) -> Iterator[Research]:
 
 
 def open_block() -> Research | None:
-    """The job whose `with` block the caller is in. A task that has outlived the block has none."""
+    """Return the job whose `with` block the caller is in. A task that outlives it gets None."""
     research = _block.get()
     return research if research is not None and research.is_open else None
 
 
 def step_in_block() -> Step:
-    """Outside a framework, each thread or task is a branch of its own."""
+    """Return the step for a search outside a framework, where each thread or task is a branch."""
     try:
         return Step(branch=id(asyncio.current_task()))
     except RuntimeError:

@@ -15,19 +15,21 @@ from pydantic import BaseModel
 from iter_plugins.core.limits import MAX_QUESTION_CHARS
 
 QUESTION_KEY = "iter_question"
+"""The key under which a caller can name the question outright."""
 
 _NEVER = re.compile(
     r"\b(?:\w*keys?|\w*tokens?|secrets?|pass(?:word|wd|phrase|code)?|pwd|pin|credentials?|auth\w*"
     r"|cookies?|dsn|connection|system|prompts?|instructions?|templates?|persona|guidelines?|schema"
     r"|format|models?|ur[il]s?|paths?|files?|ids?|e?mail|tenant|documents?|docs?|context|history)\b"
 )
-# Best first. They only choose among the texts that are left.
+"""Matches the keys whose texts are never the question."""
 _ASKING = [
     re.compile(r"\bquestion\b"),
     re.compile(r"\b(?:input|msg|message|request)\b"),
     re.compile(r"\b(?:query|q)\b"),
     re.compile(r"\b(?:task|topic|goal|objective|subject)\b"),
 ]
+"""The patterns of keys that hold a question, best first. They choose among the texts left."""
 _SECRET = re.compile(
     r"\b(?:sk|pk|rk|tvly|gh[pousr]|xox\w|hf|lsv2|pplx|gsk|glpat)[-_][\w-]{8,}"
     r"|\b(?:AKIA|AIza|eyJ)[\w-]{12,}"
@@ -36,29 +38,35 @@ _SECRET = re.compile(
 )
 _PROMPT = re.compile(r"(?i)\A\W*you are an? |\{[a-z_]+\}")
 _NO_WORDS = re.compile(r"\S*[\d_:/@\\.]\S*")
+"""Matches an identifier, a path or an address."""
 _SHORT_CHARS = 500
 """A longer text may be a pasted document, unless it is a message or is called a question."""
+_OPENING_CHARS = 300
+"""How much of a reply is searched for a request to clarify."""
 _DEEPEST = 3
+"""How many levels of nested inputs are searched."""
 _ASKS_BACK = re.compile(r"(?i)\bclarif|\bplease (?:specify|provide|tell|confirm)|\blet me know wh")
+"""Matches a reply that asks the user to clarify."""
 
 
 class Said(NamedTuple):
     """A message of a chat."""
 
     role: str
-    """ "user", "assistant", or "tool" for a tool call or its result."""
+    """One of "user", "assistant", or "tool" for a tool call or its result."""
     text: str
 
 
 def is_usable(text: str) -> bool:
-    """Whether a message may serve as a question: it holds no secret, and is no long document."""
+    """Return whether a message may be the question: it holds no secret, and is not too long."""
     return len(text) <= MAX_QUESTION_CHARS and not _SECRET.search(text)
 
 
 def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -> str:
-    """The one text among the inputs that can be the question, or nothing.
+    """Return the one text among the inputs that can be the question, or "" if in doubt.
 
-    With `must_be_named`, its key has to say so, as in a state that holds much else.
+    Among several, the one whose words `first_query` repeats is chosen. With `must_be_named`, its
+    key has to say that it is a question, as in a state that holds much else.
     """
     texts = {key: text for key, text in _texts_in(inputs, "", 0) if _may_be_question(key, text)}
     for name in _ASKING:
@@ -70,12 +78,15 @@ def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -
     others = list(texts.values())
     asking = [text for text in others if text.endswith("?")]
     # One word may be a password, and several texts leave a doubt, unless the search repeats it.
-    phrases = [text for text in others if " " in text and len(others) == 1]
-    return _only_one(asking) or _only_one(_recurring(others, first_query)) or _only_one(phrases)
+    lone_phrase = others[0] if len(others) == 1 and " " in others[0] else ""
+    return _only_one(asking) or _only_one(_recurring(others, first_query)) or lone_phrase
 
 
 def place_of_question(chat: Sequence[Said]) -> int | None:
-    """Where the user last asked something. A reply to a clarifying question does not count."""
+    """Return the position of the user's last question, or None if there is none.
+
+    A reply to a clarifying question does not count.
+    """
     asked = [at for at, said in enumerate(chat) if said.role == "user"]
     while len(asked) > 1:
         between = chat[asked[-2] + 1 : asked[-1]]
@@ -88,14 +99,15 @@ def place_of_question(chat: Sequence[Said]) -> int | None:
 
 
 def _is_clarifying(reply: str) -> bool:
-    """Whether a reply mainly asks, unlike an answer that ends by offering more."""
+    """Return whether a reply mainly asks, unlike an answer that ends by offering more."""
     sentences = re.split(r"(?<=[.!?])\s+|\n+", reply.strip())
     asking = sum(len(sentence) for sentence in sentences if sentence.rstrip("*_ )").endswith("?"))
-    return 2 * asking >= len(reply) > 0 or bool(_ASKS_BACK.search(reply[:300]))
+    is_half_questions = 2 * asking >= len(reply) > 0
+    return is_half_questions or bool(_ASKS_BACK.search(reply[:_OPENING_CHARS]))
 
 
 def _texts_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, str]]:
-    """Each text with its dotted key, in which words are parted by spaces."""
+    """Yield the dotted key and the text of each string in the value. Spaces part a key's words."""
     if isinstance(value, str):
         yield key or "input", value.strip()
         return
@@ -116,7 +128,7 @@ def _may_be_question(key: str, text: str) -> bool:
 
 
 def _recurring(texts: Sequence[str], query: str) -> list[str]:
-    """The texts of whose words the query has at least half."""
+    """Return the texts of whose words the query has at least half."""
     asked = set(re.findall(r"\w{3,}", query.lower()))
     words = {text: set(re.findall(r"\w{3,}", text.lower())) for text in texts}
     return [
@@ -125,4 +137,5 @@ def _recurring(texts: Sequence[str], query: str) -> list[str]:
 
 
 def _only_one(texts: Sequence[str]) -> str:
+    """Return the text if there is just one distinct text, or else ""."""
     return texts[0] if len(set(texts)) == 1 else ""

@@ -26,6 +26,7 @@ _TOKEN = regex.compile(
     regex.V1,
 )
 _GAP = re.compile(r"\[ ?(?:\.\.\.|\. \. \.) ?\]|\.\.\.|\. \. \.")
+"""Matches the dots by which a quotation leaves words out."""
 _NEGATION = re.compile(
     r"no|not|non|none|nor|never|neither|nothing|nobody|nowhere|cannot|without|except|unless"
     r"|hardly|barely|\w+n't|nicht|kein\w*|nie|ohne|ne|n'\w+|pas|jamais|sans|aucun\w*|nunca|sin"
@@ -40,6 +41,7 @@ _FOLDED = str.maketrans(
     | dict.fromkeys("\u2018\u2019", "'")
     | dict.fromkeys("\u00ad\u200b", "")
 )
+"""Makes dashes and apostrophes plain, and drops invisible characters."""
 _SUPERSCRIPT = re.compile(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070\u2074-\u207b])")
 _FRACTION = re.compile(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])")
 # What a reader leaves out of a quotation: footnote marks, and hyphens at the ends of lines.
@@ -50,7 +52,7 @@ _BLOCK_QUOTE = re.compile(r"^ *>+(?! ?\W?\d)", re.MULTILINE)
 
 
 def readings_of(text: str) -> list[Quotable]:
-    """The text as it stands, and as a reader would copy it, where that differs."""
+    """Return the text as it stands and, where that differs, as a reader would copy it."""
     copied = _TYPESETTING.sub("", html.unescape(text))
     return list(map(Quotable, dict.fromkeys([text, copied])))
 
@@ -62,14 +64,15 @@ class Quotable:
         self._text = text
 
     def holds(self, quote: str) -> bool:
-        """Whether the quotation is in the text, and its gaps drop no negation, number or sign."""
+        """Return whether the quotation is here, and its gaps drop no negation, number or sign."""
         quote = re.sub(r"(?i)\[sic\]", "", _normalised(quote))
         # Words in square brackets were put in, and must be the source's like any other.
         parts = [_words(part.replace("[", "").replace("]", "")) for part in _GAP.split(quote)]
         as_written = _words(quote)  # the dots or brackets may be the source's own
-        return any(map(self._holds_in_order, [[as_written], list(filter(None, parts))]))
+        return self._holds_in_order([as_written]) or self._holds_in_order(list(filter(None, parts)))
 
     def _holds_in_order(self, parts: Sequence[list[str]]) -> bool:
+        """Return whether the text has these runs of words in order, with harmless gaps between."""
         if not parts or not parts[0]:
             return False
         first, *rest = parts
@@ -80,28 +83,24 @@ class Quotable:
         return bool(ends)
 
     def _starts_of(self, part: list[str]) -> Iterator[int]:
+        """Yield each position at which the text has this run of words."""
         for at in self._places.get(part[0], ()):
             if self._words[at : at + len(part)] == part:
                 yield at
 
     def _reachable_from(self, ends: set[int]) -> set[int]:
-        """The places that a gap can lead to without dropping anything that changes the sense."""
+        """Return the positions that a gap from one of `ends` reaches without changing the sense."""
         reachable: set[int] = set()
         for at in ends:
             while at < len(self._tokens) and at not in reachable:
                 reachable.add(at)
-                word = self._tokens[at][0]
-                if (
-                    self._tokens[at].lastgroup
-                    or _NEGATION.fullmatch(word)
-                    or _NUMBER_WORD.fullmatch(word)
-                ):
+                if _changes_the_sense(self._tokens[at]):
                     break
                 at += 1
         return reachable
 
     def _is_negated(self, at: int) -> bool:
-        """Whether a negation stands right before this place, in the same clause."""
+        """Return whether a negation stands right before this position, in the same clause."""
         if not at or not _NEGATION.fullmatch(self._tokens[at - 1][0]):
             return False
         negation, token = self._tokens[at - 1 : at + 1]
@@ -117,13 +116,21 @@ class Quotable:
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
+        """The positions of each word."""
         places: dict[str, list[int]] = {}
         for at, word in enumerate(self._words):
             places.setdefault(word, []).append(at)
         return places
 
 
+def _changes_the_sense(token: re.Match[str]) -> bool:
+    """Return whether a token must not be left out: a number, a sign, dots or a negation."""
+    word = token[0]
+    return bool(token.lastgroup or _NEGATION.fullmatch(word) or _NUMBER_WORD.fullmatch(word))
+
+
 def _normalised(text: str) -> str:
+    """Return the text in lower case, without markup, and with one form of each character."""
     text = _SUPERSCRIPT.sub("^", _BLOCK_QUOTE.sub("", plain(text)))
     text = _FRACTION.sub(" ", text)
     return unicodedata.normalize("NFKC", text).translate(_FOLDED).casefold()

@@ -21,6 +21,7 @@ from iter_plugins.history.transcript import Call, Reply, Transcript, queries_in,
 
 VisitTools = str | Sequence[str] | Mapping[str, str]
 RECORD_VERSION = 2
+"""The version of the tool records that are written, and the newest that is read."""
 _LOST = "?"
 """Stands for a previous turn that is neither in the transcript nor in memory."""
 
@@ -31,38 +32,39 @@ class Tracker:
 
     source_name: str
     start_run: Callable[[str, str, Sequence[Any]], Run]
-    """From a run's id, its question and the messages before that."""
+    """Makes a run from its id, its question and the messages before that."""
     lookup: Callable[[str, CallContext], Visit | None]
-    """All that is under an id, within a call's filters."""
+    """Returns all that is under an id, within a call's filters."""
     filter_from: Callable[[Mapping[str, Any]], Filter | None] = lambda config: None
-    """What the retriever's filter function makes of a config."""
+    """Returns what the retriever's filter function makes of a config."""
     log: object = None
     """The path of its log. An agent's retrievers share a run if they share this."""
     prepare: Callable[[str, Sequence[Any]], None] = lambda question, earlier: None
-    """For when a model that can search is given a question, with the messages before that."""
+    """Is called when a model that can search gets a question, with the messages before that."""
     warn_of_lost_reasoning: Callable[[], None] = lambda: None
     auto_attach: bool = True
     choose_question: Callable[[Sequence[Any]], str] | None = None
     users_visit_tools: dict[str, str | None] = field(default_factory=dict)
     """Each tool's name, with that of the argument that matters where it is known."""
     search_tools: dict[str, str | None] = field(default_factory=dict)
+    """Each search tool's name, with that of its query's argument where it is known."""
     our_visit_tools: set[str] = field(default_factory=set)
 
     def add_tool(self, name: str, query_argument: str | None) -> None:
-        """One of ours. Without a query, it opens passages."""
+        """Register one of our tools: for search if it takes a query, or else to open passages."""
         if query_argument:
             self.search_tools[name] = query_argument
         else:
             self.our_visit_tools.add(name)
 
     def configured(self, context: CallContext, config: Mapping[str, Any]) -> CallContext:
-        """The context with the filter that the config gives, if it gives one."""
+        """Return the context with the filter that the config gives, if it gives one."""
         with suppress(FilterError):
             return replace(context, from_config=context.from_config or self.filter_from(config))
         return context
 
     def reader_in_block(self, research: Research, rule: Filter | None) -> TranscriptReader:
-        """For searches that a `research` block makes outside any framework's run."""
+        """Return the reader for a `research` block's searches outside any framework's run."""
         key = digest(research.id, spec_of(rule))
         if (self, key) not in research.readers:
             research.readers[self, key] = TranscriptReader(
@@ -72,21 +74,25 @@ class Tracker:
         return reader
 
     def is_ours(self, call: Call) -> bool:
+        """Return whether the call is of a tool that searches this retriever, or is one of ours."""
         return call.name in self.search_tools or call.name in self.our_visit_tools
 
     def record_of(self, call: Call) -> Mapping[str, Any] | None:
-        """The call's record, if this retriever wrote it in a form that this release reads."""
+        """Return the call's record, if this retriever wrote it in a form this release reads."""
         record = call.record or {}
         is_readable = record.get("version") in range(1, RECORD_VERSION + 1)
         return record if self.is_ours(call) and is_readable else None
 
 
 def tool_record(text: str, searches: Sequence[Search] = (), visits: Sequence[Visit] = ()) -> Json:
-    """What our tools put beside their text. History is read from this."""
+    """Return the record that our tools put beside their text, from which history is read."""
     return {
         "version": RECORD_VERSION,
         "checksum": _checksum(text),
-        "searches": [replace(s, encoded_query="").record(with_text=s.is_whole) for s in searches],
+        "searches": [
+            replace(search, encoded_query="").record(with_text=search.is_whole)
+            for search in searches
+        ],
         "visits": [visit.record() for visit in visits],
     }
 
@@ -108,7 +114,11 @@ class TranscriptReader:
         earlier: Sequence[Any] = (),
         run_id: str | None = None,
     ) -> None:
-        """`rule` is the retriever's filter in this run, and `run_id` is set after a resume."""
+        """Join the run of `key` in the job, or start it.
+
+        `rule` is the retriever's filter in this run, `earlier` has the messages before the
+        question, and `run_id` is set after a resume.
+        """
         self.key = key
         self.source_name = tracker.source_name
         self.research = research or Research()
@@ -129,7 +139,10 @@ class TranscriptReader:
     def context(
         self, transcript: Transcript, position: int, query: str | None = None
     ) -> CallContext:
-        """Of one call of the transcript's last reply. `query` marks the user's tool as a search."""
+        """Return the context of the call at `position` in the transcript's last reply.
+
+        Giving a `query` registers the user's tool as one that searches.
+        """
         if query is not None:
             call = transcript.replies[-1].calls[position]
             self.tracker.search_tools.setdefault(call.name, call.argument_holding(query))
@@ -146,23 +159,28 @@ class TranscriptReader:
     def context_without_transcript(
         self, turn_id: str, position: int = 0, reasoning: str = "", visible: str = ""
     ) -> CallContext:
-        """For callers that make no tool calls. Earlier hits count if `visible` shows them."""
+        """Return the context for a caller that makes no tool calls.
+
+        Earlier hits count as seen if the text `visible` shows them.
+        """
         run = self.run
         with run_lock:
             turn = run.know(Turn(turn_id, run.last_turn_id, reasoning))
             earlier = run.before(turn)
-        hits = {hit.key: hit for t in earlier for search in t.searches for hit in search.hits}
+        searches = [search for past in earlier for search in past.searches]
+        hits = {hit.key: hit for search in searches for hit in search.hits}
         shown = guessing.passages_shown(visible, list(hits.values())) if visible else []
         seen = Seen({hit.key for hit in shown}, Seen.everything_in(earlier).read)
         return CallContext(run, turn, position, seen)
 
     def context_of_step(self, step: Step, visible: str = "") -> CallContext:
-        """For a node or step that searches by itself. Each search is the run's next turn."""
+        """Return the context for a node or step that searches by itself, as a new turn."""
         return CallContext(self.run, Turn(uuid.uuid4().hex[:12], step=step), visible=visible)
 
     def call_ended(self, context: CallContext, call: Call) -> None:
         """Learn from a finished call of the user's own tool: what it opened, and what it showed."""
-        turn, position = context.turn, context.position
+        turn = context.turn
+        position = context.position
         if call.name in self.tracker.users_visit_tools:
             context.add_visits(self._opened_by(call, context))
         returned = turn.hits_of(position)
@@ -176,11 +194,12 @@ class TranscriptReader:
                 self._seen_by_call.pop((turn.id, position), None)
 
     def record_for(self, context: CallContext, call: Call) -> Json:
-        """Of a finished call, so that the messages alone say what the model was given."""
-        turn, has_read = context.turn, call.name in self.tracker.users_visit_tools
+        """Return a finished call's record, so that the messages alone say what was given."""
+        turn = context.turn
         place = (context.position, self.source_name)
         searches = [search for search in turn.searches if (search.call, search.source) == place]
-        record = self.tracker.record_of(call) or tool_record("", searches, turn.visits * has_read)
+        visits = turn.visits if call.name in self.tracker.users_visit_tools else []
+        record = self.tracker.record_of(call) or tool_record("", searches, visits)
         return {
             "filter": spec_of(context.run_filter),
             **record,
@@ -193,10 +212,8 @@ class TranscriptReader:
         run = self.run
         with run_lock:
             turn = self._follow(transcript) if transcript else Turn("answer", run.last_turn_id)
-        if run.turns and (run.answer, run.last_turn_id) != (
-            answer,
-            turn.id,
-        ):  # or another reader has
+        is_recorded = run.answer == answer and run.last_turn_id == turn.id  # by another reader
+        if run.turns and not is_recorded:
             run.finish(turn, answer)
 
     def _follow(self, transcript: Transcript) -> Turn:
@@ -211,19 +228,25 @@ class TranscriptReader:
             if len(own_thoughts) < len(reply.calls):  # a reply that only thinks leads to the next
                 thoughts = []
             if not reply.watched and reply.id not in self._recovered:
-                recovered = [self._recover(turn, *call) for call in enumerate(reply.calls)]
-                if any(recovered):
-                    run.restore(turn)
-                    if all(call.output is not None for call in reply.calls):
-                        self._recovered.add(reply.id)
+                self._recover_reply(turn, reply)
             after = reply.id
         return turn
 
+    def _recover_reply(self, turn: Turn, reply: Reply) -> None:
+        """Rebuild the turn of a reply that was made before this reader took the run over."""
+        recovered = [self._recover(turn, at, call) for at, call in enumerate(reply.calls)]
+        if any(recovered):
+            self.run.restore(turn)
+            if all(call.output is not None for call in reply.calls):
+                self._recovered.add(reply.id)
+
     def _recover(self, turn: Turn, position: int, call: Call) -> bool:
-        """Rebuild what an earlier process or invocation did in a call, if the call was ours."""
+        """Add to the turn what an earlier process did in a call. Return whether there was any."""
         tracker = self.tracker
         if call.output is None or turn.hits_of(position):
             return False
+        searches: list[Search] = []
+        visits: list[Visit] = []
         if record := tracker.record_of(call):
             searches = [Search.from_record(search) for search in record["searches"]]
             visits = [Visit.from_record(visit) for visit in record["visits"]]
@@ -232,17 +255,13 @@ class TranscriptReader:
             if not hits:
                 self._unrecorded.add((turn.id, position))
             asked = queries_in(call.argument(tracker.search_tools[call.name]))
-            queries = [q.strip() for q in asked if isinstance(q, str) and q.strip()]
-            searches, visits = [Search(query, hits, call=position) for query in queries], []
+            queries = [query.strip() for query in asked if isinstance(query, str)]
+            searches = [Search(query, hits, call=position) for query in queries if query]
         elif call.name in tracker.our_visit_tools:
-            searches, visits = (
-                [],
-                [Visit(id=one.id, text=text) for one, _, text in guessing.blocks_in(call.output)],
-            )
+            blocks = guessing.blocks_in(call.output)
+            visits = [Visit(id=hit.id, text=text) for hit, _, text in blocks]
         elif call.name in tracker.users_visit_tools:
-            searches, visits = [], self._opened_by(call, CallContext(self.run, turn))
-        else:
-            return False
+            visits = self._opened_by(call, CallContext(self.run, turn))
         for search in searches:
             turn.add_search(search)
         for visit in visits:
@@ -250,6 +269,7 @@ class TranscriptReader:
         return bool(searches or visits)
 
     def _seen(self, transcript: Transcript) -> Seen:
+        """Return what the outputs of all calls before the transcript's last reply show."""
         seen = Seen()
         for reply in transcript.replies[:-1]:
             turn = self.run.turn(reply.id)
@@ -265,14 +285,16 @@ class TranscriptReader:
         return seen
 
     def _seen_in(self, turn: Turn, position: int, call: Call) -> Seen:
-        """What a call's output shows. It is worked out again only if the output changes."""
-        output, tracker = call.output or "", self.tracker
+        """Return what a call's output shows. It is worked out again only if the output changes."""
+        output = call.output or ""
+        tracker = self.tracker
         known = self._seen_by_call.get((turn.id, position))
         if known is not None and known[0] == output:
             return known[1]
         given: Sequence[Passage] = turn.hits_of(position)
         read: Sequence[Visit] = []
-        leads = [lead for s in turn.searches if s.call == position for lead in s.leads]
+        searches = [search for search in turn.searches if search.call == position]
+        leads = [lead for search in searches for lead in search.leads]
         record = tracker.record_of(call)
         if record and record["checksum"] == _checksum(output):
             read = [Visit.from_record(visit) for visit in record["visits"]]
@@ -290,23 +312,30 @@ class TranscriptReader:
         return seen
 
     def _opened_by(self, call: Call, context: CallContext) -> list[Visit]:
-        """The user's tool may name a passage by its id, or by its title, URL or other metadata."""
+        """Return the visits that a call of the user's own reading tool made.
+
+        The tool may name a passage by its id, or by its title, URL or other metadata.
+        """
         wanted = call.argument(self.tracker.users_visit_tools[call.name])
-        hits = [h for t in self.run.before(context.turn) for s in t.searches for h in s.openable]
+        names = wanted if isinstance(wanted, list) else [wanted]
+        searches = [search for turn in self.run.before(context.turn) for search in turn.searches]
+        hits = [hit for search in searches for hit in search.openable]
         visits = []
-        for name in wanted if isinstance(wanted, list) else [wanted]:
-            named = [hit for hit in hits if hit.id == str(name)] or [
-                hit for hit in hits if name in (hit.title, *hit.metadata.values())
-            ]
+        for name in names:
+            named = [hit for hit in hits if hit.id == str(name)]
+            if not named:
+                named = [hit for hit in hits if name in (hit.title, *hit.metadata.values())]
             named = list({hit.id: hit for hit in named}.values())
             if visit := self.tracker.lookup(name, context):
                 visits.append(visit)
             elif named:
                 text = "\n\n".join(hit.text for hit in named)
-                visits.append(Visit.of(named[0], named if named[1:] else (), text=text))
+                covered = named if len(named) > 1 else []
+                visits.append(Visit.of(named[0], covered, text=text))
         return visits
 
     def _queries_behind(self, transcript: Transcript, wanted: str) -> Iterator[str]:
+        """Yield the conversation's queries whose results showed or listed the id `wanted`."""
         calls = [call for reply in transcript.replies for call in reply.calls]
         for call in [*transcript.earlier_calls, *calls]:
             if record := self.tracker.record_of(call):
@@ -315,11 +344,13 @@ class TranscriptReader:
                         yield search.query
             elif guessing.lists(call.output or "", wanted):
                 name = self.tracker.search_tools.get(call.name)
-                yield from (q for q in queries_in(call.argument(name)) if q and isinstance(q, str))
+                asked = queries_in(call.argument(name))
+                yield from (query for query in asked if query and isinstance(query, str))
                 yield from guessing.queries_answered_in(call.output or "")
 
 
 def _joined(thoughts: Sequence[str], reply: Reply) -> str:
+    """Return a turn's reasoning: what the model wrote into thinking tools, then the reply's own."""
     return well_formed("\n".join(filter(None, [*thoughts, reply.reasoning()])))
 
 

@@ -6,6 +6,7 @@ import base64
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, zip_longest
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,20 +24,29 @@ from iter_plugins.core.places import place_of
 
 @dataclass(frozen=True, eq=False)
 class Considered:
+    """A search's best candidates with their signals, which are logged to fit the ranker."""
+
     ids: list[str]
     documents: list[str]
-    """For each, the document that it is a piece of, or nothing."""
+    """For each candidate, the id of the document that it is a chunk of, or ""."""
     signals: list[str]
+    """The signals' names."""
     values: NDArray[np.float64]
-    """By candidate and signal."""
+    """A row for each candidate, and a column for each signal."""
 
     def record(self) -> dict[str, Any]:
-        packed = base64.b64encode(self.values.astype("<f2").tobytes()).decode()
-        return vars(self) | {"values": packed, "documents": self.documents * any(self.documents)}
+        """Return the candidates as JSON, with the values as base64 float16."""
+        return {
+            "ids": self.ids,
+            "documents": list(self.documents) if any(self.documents) else [],
+            "signals": self.signals,
+            "values": base64.b64encode(self.values.astype("<f2").tobytes()).decode(),
+        }
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        ids, signals = record["ids"], record["signals"]
+        ids = record["ids"]
+        signals = record["signals"]
         values = np.frombuffer(base64.b64decode(record["values"]), "<f2").astype(float)
         documents = record["documents"] or [""] * len(ids)
         return cls(ids, documents, signals, values.reshape(len(ids), len(signals)))
@@ -44,124 +54,151 @@ class Considered:
 
 Json = dict[str, Any]
 _PLAIN_FIELDS = ("query", "already_seen", "encoded_query", "call")
+"""The fields of a search that its record holds as they are."""
 
 
 class Snippet(NamedTuple):
+    """The lines of a hit that a tool showed."""
+
     heading: str
-    """The one that the lines stand under, if the passage holds it."""
+    """The heading that the lines stand under, if the passage holds it."""
     text: str
 
 
 @dataclass
 class Search:
-    """A query, and the hits that reached the model."""
+    """One search of a run: a query, and the hits that reached the model."""
 
     query: str
+    """What was searched for."""
     hits: list[Hit]
+    """The hits, best first. Read from a log, they have their text only if the log kept it."""
     already_seen: list[str] = field(default_factory=list)
+    """The ids of passages that would have been hits, and were withheld as repeats."""
     encoded_query: str = ""
+    """The text that was sent to the encoder or store."""
     call: int = 0
     """The position of its tool call within the turn."""
 
     leads: list[Hit] = field(default_factory=list)
+    """The further documents that a tool listed. They can be opened, but do not count as given."""
     copies: list[Hit] = field(default_factory=list)
-    """These and the leads were only named. They can be opened, but do not count as given."""
+    """Passages that were passed over as copies of others. As leads, they do not count as given."""
     snippets: list[Snippet] = field(default_factory=list)
-    """One for each hit, if a tool showed them or the search is logged."""
+    """The heading and text of each hit's snippet, if a tool showed them or the search is logged."""
     considered: Considered | None = field(default=None, compare=False, repr=False)
-    """Kept for a search that is logged."""
+    """The best candidates and their signals, to fit the ranker. Kept if the search is logged."""
     pattern: str | None = None
-    """Set for a call of `find`. `query` then holds its plain words."""
+    """The pattern, if this was a call of `find`. `query` then holds its plain words."""
     where: Sequence[str] = ()
+    """The conditions that the model added to the filter, such as "page>=3"."""
     excerpts: Mapping[str, str] = field(default_factory=dict)
-    """The lines that `find` showed of its leads."""
+    """The lines that `find` showed of its leads, by id."""
     is_whole: bool = False
-    """The hits were returned with all their text, whatever the snippets."""
+    """Whether the hits were returned with all their text, whatever the snippets."""
     source: str = ""
     """The name of the source, as an agent may have several."""
     keeps_text: bool = field(default=False, compare=False, repr=False)
-    """Its record holds the hits' text, as no lookup gives that back."""
+    """Whether its record holds the hits' text, as the source cannot look that up again."""
     withheld: int = field(default=0, compare=False, repr=False)
-    """For tracers: as in `SearchResult`."""
+    """For tracing: how many of the best k gave way to others, as in `SearchResult`."""
     summary_checksum: int | None = field(default=None, compare=False, repr=False)
-    """Of the output of the user's tool, if that has reworded all the hits."""
+    """The checksum of the output of the user's own tool, if that has reworded all the hits."""
 
     @property
     def openable(self) -> list[Hit]:
+        """The hits, leads and copies: all that the model can open after this search."""
         return [*self.hits, *self.leads, *self.copies]
 
     def record(
         self, with_text: bool = False, with_metadata: bool = False, with_details: bool = False
     ) -> Json:
-        """The search as JSON.
+        """Return the search as JSON, in the form that logs, dumps and tool records hold.
 
         Args:
-            with_text, with_metadata: For sources in which a passage cannot be looked up again.
-            with_details: For a log, to explain the hits and to fit the ranker.
+            with_text: Include the hits' text, for a source that cannot look it up again.
+            with_metadata: Include every passage's metadata and `full_text`, and the text of leads
+                and copies, for such a source.
+            with_details: Include the hits' signals and the candidates that were considered, so
+                that a log can explain the hits and fit the ranker.
         """
 
-        def listed(hit: Hit, *, is_hit: bool = False, snippet: Snippet | None = None) -> Json:
+        def entry(hit: Hit, *, is_hit: bool = False, snippet: Snippet | None = None) -> Json:
             is_shown = is_hit or hit.id in self.excerpts
-            optional = {
-                "document": hit.part and hit.part.document,
-                "digest": is_shown and hit.text_digest,
-                "place": is_shown and place_of(hit),
-                "snippet": snippet and list(snippet),
+            has_text = with_text if is_hit else with_metadata
+            optional: Json = {
+                "document": hit.part.document if hit.part else None,
+                "digest": hit.text_digest if is_shown else None,
+                "place": place_of(hit) if is_shown else None,
+                "snippet": list(snippet) if snippet else None,
                 "excerpt": self.excerpts.get(hit.id),
-                "text": (with_text if is_hit else with_metadata) and hit.text,
-                "metadata": with_metadata and json_safe(hit.metadata),
-                "full_text": with_metadata and hit.full_text,
+                "text": hit.text if has_text else None,
+                "metadata": json_safe(hit.metadata) if with_metadata else None,
+                "full_text": hit.full_text if with_metadata else None,
             }
             if is_hit and with_details:
                 optional["signals"] = {name: round(part, 3) for name, part in hit.signals.items()}
-            return {"id": hit.id, "title": hit.title, "score": round(hit.score, 5)} | _filled(
-                optional
-            )
+            required = {"id": hit.id, "title": hit.title, "score": round(hit.score, 5)}
+            return required | _filled(optional)
 
         record = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         record["hits"] = [
-            listed(hit, is_hit=True, snippet=snippet)
+            entry(hit, is_hit=True, snippet=snippet)
             for hit, snippet in zip_longest(self.hits, self.snippets)
         ]
         if self.pattern is not None:
             record["pattern"] = self.pattern
         optional = {
-            "leads": list(map(listed, self.leads)),
-            "copies": list(map(listed, self.copies)),
+            "leads": list(map(entry, self.leads)),
+            "copies": list(map(entry, self.copies)),
             "where": list(self.where),
             "is_whole": self.is_whole,
             "source": self.source,
-            "considered": with_details and self.considered and self.considered.record(),
+            "considered": self.considered.record() if with_details and self.considered else None,
         }
         return record | _filled(optional)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """Reads every version of the format."""
+        """Return the search that a record describes.
+
+        Args:
+            record: What `record` returned, in any version of the format.
+        """
         if not isinstance(record["query"], str):
             raise TypeError("the query is not text")
-        hits, leads, copies = (_passages_in(record, kind) for kind in ("hits", "leads", "copies"))
+        hits = _passages_in(record, "hits")
+        leads = _passages_in(record, "leads")
+        copies = _passages_in(record, "copies")
         return cls(
-            record["query"],
-            list(map(_hit_of, hits)),
-            record["already_seen"],
-            record.get("encoded_query", ""),
-            record["call"],
-            list(map(_hit_of, leads)),
-            list(map(_hit_of, copies)),
-            [Snippet(*hit["snippet"]) for hit in hits if "snippet" in hit],
-            Considered.from_record(record["considered"]) if "considered" in record else None,
-            record.get("pattern"),
-            record.get("where", ()),
-            {lead["id"]: lead["excerpt"] for lead in leads if "excerpt" in lead},
-            record.get("is_whole", False),
-            record.get("source", ""),
+            query=record["query"],
+            hits=list(map(_hit_of, hits)),
+            already_seen=record["already_seen"],
+            encoded_query=record.get("encoded_query", ""),
+            call=record["call"],
+            leads=list(map(_hit_of, leads)),
+            copies=list(map(_hit_of, copies)),
+            snippets=[Snippet(*hit["snippet"]) for hit in hits if "snippet" in hit],
+            considered=(
+                Considered.from_record(record["considered"]) if "considered" in record else None
+            ),
+            pattern=record.get("pattern"),
+            where=record.get("where", ()),
+            excerpts={lead["id"]: lead["excerpt"] for lead in leads if "excerpt" in lead},
+            is_whole=record.get("is_whole", False),
+            source=record.get("source", ""),
             keeps_text=any("text" in hit for hit in hits),
         )
 
     def narrowed(self, ids: Sequence[str]) -> Search:
+        """Return a copy with only some of the hits, and their snippets.
+
+        Args:
+            ids: The ids of the hits to keep.
+        """
         is_kept = [hit.id in ids for hit in self.hits]
-        hits, snippets = list(compress(self.hits, is_kept)), list(compress(self.snippets, is_kept))
+        hits = list(compress(self.hits, is_kept))
+        snippets = list(compress(self.snippets, is_kept))
         return replace(self, hits=hits, snippets=snippets)
 
 
@@ -176,26 +213,29 @@ class Visit(Passage):
     excerpts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The other messages of a thread, by id: the digest, and the text that was shown."""
     source: str = field(default="", compare=False)
+    """The name of the source, as an agent may have several."""
 
     @classmethod
     def of(cls, opened: Passage, covered: Sequence[Passage] = (), **changes: Any) -> Self:
+        """Return a visit of `opened` whose text holds the `covered` passages, with `changes`."""
         fields = {name: getattr(opened, name) for name in Passage.__dataclass_fields__}
         return cls(**fields | changes, covers=[passage.key for passage in covered])
 
     @property
     def keys(self) -> Sequence[PassageKey]:
-        """What counts as read."""
+        """The keys of the passages that count as read."""
         return self.covers or [self.key]
 
     @property
     def labels(self) -> list[str]:
-        """What evidence may call the things that were read."""
+        """The ids by which an evaluation's evidence may name what was read."""
         return list(dict.fromkeys([self.id, *(name for name, _ in self.covers), self.document_id]))
 
     def record(self) -> Json:
+        """Return the visit as JSON, in the form that logs, dumps and tool records hold."""
         record = {"id": self.id, "title": self.title, "text": self.text, "digest": self.text_digest}
         further = {
-            "document": self.part and self.part.document,
+            "document": self.part.document if self.part else None,
             "covers": [list(key) for key in self.covers],
             "listed": list(self.listed),
             "excerpts": dict(self.excerpts),
@@ -219,6 +259,7 @@ class Visit(Passage):
 
 
 def _filled(fields: Json) -> Json:
+    """Return the fields that are not empty, false or None."""
     return {name: value for name, value in fields.items() if value}
 
 
@@ -237,7 +278,7 @@ def _hit_of(fields: Json) -> Hit:
 
 
 def _passages_in(search: Mapping[str, Any], kind: str) -> list[Json]:
-    """A search's hits, leads or copies, with the fields that version 1 kept beside them."""
+    """Return a record's "hits", "leads" or "copies", with what version 1 kept beside them."""
     passages = [dict(passage) for passage in search.get(kind, ())]
     if kind == "hits":
         for table, name in (("digests", "digest"), ("snippets", "snippet")):
@@ -263,11 +304,12 @@ class Step:
     branch: Hashable = None
     """Steps of one stage run side by side, each in a branch."""
     has_failed: Callable[[], bool] = lambda: False
-    """If so it may be tried again, and must get the same results."""
+    """Returns whether the step failed. It may then be retried, and must get the same results."""
     may_repeat: bool = False
     """It is one of a chain's parallel parts, which expect the same results for the same query."""
 
     def runs_beside(self, other: Step) -> bool:
+        """Return whether the two steps are parallel branches of one stage."""
         return self.stage == other.stage and self.branch != other.branch
 
 
@@ -276,40 +318,76 @@ class Turn:
     """One reply of the model: its reasoning, and the searches and visits that it asked for."""
 
     id: str
+    """Names the turn within its run."""
     after: str | None = None
-    """The id of the turn before it."""
+    """The id of the turn before it, or None for the first."""
     reasoning: str = ""
+    """What the model thought before its calls. Empty if that is not known."""
     searches: list[Search] = field(default_factory=list)
+    """Its searches, in the order of their tool calls."""
     visits: list[Visit] = field(default_factory=list)
+    """What it opened: passages with the id that was asked for, and the text that was shown."""
     step: Step | None = field(default=None, compare=False, repr=False)
+    """Where a graph, chain or workflow was, if it searched without a tool call. Not logged."""
 
     def add_search(self, search: Search) -> None:
-        """Record a search in call order. A retried call replaces its earlier record."""
+        """Record a search in call order.
+
+        Args:
+            search: Replaces an earlier one of the same call, query and source, as on a retry.
+        """
         key = (search.call, search.query, search.source)
-        others = [s for s in self.searches if (s.call, s.query, s.source or search.source) != key]
-        self.searches = sorted([*others, search], key=lambda s: s.call)
+        others = [
+            other
+            for other in self.searches
+            if (other.call, other.query, other.source or search.source) != key
+        ]
+        self.searches = sorted([*others, search], key=attrgetter("call"))
 
     def add_visit(self, visit: Visit) -> None:
-        """A retried call replaces its earlier record. Another page is another visit."""
+        """Record a visit.
+
+        Args:
+            visit: Replaces an earlier one of the same page, as on a retry. Another page of the
+                same document is another visit.
+        """
         page = (visit.id, visit.covers)
-        self.visits = [*(other for other in self.visits if (other.id, other.covers) != page), visit]
+        others = [other for other in self.visits if (other.id, other.covers) != page]
+        self.visits = [*others, visit]
 
     def hits_of(self, call: int) -> list[Hit]:
+        """Return the hits of all the searches of one tool call.
+
+        Args:
+            call: The call's position within the turn.
+        """
         return [hit for search in self.searches if search.call == call for hit in search.hits]
 
     def narrow(self, call: int, ids: Sequence[str]) -> None:
-        """Keep only the hits of one call that reached the model."""
-        self.searches = [s.narrowed(ids) if s.call == call else s for s in self.searches]
+        """Keep only those hits of one tool call that reached the model.
+
+        Args:
+            call: The call's position within the turn.
+            ids: The ids of the hits to keep.
+        """
+        self.searches = [
+            search.narrowed(ids) if search.call == call else search for search in self.searches
+        ]
 
 
 class Origin(NamedTuple):
+    """The search that led to a visit."""
+
     search: Search
     passage: Passage
-    """What the search surfaced: the opened passage itself, or a piece of the opened document."""
+    """What the search surfaced: the opened passage itself, or a chunk of the opened document."""
 
 
 def origin_of(turns: Sequence[Turn], visit: Visit) -> Origin | None:
-    """The latest search that showed or listed what was opened, or led to a page that named it."""
+    """Return the search that led to a visit, or None if none did.
+
+    That is the latest one that showed or listed what was opened, or led to a page that named it.
+    """
     surfaced = [
         (search, hit)
         for turn in reversed(turns)
@@ -329,7 +407,8 @@ def origin_of(turns: Sequence[Turn], visit: Visit) -> Origin | None:
         for at, turn in enumerate(turns):
             for page in turn.visits:
                 if page.id != visit.id and visit.id in (*page.listed, *dict(page.covers)):
-                    return (found := origin_of(turns[:at], page)) and Origin(found.search, visit)
+                    origin = origin_of(turns[:at], page)
+                    return Origin(origin.search, visit) if origin else None
         return None
 
     on_page = dict(visit.covers)

@@ -28,46 +28,56 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass
 class Job:
-    """What the runs of a supervisor, its sub-agents and their retrievers have in common."""
+    """The work on one question of a user, shared by a supervisor's and its sub-agents' runs."""
 
     id: str
+    """Names the job in the log. `add_verdict` takes it."""
     question: str = ""
-    """The user's. A sub-agent's run has its own task as its question."""
+    """The user's question. A sub-agent's run has its own task as its question."""
     answer: str | None = None
+    """The final answer to the user, or None if none was recorded."""
     citations: Sequence[Json] = ()
-    """Each citation of the answer, with its id and whether it held."""
+    """Each citation of the answer, as a dict with its "id" and whether it "holds"."""
 
 
 @dataclass
 class Run:
-    """The question, the turns in order, and the answer.
+    """One agent's work on one question: the question, the turns in order, and the answer.
 
     Every change is also an event of plain JSON, which goes to `on_event`. Applying the same events
     to an empty run gives the run back: that is how logs and dumps are read.
     """
 
     id: str
+    """Names the run in the log. `add_verdict` takes it."""
     question: str
+    """The main question, or a sub-agent's task. Empty if it is not known."""
     turns: list[Turn] = field(default_factory=list)
-    """Without the branches that time travel has abandoned."""
+    """The turns, oldest first, without the branches that time travel has abandoned."""
     answer: str | None = None
+    """The agent's answer, or None if none was recorded."""
     simulated: bool = False
+    """Whether the simulated reader of `replay` made the run, and not an agent."""
     gold: str | None = None
     """The right answer, where a run file gives it."""
     conversation: Conversation = ()
-    """The latest messages before the question."""
+    """The latest messages before the question, each with a "role" and a "content"."""
     verdict: bool | None = None
-    """Whether the user found the answer good."""
+    """Whether the user found the answer good, as told to `add_verdict`. None if not told."""
     job: Job | None = None
+    """The job that the run is a part of, if it has one."""
 
     def __post_init__(self) -> None:
         self.cache: RunCache = {}
+        """Work that the run's later searches can reuse. It is never stored."""
         self.on_event: Callable[[Json], object] | None = None
+        """The callback that gets each event, such as a log's writer."""
         self.log: object = None
-        """Tells one log from another."""
+        """Identifies the log that `on_event` writes to."""
         self.peers: Callable[[], Sequence[Run]] = tuple
-        """The runs of its job, while that is in progress."""
+        """Returns the runs of its job, while that is in progress."""
         self.job_cache: RunCache = {}
+        """Work that all the runs of its job can reuse."""
         self.keeps_details = False
         """Whether searches keep their snippets and candidates, for reports and for fitting."""
         self._cited: list[Json] | None = None
@@ -76,28 +86,37 @@ class Run:
 
     @property
     def searches(self) -> list[Search]:
+        """The searches of all turns, in order."""
         return [search for turn in self.turns for search in turn.searches]
 
     @property
     def visits(self) -> list[Visit]:
+        """What all turns opened, in order."""
         return [visit for turn in self.turns for visit in turn.visits]
 
     @property
     def last_turn_id(self) -> str | None:
+        """The id of the latest turn, or None if there is none yet."""
         return self.turns[-1].id if self.turns else None
 
     def cited(self) -> list[Json]:
-        """Each citation's id and whether it held, as of when the answer was given."""
+        """Return each citation of the answer, as a dict with its "id" and whether it "holds".
+
+        A citation is judged as of when the answer was given, whatever has changed since.
+        """
         if self._cited is not None:
             return self._cited
         with run_lock:  # an agent may cite what its sub-agents were given
             runs = [self, *(run for run in self.peers() if run is not self)]
-            given = [one for run in runs for one in given_in(run.searches, run.visits)]
+            given = [item for run in runs for item in given_in(run.searches, run.visits)]
         found = check((self.answer or "")[:MAX_ANSWER_CHARS], given)
-        return [{"id": one.id, "holds": one.holds} for one in found]
+        return [{"id": cited.id, "holds": cited.holds} for cited in found]
 
     def for_the_user(self) -> Run:
-        """The run with its job's question and final answer in place of a sub-agent's own."""
+        """Return the run with its job's question and answer in place of a sub-agent's own.
+
+        Without a job that has an answer, this is the run itself.
+        """
         if self.job is None or self.job.answer is None:
             return self
         run = replace(self, question=self.job.question or self.question, answer=self.job.answer)
@@ -105,19 +124,32 @@ class Run:
         return run
 
     def snapshot(self) -> Run:
-        """A copy that later calls leave alone."""
+        """Return a copy that later searches and visits leave alone."""
         with run_lock:
             return replace(self, turns=[replace(turn) for turn in self.turns])
 
     def turn(self, turn_id: str) -> Turn | None:
+        """Return a turn, even one of an abandoned branch, or None if it is not known.
+
+        Args:
+            turn_id: The turn's id.
+        """
         return self._known.get(turn_id)
 
     def know(self, turn: Turn) -> Turn:
-        """Note a turn, or give the one of that id. It joins `turns` once something happens."""
+        """Register a turn, and return it, or return the one that already has its id.
+
+        Args:
+            turn: The turn, which joins `turns` only once something happens in it.
+        """
         return self._known.setdefault(turn.id, turn)
 
     def before(self, turn: Turn) -> list[Turn]:
-        """The turns that lead up to this one, oldest first."""
+        """Return the turns that lead up to one, oldest first.
+
+        Args:
+            turn: The turn whose `after` is followed back.
+        """
         line: dict[str, Turn] = {}
         earlier = turn.after
         while earlier in self._known and earlier not in line and earlier != turn.id:
@@ -126,11 +158,21 @@ class Run:
         return list(reversed(line.values()))
 
     def restore(self, turn: Turn) -> None:
-        """Take in a turn that an earlier process has logged already."""
+        """Make a turn the latest without emitting events.
+
+        Args:
+            turn: A turn that an earlier process has logged already.
+        """
         self.turns = [*self.before(turn), turn]
         self._announced.update(past.id for past in self.turns)
 
     def add_search(self, turn: Turn, search: Search) -> None:
+        """Record a search, and emit its event.
+
+        Args:
+            turn: The turn that searched, which becomes the latest.
+            search: The query and its hits.
+        """
         with run_lock:
             self._enter(turn).add_search(search)
             if self.on_event:
@@ -138,16 +180,37 @@ class Run:
                 self.on_event(_event("search", turn, fields))
 
     def add_visit(self, turn: Turn, visit: Visit) -> None:
+        """Record a visit, and emit its event.
+
+        Args:
+            turn: The turn that opened something, which becomes the latest.
+            visit: What was opened and shown.
+        """
         with run_lock:
             self._enter(turn).add_visit(visit)
             self._emit(_event("visit", turn, visit.record()))
 
     def narrow(self, turn: Turn, call: int, ids: Sequence[str]) -> None:
+        """Record that only some hits of a tool call reached the model, and emit the event.
+
+        Args:
+            turn: The turn that made the call.
+            call: The call's position within the turn.
+            ids: The ids of the hits to keep.
+        """
         with run_lock:
             turn.narrow(call, ids)
             self._emit(_event("shown", turn, {"call": call, "ids": list(ids)}))
 
     def finish(self, turn: Turn, answer: str, citations: Sequence[Json] | None = None) -> None:
+        """Record the answer, and emit its event.
+
+        Args:
+            turn: The turn that answered, which becomes the latest.
+            answer: The answer's text.
+            citations: Its checked citations, in the form of `cited`. By default they are checked
+                against what the run and its job were given.
+        """
         with run_lock:
             self._enter(turn)
             self.answer = answer
@@ -162,28 +225,27 @@ class Run:
             self._emit({"event": "job", "run": fields.pop("id"), **fields})
 
     def events(self) -> Iterator[Json]:
-        """The whole run as events."""
+        """Yield the turns, searches, visits and answer as events that `apply` reads back."""
         for turn in self.turns:
             yield self._turn_event(turn)
             for search in turn.searches:
-                yield _event("search", turn, search.record(search.keeps_text, search.keeps_text))
+                fields = search.record(with_text=search.keeps_text, with_metadata=search.keeps_text)
+                yield _event("search", turn, fields)
             for visit in turn.visits:
                 yield _event("visit", turn, visit.record())
         if self.answer is not None:
             yield {"event": "answer", "text": self.answer}
 
     def apply(self, event: Mapping[str, Any]) -> None:
-        """A broken event raises KeyError, TypeError or ValueError."""
+        """Change the run as an event says. Events of other kinds than a run's own are ignored.
+
+        Args:
+            event: An event of a log or a dump. A broken one raises KeyError, TypeError or
+                ValueError.
+        """
         match event["event"]:
             case "turn":
-                after = event["after"]
-                if after is not None and after not in self._known:
-                    after = self.last_turn_id  # the writer had lost earlier turns to a summary
-                self.question, self.simulated = event["question"], event.get("simulated", False)
-                self.answer, self.conversation = None, event.get("conversation", self.conversation)
-                if "job" in event:
-                    self.job = Job(event["job"], self.question)
-                self._enter(Turn(event["turn"], after, event["reasoning"]))
+                self._apply_turn(event)
             case "search":
                 self._known[event["turn"]].add_search(Search.from_record(event))
             case "shown":
@@ -191,20 +253,35 @@ class Run:
             case "visit":
                 self._known[event["turn"]].add_visit(Visit.from_record(event))
             case "answer":
-                self.answer, self._cited = event["text"], event.get("citations")
+                self.answer = event["text"]
+                self._cited = event.get("citations")
+
+    def _apply_turn(self, event: Mapping[str, Any]) -> None:
+        after = event["after"]
+        if after is not None and after not in self._known:
+            after = self.last_turn_id  # the writer had lost earlier turns to a summary
+        self.question = event["question"]
+        self.simulated = event.get("simulated", False)
+        self.answer = None
+        self.conversation = event.get("conversation", self.conversation)
+        if "job" in event:
+            self.job = Job(event["job"], self.question)
+        self._enter(Turn(event["turn"], after, event["reasoning"]))
 
     def _enter(self, turn: Turn) -> Turn:
-        """Make the turn the run's latest, and announce it with any new ones that led to it."""
+        """Make the turn the latest, announce it with any new ones before it, and return it."""
         turn = self.know(turn)
-        if turn.id != self.last_turn_id:
-            follows = turn.after == self.last_turn_id
-            self.turns = [*(self.turns if follows else self.before(turn)), turn]
-            for step in self.turns:
-                if step.id not in self._announced:
-                    if not self._announced and self.job and self.job.question != self.question:
-                        self.announce_job()
-                    self._announced.add(step.id)
-                    self._emit(self._turn_event(step))
+        if turn.id == self.last_turn_id:
+            return turn
+        earlier = self.turns if turn.after == self.last_turn_id else self.before(turn)
+        self.turns = [*earlier, turn]
+        for past in self.turns:
+            if past.id in self._announced:
+                continue
+            if not self._announced and self.job and self.job.question != self.question:
+                self.announce_job()
+            self._announced.add(past.id)
+            self._emit(self._turn_event(past))
         return turn
 
     def _turn_event(self, turn: Turn) -> Json:
@@ -212,8 +289,10 @@ class Run:
         if self.job is not None:
             fields["job"] = self.job.id
         if self.conversation and turn.after not in self._known:
-            fields |= {"conversation": list(self.conversation)}
-        return _event("turn", turn, fields | ({"simulated": True} if self.simulated else {}))
+            fields["conversation"] = list(self.conversation)
+        if self.simulated:
+            fields["simulated"] = True
+        return _event("turn", turn, fields)
 
     def _emit(self, event: Json) -> None:
         if self.on_event:
@@ -229,8 +308,9 @@ _collected: ContextVar[dict[int, Run] | None] = ContextVar("iter_plugins_runs", 
 
 @contextmanager
 def runs_started() -> Iterator[Collection[Run]]:
-    """Collects the runs of the block, whichever framework starts them. A lone search is one."""
-    token = _collected.set(runs := dict[int, Run]())
+    """Collect the runs of the block, whichever framework starts them. A lone search is one."""
+    runs: dict[int, Run] = {}
+    token = _collected.set(runs)
     try:
         yield runs.values()
     finally:
@@ -238,5 +318,6 @@ def runs_started() -> Iterator[Collection[Run]]:
 
 
 def collect(run: Run) -> None:
+    """Add the run to the `runs_started` block that the caller is in, if there is one."""
     if (collected := _collected.get()) is not None:
         collected[id(run)] = run

@@ -9,9 +9,11 @@ HEADING = re.compile(
     r"(?im)^[^\w\n]*(?:sources?|references?|citations?|bibliography|works cited)"
     r"(?: (?:list|used|cited|consulted))?[^\w\n]*(?::|$)"
 )
+"""Matches a heading such as "Sources:" or "## References"."""
 _ENTRY = re.compile(
     r"[ \t]*(?:[-*] +)?\**(?:\\?\[\^?(?P<bracketed>\d{1,3})\\?\]:?|(?P<plain>\d{1,3})[.)])\**[ \t]+"
 )
+"""Matches the number that opens an entry, such as "[1] " or "1. "."""
 _BULLET_WITH_URL = re.compile(r"[-*\u2022] +(?=.*https?://)")
 # A long entry goes on in an indented line, or has its address on a line of its own.
 _CONTINUATION = re.compile(r"[ \t]+\S|\W*(?:URL: *)?<?https?://")
@@ -20,18 +22,21 @@ _NUMBERS = re.compile(r"\^?(\d{1,3})(?: *[-\u2013] *(\d{1,3}))?")
 
 @dataclass(frozen=True)
 class SourceList:
+    """Where an answer's list of sources and its entries are, in characters."""
+
     start: int
     """Where its heading starts."""
     end: int
     entries: dict[str, tuple[int, int]]
     """The span of each entry's text, by its number."""
     is_bracketed: bool
-    """Its numbers are written as the text cites them, so they cannot be the ids of documents."""
+    """Whether its numbers are written as the text cites them, and so cannot be documents' ids."""
 
 
 def source_list_in(answer: str) -> SourceList | None:
-    """The list under the last heading for sources, or else bracketed lines that end the answer."""
-    for heading in list(HEADING.finditer(answer))[-1:]:
+    """Return the list under the last heading for sources, or else closing lines with "[1]"."""
+    if headings := list(HEADING.finditer(answer)):
+        heading = headings[-1]
         if found := _list_at(answer, heading.start(), heading.end()):
             return found
     start = len(answer)
@@ -44,21 +49,25 @@ def source_list_in(answer: str) -> SourceList | None:
 
 
 def numbers_in(cited: str) -> list[str]:
-    """The numbers of "1", "1, 2" or "1-3". None, if the text is anything else."""
+    """Return the numbers of "1", "1, 2" or "1-3", or an empty list for any other text."""
     numbers: list[str] = []
     for part in re.split(r" *[,;] *", cited.strip()):
         found = _NUMBERS.fullmatch(part)
         if found is None:
             return []
-        numbers += map(str, range(int(found[1]), int(found[2] or found[1]) + 1))
+        first = int(found[1])
+        last = int(found[2] or first)
+        numbers += map(str, range(first, last + 1))
     return numbers
 
 
 def _list_at(answer: str, start: int, first_line: int) -> SourceList | None:
+    """Return the list whose heading is at `start` and entries from `first_line`, or None."""
     entries: dict[str, tuple[int, int]] = {}
     number = ""
     is_bracketed = False
-    at = end = first_line
+    at = first_line
+    end = first_line
     for line in answer[first_line:].splitlines(keepends=True):
         line_end = at + len(line.rstrip())
         if entry := _ENTRY.match(line):

@@ -21,7 +21,10 @@ from iter_plugins.system.blocking import in_background
 from iter_plugins.system.files import make_private
 from iter_plugins.system.processes import in_forked_child, lazy
 
-_PATIENCE, _GIVE_UP_SECONDS = 0.4, 2
+_PATIENCE = 0.4
+"""How many seconds a search waits for the store before it goes on without history."""
+_GIVE_UP_SECONDS = 2
+"""How long the background thread waits for a lock or a socket."""
 _TABLES = """
 PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS runs (key PRIMARY KEY, owner, expires, state);
@@ -38,17 +41,20 @@ _logger = logging.getLogger("iter_plugins")
 
 
 class SavedRuns(Protocol):
-    """Texts by key. Each lives for a time after its last change."""
+    """A store of texts by key. Each lives for a time after its last change."""
 
-    def get(self, key: str) -> str | None: ...
+    def get(self, key: str) -> str | None:
+        """Return the key's text, or None if there is none or it has expired."""
 
     def swap(self, key: str, owner: str, old: str | None, new: str) -> bool:
-        """Store `new` unless another call has changed the text since it was `old`."""
+        """Store `new` and return True, unless the text has changed since it was `old`."""
 
-    def count(self, owner: str) -> int: ...
+    def count(self, owner: str) -> int:
+        """Return how many of the owner's texts have not expired."""
 
 
 def open_saved_runs(place: str | Path, seconds: float) -> GuardedRuns:
+    """Open the store at a Redis or Valkey URL, or an SQLite path. Runs live for `seconds`."""
     scheme, is_url, rest = str(place).partition("://")
     if is_url:
         return GuardedRuns(RedisRuns(f"{scheme.replace('valkey', 'redis')}://{rest}", seconds))
@@ -56,7 +62,10 @@ def open_saved_runs(place: str | Path, seconds: float) -> GuardedRuns:
 
 
 class GuardedRuns:
-    """A store that fails or hangs costs one short wait. Then it is left alone until it works."""
+    """An async `SavedRuns`, where a store that fails or hangs costs one short wait.
+
+    After that, calls raise StorageError at once until the store works again.
+    """
 
     def __init__(self, store: SavedRuns) -> None:
         self._store = store
@@ -75,6 +84,7 @@ class GuardedRuns:
         return await self._guarded(self._store.count, owner)
 
     async def _guarded(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Return the result of a call of the store. If it fails or is slow, start probing it."""
         if self._probe is not None and not self._probe.done():
             raise StorageError("The history is still out of reach.")
         try:
@@ -95,20 +105,23 @@ class GuardedRuns:
 
 
 def _until_it_works(attempt: Callable[[], Callable[[], None] | None]) -> None:
-    """Or until its server has gone."""
+    """Try a weakly referenced write until it succeeds quickly, or its owner has gone."""
     while write := attempt():
         with suppress(StorageError):
             start = time.monotonic()
             write()
             if time.monotonic() - start < _PATIENCE / 2:
                 return
-        del write
+        del write  # so that its owner can go while this sleeps
         time.sleep(_PATIENCE)
 
 
 class SqliteRuns:
+    """`SavedRuns` in an SQLite file, for the processes of one machine."""
+
     def __init__(self, path: Path, seconds: float) -> None:
-        self._path, self._seconds = path.absolute(), seconds
+        self._path = path.absolute()
+        self._seconds = seconds
         self._new_lock()
         in_forked_child(self, SqliteRuns._new_lock)
 
@@ -137,7 +150,10 @@ class SqliteRuns:
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
-        """A connection for each call, so that none crosses a fork or outlives a deleted file."""
+        """Yield a new connection in a transaction, and turn failures into StorageError.
+
+        Each call has its own, so that none crosses a fork or outlives a deleted file.
+        """
         try:
             if not self._lock.acquire(timeout=_GIVE_UP_SECONDS):
                 raise TimeoutError("it is locked")
@@ -158,10 +174,13 @@ class SqliteRuns:
 
 
 class RedisRuns:
+    """`SavedRuns` in Redis or Valkey, which may be a cluster."""
+
     def __init__(self, url: str, seconds: float) -> None:
         with needs_extra("redis"):
             import redis
-        self._redis, self._seconds = redis, seconds
+        self._redis = redis
+        self._seconds = seconds
         # Some hosts ask for TLS in the query, which redis-py knows only as a scheme.
         address, _, query = url.partition("?")
         options = dict(parse_qsl(query))
@@ -171,8 +190,12 @@ class RedisRuns:
 
     @lazy
     def _client(self) -> Any:
-        seconds = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], _GIVE_UP_SECONDS)
-        options: dict[str, Any] = {"decode_responses": True, **seconds}
+        """The client, which is a cluster's if the server says that it is part of one."""
+        options: dict[str, Any] = {
+            "decode_responses": True,
+            "socket_timeout": _GIVE_UP_SECONDS,
+            "socket_connect_timeout": _GIVE_UP_SECONDS,
+        }
         client: Any = self._redis.from_url(self._url, **options)
         with suppress(self._redis.ResponseError):  # INFO may be forbidden
             if client.info("cluster").get("cluster_enabled"):
@@ -186,14 +209,15 @@ class RedisRuns:
         return state
 
     def swap(self, key: str, owner: str, old: str | None, new: str) -> bool:
-        owned, lifetime = f"iter:owner:{owner}", int(1000 * self._seconds)
+        owner_key = f"iter:owner:{owner}"
+        lifetime_ms = int(1000 * self._seconds)
         with self._explained():
-            if not self._client.eval(_SWAP, 1, f"iter:run:{key}", old or "", new, lifetime):
+            if not self._client.eval(_SWAP, 1, f"iter:run:{key}", old or "", new, lifetime_ms):
                 return False
             commands = self._client.pipeline(transaction=False)
-            commands.zremrangebyscore(owned, 0, time.time())
-            commands.zadd(owned, {key: time.time() + self._seconds})
-            commands.pexpire(owned, lifetime).execute()
+            commands.zremrangebyscore(owner_key, 0, time.time())
+            commands.zadd(owner_key, {key: time.time() + self._seconds})
+            commands.pexpire(owner_key, lifetime_ms).execute()
         return True
 
     def count(self, owner: str) -> int:
@@ -202,6 +226,7 @@ class RedisRuns:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn the client's errors into StorageError."""
         try:
             yield
         except (

@@ -31,7 +31,7 @@ class Call:
     """While it runs: LangChain's config of its run, or LlamaIndex's tags."""
 
     def argument(self, name: str | None) -> Any:
-        """The named argument, or else the first that can be a query or an id."""
+        """Return the named argument, or else the first that can be a query or an id."""
         if name is not None and name in self.arguments:
             return self.arguments[name]
         values = list(self.arguments.values())
@@ -39,9 +39,10 @@ class Call:
         return next(iter(texts or values), None)
 
     def argument_holding(self, query: str) -> str | None:
+        """Return the name of the argument that is the query or lists it, or None."""
         for name, value in self.arguments.items():
             values = value if isinstance(value, list) else [value]
-            if any(isinstance(v, str) and v.strip() == query.strip() for v in values):
+            if any(isinstance(item, str) and item.strip() == query.strip() for item in values):
                 return name
         return None
 
@@ -52,7 +53,7 @@ class Reply:
 
     id: str
     reasoning: Callable[[], str]
-    """Called once for each reply, not once for each search."""
+    """Returns the reply's reasoning. It is called once for each reply, not for each search."""
     calls: Sequence[Call] = ()
     watched: bool = True
     """False if it was made before this process or invocation took the run over."""
@@ -60,22 +61,24 @@ class Reply:
 
 @dataclass
 class Transcript:
+    """An agent's replies since the question, with their tool calls and outputs."""
+
     replies: Sequence[Reply]
     """What the model sees since the question, ending with the reply that it has just made."""
     shows_question: bool = True
     """False once trimming or a summary has removed the question."""
     earlier_calls: Sequence[Call] = ()
-    """Those made for earlier questions of the same conversation."""
+    """The calls that were made for earlier questions of the same conversation."""
 
 
 def thoughts_in(calls: Sequence[Call]) -> list[str]:
-    """What the model wrote into a tool that only lets it think, such as `think_tool`."""
+    """Return what the model wrote into tools that only let it think, such as `think_tool`."""
     thinking = [call for call in calls if _THINKING_TOOL.search(call.name)]
     return [text for call in thinking if isinstance(text := call.argument(None), str)]
 
 
 def queries_in(argument: object) -> Sequence[str]:
-    """The queries of a search call. Some models send their list as a JSON string."""
+    """Return the queries in a search call's argument. Some models send a list as a JSON string."""
     if isinstance(argument, str) and argument.startswith('["'):
         with suppress(ValueError):
             argument = json.loads(argument)
@@ -83,7 +86,7 @@ def queries_in(argument: object) -> Sequence[str]:
 
 
 def rival_calls(query: str, own: Sequence[Call], running: Sequence[Call]) -> list[Call]:
-    """The calls of other runs that a search may really be for.
+    """Return the calls of other runs that a search may really be for.
 
     A long-lived worker keeps the context of the run that started it, whoever it serves. It gives
     itself away by searching for another call's argument.
@@ -94,14 +97,16 @@ def rival_calls(query: str, own: Sequence[Call], running: Sequence[Call]) -> lis
 
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
+"""The fields in which providers return a reply's reasoning."""
 _BLOCK_TYPES = ("reasoning", "reasoning_text", "reasoning_content", "thinking")
-# Where a block keeps its text. The full text is preferred to a summary.
+"""The types of the content blocks that hold reasoning."""
 _TEXT_KEYS = ("content", "text", "thinking", *REASONING_FIELDS, "summary")
+"""Where a block keeps its text. The full text is preferred to a summary."""
 _THINKING = re.compile(r"(?:<think>)?(.*?)</think>", re.DOTALL)
 
 
 def reasoning_in(content: object, fields: Mapping[str, object], *, calls_tools: bool) -> str:
-    """The reply's thinking or, failing that, the plain text beside its tool calls.
+    """Return the reply's thinking or, failing that, the plain text beside its tool calls.
 
     `content` is the reply's text or its list of blocks, and `fields` are its other fields.
     """
@@ -111,21 +116,27 @@ def reasoning_in(content: object, fields: Mapping[str, object], *, calls_tools: 
         text = text.removeprefix("Thought:").split("\nAction:")[0].split("\nAnswer:")[0]
     elif not calls_tools:
         text = ""
-    marked = [b for b in blocks if isinstance(b, Mapping) and b.get("type") in _BLOCK_TYPES]
+    marked = [
+        block
+        for block in blocks
+        if isinstance(block, Mapping) and block.get("type") in _BLOCK_TYPES
+    ]
     places = [marked, *(fields.get(name) for name in REASONING_FIELDS), thinking, text]
     found = ("\n".join(_texts(place)).strip() for place in places)
     return well_formed(next(filter(None, found), ""))
 
 
 def text_in(content: object) -> str:
-    """The plain text of a reply, without its other blocks."""
+    """Return the plain text of a reply, without its other blocks."""
     blocks = content if isinstance(content, list) else [content]
-    plain = [b for b in blocks if not isinstance(b, Mapping) or b.get("type") == "text"]
+    plain = [
+        block for block in blocks if not isinstance(block, Mapping) or block.get("type") == "text"
+    ]
     return "".join(_texts(plain))
 
 
 def split_thinking(text: str) -> tuple[str, str]:
-    """A reply's `<think>` part and the rest. Some chat templates omit the opening tag."""
+    """Return a reply's `<think>` part and the rest. Some chat templates omit the opening tag."""
     match = _THINKING.match(text.lstrip())
     if match is None:
         return "", text.replace("<think>", "").strip()
@@ -133,6 +144,7 @@ def split_thinking(text: str) -> tuple[str, str]:
 
 
 def _texts(value: object) -> Iterator[str]:
+    """Yield the texts in a string, a content block, or a list of those."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):
