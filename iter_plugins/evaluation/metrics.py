@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from iter_plugins.history.run import Run
 
 Results = Sequence[Sequence[str]]
 """The ids that each search of one run returned."""
+
+_RESAMPLES = 2_000
 
 
 def results_of(run: Run) -> Results:
@@ -74,26 +77,25 @@ def mean_by_group(
 
     The bootstrap resamples whole groups, as the runs of a group are not independent.
     """
-    from scipy.stats import bootstrap
-
     _, members = np.unique(groups, return_inverse=True)
     sums = np.bincount(members, np.asarray(values, float))
     sizes = np.bincount(members, None if counts is None else np.asarray(counts, float))
 
-    def ratio(sums: Any, sizes: Any, axis: int = -1) -> Any:
-        return sums.sum(axis) / np.maximum(sizes.sum(axis), 1)
+    def ratio(chosen: Any) -> float:
+        return float(sums[chosen].sum() / max(sizes[chosen].sum(), 1))
 
-    if len(sums) < 2:
-        return Estimate(float(ratio(sums, sizes)))
-    low, high = bootstrap(
-        (sums, sizes), ratio, paired=True, n_resamples=2000, batch=100, method="percentile", rng=0
-    ).confidence_interval
-    return Estimate(float(ratio(sums, sizes)), float(low), float(high))
+    count = len(sums)
+    if count < 2:
+        return Estimate(ratio(slice(None)))
+    rng = np.random.default_rng(0)
+    resampled = [ratio(rng.integers(0, count, count)) for _ in range(_RESAMPLES)]
+    low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
+    return Estimate(ratio(slice(None)), low, high)
 
 
 def mcnemar(first: Sequence[bool], second: Sequence[bool]) -> float:
     """Return the p value of McNemar's exact test: a binomial test on the pairs that disagree."""
-    from scipy.stats import binomtest
-
     wins = [ours for theirs, ours in zip(first, second, strict=True) if ours != theirs]
-    return float(binomtest(sum(wins), len(wins)).pvalue) if wins else 1.0
+    fewer = min(wins.count(True), wins.count(False))
+    as_uneven: int = sum(math.comb(len(wins), count) for count in range(fewer + 1))
+    return min(1.0, 2 * as_uneven / (1 << len(wins)))

@@ -23,6 +23,7 @@ from iter_plugins.ranking.terms import Floats
 from iter_plugins.ranking.weights import Weights, shipped
 from iter_plugins.searcher import Searcher
 from iter_plugins.training.flywheel import FOLDS, Comparison, fold_of, group_of_run
+from iter_plugins.training.minimising import minimum_of
 from iter_plugins.training.mining import Miner
 
 NAMES = ("blend", *SIGNALS)
@@ -100,8 +101,6 @@ def fit(
 
     Each set counts alike. `stiffness` holds the weights near `start`, and none goes below 0.
     """
-    from scipy.optimize import minimize
-
     searches: list[tuple[Floats, NDArray[np.int64]]] = []
     shares: list[float] = []  # each fact's share of the loss, with facts numbered across examples
     for examples in sets:
@@ -139,8 +138,8 @@ def fit(
         gradient = slope @ useful - against @ others + 2 * pull * (weights - prior)
         return float(pull @ (weights - prior) ** 2 - share @ np.log(chance)), gradient
 
-    bounds = [(1, 20)] + [(0, 20)] * len(SIGNALS)
-    fitted = minimize(loss, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
+    lowest = _vector({NAMES[0]: 1})
+    fitted = minimum_of(loss, prior, lowest, np.full(len(NAMES), 20.0))
     # The loss does not mind which of two useful passages is first, but the reader does.
     at = NAMES.index("link_from_best")
     fitted[at] = min(fitted[at], _MOST_CAUGHT_UP * fitted[0])
