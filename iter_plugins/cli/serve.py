@@ -112,7 +112,7 @@ def serve(
     if not is_folder_of_files:
         Index.open(index).close()  # a wrong path is refused now
     if print_config:
-        say_json(_configuration(context, index, f"http://{host}:{port}/mcp" if http else None))
+        say_json(_configuration(context, index, _url_of(host, port) if http else None))
         return
 
     def opened() -> Index:
@@ -174,7 +174,7 @@ def _serve_http(service: Service, loading: Future[None], index: Path, host: str,
 
     from iter_plugins.mcp.web import app_of
 
-    say(f"Serving {index} at http://{host}:{port}/mcp", stderr=True)
+    say(f"Serving {index} at {_url_of(host, port)}", stderr=True)
     server = uvicorn.Server(uvicorn.Config(app_of(service), host, port, log_level="warning"))
 
     def stop_if_failed(done: Future[None]) -> None:
@@ -186,6 +186,10 @@ def _serve_http(service: Service, loading: Future[None], index: Path, host: str,
     server.run()
     if loading.done():
         loading.result()
+
+
+def _url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}/mcp" if ":" in host else f"http://{host}:{port}/mcp"
 
 
 def _stop_following(stop: threading.Event, following: Future[None]) -> None:

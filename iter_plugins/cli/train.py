@@ -64,7 +64,7 @@ def mine(
 ) -> None:
     """Turn logged runs into training groups."""
     check_choice("format", format, ("groups", "flagembedding"))
-    if out.resolve() in [path.resolve() for path in runs]:
+    if out.exists() and any(out.resolve().is_relative_to(path.resolve()) for path in runs):
         raise InputError(f"--out {out} would overwrite the runs. Choose another file.")
     usual = "subquery" if recipe.startswith("lrat") else "history"
     profile = Profile(query_tokens=8192).changed(query_format=query_format or usual)

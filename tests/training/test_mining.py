@@ -166,3 +166,9 @@ def test_lrat_takes_useless_visits_as_negatives_until_something_was_of_use():
     summary, groups, _ = mined(run, useless="ac", recipe="lrat")
     assert summary == [("two", "d", "ac", "x"), ("three", "e", "", "f")]
     assert as_flagembedding(as_record(groups[0]), "two")["neg_id"] == ["a", "c", "x"]
+
+
+def test_a_log_in_a_folder_of_runs_is_not_overwritten(cli, log):
+    log.write_text("{}\n")
+    assert "would overwrite" in cli("mine", log.parent, "--out", log, fails=True)
+    assert log.read_text() == "{}\n"
