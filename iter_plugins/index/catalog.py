@@ -1,4 +1,4 @@
-"""What an index holds, for the person who looks after it."""
+"""Listing and summarising what an index holds, and checking what may be deleted."""
 
 from __future__ import annotations
 
@@ -14,24 +14,34 @@ from iter_plugins.index.backend import Backend, Records
 from iter_plugins.index.identity import lying_under
 from iter_plugins.ingest.records import as_skipped
 
-_TYPICAL = 5
+_TYPICAL_VALUES = 5
+"""How many of a field's commonest values a summary shows."""
 _BOOKKEEPING = (DOCUMENT_KEY, START_KEY, "line", "links", "anchor")
+"""Metadata fields that the library adds for its own use, which a summary leaves out."""
 
 
 class Listed(TypedDict):
-    """A document or record."""
+    """A document or record, as `Index.ls` lists it."""
 
     id: str
+    """The id under which it is stored."""
     title: str
+    """The title of its first listed passage."""
     passages: int
+    """How many of its passages were selected."""
     characters: int
+    """The length of those passages' texts together."""
     file: str | None
+    """The file that it was read from. None if it came from `Index.add`."""
 
 
 def documents(
     backend: Backend, ids: Sequence[str] | None, path: Path | None, rule: FilterSpec
 ) -> list[Listed]:
-    """The documents and records, with those of their passages that meet all that is given."""
+    """Return the documents and records that meet every given condition, sorted by id.
+
+    The counts cover only those of their passages that meet the conditions.
+    """
     is_under = lying_under([path] if path else [])
     within = [
         passage
@@ -43,7 +53,9 @@ def documents(
         if all_of(rule) is not None or path is not None:
             with backend.snapshot() as records:
                 wanted |= _stored_as(records, wanted, {passage.document for passage in within})
-        within = [one for one in within if one.id in wanted or one.document in wanted]
+        within = [
+            passage for passage in within if passage.id in wanted or passage.document in wanted
+        ]
     found: dict[str, Listed] = {}
     for _, _, document, origin, title, size in within:
         empty = Listed(id=document, title=title, passages=0, characters=0, file=origin)
@@ -54,7 +66,10 @@ def documents(
 
 
 def _stored_as(records: Records, ids: set[str], within: set[str]) -> set[str]:
-    """For each id that no record `within` has, the one there that came with it, such as `1~b`."""
+    """Return the stored ids, such as `1~b`, of the renamed records that came with these ids.
+
+    Only records in `within` count, and an id that is itself in `within` is not looked up.
+    """
     found: dict[str, str] = {}
     for stored, given in records.given_ids().items():
         is_meant = given in ids and given not in within and stored in within
@@ -66,7 +81,10 @@ def _stored_as(records: Records, ids: set[str], within: set[str]) -> set[str]:
 
 
 def check_no_pieces(records: Records, ids: Sequence[str]) -> None:
-    """A document that lacks one of its pieces could no longer be read."""
+    """Raise InputError if the ids name only some of a document's pieces.
+
+    A document that lacks one of its pieces could no longer be read.
+    """
     wanted = set(ids)
     entries = records.entries_of([name for name in ids if "#" in name]).values()
     counts = Counter(entry.owner for entry in entries if entry.owner not in wanted)
@@ -77,15 +95,18 @@ def check_no_pieces(records: Records, ids: Sequence[str]) -> None:
 
 
 def check_whole(records: Records, listed: Sequence[Listed]) -> None:
-    for one in listed:
-        if one["passages"] < (count := records.piece_count(one["id"])):
+    """Raise InputError if a document is listed with only some of its pieces."""
+    for document in listed:
+        count = records.piece_count(document["id"])
+        if document["passages"] < count:
             raise InputError(
-                f"Only {one['passages']} of the {count} pieces of {one['id']!r} are chosen, and a "
-                "document goes whole or not at all. Nothing was deleted. Give its id."
+                f"Only {document['passages']} of the {count} pieces of {document['id']!r} are "
+                "chosen, and a document goes whole or not at all. Nothing was deleted. Give its id."
             )
 
 
 def summary(backend: Backend) -> dict[str, Any]:
+    """Return the dictionary that `Index.info` describes."""
     with backend.snapshot() as records:
         settings = records.settings()
         notes = records.notes()
@@ -93,7 +114,7 @@ def summary(backend: Backend) -> dict[str, Any]:
         count = records.count()
         unencoded = records.unencoded_count()
     shown = [name for name in names if name not in _BOOKKEEPING and not name.startswith("_")]
-    tallies = ((name, backend.tally(name, None)) for name in shown)
+
     listed = documents(backend, None, None, None)
     return {
         **{name: settings.get(name) for name in ("model", "revision", "dimension", "tenant_field")},
@@ -101,12 +122,15 @@ def summary(backend: Backend) -> dict[str, Any]:
         "passages": count,
         "encoded": count - unencoded,
         "documents": len(listed),
-        "files": len({one["file"] for one in listed} - {None}),
+        "files": len({document["file"] for document in listed} - {None}),
         "bytes": backend.size(),
-        "fields": {
-            name: {"values": len(tally), "typical": [value for value, _ in tally[:_TYPICAL]]}
-            for name, tally in tallies
-        },
+        "fields": {name: _field_summary(backend, name) for name in shown},
         "skipped": list(map(vars, as_skipped(notes, is_partial=False))),
         "left_out": list(map(vars, as_skipped(notes, is_partial=True))),
     }
+
+
+def _field_summary(backend: Backend, name: str) -> dict[str, Any]:
+    """Return how many different values a field has, and the commonest of them."""
+    tally = backend.tally(name, None)
+    return {"values": len(tally), "typical": [value for value, _ in tally[:_TYPICAL_VALUES]]}

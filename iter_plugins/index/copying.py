@@ -14,10 +14,14 @@ from iter_plugins.index.index import Index
 from iter_plugins.index.writer import batches
 
 _BATCH_PASSAGES = 4_096
+"""About how many passages are written at once. A document is never divided between batches."""
 
 
 def copy_index(source: Index, target: engines.Location, progress: Progress | None = None) -> int:
-    """Returns the number of passages. A copy that fails is removed again."""
+    """Copy an index to a new location, and return the number of passages.
+
+    A copy that fails is removed again.
+    """
     engines.check_unused(target, None)
     # The turn of a writer keeps the source as it is.
     with source.backend.writing(60) as turn, turn.snapshot() as records:
@@ -44,14 +48,16 @@ def _copy_passages(
     for documents in batches(sizes, _BATCH_PASSAGES, weight=sizes.__getitem__):
         entries = dict(sorted(records.entries_of(documents).items()))
         rows, vectors = records.vectors(list(entries))
-        own_vectors = [vectors[np.flatnonzero(rows == row)] for row in entries]
-        writes.replace({}, list(entries.values()), [v if len(v) else None for v in own_vectors])
+        matrices = [vectors[np.flatnonzero(rows == row)] for row in entries]
+        own_vectors = [matrix if len(matrix) else None for matrix in matrices]
+        writes.replace({}, list(entries.values()), own_vectors)
         done += len(entries)
         if progress:
             progress(done, sizes.total())
 
 
 def _copy_files(records: Records, writes: Writes) -> None:
+    """Copy the list of imported files, and each tenant's notes on them."""
     files = records.files()
     writes.save_files(files, [])
     tenants = {file.origin: file.tenant for file in files}

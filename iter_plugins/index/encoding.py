@@ -16,12 +16,15 @@ from iter_plugins.index.entries import Entry
 from iter_plugins.ingest.splitting import Capacity
 
 Progress = Callable[[int, int], object]
-"""Called with how many are done, and their total."""
+"""A callback that gets the number of items done, and their total."""
 _SMALLEST_BATCH = 64
+"""The size of the first batch, in passages."""
 _LARGEST_BATCH = 4_096
+"""The size at which batches stop growing, in passages."""
 _SECONDS_A_BATCH = 4
 """Batches grow until they take about so long, which is all that an interruption loses."""
 _MOST_CHARS_A_TOKEN = 20
+"""Characters allowed for each token, so that only the start of a long text is tokenised."""
 _logger = logging.getLogger("iter_plugins")
 
 
@@ -31,7 +34,10 @@ def encode_missing(
     progress: Progress | None = None,
     is_stopped: Callable[[], bool] = lambda: False,
 ) -> int:
-    """Returns how many texts were encoded. One that the index has a vector for is not."""
+    """Give vectors to the passages that lack them, and return how many texts were encoded.
+
+    A text that the index already has vectors for is not encoded again.
+    """
     encoded = 0
 
     def vectors_of(entries: Sequence[Entry]) -> list[Vectors]:
@@ -47,7 +53,7 @@ def encode_missing(
 
     size = _SMALLEST_BATCH
     done = 0
-    while (left := _unencoded(backend)) and not is_stopped():
+    while (left := _unencoded_count(backend)) and not is_stopped():
         if progress:
             progress(done, done + left)
         start = time.monotonic()
@@ -60,7 +66,11 @@ def encode_missing(
 
 
 def windows_of(passage: Passage, capacity: Capacity) -> Iterator[str]:
-    """The text as the encoder reads it, and then what that cuts off, in parts under the title."""
+    """Yield the texts to encode for a passage, each of which gets a vector.
+
+    The first is the whole text, which the encoder truncates. The others hold what it cuts off, in
+    parts that fit, each under the title.
+    """
     text = passage.indexed_text
     yield text
     tokens = capacity.tokens
@@ -77,23 +87,24 @@ def windows_of(passage: Passage, capacity: Capacity) -> Iterator[str]:
 
 
 def _encoded(passages: Sequence[Passage], encoder: Encoder, has_windows: bool) -> list[Vectors]:
-    """For each passage, a vector for each of its windows."""
+    """Return a matrix for each passage, with a vector for each of its windows."""
     capacity = Capacity.of(encoder)
-    windows = [
-        list(windows_of(passage, capacity)) if has_windows else [passage.indexed_text]
-        for passage in passages
-    ]
+    if has_windows:
+        windows = [list(windows_of(passage, capacity)) for passage in passages]
+    else:
+        windows = [[passage.indexed_text] for passage in passages]
     vectors = encoder.encode_passages([text for texts in windows for text in texts])
-    return [vectors[start:end] for start, end in pairwise(accumulate(map(len, windows), initial=0))]
+    offsets = accumulate(map(len, windows), initial=0)
+    return [vectors[start:end] for start, end in pairwise(offsets)]
 
 
-def _unencoded(backend: Backend) -> int:
+def _unencoded_count(backend: Backend) -> int:
     with backend.snapshot() as records:
         return records.unencoded_count()
 
 
 class BackgroundEncoding:
-    """One thread, which ends when nothing is missing, on `stop`, or with the process."""
+    """Runs encoding in a thread, which ends when it is done, on `stop`, or with the process."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -102,7 +113,10 @@ class BackgroundEncoding:
         self._has_more = False
 
     def start(self, work: Callable[[Callable[[], bool]], object]) -> None:
-        """`work` gets a test of whether to stop. If it is running, it runs once more."""
+        """Run `work` in the thread. If the thread is already running, it runs once more.
+
+        `work` gets a function that returns whether it should stop.
+        """
         with self._lock:
             self._has_more = True
             if self._thread is None or not self._thread.is_alive():
@@ -111,7 +125,7 @@ class BackgroundEncoding:
                 self._thread.start()
 
     def stop(self) -> None:
-        """Waits for the batch at hand."""
+        """Stop the thread, and wait until it has finished its current batch."""
         self._stopping.set()
         if (thread := self._thread) is not None:
             thread.join()
@@ -125,6 +139,7 @@ class BackgroundEncoding:
                 _logger.error("Encoding has stopped, and index.encode() resumes it: %s", error)
 
     def _takes_turn(self) -> bool:
+        """Return whether another run was requested, and clear the request. If not, retire."""
         with self._lock:
             has_more = self._has_more
             self._has_more = False

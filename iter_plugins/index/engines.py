@@ -15,6 +15,7 @@ from iter_plugins.index.local.folder import FolderBackend, create_folder
 from iter_plugins.system.files import DATABASE
 
 Location = str | os.PathLike[str]
+"""An index's folder, or its address on a cluster: `opensearch+https://host:9200/name`."""
 Connection = Mapping[str, Any] | None
 """Arguments for `opensearchpy.OpenSearch`, such as `http_auth` and `ca_certs`."""
 
@@ -30,6 +31,10 @@ def has_index(location: Location, connection: Connection = None) -> bool:
 
 
 def check_unused(location: Location, connection: Connection) -> None:
+    """Raise StorageError if the location holds an index, or is anything but an empty folder.
+
+    A location that does not exist yet passes.
+    """
     if has_index(location, connection):
         raise StorageError(f"{location} already holds an index. Open it with Index.open.")
     folder = Path(location).expanduser()
@@ -40,6 +45,7 @@ def check_unused(location: Location, connection: Connection) -> None:
 def create_backend(
     location: Location, settings: dict[str, Any], encoder: Encoder | None, connection: Connection
 ) -> None:
+    """Make an empty index with these settings, in a folder or on a cluster."""
     if not is_cluster(location):
         create_folder(Path(location).expanduser(), settings)
         return
@@ -65,6 +71,7 @@ def open_backend(location: Location, device: str | None, connection: Connection)
 
 
 def check_can_rank(encoder: Encoder, *, proposes_by_vector: bool) -> None:
+    """Raise ModelError if the model needs search by vector, and the backend has none."""
     if not (proposes_by_vector or encoder.profile.lexical_weight):
         raise ModelError(
             f"{encoder.name} ranks by vectors alone, which needs OpenSearch's k-NN plugin. Make "
@@ -73,6 +80,7 @@ def check_can_rank(encoder: Encoder, *, proposes_by_vector: bool) -> None:
 
 
 def _opensearch() -> ModuleType:
+    """Import and return the module of the cluster backend, which needs an extra."""
     with needs_extra("opensearch"):
         from iter_plugins.index.opensearch import backend
 

@@ -24,15 +24,17 @@ class Entry:
 
     id: str
     document: str | None
-    """The id of the document that it was split from."""
+    """The id of the document that it was split from. None if it was not split."""
     origin: str | None
     """The file that it was read from."""
     digest: str
-    """Of the text that the encoder reads."""
+    """The digest of the text that the encoder reads."""
     metadata: str
+    """The passage's metadata, as JSON."""
     title: str
     text: str
     part: str | None
+    """Where a piece lies in its document: the fields of its `Part`, as JSON."""
     given_id: str | None = None
     """The id that its record came with, if a tenant's or file's name had to be added to that."""
 
@@ -47,26 +49,28 @@ class Entry:
         origin: str | None = None,
         given_id: str | None = None,
     ) -> Self:
+        """Return the entry that stores a passage, with its terms analysed."""
         document = None if passage.document_id == passage.id else passage.document_id
-        fields = vars(passage.part) | {"document": None} if passage.part else None
-        part = None if fields is None else json.dumps({k: v for k, v in fields.items() if v})
-        encoded, metadata = digest(passage.indexed_text), metadata_json(passage)
+        part = None
+        if passage.part:
+            fields = vars(passage.part) | {"document": None}
+            part = json.dumps({name: value for name, value in fields.items() if value})
         return cls(
-            passage.id,
-            document,
-            origin,
-            encoded,
-            metadata,
-            passage.title,
-            passage.text,
-            part,
-            given_id,
-            term_sequence(passage, analyzer),
+            id=passage.id,
+            document=document,
+            origin=origin,
+            digest=digest(passage.indexed_text),
+            metadata=metadata_json(passage),
+            title=passage.title,
+            text=passage.text,
+            part=part,
+            given_id=given_id,
+            terms=term_sequence(passage, analyzer),
         )
 
     @property
     def owner(self) -> str:
-        """The id under which it was added."""
+        """The id of the document that it is a piece of, or else its own."""
         return self.document or self.id
 
     @property
@@ -74,6 +78,7 @@ class Entry:
         return stored_passage(*self.columns)
 
     def piece_text(self, row: int) -> PieceText:
+        """Return this entry's share of its document's text, without what it repeats."""
         part = json.loads(self.part or "{}")
         own = part.get("before", "") + self.text[part.get("repeated", 0) :] + part.get("after", "")
         headings = json.dumps(part.get("headings", []), separators=(",", ":"), ensure_ascii=False)
@@ -113,7 +118,7 @@ class PieceText(NamedTuple):
     document: str
     title: str
     headings: str
-    """As JSON."""
+    """The headings that it lies under, as JSON."""
     text: str
 
 
@@ -128,6 +133,7 @@ def stored_passage(
     part: str | None,
     given_id: str | None = None,
 ) -> Passage:
+    """Return the passage that a stored row describes. The arguments are `Entry.columns`."""
     return Passage(
         id=key,
         title=title,

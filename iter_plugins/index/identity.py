@@ -1,4 +1,4 @@
-"""Whose passage is whose: what an import of files replaces, drops and renames.
+"""Planning which stored records an import of files replaces, drops and renames.
 
 That goes by where a passage came from, within one tenant, and never by its id alone. All of it is
 decided before the first write, so a refusal leaves the index as it was.
@@ -31,41 +31,47 @@ _MANY_RECORDS = 10
 _TELLING_FILES = 3
 """Fewer like files, such as a licence, do not show that a folder with other changes has moved."""
 _LIKE_A_PIECE = re.compile(r"(.+)#\d+", re.DOTALL)
+"""Matches the id of a piece, such as `faq#2`, and captures the id of its document."""
 
 RecordKey = tuple[str, str]
 """A staged record's origin and id."""
 
 
 class Name(NamedTuple):
+    """The id that a record came with, and the id that it is stored under."""
+
     given: str
     """A record's own id, or a document's path."""
     stored: str
-    """The same, with its tenant or file behind it if another has that id."""
+    """The given id, with its tenant or file appended if another record has that id."""
 
 
 @dataclass
 class ImportPlan:
+    """What an import will do, decided before anything is written."""
+
     names: dict[RecordKey, Name | None] = field(default_factory=dict)
-    """Where a record is not stored under its own id. None if a later file replaces it."""
+    """The names of records not stored under their own id. None if a later file replaces one."""
     dropped: set[str] = field(default_factory=set)
-    """The stored ids that go."""
+    """The stored ids to delete."""
     moved: dict[str, str] = field(default_factory=dict)
     """The new origin of each stored id whose folder has moved."""
     earlier: dict[str, list[Stored]] = field(default_factory=dict)
-    """What each file that is read again gave before."""
+    """The stored records of each file that is read again, by origin."""
     unchanged: int = 0
     """The number of passages of the files that need not be read."""
     gone: int = 0
     """How many stored files stay although they are no longer on disk."""
     notes: list[Note] = field(default_factory=list)
+    """Notes for the user on folders that were not pruned."""
 
     def name_of(self, origin: str, own_id: str) -> Name | None:
-        """None for a record that is not to be stored."""
+        """Return the name to store a record under, or None if it is not to be stored."""
         return self.names.get((origin, own_id), Name(own_id, own_id))
 
 
 def lying_under(roots: Iterable[str | Path]) -> Callable[[str], bool]:
-    """A test of whether an origin is at or below one of these places on disk."""
+    """Return a function that tells whether an origin is at or below one of the roots."""
     folders = {os.path.realpath(root) for root in roots}
 
     @cache
@@ -77,22 +83,22 @@ def lying_under(roots: Iterable[str | Path]) -> Callable[[str], bool]:
 
 
 def tenant_ending(tenant: Sequence[str]) -> str:
-    """What goes behind an id that another tenant has."""
+    """Return the suffix, such as `~acme`, for an id that another tenant already has."""
     return f"~{'+'.join(tenant)}"
 
 
 class _Holder(NamedTuple):
-    """Who has an id."""
+    """The record that already has an id."""
 
     origin: str | None
-    """None for a record from `Index.add`."""
+    """The file that it came from. None for a record from `Index.add`."""
     is_other_tenant: bool = False
     is_piece: bool = False
     """The id is that of a document's piece, or the document's pieces would need others' ids."""
 
 
 class ImportPlanner:
-    """For one call of `add_files`, inside a transaction."""
+    """Makes the `ImportPlan` for one call of `add_files`, from one state of the index."""
 
     def __init__(
         self,
@@ -126,27 +132,29 @@ class ImportPlanner:
         """The ids that this import has given out."""
         ids = (key for headings in self._headings.values() for key in headings)
         self._unsplittable = {found[1] for key in ids if (found := _LIKE_A_PIECE.fullmatch(key))}
+        """The ids whose pieces would be named like a record of this import."""
         self._own_records = cache(self._read_own_records)
 
     def plan(self) -> ImportPlan:
-        """Raises InputError if the import would lose what it was not asked to."""
+        """Return the plan. Raise InputError if the import would lose what it was not asked to."""
         places = {origin: origin for origin in self._records.origins()}
         self._check_lost_tags()
         places |= self._moves(list(places)) | self._retargeted()
         read = {os.path.realpath(origin): origin for origin in self._files.read}
-        earlier = defaultdict[str, list[Stored]](list)
+        earlier: defaultdict[str, list[Stored]] = defaultdict(list)
         unread: dict[str, str] = {}
         for origin, place in places.items():
             if place != origin:
                 self._plan.moved |= {record.id: place for record in self._own_records(origin)}
-            if (same_file := read.get(os.path.realpath(place))) is not None:
+            same_file = read.get(os.path.realpath(place))
+            if same_file is not None:
                 earlier[same_file] += self._own_records(origin)
             else:
                 unread[origin] = place
         self._settle_unread(unread)
-        unnamed = [
-            heading for origin in self._headings for heading in self._read_again(origin, earlier)
-        ]
+        unnamed: list[Heading] = []
+        for origin in self._headings:
+            unnamed.extend(self._read_again(origin, earlier))
         self._records.expect(heading.id for heading in unnamed)
         for heading in unnamed:
             self._name(heading)
@@ -157,13 +165,16 @@ class ImportPlanner:
         return self._plan
 
     def _read_own_records(self, origin: str) -> list[Stored]:
-        """What this tenant has from a file."""
+        """Return this tenant's stored records from a file."""
         name = self._files.reading.tenant_field
         records = self._records.records_from(origin)
         return [record for record in records if tenant_of(record.metadata, name) == self._tenant]
 
     def _read_again(self, origin: str, earlier: dict[str, list[Stored]]) -> Iterator[Heading]:
-        """Let a file's records keep their stored ids, and drop the rest. Yields the new ones."""
+        """Match a file's records with those that it gave before, and yield the new ones.
+
+        Matched records keep their stored ids. Stored records without a match are dropped.
+        """
         stored = earlier.get(origin, [])
         self._check_tags(origin, stored)
         left = {record.id: record for record in stored}
@@ -171,7 +182,8 @@ class ImportPlanner:
         for heading in self._headings[origin].values():
             record = by_given_id.get(heading.id)
             if heading.named_by == "path":  # it may have been named from another folder
-                record = next((one for one in stored if _ends_with(origin, one.given_id)), record)
+                same_path = (old for old in stored if _ends_with(origin, old.given_id))
+                record = next(same_path, record)
             if record is None or self._pieces_would_clash(heading, record.id):
                 yield heading
             else:
@@ -210,6 +222,7 @@ class ImportPlanner:
                 self._plan.dropped.update(record.id for record in self._own_records(origin))
 
     def _check_is_there(self, root: Path, unread: Iterable[str], gone: set[str]) -> None:
+        """Raise InputError if all stored files under a root are gone, and it has no new text."""
         stored = set(filter(lying_under([root]), unread))
         has_text = any(
             self._headings[origin] for origin in filter(lying_under([root]), self._headings)
@@ -222,16 +235,21 @@ class ImportPlanner:
             )
 
     def _emptied_folders(self, gone: set[str]) -> list[Path]:
-        """Those that have lost several files and hold nothing now, like a bare mount point."""
-        losses = defaultdict[Path, int](int)
+        """Return the folders that lost several files and are now empty, like a bare mount point.
+
+        The plan gets a note on each.
+        """
+        losses: defaultdict[Path, int] = defaultdict(int)
         for place in gone:
-            losses[next(filter(os.path.isdir, Path(place).parents))] += 1
+            nearest_folder = next(filter(os.path.isdir, Path(place).parents))
+            losses[nearest_folder] += 1
         emptied = [folder for folder, count in losses.items() if count > 1 and _is_empty(folder)]
         cause = "It is suddenly empty, so its passages were kept. To prune them, remove the folder."
         self._plan.notes += [Note(str(folder), str(folder), cause, False) for folder in emptied]
         return emptied
 
     def _check_tags(self, origin: str, stored: Sequence[Stored]) -> None:
+        """Raise InputError if `metadata=` would change a stored value, unless `replace` is set."""
         if not self._replace and (name := self._other_tag(stored)) is not None:
             raise InputError(
                 f"{origin} was indexed with another value of {name!r}. Nothing was changed. If "
@@ -240,12 +258,17 @@ class ImportPlanner:
             )
 
     def _check_lost_tags(self) -> None:
-        """A filter may rely on a field that `metadata=` gave a file earlier."""
+        """Raise InputError if a file would lose a field that `metadata=` gave it earlier.
+
+        A filter may rely on that field. With `replace`, the loss is allowed.
+        """
         own_tenant = json.dumps(self._tenant)
         tags = self._files.reading.metadata
         read = {os.path.realpath(origin) for origin in self._files.read}
         with_own_copy = {file.origin for file in self._stored_files if file.tenant == own_tenant}
-        for file in () if self._replace else self._stored_files:
+        if self._replace:
+            return
+        for file in self._stored_files:
             lacks_tenant = not self._tenant and file.origin not in with_own_copy
             lost = json.loads(file.tags).keys() - tags.keys()
             if (
@@ -260,7 +283,7 @@ class ImportPlanner:
                 )
 
     def _retargeted(self) -> dict[str, str]:
-        """The new place of each file that was named through a link which now leads elsewhere."""
+        """Return the new place of each file named through a link that now leads elsewhere."""
         own_tenant = json.dumps(self._tenant)
         return {
             file.origin: os.path.realpath(file.path)
@@ -272,7 +295,10 @@ class ImportPlanner:
         }
 
     def _other_tag(self, stored: Sequence[Stored]) -> str | None:
-        """A field of `metadata=` in which stored records differ. It may name a tenant."""
+        """Return a field of `metadata=` that has another value in the stored records, or None.
+
+        Such a field may name a tenant, so it is looked for only if the index has no tenant field.
+        """
         if self._files.reading.tenant_field:
             return None
         for name, value in self._files.reading.metadata.items():
@@ -281,54 +307,57 @@ class ImportPlanner:
         return None
 
     def _moves(self, origins: Sequence[str]) -> dict[str, str]:
-        """The new place of each stored file whose folder has moved to one of the roots."""
-        known = set(origins)
-        absent = defaultdict[str, list[str]](list)
+        """Return the new place of each stored file that has moved to one of the roots."""
+        absent: defaultdict[str, list[str]] = defaultdict(list)
         for origin in origins:
             if not os.path.exists(origin):  # noqa: PTH110
                 absent[Path(origin).name].append(origin)
+        known = set(origins)
         moves: dict[str, str] = {}
         for root in dict.fromkeys(root if root.is_dir() else root.parent for root in self._roots):
-            new = [Path(origin) for origin in self._headings if Path(origin).is_relative_to(root)]
-            old_folders = {
-                Path(old).parents[len(path.relative_to(root).parts) - 1]
-                for path in new
-                if str(path) not in known
-                for old in absent[path.name]
-                if _ends_with(old, path.relative_to(root).as_posix())
-            }
-            for folder in sorted(old_folders):
-                stored = [one for one in origins if Path(one).is_relative_to(folder)]
-                stored = [one for one in stored if one not in moves and self._own_records(one)]
+            new_files = [Path(file) for file in self._headings if Path(file).is_relative_to(root)]
+            unknown = [path for path in new_files if str(path) not in known]
+            for folder in _former_folders(root, unknown, absent):
+                stored = [
+                    old
+                    for old in origins
+                    if Path(old).is_relative_to(folder)
+                    and old not in moves
+                    and self._own_records(old)
+                ]
                 places = {
                     old: str(root / Path(old).relative_to(folder))
                     for old in stored
                     if old in absent[Path(old).name]
                 }
-                likeness = [self._likeness(*pair) for pair in places.items()]
-                is_most = 2 * sum(likeness) > max(len(stored), len(new))
-                if is_most and (sum(likeness) >= _TELLING_FILES or min(likeness) > 0.5):
+                if self._is_move(places, max(len(stored), len(new_files))):
                     moves |= places
                     break
-        for path in (root for root in self._roots if root.is_file() and str(root) not in known):
+        for root in self._roots:
+            new = str(root)
             # A file of records that is named alone has contents enough to speak for itself.
-            for old in absent[path.name] if self._holds_records(str(path)) else ():
-                if (
-                    old not in moves
-                    and self._own_records(old)
-                    and self._likeness(old, str(path)) > 0.5
-                ):
-                    moves[old] = str(path)
+            if not root.is_file() or new in known or not self._holds_records(new):
+                continue
+            for old in absent[root.name]:
+                if old not in moves and self._own_records(old) and self._likeness(old, new) > 0.5:
+                    moves[old] = new
                     break
         return moves
 
+    def _is_move(self, places: dict[str, str], file_count: int) -> bool:
+        """Return whether enough of a folder's files are at their new `places` to call it moved."""
+        likeness = [self._likeness(old, new) for old, new in places.items()]
+        is_most = 2 * sum(likeness) > file_count
+        return is_most and (sum(likeness) >= _TELLING_FILES or min(likeness) > 0.5)
+
     def _holds_records(self, origin: str) -> bool:
+        """Return whether a file of this import holds records, as opposed to being one document."""
         return any(
             heading.named_by != "path" for heading in self._headings.get(origin, {}).values()
         )
 
     def _likeness(self, old: str, new: str) -> float:
-        """The share of a stored file's records whose text a file of this import holds."""
+        """Return the share, from 0 to 1, of the file `old`'s stored texts that `new` holds."""
         records = self._own_records(old)
         if new not in self._headings or self._other_tag(records) is not None:
             return 0
@@ -356,7 +385,8 @@ class ImportPlanner:
             elif heading.named_by == "path" and depth < len(path.parts):
                 given = stored = "/".join(path.parts[-depth:])
             elif heading.named_by != "user" or is_sibling:
-                stored += f"~{path.relative_to(root).as_posix() if root != path else path.name}"
+                file_name = path.name if root == path else path.relative_to(root).as_posix()
+                stored += f"~{file_name}"
             elif self._replace and not holder.is_piece:
                 self._replace_holder(heading, Name(given, stored))
                 return
@@ -365,23 +395,24 @@ class ImportPlanner:
         self._give(heading, Name(given, stored))
 
     def _replace_holder(self, heading: Heading, name: Name) -> None:
-        """Of two files of this import, the later one wins."""
-        rival = self._taken.get(name.stored)
-        order = list(self._headings) if rival else []
-        if rival and order.index(rival[0]) > order.index(heading.origin):
-            self._plan.names[heading.origin, heading.id] = None
-            return
-        if rival:
+        """Give a record an id that another has. Of two files of this import, the later one wins."""
+        if rival := self._taken.get(name.stored):
+            order = list(self._headings)
+            if order.index(rival[0]) > order.index(heading.origin):
+                self._plan.names[heading.origin, heading.id] = None
+                return
             self._plan.names[rival] = None
         self._give(heading, name)
 
     def _give(self, heading: Heading, name: Name) -> None:
+        """Reserve a name for a record, and put it in the plan if it is not the record's own id."""
         key = (heading.origin, heading.id)
         self._taken[name.stored] = key
         if name != (heading.id, heading.id):
             self._plan.names[key] = name
 
     def _holder(self, heading: Heading, name: str) -> _Holder | None:
+        """Return what keeps a record from being stored under this id, or None if it is free."""
         if name in self._taken:
             return _Holder(self._taken[name][0])
         entry = self._records.first_entry(name)
@@ -394,7 +425,7 @@ class ImportPlanner:
         return None
 
     def _pieces_would_clash(self, heading: Heading, name: str) -> bool:
-        """A piece is named `faq#2`, and so may a record be."""
+        """Return whether a piece of this document could get a record's id, such as `faq#2`."""
         if not heading.split:
             return False
         others = set(self._records.ids_like_pieces_of(name)) - self._plan.dropped
@@ -402,6 +433,7 @@ class ImportPlanner:
 
 
 def _clash(heading: Heading, holder: _Holder) -> InputError:
+    """Return the error for a record whose id is taken."""
     if holder.is_piece:
         return InputError(
             f"{heading.origin}: with the id {heading.id!r}, a record and a piece of a split "
@@ -415,9 +447,28 @@ def _clash(heading: Heading, holder: _Holder) -> InputError:
     )
 
 
+def _former_folders(
+    root: Path, new_files: Sequence[Path], absent: defaultdict[str, list[str]]
+) -> list[Path]:
+    """Return the folders that `root` may have been moved from, in sorted order.
+
+    Each has lost a file whose relative path is that of one of the new files under `root`. `absent`
+    has the stored files that are no longer on disk, by file name.
+    """
+    folders: set[Path] = set()
+    for path in new_files:
+        for old in absent[path.name]:
+            relative = path.relative_to(root)
+            if _ends_with(old, relative.as_posix()):
+                folders.add(Path(old).parents[len(relative.parts) - 1])
+    return sorted(folders)
+
+
 def _ends_with(origin: str, name: str) -> bool:
+    """Return whether `name` is the last part, or the last parts, of the path `origin`."""
     return Path(origin).as_posix().endswith(f"/{name}")
 
 
 def _is_empty(folder: Path) -> bool:
+    """Return whether a folder can be read and holds nothing but hidden files."""
     return os.access(folder, os.R_OK) and all(path.name[0] == "." for path in folder.iterdir())

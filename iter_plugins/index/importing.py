@@ -27,10 +27,11 @@ from iter_plugins.system.workers import mapped
 from iter_plugins.text.words import Analyzer
 
 _RECORDS_A_JOB = 256
+"""How many records a worker gets at once. A document is a job of its own."""
 _BYTES_FOR_WORKERS = 3_000_000
 """Less than this is read in about the time that workers take to start."""
 _LARGEST_BATCH = 8_192
-"""In passages. A smaller batch is stored once it has waited for a second."""
+"""The passages at which a batch is stored. A smaller one is stored after a second."""
 
 NamedRecords = list[tuple[Record, Name | None]]
 NamedFile = tuple[DocumentFile, Name | None]
@@ -40,21 +41,25 @@ class Prepared(NamedTuple):
     """What one job has made ready for storing."""
 
     records: list[list[Entry]]
-    """Each as its entries. One that is not stored has none."""
+    """The entries of each record. A record that is not to be stored has none."""
     notes: Sequence[Note] = ()
+    """What was skipped or left out of the file."""
     file: DocumentFile | None = None
+    """The document that was read. None for a job of records."""
     error: Exception | None = None
+    """Why the document could not be read."""
 
 
 @dataclass(frozen=True)
 class Preparer:
-    """Reads, splits and analyses, in any process."""
+    """Turns records and files into entries: it reads, splits and analyses, in any process."""
 
     splitter: Splitter
     analyzer: Analyzer
     reading: Reading | None = None
 
     def __call__(self, job: NamedRecords | NamedFile) -> Prepared:
+        """Prepare a batch of records, or one document. An unreadable one gives its error."""
         if isinstance(job, list):
             return Prepared([self.entries(record, name) for record, name in job])
         file, name = job
@@ -66,10 +71,11 @@ class Preparer:
         return Prepared([self.entries(record, name) if record else []], notes, file)
 
     def entries(self, record: Record, name: Name | None) -> list[Entry]:
-        """The record's pieces as they are stored under this name, or the record itself."""
+        """Return a record's entries under this name: one for each piece, and none if no name."""
         if name is None:
             return []
-        record = record if name.given == record.passage.id else record.at_path(name.given)
+        if name.given != record.passage.id:
+            record = record.at_path(name.given)
         pieces = [replace(record.passage, id=name.stored)]
         if record.split:
             pieces = self.splitter.split(pieces[0], record.marks, record.syntax)
@@ -79,6 +85,8 @@ class Preparer:
 
 @dataclass
 class Import:
+    """One call of `add_files`. Its result is in `writer.changes`."""
+
     writer: Writer
     files: FileReader
     preparer: Preparer
@@ -94,7 +102,10 @@ class Import:
         self._has_text = False
 
     def run(self, vectors_for: Callable[[Iterable[str]], Any]) -> None:
-        """`vectors_for` gets the records' ids, and gives the caller's vectors or None."""
+        """Read the files, plan the import, and store it.
+
+        `vectors_for` gets the records' ids, and returns the caller's vectors or None.
+        """
         files = self.files
         if not self.replace:  # under that, files take ids from each other in their order
             files.stamps = {file.origin: file.stamp for file in self._stored_files}
@@ -104,10 +115,10 @@ class Import:
                 plan = ImportPlanner(
                     records, files, staged, self.roots, prune=self.prune, replace=self.replace
                 ).plan()
-                earlier_notes = [n for n in records.notes() if n.origin in files.unchanged]
-            vectors = (
-                vectors_for(heading.id for heading in staged.headings()) if len(staged) else None
-            )
+                earlier_notes = [note for note in records.notes() if note.origin in files.unchanged]
+            vectors = None
+            if len(staged):
+                vectors = vectors_for(heading.id for heading in staged.headings())
             files.notes += [*dict.fromkeys(earlier_notes), *plan.notes]
             self.writer.writes.set_origins(plan.moved)
             self.writer.dropped = plan.dropped
@@ -116,7 +127,10 @@ class Import:
         self._finish(plan)
 
     def _prepared(self, staged: StagedRecords, plan: ImportPlan) -> Any:
-        named = ((r, plan.name_of(r.origin or "", r.passage.id)) for r in staged)
+        """Return a generator of `Prepared` jobs. A large import uses worker processes."""
+        named = (
+            (record, plan.name_of(record.origin or "", record.passage.id)) for record in staged
+        )
         documents = (self.files.documents or {}).values()
         jobs: Iterable[Any] = chain(
             batches(named, _RECORDS_A_JOB),
@@ -132,6 +146,7 @@ class Import:
         return mapped(replace(self.preparer, splitter=portable), jobs)
 
     def _store(self, jobs: Iterator[Prepared], plan: ImportPlan, vectors: Any, total: int) -> None:
+        """Write the prepared records batch by batch, and report the progress."""
         done = 0
         for batch in self._batches(jobs, plan):
             places = [done + at for at, record in enumerate(batch) if record]
@@ -143,6 +158,7 @@ class Import:
                 self.progress(done, total)
 
     def _batches(self, jobs: Iterator[Prepared], plan: ImportPlan) -> Iterator[list[list[Entry]]]:
+        """Yield the jobs' records in batches to store, and collect the jobs' notes and errors."""
         batch: list[list[Entry]] = []
         size = 0
         due = time.monotonic() + 1
@@ -163,7 +179,7 @@ class Import:
             yield batch
 
     def _settle_textless(self, file: DocumentFile, plan: ImportPlan, *, has_failed: bool) -> None:
-        """What an unreadable file gave before stays, and what an emptied one gave goes."""
+        """Keep the stored records of an unreadable file, and drop those of an emptied one."""
         earlier = {record.id for record in plan.earlier.get(file.origin, ())}
         if has_failed:
             plan.dropped -= earlier
@@ -172,6 +188,10 @@ class Import:
             plan.dropped |= earlier
 
     def _finish(self, plan: ImportPlan) -> None:
+        """Complete the changes, delete the dropped records, and save the notes and file stamps.
+
+        Raise InputError if the import found no text and had nothing else to do.
+        """
         files = self.files
         changes = self.writer.changes
         changes.gone = plan.gone
@@ -181,10 +201,7 @@ class Import:
         changes.left_out = as_skipped(notes, is_partial=True)
         is_forgiven = changes.skipped and files.reading.on_error == "skip"
         if not (self._has_text or plan.unchanged or self.prune or plan.dropped or is_forgiven):
-            causes = [skipped.cause for skipped in changes.skipped] or [
-                "Check the path and any globs."
-            ]
-            cause = SOURCE_CODE if SOURCE_CODE in causes else causes[0]
+            cause = _cause_of_no_text([skipped.cause for skipped in changes.skipped])
             raise InputError(f"There is no text in {', '.join(map(str, self.roots))}. {cause}")
         self.writer.delete(sorted(plan.dropped))
         is_ours = lying_under(self.roots)
@@ -199,9 +216,17 @@ class Import:
         self.writer.writes.save_files(stamped, self._without_passages())
 
     def _without_passages(self) -> list[StoredFile]:
+        """Return this tenant's stored files from which no passage is left."""
         with self.writer.writes.snapshot() as records:
             origins = set(records.origins())
         return [file for file in self._stored_files if file.origin not in origins]
+
+
+def _cause_of_no_text(causes: Sequence[str]) -> str:
+    """Return the sentence that explains an empty import, from the causes of its skipped files."""
+    if SOURCE_CODE in causes:
+        return SOURCE_CODE
+    return causes[0] if causes else "Check the path and any globs."
 
 
 def _size_of(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""The public face of an index: it reads, splits, encodes and decides identity."""
+"""The `Index` class: creating and opening an index, and adding, listing and deleting passages."""
 
 from __future__ import annotations
 
@@ -41,8 +41,12 @@ from iter_plugins.system.processes import remove_with
 from iter_plugins.text.words import Language, analyzer_for
 
 BATCH_SIZE = 512
+"""About how many passages `Index.add` writes at once, or 16 times as many with given vectors."""
 Encode = Literal["now", "background", "later"]
+"""When new passages get their vectors."""
 _Path = str | os.PathLike[str]
+_SAME_VECTOR_SIMILARITY = 0.99
+"""The cosine similarity from which a stand-in model counts as giving a stored vector."""
 
 
 class Index:
@@ -65,22 +69,38 @@ class Index:
         tenant_field: str | None = None,
         connection: Mapping[str, Any] | None = None,
     ) -> None:
-        """Open an index. `Index.open` is the same.
+        """Open an existing index. `Index.open` does the same.
 
         Args:
             path: Its folder, or its address on a cluster: `opensearch+https://host:9200/name`.
+            device: Where the model runs: "cpu", "cuda", "mps" and so on. By default, the best
+                there is. Several, as "cuda:0,cuda:1", share the encoding of passages.
+            runtime: "auto" runs a small model in ONNX Runtime on a CPU, "torch" never does, and
+                "int8" trades a little accuracy for faster queries.
             wait: Seconds that a write waits for another writer before it fails.
-            server: Encode here instead: a server of the same model, or the same one with its key.
+            server: A server of the index's model, which then does the encoding. Also use it to
+                give the key of the server that the index was built with, as keys are not stored.
             model: A folder that holds the index's model, where the hub cannot be reached.
-            device: As for `create`, as are `runtime`, `threads`, `tenant_field` and `connection`.
+            threads: How many threads encode on a CPU. By default, all that the process may use.
+            tenant_field: The metadata field that names a passage's tenant. It is stored if the
+                index has none yet, and must otherwise be the one that the index has.
+            connection: For a cluster: arguments of `opensearchpy.OpenSearch`, such as `http_auth`
+                and `ca_certs`. They are never stored.
+
+        Raises:
+            StorageError: There is no index at `path`, or it cannot be read.
+            InputError: An option is invalid, or does not fit the index.
         """
-        self._device, self._runtime = device, runtime
-        self._wait, self._model_folder, self._threads = wait, model, threads
+        self._device = device
+        self._runtime = runtime
+        self._wait = wait
+        self._model_folder = model
+        self._threads = threads
         if threads is not None:
             check_count("threads", threads)
         self._backend = engines.open_backend(path, device, connection)
         self.path: Any = self._backend.location
-        """Its folder as a `Path`, or its address."""
+        """The index's folder as a `Path`, or its address on a cluster as a string."""
         self._background = BackgroundEncoding()
         self._is_closed = False
         stored = self.backend.settings.get("server")
@@ -88,13 +108,7 @@ class Index:
         if server is not None and server.model != self.model:
             raise InputError(f"The index needs a server of {self.model}, not of {server.model}.")
         if _checked_field(tenant_field) not in (None, self.tenant_field):
-            with self._writing() as writer:
-                if writer.tenant_field not in (None, tenant_field):
-                    raise InputError(
-                        f"The index keeps its tenants apart by {writer.tenant_field!r}, not by "
-                        f"{tenant_field!r}. Leave tenant_field out, or build a new index."
-                    )
-                writer.writes.change_settings(tenant_field=tenant_field)
+            self._set_tenant_field(tenant_field)
 
     @classmethod
     def create(
@@ -111,7 +125,7 @@ class Index:
         tenant_field: str | None = None,
         connection: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Make an empty index.
+        """Make an empty index, and return it open.
 
         Args:
             path: A new or empty folder, or `opensearch+https://host:9200/name`. None makes a
@@ -123,9 +137,10 @@ class Index:
                 "cuda:0,cuda:1", share the encoding of passages.
             runtime: "auto" runs a small model in ONNX Runtime on a CPU, "torch" never does, and
                 "int8" trades a little accuracy for faster queries.
-            structure: "exact", "compressed" or "ivf". "auto" goes by size.
-            language: Whose stemmer and stop words BM25 uses. Default "english".
-            threads: For encoding on a CPU. By default, as many as the process may use.
+            structure: How a folder's vectors are searched: "exact", "compressed" (product
+                quantisation) or "ivf" (an inverted file). "auto" chooses by the index's size.
+            language: The language whose stemmer and stop words BM25 uses. Default "english".
+            threads: How many threads encode on a CPU. By default, all that the process may use.
             tenant_field: The metadata field that names a passage's tenant. No import then
                 replaces or prunes another tenant's passages.
             connection: For a cluster: arguments of `opensearchpy.OpenSearch`, such as `http_auth`
@@ -159,23 +174,28 @@ class Index:
 
     @classmethod
     def open(cls, path: _Path, **options: Any) -> Self:
-        """Open an index. It takes the options of `Index`."""
+        """Open an existing index, and return it.
+
+        Args:
+            path: Its folder, or its address on a cluster: `opensearch+https://host:9200/name`.
+            **options: The keyword arguments of `Index`, such as `device` and `connection`.
+        """
         return cls(path, **options)
 
     @property
     def backend(self) -> Backend:
-        """A new one once the folder has been replaced. Until that is whole, the old one serves."""
+        """The backend that stores the index.
+
+        It is opened again once another index has replaced this one at its path. Until the new
+        index is whole, the old one serves.
+        """
         old = self._backend
         if not self._is_closed and old.is_replaced():
             with suppress(StorageError):
                 new = old.reopened()
-                if (
-                    any(
-                        new.settings[key] != old.settings[key]
-                        for key in ("revision", "profile", "dimension")
-                    )
-                    or new.analyzer is not old.analyzer
-                ):
+                model_keys = ("revision", "profile", "dimension")
+                has_other_model = any(new.settings[key] != old.settings[key] for key in model_keys)
+                if has_other_model or new.analyzer is not old.analyzer:
                     raise ModelError(
                         f"{self.path} now has another model or language. Open it again."
                     )
@@ -184,6 +204,7 @@ class Index:
 
     @property
     def tenant_field(self) -> str | None:
+        """The metadata field that names a passage's tenant. None if the index has no tenants."""
         with self.backend.snapshot() as records:
             return records.settings().get("tenant_field")
 
@@ -195,6 +216,7 @@ class Index:
 
     @property
     def revision(self) -> str | None:
+        """The revision of the model that the index was built with, or None if there is none."""
         revision: str | None = self.backend.settings["revision"]
         return revision
 
@@ -214,14 +236,20 @@ class Index:
         and the batches before a bad passage are kept.
 
         Args:
+            passages: `Passage` objects, or mappings with a "text" and optionally an "id" and a
+                "title". A mapping's other fields become metadata.
             split: Whether to split text into sections. By default, only passages without an id are.
+            vectors: An array or a .npy file with this model's vector for each passage, in order.
+                Or ITER's `index.faiss`, with the ids in `index.lookup.pkl` beside it. With
+                vectors, nothing is split, and a generator too is checked whole.
             section_words: The most words in a section. Default 110.
             splitter: Your own function from a text to its pieces, or an object with `split_text`.
-            vectors: An array or a .npy file with this model's vector for each passage, in order.
-                Or ITER's `index.faiss`, with the ids in `index.lookup.pkl` beside it.
             encode: When passages get their vectors. They can be searched by words before that.
                 "now" encodes before it returns, "background" in a thread, and "later" leaves it
                 to `encode()`.
+
+        Returns:
+            The numbers of passages that were added, replaced, unchanged and removed.
         """
         if isinstance(passages, str | Mapping | Passage):
             raise InputError("add takes a list of passages. Put a single one in brackets.")
@@ -235,9 +263,8 @@ class Index:
             )
             if isinstance(passages, Sequence) or vectors is not None:
                 entries = list(entries)
-                vectors = self._checked(
-                    vectors, [record[0].given_id or record[0].owner for record in entries]
-                )
+                ids = [record[0].given_id or record[0].owner for record in entries]
+                vectors = self._checked_vectors(vectors, ids)
                 writer.check(entries)
             _store(writer, entries, vectors)
         return self._with_vectors(writer.changes, encode)
@@ -270,23 +297,40 @@ class Index:
         read again. After an interruption, call it again: what was stored is not encoded again.
 
         Args:
-            split: As for `add`. Documents, unlike records, are split unless it is False.
+            *paths: The files and folders to read. A table, such as a CSV or JSON Lines file, gives
+                a record for each row. Any other file is one document.
+            id_field: The field with a record's id. By default "id", "_id" or "docid".
+            text_field: The field with a record's text. By default "text", "contents", "content"
+                or "page_content".
+            title_field: The field with a record's title. By default "title".
+            split: Whether to split text into sections. By default, documents and records without
+                an id are.
             prune: Remove passages that came from these paths and are no longer there.
-            vectors, encode: As for `add`.
+            vectors: This model's vector for each record, in the forms that `add` takes. With
+                vectors, nothing is split.
             progress: Called with the number of records and documents stored, and their total.
             metadata: Added to every passage, in place of a field of the same name.
             on_error: "skip" indexes the rest, and lists bad files and records in `skipped`.
                 "raise" stops at the first. By default, only a folder's documents are skipped.
-            section_words, splitter: As for `add`.
+            section_words: The most words in a section. Default 110.
+            splitter: Your own function from a text to its pieces, or an object with `split_text`.
             code: Read source code too, and honour .gitignore.
-            include, exclude: Globs as in .gitignore, from the given folder.
+            include: Read only the files that match these globs. They are written as in
+                .gitignore, from the given folder.
+            exclude: Leave out the files that match these globs, written in the same way.
             replace: Let records replace those of the same id from other files, and `metadata`
                 change the values that a file was indexed with.
-            encoding: That of text files without a byte-order mark. Default UTF-8.
+            encoding: The encoding of text files without a byte-order mark. Default UTF-8.
             ocr: Read the scanned pages of PDF files. Needs the `ocr` extra.
+            encode: When passages get their vectors: "now" before it returns, "background" in a
+                thread, and "later" when you call `encode()`.
+
+        Returns:
+            The numbers of passages that changed, and what was skipped or left out.
         """
         check_choice("on_error", on_error or "raise", ("raise", "skip"))
-        if not isinstance(metadata := metadata or {}, Mapping):
+        metadata = metadata or {}
+        if not isinstance(metadata, Mapping):
             raise InputError(
                 f'metadata must be a mapping such as {{"team": "a"}}, not {metadata!r}.'
             )
@@ -296,35 +340,39 @@ class Index:
         splitting = self._splitter(section_words, splitter)
         with self._writing() as writer:
             reading = Reading(
-                Fields(id_field, text_field, title_field),
-                split if vectors is None else False,
-                tags,
-                on_error,
-                code,
-                writer.tenant_field,
-                encoding,
-                ocr,
+                fields=Fields(id_field, text_field, title_field),
+                split=split if vectors is None else False,
+                metadata=tags,
+                on_error=on_error,
+                code=code,
+                tenant_field=writer.tenant_field,
+                encoding=encoding,
+                ocr=ocr,
             )
             files = FileReader(reading, include, exclude)
-            if vectors is None:  # which belong to the records by their places
+            # Given vectors belong to records by position, so documents stream only without them.
+            if vectors is None:
                 files.documents = {}
             if vectors is None and splitter is None:
                 files.options_digest = digest(section_words, version("iter-plugins"))
             preparer = Preparer(splitting, self.backend.analyzer, reading)
             job = Import(writer, files, preparer, roots, prune, replace, progress)
-            job.run(lambda ids: self._checked(vectors, ids))
+            job.run(lambda ids: self._checked_vectors(vectors, ids))
         _warn_of(writer.changes)
         return self._with_vectors(writer.changes, encode)
 
     def encode(self, *, model: Model | None = None, progress: Progress | None = None) -> int:
-        """Give their vectors to the passages that lack them. Returns how many texts it encoded.
+        """Give vectors to the passages that lack them.
 
         Searching and writing go on meanwhile. After an interruption, call it again.
 
         Args:
-            model: For an index that has none, as for `create`. Retrievers that were built before
-                go on searching by words.
+            model: The model for an index that has none, as for `create`. Retrievers that were
+                built before go on searching by words.
             progress: Called with the number of passages done, and their total.
+
+        Returns:
+            How many texts were encoded. A text that the index has a vector for is not counted.
         """
         if model is not None and self.model is None:
             self._adopt(model)
@@ -339,14 +387,25 @@ class Index:
         return encode_missing(self.backend, lambda: self.encoder, progress)
 
     def get(self, id: str) -> Passage | None:
-        """The passage, or the whole of a document that was split."""
+        """Return a passage, or a split document joined into one. None if the id is unknown.
+
+        Args:
+            id: The id of a passage or a document, as `ls` lists it.
+        """
         with self.backend.snapshot() as records:
             passage = records.passage(as_id(id))
             pieces = [] if passage else records.pieces(as_id(id))
         return joined(pieces) if pieces else passage
 
     def info(self) -> dict[str, Any]:
-        """Its model, counts, size, fields with typical values, and what imports did not take."""
+        """Return a summary of the index.
+
+        Returns:
+            A dictionary with the settings (`model`, `revision`, `dimension`, `tenant_field`,
+            `language`), the counts (`passages`, `encoded`, `documents`, `files`, `bytes`), each
+            metadata field's number of values and commonest values (`fields`), and what imports
+            did not take (`skipped`, `left_out`).
+        """
         return catalog.summary(self.backend)
 
     def ls(
@@ -356,20 +415,35 @@ class Index:
         path: _Path | None = None,
         filter: FilterSpec = None,
     ) -> list[catalog.Listed]:
-        """The documents and records, or those that meet all that is given.
+        """List the documents and records: all of them, or those that meet every given condition.
 
         Args:
+            ids: The ids of the documents, records or passages to list.
             path: A file or folder on disk that they came from.
+            filter: A metadata filter that their passages must pass.
+
+        Returns:
+            A dictionary for each, sorted by id, with its `id`, `title` and `file`, and the number
+            of `passages` and `characters` that meet the conditions.
         """
         place = Path(path).expanduser() if path else None
         return catalog.documents(self.backend, _ids(ids), place, filter)
 
     def show(self, id: str) -> list[Passage]:
-        """A document as the pieces that are stored, or else the one passage of this id."""
+        """Return the stored pieces of a document in order, or else the one passage with this id.
+
+        Args:
+            id: The id of a document or a passage, as `ls` lists it.
+
+        Raises:
+            InputError: The index has no such id.
+        """
         with self.backend.snapshot() as records:
             pieces = records.pieces(as_id(id))
-        if found := pieces or list(filter(None, [self.get(id)])):
-            return found
+        if pieces:
+            return pieces
+        if passage := self.get(id):
+            return [passage]
         raise InputError(f"The index has no document {id!r}. ls lists the ids.")
 
     def delete(
@@ -379,14 +453,28 @@ class Index:
         path: _Path | None = None,
         filter: FilterSpec = None,
     ) -> int:
-        """Remove what `ls` lists for the same arguments, and say how many passages there were."""
-        wanted, narrows = _ids(ids), bool(path) or all_of(filter) is not None
+        """Delete the documents and records that `ls` lists for the same arguments.
+
+        Args:
+            ids: The ids of the documents and records to delete. Unknown ids are ignored.
+            path: A file or folder on disk that they came from.
+            filter: A metadata filter that their passages must pass.
+
+        Returns:
+            The number of passages that were deleted.
+
+        Raises:
+            InputError: No argument is given, or only some pieces of a document are chosen.
+        """
+        wanted = _ids(ids)
+        narrows = bool(path) or all_of(filter) is not None
         if wanted is None and not narrows:
             raise InputError("Say what to delete: ids, a path or a filter.")
         with self._writing() as writer:
             if narrows:
                 listed = self.ls(wanted, path=path, filter=filter)
-                wanted, files = [one["id"] for one in listed], {one["file"] for one in listed}
+                wanted = [document["id"] for document in listed]
+                files = {document["file"] for document in listed}
                 with writer.writes.snapshot() as records:
                     catalog.check_whole(records, listed)
                 writer.writes.replace_notes(files.__contains__, [], None)
@@ -408,6 +496,7 @@ class Index:
         self.close()
 
     def __len__(self) -> int:
+        """Return the number of passages."""
         with self.backend.snapshot() as records:
             return records.count()
 
@@ -416,6 +505,7 @@ class Index:
 
     @cached_property
     def encoder(self) -> Encoder:
+        """The encoder of the index's model, loaded on first use. The index must have a model."""
         assert self.model is not None
         profile = stored_profile(self.model, self.backend.settings["profile"])
         settings = (profile, self._device, self._runtime, self._threads)
@@ -437,6 +527,7 @@ class Index:
         return encoder
 
     def _gives_stored_vectors(self, encoder: Encoder) -> bool:
+        """Return whether an encoder reproduces the index's vectors, judged by one passage."""
         if encoder.dimension != self.backend.settings["dimension"]:
             return False
         with self.backend.snapshot() as records:
@@ -444,22 +535,31 @@ class Index:
         if sample is None:
             return True
         passage, vector = sample
-        return bool(encoder.encode_passages([passage.indexed_text])[0] @ vector >= 0.99)
+        similarity = encoder.encode_passages([passage.indexed_text])[0] @ vector
+        return bool(similarity >= _SAME_VECTOR_SIMILARITY)
 
     def check_language(self, language: str | None) -> None:
-        if language not in (None, own := self.backend.analyzer.language):
+        """Raise InputError if the index was built for another language.
+
+        Args:
+            language: The language that the caller expects. None accepts any.
+        """
+        own = self.backend.analyzer.language
+        if language not in (None, own):
             raise InputError(
                 f"The index {self.path} was built for {own}, not {language}. Leave the language "
                 "out, or build a new index."
             )
 
-    def _checked(self, vectors: VectorsOrFile | None, ids: Iterable[str]) -> Any:
+    def _checked_vectors(self, vectors: VectorsOrFile | None, ids: Iterable[str]) -> Any:
+        """Return the caller's vectors for these ids, loaded and checked. None if none are given."""
         if vectors is not None and self.model is None:
             raise InputError("Vectors need an index of the model that made them. This has none.")
         dimension = self.backend.settings["dimension"]
         return None if vectors is None else given_vectors(vectors, list(ids), dimension)
 
     def _splitter(self, section_words: int | None, users_own: UsersSplitter | None) -> Splitter:
+        """Return a splitter that loads the model only when there is something to split."""
         return Splitter(
             cache(lambda: Capacity.of(self.encoder if self.model else None)),
             section_words,
@@ -467,6 +567,7 @@ class Index:
         )
 
     def _with_vectors(self, changes: Changes, when: Encode) -> Changes:
+        """Encode the new passages now, in the background or not at all, and return `changes`."""
         if self.model is not None and when == "now":
             changes.encoded = self.encode()
         elif self.model is not None and when == "background":
@@ -474,12 +575,23 @@ class Index:
         return changes
 
     def encode_in_background(self) -> None:
-        """As `encode`, in a thread that ends with `close` or with the process."""
+        """Start `encode` in a thread and return. The thread ends with `close` or the process."""
         self._background.start(
             lambda is_stopped: encode_missing(self.backend, lambda: self.encoder, None, is_stopped)
         )
 
+    def _set_tenant_field(self, tenant_field: str | None) -> None:
+        """Store the tenant field. Raise InputError if the index already has another."""
+        with self._writing() as writer:
+            if writer.tenant_field not in (None, tenant_field):
+                raise InputError(
+                    f"The index keeps its tenants apart by {writer.tenant_field!r}, not by "
+                    f"{tenant_field!r}. Leave tenant_field out, or build a new index."
+                )
+            writer.writes.change_settings(tenant_field=tenant_field)
+
     def _adopt(self, model: Model) -> None:
+        """Give a model to an index that has none, and store it in the settings."""
         encoder = load_encoder(model, None, None, self._device, self._runtime, self._threads)
         engines.check_can_rank(encoder, proposes_by_vector=self.backend.proposes_by_vector)
         settings = _settings_of(model, encoder)
@@ -494,11 +606,21 @@ class Index:
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:
+        """Hold the turn to write for the length of the block, and yield its writer."""
         with self.backend.writing(self._wait) as writes:
             yield Writer(writes)
 
     def query_encoder(self, query_model: _Path | None = None) -> Encoder | None:
-        """That of `query_model`, else the one that `learn` adopted, else the index's own."""
+        """Return the encoder for queries, or None if the index has no model.
+
+        Args:
+            query_model: The folder or hub id of a model that was trained against this index. By
+                default, the latest one that `learn` adopted, or else the index's own model.
+
+        Raises:
+            ModelError: The model was not trained against this index's passage encoder.
+            InputError: A `query_model` is given, and the index has no model.
+        """
         if self.model is None:
             if query_model is not None:
                 raise InputError("query_model needs an index with vectors, and this has no model.")
@@ -516,7 +638,11 @@ class Index:
         return encoder
 
     def learning_folder(self) -> Path:
-        """Where `learn` keeps what the index has adopted."""
+        """Return the folder in which `learn` keeps the ranker and the query models.
+
+        Raises:
+            InputError: The index is on a cluster, which has no such folder.
+        """
         if self.backend.folder is None:
             raise InputError(
                 "An index on a cluster cannot keep what is learnt. Use `learn --ranker --out FILE` "
@@ -525,12 +651,18 @@ class Index:
         return self.backend.folder
 
     def query_models(self) -> list[Path]:
-        """Those that `learn` has adopted, oldest first."""
+        """Return the folders of the query models that `learn` has adopted, oldest first."""
         with self.backend.snapshot() as records:
             names = records.settings().get("query_models", [])
         return [self.learning_folder() / name for name in names]
 
     def set_query_models(self, folders: Sequence[Path]) -> None:
+        """Replace the list of adopted query models.
+
+        Args:
+            folders: The models' folders, inside `learning_folder()` and oldest first. The last
+                one encodes queries by default.
+        """
         names = [folder.relative_to(self.learning_folder()).as_posix() for folder in folders]
         with self._writing() as writer:
             writer.writes.change_settings(query_models=names)
@@ -539,6 +671,7 @@ class Index:
 def _records(
     passages: Iterable[Passage | Mapping[str, Any]], split: bool | None
 ) -> Iterator[Record]:
+    """Yield each passage as a checked record. An error names the passage's position."""
     for number, passage in enumerate(passages, 1):
         with located(f"Passage {number}"):
             record = Record.of(as_passage(passage), split)
@@ -546,17 +679,17 @@ def _records(
 
 
 def _store(writer: Writer, records: Iterable[list[Entry]], vectors: Any) -> None:
-    """Each record comes as its entries."""
+    """Write records, each given as its entries, in batches. `vectors` has one each, or is None."""
+    batch_size = BATCH_SIZE if vectors is None else 16 * BATCH_SIZE
     done = 0
-    for batch in batches(records, BATCH_SIZE if vectors is None else 16 * BATCH_SIZE, weight=len):
-        writer.put(
-            batch, None if vectors is None else unit(vectors[list(range(done, done + len(batch)))])
-        )
+    for batch in batches(records, batch_size, weight=len):
+        positions = list(range(done, done + len(batch)))
+        writer.put(batch, None if vectors is None else unit(vectors[positions]))
         done += len(batch)
 
 
 def _settings_of(model: Model | None, encoder: Encoder | None) -> dict[str, Any]:
-    """What an index keeps of its model."""
+    """Return the settings in which an index stores its model."""
     if encoder is None:
         return {"model": None, "revision": None, "dimension": 0, "profile": None}
     if encoder.profile.passage_revision:
@@ -576,25 +709,33 @@ def _settings_of(model: Model | None, encoder: Encoder | None) -> dict[str, Any]
 
 
 def _ids(given: Iterable[str] | None) -> list[str] | None:
-    return None if given is None else list(map(as_id, [given] if isinstance(given, str) else given))
+    """Return the given ids as a checked list, or None for None. A lone string is one id."""
+    if given is None:
+        return None
+    if isinstance(given, str):
+        return [as_id(given)]
+    return list(map(as_id, given))
 
 
 def _checked_field(name: str | None) -> str | None:
+    """Return the name of a tenant field unchanged. Raise InputError if it is blank or no string."""
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise InputError(f'tenant_field takes the name of a field, such as "tenant", not {name!r}.')
     return name
 
 
 def _warn_of(changes: Changes) -> None:
+    """Log warnings about stored files that are gone, and about what an import did not take."""
     if changes.gone:
         logging.getLogger("iter_plugins").warning(
             "%d stored files are gone from disk. prune=True (--prune) removes them.", changes.gone
         )
     if missed := changes.skipped + changes.left_out:
-        sources = sum(one.cause == SOURCE_CODE for one in missed)
+        sources = sum(skipped.cause == SOURCE_CODE for skipped in missed)
         logging.getLogger("iter_plugins").warning(
             "Not taken: %d files or records%s and %d parts, as in %r. The result lists them.",
             len(changes.skipped),
-            f" ({sources} source files, which need code=True)" * bool(sources),
-            *(len(changes.left_out), missed[0].path),
+            f" ({sources} source files, which need code=True)" if sources else "",
+            len(changes.left_out),
+            missed[0].path,
         )

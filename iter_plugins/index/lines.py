@@ -32,24 +32,28 @@ from iter_plugins.system.blocking import in_background
 from iter_plugins.system.processes import in_forked_child
 
 _MOST_MATCHERS = 4
+"""How many helper processes may work at once."""
 _OUT_OF_TIME = 3
-"""The exit code of `matcher.py`."""
+"""The exit code of `matcher.py` when a match has taken too long."""
 _PASSAGES_IN_THE_LIMIT = 100_000
-"""A larger index gives a pattern more time, in proportion."""
+"""Up to so many passages, a pattern gets `MAX_PATTERN_SECONDS`. Beyond, more in proportion."""
 
 
 class Matches(NamedTuple):
-    """For each passage that matches, in the order of the index."""
+    """Aligned arrays with an item for each passage that matches, in the order of the index."""
 
     rows: Rows
     lines: NDArray[np.int64]
     """How many lines have their first match in it. 0 if only its id or title matches."""
     documents: NDArray[np.uint64]
+    """A hash of its document's id."""
     groups: NDArray[np.uint64]
-    """The same for the pieces of a document, and for the messages under one title."""
+    """A hash that is the same for the pieces of a document, and for messages under one title."""
     by_title: NDArray[np.bool_]
+    """Whether its title holds every wanted expression of a branch that matches."""
 
     def at(self, places: Any) -> Matches:
+        """Return the matches at these positions, given as a NumPy index, mask or slice."""
         return Matches(*(column[places] for column in self))
 
 
@@ -63,10 +67,12 @@ class Matchable(NamedTuple):
     section: int
     """The row of its section's first piece."""
     is_message: bool
+    """Whether it is a short record with a title, such as a message in a channel."""
     text: str
 
     @classmethod
     def of(cls, piece: PieceText, section: int) -> Matchable:
+        """Return a piece with its title and text folded. `section` is its section's first row."""
         is_record = piece.id == piece.document
         is_message = is_record and bool(piece.title) and len(piece.text) <= MESSAGE_CHARS
         # A line goes on into the next piece, but never into another section.
@@ -82,48 +88,57 @@ class Segments:
     """An index's text in parts, each of which has a name that changes with what it holds."""
 
     folder: str | None
-    """Where their files are, if there are any."""
+    """The folder of the segments' files. None if the backend keeps none."""
     sizes: dict[str, int]
-    """The number of passages of each, by name."""
+    """The number of passages in each segment, by name."""
     passages_of: Callable[[str], Iterable[Matchable]]
-    """A segment's sections, each as its pieces in order."""
+    """Returns the passages of the named segment, with each section's pieces in order."""
 
     def load_into(self, matcher: Matcher) -> None:
+        """Have a helper load these segments, and send it those that have no file."""
         for name in matcher.ask("lacking", self.folder, list(self.sizes)):
             matcher.ask("put", self.folder, name, self._columns(name))
 
     def preload(self) -> None:
+        """Load the segments into a helper now, so that a later match need not wait for it."""
         with_matcher(self.load_into)
 
     def save(self, name: str) -> None:
+        """Have a helper write the named segment's files."""
         columns = self._columns(name)
         with_matcher(lambda matcher: matcher.ask("save", self.folder, name, columns))
 
     def _columns(self, name: str) -> list[tuple[Any, ...]]:
-        """Plain tuples, as the helper cannot import our classes."""
+        """Return a segment's passages as plain tuples, as the helper cannot import our classes."""
         return list(map(tuple, self.passages_of(name)))
 
 
 @dataclass(frozen=True)
 class LineSearch:
-    """One pattern on one state of an index."""
+    """The search for one pattern in the lines of one state of an index."""
 
     segments: Segments
     pattern: Pattern
     allowed: Rows | None
+    """The rows within the filter. None if there is no filter."""
 
     def scan(self) -> Matches:
+        """Return the passages that match. Raise InputError if the pattern is invalid or slow."""
         if not self.segments.sizes:
             with_matcher(lambda matcher: matcher.ask("check", self._branches))
             return Matches(*np.zeros((5, 0), np.int64))
         return Matches(*self._match("scan"))
 
     def read(self, rows: Sequence[int], skip: int, most: int) -> list[tuple[int, str, str]]:
-        """Matching lines of passages that `scan` gave: the row, the line and the match."""
+        """Return the row, the line and the first match for the matching lines of these rows.
+
+        The lines are in the order of `rows`. The first `skip` are left out, and at most `most`
+        are returned.
+        """
         return list(self._match("read", rows, skip, most))
 
     def tally(self, most: int) -> tuple[int, list[tuple[str, int]]]:
-        """How many different texts match, and the commonest with their counts."""
+        """Return how many different texts match, and the `most` commonest with their counts."""
         count, commonest = self._match("tally", most)
         return count, commonest
 
@@ -132,6 +147,7 @@ class LineSearch:
         return [(branch.wanted, branch.unwanted) for branch in self.pattern.branches]
 
     def _match(self, job: str, *arguments: object) -> Any:
+        """Run the job "scan", "read" or "tally" in a helper with a time limit, for its result."""
         folder = self.segments.folder
         size = sum(self.segments.sizes.values())
         seconds = MAX_PATTERN_SECONDS * max(1, size / _PASSAGES_IN_THE_LIMIT)
@@ -154,7 +170,7 @@ class LineSearch:
 
 
 def matchables(texts: Iterable[PieceText]) -> Iterator[Matchable]:
-    """`texts` are whole documents, each as its pieces in order."""
+    """Yield each piece with its section. `texts` has whole documents, their pieces in order."""
     for _, pieces in groupby(texts, attrgetter("document")):
         headings = None
         section = 0
@@ -166,7 +182,10 @@ def matchables(texts: Iterable[PieceText]) -> Iterator[Matchable]:
 
 
 def _opens_section(piece: PieceText) -> bool:
-    """Two neighbouring sections may have the same name."""
+    """Return whether a piece starts with its own heading.
+
+    This tells apart two neighbouring sections of the same name.
+    """
     name = piece.headings.rpartition(',"')[2].strip('["]')
     opening = piece.text.lstrip().partition("\n")[0]
     return bool(name) and opening.startswith("#") and opening.endswith(name)
@@ -183,7 +202,13 @@ class Matcher:
         self.close = weakref.finalize(self, _close, self._process)
 
     def ask(self, *job: object) -> Any:
-        """Raises TimeoutError if the match took too long, and ChildProcessError if it died."""
+        """Send a job's name and arguments to the process, and return its answer.
+
+        Raises:
+            TimeoutError: The match took too long.
+            ChildProcessError: The process died.
+            InputError: The pattern is invalid.
+        """
         try:
             pickle.dump(job, self._process.stdin)
             self._process.stdin.flush()
@@ -195,7 +220,8 @@ class Matcher:
             self.close()
             raise TimeoutError if is_out_of_time else ChildProcessError from None
         if isinstance(answer, ValueError):
-            cause = str(answer).partition("\nerror: ")[2].partition("\n")[0] or answer
+            detail = str(answer).partition("\nerror: ")[2]
+            cause = detail.partition("\n")[0] or answer
             raise InputError(
                 f"The pattern cannot be used: {cause}. Put a backslash before each of "
                 "()[]{}*+?|.^$ that is meant as itself."
@@ -206,7 +232,10 @@ class Matcher:
 
 
 def _close(process: Any) -> None:
-    """In a forked child the process is not ours, and `poll` takes it for ended."""
+    """Kill a helper process and close its pipes.
+
+    In a forked child the process is not ours. `poll` takes it for ended, so it is not killed.
+    """
     if process.poll() is None:
         process.kill()
     with suppress(OSError), process:
@@ -214,6 +243,8 @@ def _close(process: Any) -> None:
 
 
 class _Pool:
+    """The helper processes of this process. A forked child starts with none."""
+
     def __init__(self) -> None:
         self.start()
         in_forked_child(self, _Pool.start)
@@ -228,12 +259,12 @@ _pool = _Pool()
 
 
 def prepare_in_background(preload: Callable[[], None]) -> None:
-    """A match that comes meanwhile waits for this helper, instead of starting another."""
+    """Run `preload` in a thread. A match meanwhile waits for it instead of starting a helper."""
     _pool.preparing = in_background(preload)
 
 
 def with_matcher(work: Callable[[Matcher], Any]) -> Any:
-    """Do the work with an idle helper or, if there is none or it has been killed, a new one."""
+    """Return the result of `work` on an idle helper, or on a new one if none is idle or alive."""
     with _pool.places:
         for may_be_old in (True, False):
             try:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from itertools import takewhile
 from typing import NamedTuple
 
-from iter_plugins.index.patterns import items_of
+from iter_plugins.index.patterns import alternatives_of
 
 _SPECIAL = ".^$*+?{}[]()|\\"
+"""The characters that do not stand for themselves in a regular expression."""
 _GROUP = re.compile(r"\((?:\?[ims]*:|\?P?<\w+>|(?!\?))(.*)\)", re.DOTALL)
+"""Matches a group that is no look-around, and captures its contents."""
 _REPETITION = re.compile(r"[*+?]|\{[\d, ]+\}")
 _AT_LEAST_ONCE = re.compile(r"\+|\{ *0*[1-9].*")
 _NOT_UNDERSTOOD = re.compile(
@@ -18,6 +21,8 @@ _NOT_UNDERSTOOD = re.compile(
 
 
 class AnyOf(NamedTuple):
+    """A need that is met if any one of its alternatives is."""
+
     alternatives: list[Needs]
 
 
@@ -26,33 +31,29 @@ Needs = list[str | AnyOf]
 
 
 def needs_of(expression: str) -> Needs:
+    """Return the literal texts that every match of the expression must hold.
+
+    The list is empty if there are none, or if the expression has syntax that is not understood.
+    """
     if _NOT_UNDERSTOOD.search(re.sub(r"\\[pP]\{[^}]*\}", r"\\w", expression)):
         return []
     return _needs(expression)
 
 
 def _needs(expression: str) -> Needs:
-    alternatives: list[list[str]] = [[]]
-    for item in items_of(expression):
-        if item == "|":
-            alternatives.append([])
-        else:
-            alternatives[-1].append(item)
-    each = list(map(_needs_of_sequence, alternatives))
-    if len(each) == 1:
-        return each[0]
-    return [AnyOf(each)] if all(each) else []
+    """Return the needs of an expression whose syntax is understood."""
+    needs = [_needs_of_sequence(items) for items in alternatives_of(expression)]
+    if len(needs) == 1:
+        return needs[0]
+    return [AnyOf(needs)] if all(needs) else []
 
 
 def _needs_of_sequence(items: list[str]) -> Needs:
+    """Return the needs of one alternative, which is given as its tokens and groups."""
     needs: Needs = []
     literal = ""
     for at, item in enumerate(items):
-        repetitions = []
-        for following in items[at + 1 :]:
-            if not _REPETITION.fullmatch(following):
-                break
-            repetitions.append(following)
+        repetitions = list(takewhile(_REPETITION.fullmatch, items[at + 1 :]))
         is_needed = all(map(_AT_LEAST_ONCE.fullmatch, repetitions))
         character = _character_of(item) if is_needed else ""
         literal += character
@@ -65,7 +66,7 @@ def _needs_of_sequence(items: list[str]) -> Needs:
 
 
 def _character_of(item: str) -> str:
-    """The one character that the item stands for. Empty if it is anything else."""
+    """Return the one character that the item stands for, or "" if it is anything else."""
     if len(item) == 1:
         return "" if item in _SPECIAL else item
     is_escaped = len(item) == 2 and item[0] == "\\" and item[1] in f"{_SPECIAL} -/#&~"

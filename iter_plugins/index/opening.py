@@ -26,29 +26,12 @@ from iter_plugins.index.writer import Changes
 def open_or_create(
     path: str | os.PathLike[str] | None, model: Model | None = "auto", **options: Any
 ) -> Iterator[Index]:
-    """The index at `path`. One that is made here and is still empty after an error is undone."""
+    """Yield the index at `path`, which is made if there is none.
+
+    An index that was made here is removed again if the block fails and leaves it empty.
+    """
     if path is not None and has_index(path):
-        server = model if isinstance(model, EmbeddingServer) else None
-        opening: dict[str, Any] = {
-            name: options.get(name) for name in ("device", "threads", "tenant_field")
-        }
-        index = Index.open(path, server=server, **opening)
-        names = ("auto", str(index.model))
-        if index.model is None and str(model) not in names:
-            raise InputError(
-                f"The index {path} has no model. Give it one with index.encode(model=...) or "
-                "`iter-plugins encode`."
-            )
-        if not server and str(model) not in names and str(Path(str(model)).resolve()) not in names:
-            if not Path(str(model)).is_dir():
-                raise InputError(
-                    f"The index {path} was built with {index.model}, not {model}. Leave the model "
-                    "out, or choose a new folder."
-                )
-            index = Index.open(path, model=str(model), **opening)
-            index.query_encoder(index.model)  # refuses another model's folder now
-        index.check_language(options.get("language"))
-        yield index
+        yield _open_existing(path, model, options)
         return
     was_there = path is not None and Path(path).expanduser().exists()
     index = Index.create(path, model, **options)
@@ -63,10 +46,41 @@ def open_or_create(
         raise
 
 
+def _open_existing(
+    path: str | os.PathLike[str], model: Model | None, options: Mapping[str, Any]
+) -> Index:
+    """Open an index, and check that it has the model and the language that were asked for."""
+    server = model if isinstance(model, EmbeddingServer) else None
+    opening: dict[str, Any] = {
+        name: options.get(name) for name in ("device", "threads", "tenant_field")
+    }
+    index = Index.open(path, server=server, **opening)
+    accepted = ("auto", str(index.model))
+    wanted = str(model)
+    if index.model is None and wanted not in accepted:
+        raise InputError(
+            f"The index {path} has no model. Give it one with index.encode(model=...) or "
+            "`iter-plugins encode`."
+        )
+    if not server and wanted not in accepted and str(Path(wanted).resolve()) not in accepted:
+        if not Path(wanted).is_dir():
+            raise InputError(
+                f"The index {path} was built with {index.model}, not {model}. Leave the model "
+                "out, or choose a new folder."
+            )
+        index = Index.open(path, model=wanted, **opening)
+        index.query_encoder(index.model)  # refuses another model's folder now
+    index.check_language(options.get("language"))
+    return index
+
+
 def cached_index(
     folder: Path, model: Model | None, walking: Mapping[str, Any], **options: Any
 ) -> Index:
-    """Of a folder of files, kept in the user's cache and up to date. Its vectors follow."""
+    """Return an up-to-date index of a folder's files, which is kept in the user's cache.
+
+    Its passages are encoded in the background. `walking` has further options for `add_files`.
+    """
     folder = folder.expanduser().resolve()
     path = cache_folder() / "indexes" / f"{folder.name[:40]}-{digest(folder, model, walking)}"
     path.parent.mkdir(0o700, parents=True, exist_ok=True)  # it holds the files' text
@@ -105,4 +119,5 @@ def follow(index: Index, folder: Path, walking: Mapping[str, Any], stop: threadi
 
 
 def _update(index: Index, folder: Path, walking: Mapping[str, Any]) -> Changes:
+    """Import the folder's changes into the index, and start encoding them in the background."""
     return index.add_files(folder, prune=True, on_error="skip", encode="background", **walking)

@@ -15,12 +15,19 @@ from iter_plugins.system.files import identity_of
 from iter_plugins.system.processes import before_fork, scratch_folder
 
 _MOST_IDLE = 4
+"""How many unused connections are kept open."""
 
 
 class Connections:
+    """Lends connections to one database file, each to one thread at a time."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._is_closed = path, False
-        self.identity = self._own_identity = identity_of(path)
+        self._path = path
+        self._is_closed = False
+        self.identity = identity_of(path)
+        """The identity of the index's database file when it was opened."""
+        self._own_identity = self.identity
+        """That of the file that is read, which may be an upgraded copy."""
         self.is_read_only = not (os.access(path.parent, os.W_OK) and os.access(path, os.W_OK))
         self._files = self._state_of_files()
         try:
@@ -36,13 +43,14 @@ class Connections:
                 shutil.copyfile(file, folder / file.name)
             self._path = folder / path.name
             Database(self._path).close()
-            self._idle, self._own_identity = [], identity_of(self._path)
+            self._idle = []
+            self._own_identity = identity_of(self._path)
         # SQLite's locks do not survive a fork, though a child's connections believe that they do.
         before_fork(self, Connections._close_idle)
 
     @contextmanager
     def snapshot(self) -> Iterator[Database]:
-        """One state of the database."""
+        """Yield a connection inside a transaction, which sees one state of the database."""
         if self._is_closed:
             raise StorageError(f"The index {self._path.parent} is closed. Open it again.")
         if self.is_read_only and (files := self._state_of_files()) != self._files:
@@ -66,6 +74,7 @@ class Connections:
         self._close_idle()
 
     def _opened(self) -> Database:
+        """Return a new connection. Raise StorageError if the file has gone or been replaced."""
         if identity_of(self._path) == self._own_identity:
             database = Database(self._path, read_only=self.is_read_only)
             if identity_of(self._path) == self._own_identity:
@@ -81,5 +90,6 @@ class Connections:
                 self._idle.pop().close()
 
     def _state_of_files(self) -> tuple[int, bool]:
+        """Return the database's modification time, and whether it has a write-ahead log."""
         changed = self._path.stat().st_mtime_ns if self._path.exists() else 0
         return changed, Path(f"{self._path}-wal").exists()

@@ -23,11 +23,36 @@ from iter_plugins.index.local.rows import among, best_rows, count_new
 from iter_plugins.system.files import checksum, replacing
 from iter_plugins.system.processes import in_forked_child, openmp_threads
 
-# A larger corpus has more passages that the codes cannot tell apart.
-_FEWEST_RESCORED, _MOST_RESCORED = 50, 110
+_FEWEST_RESCORED = 50
+"""The fewest candidates from compressed codes that are rescored by their stored vectors."""
+_MOST_RESCORED = 110
+"""How far that number grows: a larger corpus has more passages that the codes cannot tell apart."""
 _FEW_ROWS = 2_000
+"""If a filter leaves no more rows than this, their stored vectors are scored without FAISS."""
 _ROWS_READ_AT_ONCE = 8_192
-_WIDEST, _WIDEST_ON_GPU = 20_000, 2_048
+"""How many rows' stored vectors are read and scored at once."""
+_WIDEST = 20_000
+"""The most neighbours that FAISS is asked for. Beyond that, the stored vectors are scanned."""
+_WIDEST_ON_GPU = 2_048
+"""The same limit for an index on a GPU."""
+_COMPRESSED_FROM = 10_000
+"""The number of passages from which "auto" compresses the vectors.
+
+Past this, a scan of float32 vectors also pushes the encoder out of the CPU's cache.
+"""
+_IVF_FROM = 300_000
+"""The number of passages from which "auto" uses an inverted file."""
+_GPU_FLOATS = 2_000_000_000
+"""Up to this product of passages and dimension, "auto" searches exactly on a GPU."""
+_FEWEST_TO_TRAIN_ON = 256
+"""With fewer passages than this, the search is exact whatever the settings say."""
+_MOST_CODES = 512
+"""The most codes for a vector. The scan adds up 4-bit codes in 16 bits, so more could overflow."""
+_SCANNED = 120_000
+"""About how many vectors a search of an inverted file scans, at the least."""
+
+# A forked child would wait for ever for the OpenMP threads of its parent.
+in_forked_child(faiss, lambda _: faiss.omp_set_num_threads(1))
 
 
 class Build(NamedTuple):
@@ -36,13 +61,17 @@ class Build(NamedTuple):
     index_id: str
     structure: str
     trained_on: int
+    """The number of encoded passages when the index was trained."""
     size: int
-    """In passages. A long one has several vectors."""
+    """The number of passages that were added. A long one has several vectors."""
     last_row: int
+    """The row up to which vectors were added."""
     crc: int = 0
+    """The checksum of the saved file."""
 
     @classmethod
     def of_file(cls, path: Path) -> Build:
+        """Return the build that a saved file's name describes."""
         index_id, structure, *numbers = path.stem.split("-")
         return cls(index_id, structure, *map(int, numbers))
 
@@ -52,20 +81,23 @@ class Build(NamedTuple):
 
 
 class DenseIndex:
-    """Only the holder of the index's write lock may call `save`."""
+    """The FAISS index of the stored vectors. Only the holder of the write lock may `save` it."""
 
     def __init__(self, folder: Path, settings: dict[str, Any], device: str | None) -> None:
-        self._folder, self._settings, self._gpu = folder, settings, gpu_named(device)
+        self._folder = folder
+        self._settings = settings
+        self._gpu = gpu_named(device)
         self._dimension: int = settings["dimension"]
         self._faiss: Any = None
         self._build: Build | None = None
 
     def update(self, database: Database) -> bool:
-        """Catch up with the database. True if everything had to be built anew."""
+        """Catch up with the database, and return whether the index had to be built anew."""
         faiss.omp_set_num_threads(min(faiss.omp_get_max_threads(), openmp_threads()))
         if not self._suits(self._build, database):
             self._load(database)
-        if is_new := self._build is None:
+        is_new = self._build is None
+        if is_new:
             self._start(database)
         assert self._build is not None
         size = self._build.size
@@ -76,13 +108,17 @@ class DenseIndex:
         return is_new
 
     def save_is_due(self, database: Database) -> bool:
-        """Readers catch up with a tenth of new rows by themselves."""
+        """Return whether the saved file is missing, unsuitable or more than a tenth behind.
+
+        Readers catch up with fewer new rows by themselves.
+        """
         if self._gpu is not None and self._structure(database.encoded_count()) == "exact":
             return False  # it lives on the GPU alone, and is never saved
         saved = self._saved(database)
         return saved is None or database.encoded_row() - saved.last_row > saved.size / 10
 
     def save(self) -> None:
+        """Write the index to its file and delete older ones. An index on a GPU is not saved."""
         if self._build is None or self._is_on_gpu():
             return
         crc = 0
@@ -108,17 +144,23 @@ class DenseIndex:
         allowed: Rows | None,
         skipped: Set[int],
     ) -> list[int]:
-        """The rows of the best passages, best first, as `best_rows` picks them."""
+        """Return the rows of the best passages for a vector, best first.
+
+        Only `allowed` rows are returned, unless that is None. `skipped` rows do not count towards
+        the limit, as in `best_rows`.
+        """
         assert self._build is not None
         count = database.encoded_count()
-        allowed = None if allowed is None else database.only_encoded(allowed)
+        if allowed is not None:
+            allowed = database.only_encoded(allowed)
         usable = count if allowed is None else len(allowed)
         rescored = min(max(math.isqrt(count) // 2, _FEWEST_RESCORED), _MOST_RESCORED)
         pool = limit if self._build.structure == "exact" else max(rescored, 2 * limit)
         widening = max(self._faiss.ntotal, 1) / max(usable, 1)
         widest = _WIDEST_ON_GPU if self._is_on_gpu() else _WIDEST
         depth = pool + len(skipped)
-        while usable > (0 if allowed is None else _FEW_ROWS) and depth * widening <= widest:
+        uses_faiss = usable > 0 if allowed is None else usable > _FEW_ROWS
+        while uses_faiss and depth * widening <= widest:
             width = math.ceil(depth * widening)
             rows = nearest(self._faiss, self._padded(vector[None]), width, widening)
             rows = rows[rows >= 0] if allowed is None else rows[among(rows, allowed)]
@@ -133,10 +175,14 @@ class DenseIndex:
         return best_rows(_scan(database, vector, limit + len(skipped), rows), limit, skipped)
 
     def _suits(self, build: Build | None, database: Database) -> bool:
-        """False once the corpus has outgrown the build, or a quarter of it has been removed."""
+        """Return whether a build can be brought up to date, instead of being made anew.
+
+        It cannot once the corpus has outgrown it, or a quarter of it has been removed.
+        """
         if build is None or build.index_id != self._settings["id"]:
             return False
-        count, new_rows = database.encoded_count(), database.encoded_row() - build.last_row
+        count = database.encoded_count()
+        new_rows = database.encoded_row() - build.last_row
         return (
             new_rows >= 0
             and build.structure == self._structure(count)
@@ -145,26 +191,29 @@ class DenseIndex:
         )
 
     def _saved(self, database: Database) -> Build | None:
+        """Return the build of a saved file that suits the database, or None."""
         for path in self._folder.glob("*.faiss"):
             with suppress(ValueError, TypeError):
-                if self._suits(build := Build.of_file(path), database):
+                build = Build.of_file(path)
+                if self._suits(build, database):
                     return build
         return None
 
     def _load(self, database: Database) -> None:
-        self._faiss = self._build = None
+        """Drop the index in memory, and read the saved one if it is suitable and undamaged."""
+        self._faiss = None
+        self._build = None
         build = self._saved(database)
         if build is None or (build.structure == "exact" and self._gpu is not None):
             return
         path = self._folder / build.file_name
         with suppress(OSError, RuntimeError), path.open("rb") as file:
             if checksum(path) == build.crc:
-                self._faiss, self._build = (
-                    faiss.read_index(faiss.PyCallbackIOReader(file.read)),
-                    build,
-                )
+                self._faiss = faiss.read_index(faiss.PyCallbackIOReader(file.read))
+                self._build = build
 
     def _start(self, database: Database) -> None:
+        """Make an empty index, trained on a sample of the stored vectors if it needs that."""
         count = database.encoded_count()
         structure = self._structure(count)
         sample = np.empty((0, self._dimension), np.float32)
@@ -176,9 +225,11 @@ class DenseIndex:
         self._build = Build(self._settings["id"], structure, count, 0, 0)
 
     def _structure(self, count: int) -> str:
+        """Return the structure to use for so many passages: "exact", "compressed" or "ivf"."""
         if count < _FEWEST_TO_TRAIN_ON:
             return "exact"
-        if (wanted := self._settings["structure"]) != "auto":
+        wanted = self._settings["structure"]
+        if wanted != "auto":
             return str(wanted)
         fits_gpu = self._gpu is not None and count * self._dimension <= _GPU_FLOATS
         if count < _COMPRESSED_FROM or fits_gpu:
@@ -189,13 +240,15 @@ class DenseIndex:
         return self._gpu is not None and bool(self._build and self._build.structure == "exact")
 
     def _padded(self, vectors: Vectors) -> Vectors:
+        """Return the vectors with zeros appended, up to `padded_dimension`."""
         missing = padded_dimension(self._dimension) - self._dimension
         return np.pad(vectors, [(0, 0), (0, missing)]) if missing else vectors
 
 
 def _scan(database: Database, vector: Vectors, limit: int, rows: Rows) -> list[int]:
-    """The best of the given rows by their stored vectors, which are read a batch at a time."""
-    owners, scores = [], []
+    """Return the best `limit` of the rows by their stored vectors, read a batch at a time."""
+    owners: list[Rows] = []
+    scores = []
     for start in range(0, len(rows), _ROWS_READ_AT_ONCE):
         found, vectors = database.vectors(rows[start : start + _ROWS_READ_AT_ONCE].tolist())
         if len(found):
@@ -207,39 +260,30 @@ def _scan(database: Database, vector: Vectors, limit: int, rows: Rows) -> list[i
     return list(dict.fromkeys(ranked.tolist()))[:limit]
 
 
-# Past this, a scan of float32 vectors also pushes the encoder out of the CPU's cache.
-_COMPRESSED_FROM = 10_000
-_IVF_FROM = 300_000
-_GPU_FLOATS = 2_000_000_000
-_FEWEST_TO_TRAIN_ON = 256
-# The scan adds up its 4-bit codes in 16 bits, so more of them could overflow.
-_MOST_CODES = 512
-_SCANNED = 120_000
-
-# A forked child would wait for ever for the OpenMP threads of its parent.
-in_forked_child(faiss, lambda _: faiss.omp_set_num_threads(1))
-
-
 def gpu_named(device: str | None) -> int | None:
-    """The number of the first GPU that `device` names, if this build of FAISS can use it."""
-    kind, _, number = (device or "cuda").split(",")[0].partition(":")
+    """Return the number of the first GPU that `device` names, or None if FAISS cannot use it."""
+    first_device = (device or "cuda").split(",")[0]
+    kind, _, number = first_device.partition(":")
     # On Apple silicon, a build without the GPU classes can report a GPU.
     if kind != "cuda" or not hasattr(faiss, "GpuMultipleClonerOptions"):
         return None
-    return int(number or 0) if int(number or 0) < faiss.get_num_gpus() else None
+    gpu = int(number or 0)
+    return gpu if gpu < faiss.get_num_gpus() else None
 
 
 def padded_dimension(dimension: int) -> int:
+    """Return the dimension rounded up to a whole number of codes."""
     width = _code_width(dimension)
     return math.ceil(dimension / width) * width
 
 
 def sample_size(structure: str, count: int) -> int:
+    """Return on how many passages to train this structure, for a corpus of `count` passages."""
     return {"exact": 0, "compressed": 4_096, "ivf": max(4_096, 40 * _lists(count))}[structure]
 
 
 def trained(structure: str, count: int, dimension: int, sample: Vectors, gpu: int | None) -> Any:
-    """An empty FAISS index that takes rows as ids. `sample` is padded already."""
+    """Return an empty, trained FAISS index that takes rows as ids. `sample` is padded already."""
     codes = f"PQ{math.ceil(dimension / _code_width(dimension))}x4fs"
     recipe = {"exact": "Flat", "compressed": codes, "ivf": f"IVF{_lists(count)},{codes}"}[structure]
     index = faiss.index_factory(padded_dimension(dimension), recipe, faiss.METRIC_INNER_PRODUCT)
@@ -253,7 +297,10 @@ def trained(structure: str, count: int, dimension: int, sample: Vectors, gpu: in
 
 
 def nearest(index: Any, query: Vectors, count: int, widening: float) -> Any:
-    """On one thread: OpenMP's others would go on spinning, and slow the next query's encoding."""
+    """Return the rows of the `count` nearest vectors, with -1 for each that is missing.
+
+    It runs on one thread: OpenMP's others would go on spinning, and slow the next query's encoding.
+    """
     threads = faiss.omp_get_max_threads()
     faiss.omp_set_num_threads(1)
     try:
@@ -263,7 +310,10 @@ def nearest(index: Any, query: Vectors, count: int, widening: float) -> Any:
 
 
 def _search_options(index: Any, widening: float) -> Any:
-    """For IVF, enough lists to scan about as many codes as a small index would."""
+    """Return FAISS's search parameters for an inverted file, or None for any other index.
+
+    They probe enough lists to scan about as many codes as a small index would, times `widening`.
+    """
     ivf = faiss.try_extract_index_ivf(index)
     if ivf is None:
         return None
@@ -272,9 +322,13 @@ def _search_options(index: Any, widening: float) -> Any:
 
 
 def _code_width(dimension: int) -> int:
-    """Dimensions to a code. Long vectors keep their recall with coarser codes, and scan faster."""
+    """Return how many dimensions one code covers.
+
+    Long vectors keep their recall with coarser codes, and scan faster.
+    """
     return max(2 if dimension < 1024 else 4, math.ceil(dimension / _MOST_CODES))
 
 
 def _lists(count: int) -> int:
+    """Return the number of lists in an inverted file for so many passages."""
     return max(1, min(math.isqrt(count), count // 40))

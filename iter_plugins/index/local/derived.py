@@ -29,16 +29,22 @@ from iter_plugins.system.processes import in_forked_child, scratch_folder
 from iter_plugins.text.mentions import MOST_BEARERS, NAME_SLOTS, Names, TermStatistics
 
 _LONGEST_WAIT_SECONDS = 5
+"""How long a search waits for a writer to update the lexical index, before it uses it as is."""
 
 
 @dataclass(frozen=True)
 class NameTable:
+    """Which passages go by which hashed names, such as titles and addresses."""
+
     names: Names = field(default_factory=lambda: np.empty(0, np.uint32))
-    """In ascending order."""
+    """The names in ascending order, once for each passage that has them."""
     rows: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    """The row of the passage for each item of `names`."""
     version: Version = field(default_factory=Version)
+    """The state of the database that the table reflects."""
 
     def updated(self, database: Database) -> NameTable:
+        """Return a table that has caught up with the database, or this one if it is current."""
         if database.version() <= self.version:
             return self
         is_kept = ~np.isin(self.rows, database.removed_after(self.version.removals))
@@ -51,37 +57,52 @@ class NameTable:
         return NameTable(names[order], rows[order], database.version())
 
     def known(self, names: Names, allowed: Rows | None = None) -> Names:
+        """Return those of the names that some allowed passage goes by."""
         names = names[among(names, self.names)]
-        return names if allowed is None else names[np.array(self.bearers(names, allowed), bool)]
+        if allowed is None:
+            return names
+        return names[np.array(self.bearers(names, allowed), bool)]
 
     def bearers(self, names: Iterable[int], allowed: Rows | None = None) -> list[int]:
+        """Return, for each name, how many allowed passages go by it."""
         return list(map(len, self._rows_of(names, allowed)))
 
     def rows_named(self, names: Iterable[int], allowed: Rows | None) -> list[int]:
-        """In the order of the names, without those that many passages share."""
+        """Return the allowed rows that go by the names, in the order of the names.
+
+        Names that many passages share are ignored.
+        """
         found = (
             rows.tolist() for rows in self._rows_of(names, allowed) if len(rows) <= MOST_BEARERS
         )
         return list(dict.fromkeys(chain.from_iterable(found)))
 
     def _rows_of(self, names: Iterable[int], allowed: Rows | None) -> Iterator[Rows]:
+        """Yield, for each name, the allowed rows that go by it."""
         for start, end in self._spans(names):
             rows = self.rows[start:end]
             yield rows if allowed is None or start == end else rows[among(rows, allowed)]
 
     def _spans(self, names: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Return, for each name, the start and the end of its items in the table."""
         wanted = np.fromiter(names, np.uint32)
-        starts, ends = self.names.searchsorted(wanted), self.names.searchsorted(wanted, "right")
+        starts = self.names.searchsorted(wanted)
+        ends = self.names.searchsorted(wanted, "right")
         return zip(starts.tolist(), ends.tolist(), strict=True)
 
 
 class Derived:
-    """Searches run side by side. They wait only while the vectors catch up with a write."""
+    """A reader's dense index, lexical index, names and statistics, kept up with the database.
+
+    Searches run side by side. They wait only while the vectors catch up with a write.
+    """
 
     def __init__(
         self, folder: Path, connections: Connections, settings: dict[str, Any], device: str | None
     ) -> None:
-        self._folder, self._connections, self._settings = folder, connections, settings
+        self._folder = folder
+        self._connections = connections
+        self._settings = settings
         self._new_dense = partial(DenseIndex, folder, settings, device)
         self.dense = self._new_dense()
         self.lexical = LexicalIndex(folder / "lexical", settings["id"])
@@ -90,14 +111,14 @@ class Derived:
         self.mean: Vectors
         self._lexical_folder = folder
         self._dense_of: tuple[Version, int] | None = None
-        """The state of the database, with its `encoded_row`."""
+        """The version and the `encoded_row` of the database that the dense index reflects."""
         self._statistics_of: Version | None = None
         self._new_locks()
         in_forked_child(self, Derived._after_fork)
 
     @contextmanager
     def vectors(self, database: Database) -> Iterator[DenseIndex]:
-        """At least as new as this state of the database, and not changed while the block lasts."""
+        """Yield the dense index, at least as new as this database and unchanged in the block."""
         state = (database.version(), database.encoded_row())
         with self._changed:
             while self._dense_of is None or self._dense_of < state:
@@ -116,6 +137,7 @@ class Derived:
                 self._changed.notify_all()
 
     def refresh_terms(self, version: Version) -> None:
+        """Bring the lexical index, the names and the statistics up to at least this version."""
         if self._statistics_of is not None and self._statistics_of >= version:
             return
         with self._terms_lock, self._connections.snapshot() as database:
@@ -129,7 +151,8 @@ class Derived:
                     self._move_lexical()
                     self._update_lexical(version)
             if self._statistics_of != self.lexical.version:
-                self.names = names = self.names.updated(database)
+                names = self.names.updated(database)
+                self.names = names
                 rarity = lru_cache(maxsize=2**16)(self.lexical.rarity)
                 self.statistics = TermStatistics(
                     len(self.lexical),
@@ -141,7 +164,10 @@ class Derived:
                 self._statistics_of = self.lexical.version
 
     def _update_lexical(self, version: Version) -> None:
-        """A writer at work updates the files right after each batch, so that is waited for."""
+        """Update the lexical index to this version, or wait a while for a writer to do it.
+
+        A writer at work updates the files right after each batch.
+        """
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         while not (self.lexical.version and self.lexical.version >= version and self._is_sound()):
             with (
@@ -157,13 +183,20 @@ class Derived:
             self.lexical.load()
 
     def _is_sound(self) -> bool:
-        """False if the files are ahead of the database, which a backup has then replaced."""
+        """Return whether the lexical index is loaded and not ahead of the database.
+
+        It is ahead if the database has been restored from a backup.
+        """
         with self._connections.snapshot() as database:
             return self.lexical.version is not None and self.lexical.version <= database.version()
 
     def _move_lexical(self) -> None:
-        """Tantivy needs a folder that it can write to, even to search."""
-        folder = self._lexical_folder = scratch_folder(self)
+        """Switch to a copy of the lexical index in a scratch folder.
+
+        Tantivy needs a folder that it can write to, even to search.
+        """
+        folder = scratch_folder(self)
+        self._lexical_folder = folder
         with suppress(OSError):
             (folder / "lexical").mkdir()
             for file in [self._folder / "lexical.json", *(self._folder / "lexical").iterdir()]:
@@ -176,6 +209,7 @@ class Derived:
                 self._catch_up(database)
 
     def _catch_up(self, database: Database) -> None:
+        """Update the dense index and the mean vector, and save the index if it was built anew."""
         self._dense_of = None  # a fork or a failure from here on must not keep half an update
         try:
             is_new = self.dense.update(database)
@@ -190,10 +224,15 @@ class Derived:
         self._dense_of = (database.version(), database.encoded_row())
 
     def _new_locks(self) -> None:
-        self._changed, self._terms_lock = threading.Condition(), threading.Lock()
-        self._searching = self._waiting = 0
+        self._changed = threading.Condition()
+        self._terms_lock = threading.Lock()
+        self._searching = 0
+        """How many threads are searching the dense index."""
+        self._waiting = 0
+        """How many threads are waiting to update it."""
 
     def _after_fork(self) -> None:
+        """Replace the parent's locks, and drop a dense index that may be half updated."""
         self._new_locks()
         if self._dense_of is None:
             self.dense = self._new_dense()

@@ -46,7 +46,11 @@ if TYPE_CHECKING:
     from iter_plugins.index.local.derived import Derived
 
 _FILTERS_KEPT = 64
-_FEW_ROWS, _SAMPLED = 2_000, 200
+"""For how many filters the rows, the file names and the samples are cached."""
+_FEW_ROWS = 2_000
+"""So many rows are handed to Tantivy as a list straight away, or read from SQLite at once."""
+_SAMPLED = 200
+"""The most passages that are sampled to estimate how rare a term is within a filter."""
 
 
 class FolderBackend:
@@ -102,11 +106,13 @@ class FolderBackend:
         return self._derived.mean
 
     def statistics(self, rule: Filter | None) -> TermStatistics | None:
-        whole, names = self._derived.statistics, self._derived.names
+        whole = self._derived.statistics
+        names = self._derived.names
         if rule is None or whole is None:
             return whole
         with self.snapshot() as database:
-            allowed = self.allowed(database, rule, version := database.version())
+            version = database.version()
+            allowed = self.allowed(database, rule, version)
         return replace(
             whole,
             bearers=partial(names.bearers, allowed=allowed),
@@ -115,6 +121,8 @@ class FolderBackend:
         )
 
     def _sample(self, rule: Filter, version: Version) -> Sample:
+        """Return the terms of evenly spaced passages within the filter, cached by version."""
+
         def draw() -> Sample:
             with self.snapshot() as database:
                 rows = self.allowed(database, rule, database.version())
@@ -148,13 +156,13 @@ class FolderBackend:
         with self.snapshot() as database:
             version = database.version()
             allowed = self.allowed(database, query.rule, version)
-            rows = [
-                row for row in self._derived.names.rows_named(names, allowed) if row not in known
-            ]
+            named_rows = self._derived.names.rows_named(names, allowed)
+            rows = [row for row in named_rows if row not in known]
             if not rows:
                 return []
             skipped = _rows_of(database, version, query.withheld, query.cache)
-            return _matches(database, [row for row in rows if row not in skipped][:limit], {})
+            rows = [row for row in rows if row not in skipped]
+            return _matches(database, rows[:limit], {})
 
     @contextmanager
     def scan(self, pattern: Pattern, rule: Filter | None) -> Iterator[FolderScan]:
@@ -173,6 +181,7 @@ class FolderBackend:
             prepare_in_background(preload)
 
     def _segments_of(self, database: Database) -> Segments:
+        """Return the segments of this state of the database. Their names are cached."""
         version = database.version()
         known_at, sizes = self._segments
         if known_at != version:
@@ -181,7 +190,7 @@ class FolderBackend:
         return segments_of(database, sizes)
 
     def best(self, database: Database, rows: Rows, query: Query, limit: int) -> list[int]:
-        """As `Scan.best`."""
+        """Return the best `limit` of the rows: by the query's first vector, or else its terms."""
         if not query.vectors:
             self._derived.refresh_terms(database.version())
             return list(self._by_terms(query.terms, limit, rows, frozenset()))
@@ -236,7 +245,8 @@ class FolderBackend:
             assert rows is not None
             unchecked = rows[~among(rows, self._unmixed_rows)]
             for start in range(0, len(unchecked), _FEW_ROWS):
-                for piece in database.passages_at(unchecked[start:][:_FEW_ROWS].tolist()).values():
+                batch = unchecked[start : start + _FEW_ROWS].tolist()
+                for piece in database.passages_at(batch).values():
                     if is_mixed(piece):
                         return piece.id
         if len(unchecked):
@@ -247,12 +257,15 @@ class FolderBackend:
         from iter_plugins.index.local.lexical import lexical_query
 
         with self.snapshot() as database:
-            self._derived.refresh_terms(version := database.version())
+            version = database.version()
+            self._derived.refresh_terms(version)
             allowed = self.allowed(database, rule, version)
-        return {t for t in terms if not self._best_lexical(lexical_query({t: 0.5}), 1, allowed)}
+        return {
+            term for term in terms if not self._best_lexical(lexical_query({term: 0.5}), 1, allowed)
+        }
 
     def allowed(self, database: Database, rule: Filter | None, version: Version) -> Rows | None:
-        """The rows within the filter. None if there is no filter."""
+        """Return the rows within the filter in ascending order, or None if there is no filter."""
         if rule is None:
             return None
         return self._allowed_rows.get((rule, version), lambda: rows_matching(database, rule))
@@ -260,11 +273,14 @@ class FolderBackend:
     def _by_terms(
         self, terms: Mapping[Term, float], limit: int, allowed: Rows | None, skipped: Set[int]
     ) -> dict[int, float]:
+        """Return the best rows with their BM25 scores. Skipped rows do not count to the limit."""
         from iter_plugins.index.local.lexical import lexical_query
 
         query = lexical_query(terms)
         # Most of what a run has seen is far from this query, so a narrow search comes first.
-        for depth in dict.fromkeys([limit + min(len(skipped), 2 * limit), limit + len(skipped)]):
+        narrow = limit + min(len(skipped), 2 * limit)
+        wide = limit + len(skipped)
+        for depth in dict.fromkeys([narrow, wide]):
             found = self._best_lexical(query, depth, allowed)
             rows = best_rows(list(found), limit, skipped)
             if len(found) < depth or count_new(rows, skipped) >= limit:
@@ -274,6 +290,7 @@ class FolderBackend:
     def _best_lexical(
         self, query: tantivy.Query, depth: int, allowed: Rows | None
     ) -> dict[int, float]:
+        """Return the best `depth` of the allowed rows with their BM25 scores, best first."""
         if allowed is None:
             return self._derived.lexical.search(query, depth)
         if len(allowed) > _FEW_ROWS:
@@ -309,6 +326,7 @@ class FolderScan:
 
 
 def create_folder(folder: Path, settings: dict[str, Any]) -> None:
+    """Make a folder, if there is none, and an empty database with these settings in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -317,19 +335,22 @@ def create_folder(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def _matches(database: Database, rows: Sequence[int], scores: Mapping[int, float]) -> list[Match]:
-    """In the order of the rows, without those that have gone."""
+    """Return a match for each row that still exists, in order. `scores` has the BM25 scores."""
     found = database.matches(rows)
-    return [
-        Match(passage, row, terms, vectors, scores.get(row, 0.0))
-        for row in rows
-        if row in found
-        for passage, terms, vectors in [found[row]]
-    ]
+    matches = []
+    for row in rows:
+        if row in found:
+            passage, terms, vectors = found[row]
+            matches.append(Match(passage, row, terms, vectors, scores.get(row, 0.0)))
+    return matches
 
 
 def _tally(database: Database, field: str, rows: Rows) -> list[tuple[Scalar, int]]:
-    """Each row counts under the first of the field's keys that it has, and does not hide."""
-    counts = Counter[Scalar]()
+    """Return a field's values in these rows with their document counts, highest first.
+
+    Each row counts under the first of the field's keys that it has and does not hide.
+    """
+    counts: Counter[Scalar] = Counter()
     for key in keys_of(field):
         hiding = database.rows_with(f"{NODE_KEY}.hidden", "value = ?", key)
         is_here = among(rows, database.rows_with(key, "1")) & ~among(rows, hiding)
@@ -342,10 +363,14 @@ def _tally(database: Database, field: str, rows: Rows) -> list[tuple[Scalar, int
 def _rows_of(
     database: Database, version: Version, keys: Set[PassageKey], cache: RunCache
 ) -> set[int]:
-    """Each is looked up once for each run and state of the database."""
+    """Return the rows of those passages that are still stored unchanged.
+
+    Each key is looked up once for each run and state of the database.
+    """
     known_at, known = cache.get(database.identity, (None, {}))
     if known_at != version:
-        cache[database.identity] = (version, known := {})
+        known = {}
+        cache[database.identity] = (version, known)
     if missing := keys - known.keys():
         known |= database.rows_of(missing)
     return set(map(known.__getitem__, keys)) - {0}

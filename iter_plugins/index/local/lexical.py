@@ -18,6 +18,8 @@ from iter_plugins.text.mentions import HEADER, TITLE_WEIGHT, idf
 from iter_plugins.text.words import Term
 
 _FORMAT = 2
+"""The version of what is stored in Tantivy. Files of another version are built anew."""
+_WRITER_HEAP_BYTES = 64_000_000
 _SCHEMA = (
     tantivy.SchemaBuilder()
     .add_integer_field("row", indexed=True, fast=True)
@@ -28,15 +30,18 @@ _SCHEMA = (
 
 
 def lexical_query(terms: Mapping[Term, float]) -> Query:
-    """Built from terms, never parsed, so the user's text cannot act as search syntax."""
-    return Query.boolean_query(
-        [
-            (Occur.Should, Query.boost_query(_term_query(name, term), weight * boost))
-            for term, weight in terms.items()
-            # Titles count for the sub-query's terms only, which keeps the query small.
-            for name, boost in [("text", 1.0), ("title", TITLE_WEIGHT)][: 1 + (weight >= 1)]
-        ]
-    )
+    """Return a BM25 query for these weighted terms.
+
+    It is built and never parsed, so the user's text cannot act as search syntax.
+    """
+    clauses = []
+    for term, weight in terms.items():
+        clauses.append((Occur.Should, Query.boost_query(_term_query("text", term), weight)))
+        # Titles count for the sub-query's terms only, which keeps the query small.
+        if weight >= 1:
+            in_title = Query.boost_query(_term_query("title", term), weight * TITLE_WEIGHT)
+            clauses.append((Occur.Should, in_title))
+    return Query.boolean_query(clauses)
 
 
 def _term_query(field: str, term: Term) -> Query:
@@ -44,7 +49,7 @@ def _term_query(field: str, term: Term) -> Query:
 
 
 class LexicalIndex:
-    """Only the holder of the index's write lock may call `update`."""
+    """The Tantivy index of the stored terms. Only the holder of the write lock may `update` it."""
 
     def __init__(self, folder: Path, index_id: str) -> None:
         self._folder = folder
@@ -53,10 +58,10 @@ class LexicalIndex:
         self._verified: dict[str, int] = {}
         self._searcher: tantivy.Searcher | None = None
         self.version: Version | None = None
-        """None while there is no sound index to search."""
+        """The state of the database that it reflects. None while there is no sound index."""
 
     def load(self) -> None:
-        """Take over what is on disk, unless it is damaged."""
+        """Open the files on disk, unless they are damaged, another index's or already open."""
         try:
             manifest = json.loads(self._manifest.read_bytes())
             version = Version(*manifest["version"])
@@ -64,11 +69,13 @@ class LexicalIndex:
                 return
             stored = manifest["checksums"]
             if all(stored.get(name, crc) == crc for name, crc in self._checksums().items()):
-                self._searcher, self.version = self._open().searcher(), version
+                self._searcher = self._open().searcher()
+                self.version = version
         except (OSError, ValueError, KeyError, TypeError):
             return
 
     def update(self, database: Database) -> None:
+        """Catch up with the database. If that fails, build the files anew."""
         self.load()
         version = database.version()
         if self.version == version:
@@ -88,14 +95,14 @@ class LexicalIndex:
         return self._searcher.num_docs if self._searcher else 0
 
     def rarity(self, term: Term) -> float:
-        """Removed passages count as holders until Tantivy has merged."""
+        """Return a term's IDF. Removed passages count as holding it until Tantivy has merged."""
         holders = self._searcher.doc_freq("text", str(term)) if self._searcher else 0
         return idf(holders, len(self))
 
     def search(
         self, query: Query, limit: int, among: Sequence[int] | None = None
     ) -> dict[int, float]:
-        """Rows with their BM25 scores, best first."""
+        """Return the best rows with their BM25 scores, best first. `among` restricts the rows."""
         if self._searcher is None or not limit:
             return {}
         if among is not None:
@@ -111,10 +118,14 @@ class LexicalIndex:
         return index
 
     def _write(self, database: Database, since: Version) -> None:
+        """Apply the database's changes since a version, and then save the manifest."""
         index = self._open()
-        self._change(index.writer(64_000_000, num_threads=1), database, since)
+        self._change(index.writer(_WRITER_HEAP_BYTES, num_threads=1), database, since)
         index.reload()
-        self._searcher, self.version = index.searcher(), database.version()
+        searcher = index.searcher()
+        version = database.version()
+        self._searcher = searcher
+        self.version = version
         manifest = {
             "index": self._index_id,
             "version": self.version,
@@ -125,6 +136,7 @@ class LexicalIndex:
 
     @staticmethod
     def _change(writer: tantivy.IndexWriter, database: Database, since: Version) -> None:
+        """Delete the rows removed since a version, add those added since, and commit."""
         for row in database.removed_after(since.removals).tolist():
             writer.delete_documents_by_term("row", row)
         # A crash may have come between Tantivy's commit and the manifest's.
@@ -133,7 +145,8 @@ class LexicalIndex:
         for row, sequence in database.terms_after(since.rows):
             numbers = np.frombuffer(sequence, "<u4").tolist()
             terms = list(map(str, numbers[HEADER:]))
-            title = " ".join(terms[: sum(numbers[:2])])
+            title_and_heading_length = sum(numbers[:2])
+            title = " ".join(terms[:title_and_heading_length])
             document = tantivy.Document(title=title, text=" ".join(terms))
             document.add_integer("row", row)
             writer.add_document(document)
@@ -141,8 +154,11 @@ class LexicalIndex:
         writer.wait_merging_threads()
 
     def _checksums(self) -> dict[str, int]:
-        """Segment files never change, so each is read once. Tantivy does not check them itself."""
-        names = [p.name for p in self._folder.glob("[0-9a-f]*.*")]
+        """Return the checksum of each segment file, by name, as Tantivy does not check them.
+
+        Segment files never change, so each is read once.
+        """
+        names = [path.name for path in self._folder.glob("[0-9a-f]*.*")]
         self._verified = {
             name: self._verified.get(name) or checksum(self._folder / name) for name in names
         }

@@ -7,6 +7,7 @@ import json
 from iter_plugins.core.filters import tenant_of
 
 INDEX_VERSION = 4
+"""The format that this release writes, and the newest that it reads."""
 VERSION_1 = """
 PRAGMA page_size = 16384;
 PRAGMA journal_mode = WAL;
@@ -31,6 +32,7 @@ CREATE TABLE fields (
 ) WITHOUT ROWID;
 CREATE TABLE removals (number INTEGER PRIMARY KEY, row INTEGER NOT NULL);
 """
+"""The first tables. A new index starts with them and is upgraded, so old and new are alike."""
 TO_VERSION_2 = (
     "ALTER TABLE passages ADD COLUMN part TEXT",
     """UPDATE passages SET part = json_object(
@@ -46,11 +48,12 @@ TO_VERSION_2 = (
     "INSERT INTO info VALUES ('term_count', 0)",
     "PRAGMA user_version = 2",
 )
-"""A new index is made as version 1 and upgraded, so that old and new ones are alike."""
+"""Adds the pieces' positions, the terms and the names. It is applied on opening."""
 TO_VERSION_3 = (
     "CREATE TABLE notes (origin, path, cause, is_partial, tenant)",
     "PRAGMA user_version = 3",
 )
+"""Adds the notes of imports. From version 2 on, only a write upgrades."""
 TO_VERSION_4 = (
     "ALTER TABLE passages ADD COLUMN given_id TEXT",
     "CREATE INDEX by_origin ON passages (origin) WHERE origin IS NOT NULL",
@@ -60,11 +63,14 @@ TO_VERSION_4 = (
     "CREATE TABLE files (origin, tenant, path, stamp, tags, PRIMARY KEY (origin, tenant))",
     "PRAGMA user_version = 4",
 )
-"""From version 2 on, only a write upgrades."""
+"""Adds the given ids, the rows that await their vectors, and the imported files."""
 
 
 def given_id_in_version_3(stored_id: str, metadata: str, tenant_field: str | None) -> str | None:
-    """The id without the tenant's name behind it. None if it has none."""
+    """Return a stored id without its tenant's suffix, or None if it has no such suffix.
+
+    Before version 4, the id that a record came with was not stored.
+    """
     ending = f"~{'+'.join(tenant_of(json.loads(metadata), tenant_field))}"
     given = stored_id
     while tenant_field and given.endswith(ending):

@@ -11,12 +11,13 @@ from iter_plugins.index.local.database import Database
 SEGMENT_ROWS = 8_192
 """A segment holds the documents whose first row lies in a range of this length."""
 _FORMAT = 1
+"""The version of the segments' files. It is part of their names."""
 _FEWEST_SAVED = 1_000
 """Fewer rows than this are read from the database about as fast as from a file."""
 
 
 def segment_names(database: Database, index_id: str) -> dict[str, int]:
-    """The name of each segment in this state of the database, with its number of rows.
+    """Return the number of rows of each segment in this state of the database, by its name.
 
     Rows never change, so a range's count and last row tell all that it holds.
     """
@@ -27,7 +28,7 @@ def segment_names(database: Database, index_id: str) -> dict[str, int]:
 
 
 def segments_of(database: Database, sizes: dict[str, int]) -> Segments:
-    """`sizes` is what `segment_names` gives."""
+    """Return the segments that `segment_names` gave as `sizes`, to be read from the database."""
 
     def passages_of(name: str) -> Iterator[Matchable]:
         first_row = int(name.split("-")[1]) * SEGMENT_ROWS

@@ -18,7 +18,9 @@ from iter_plugins.ingest.records import Note, StoredFile
 from iter_plugins.system.files import DATABASE
 
 WRITE_LOCK = "write.lock"
+"""The lock file that a writer holds for its whole turn."""
 _ENCODE_LOCK = "encode.lock"
+"""The lock file that is held while a batch of passages is encoded."""
 
 
 class FolderWrites:
@@ -79,12 +81,17 @@ class FolderWrites:
             _save_dense(database, device)
 
     def _update_words(self) -> None:
+        """Bring the lexical index up to date with the database."""
         with self.snapshot() as database, updating(self._folder):
             self._lexical.update(database)
 
 
 @contextmanager
 def writing(folder: Path, wait: float, device: str | None) -> Iterator[FolderWrites]:
+    """Hold the folder's write lock for the block, and then update the derived files.
+
+    Raise StorageError if another writer still has the lock after `wait` seconds.
+    """
     try:
         held = _acquired(folder / WRITE_LOCK, wait)
     except Timeout:
@@ -104,7 +111,10 @@ def fill_vectors(
     encode: Callable[[Sequence[Entry]], Sequence[Vectors]],
     device: str | None,
 ) -> int:
-    """Encoders take turns with each other, but a writer never waits for one."""
+    """Encode up to `most` passages that lack vectors, store those, and return how many.
+
+    Encoders take turns with each other, but a writer never waits for one.
+    """
     with _acquired(folder / _ENCODE_LOCK, -1), closing(Database(folder / DATABASE)) as database:
         with database.transaction():
             entries = database.unencoded(most)
@@ -123,6 +133,7 @@ def fill_vectors(
 
 
 def _acquired(lock: Path, wait: float) -> Any:
+    """Take a file lock within `wait` seconds (-1 for no limit), and return its context manager."""
     try:
         return FileLock(lock).acquire(timeout=wait)
     except Timeout:
@@ -134,7 +145,7 @@ def _acquired(lock: Path, wait: float) -> Any:
 
 
 def _save_dense(database: Database, device: str | None) -> None:
-    """Once all vectors are there."""
+    """Update and save the FAISS file, if every passage has its vectors and a save is due."""
     if database.unencoded_count() or not database.settings()["dimension"]:
         return
     from iter_plugins.index.local.dense import DenseIndex
@@ -147,7 +158,10 @@ def _save_dense(database: Database, device: str | None) -> None:
 
 @contextmanager
 def updating(folder: Path) -> Iterator[None]:
-    """Around writes of derived files. Tantivy reports I/O as ValueError, FAISS as RuntimeError."""
+    """Turn a failure to write derived files in the block into a StorageError.
+
+    Tantivy reports I/O errors as ValueError, and FAISS as RuntimeError.
+    """
     try:
         yield
     except (OSError, ValueError, RuntimeError) as error:
