@@ -1,4 +1,4 @@
-"""What both frameworks' retrievers can say of a run that has ended, from its result alone."""
+"""Citations and run ids of a finished run, which both retrievers read from its result alone."""
 
 from __future__ import annotations
 
@@ -17,50 +17,79 @@ from iter_plugins.searcher import Searcher
 
 @dataclass
 class Outcome:
+    """What a finished run's result says about its answer and its searches."""
+
     answer: str | None = None
+    """The final answer, or None if the result holds none."""
     given: list[Given] = field(default_factory=list)
+    """The passages that the model was given."""
     records: list[Mapping[str, Any]] = field(default_factory=list)
-    """Those of the latest question."""
+    """The records of the tool calls that were made for the latest question."""
 
     def add_call(self, records: Sequence[Mapping[str, Any]], output: str) -> None:
+        """Take in a tool call's records, and the passages that its output showed."""
         self.given += given_by(records, output)
         self.records += records
 
 
 class ReadsFinishedRuns:
-    """`result` is what an agent, a chain or an engine returned, or the conversation's messages."""
+    """The methods of both retrievers that read the result of a finished run."""
 
     _searcher: Searcher
 
     def citations(self, result: Any, answer: str | None = None) -> list[Citation]:
-        """The citations of the run's answer, or of `answer`, checked against what it was given."""
-        outcome, pipeline = self._read(result, answer), self._searcher.pipeline
-        own = [one for one in outcome.records if one.get("source") == pipeline.source.name]
+        """Return the answer's citations, each checked against what the run was given.
+
+        Args:
+            result: What an agent, a chain or an engine returned, or the conversation's messages.
+            answer: The text to check. By default, the answer in `result`.
+
+        Raises:
+            InputError: If `result` holds no answer and `answer` is None.
+        """
+        outcome = self._outcome_with_answer(result, answer)
+        pipeline = self._searcher.pipeline
+        own = [record for record in outcome.records if record.get("source") == pipeline.source.name]
         # The run's config is gone, but its records hold the filter that was made of it.
-        stored = all_of(*(one.get("filter") for one in own[-1:]))
-        if pipeline.access.functions and stored is None:
+        stored_filter = all_of(own[-1].get("filter")) if own else None
+        if pipeline.access.functions and stored_filter is None:
             return check(outcome.answer or "", outcome.given)
-        context = CallContext(from_config=stored)
+        context = CallContext(from_config=stored_filter)
         return check_citations(pipeline, context, outcome.answer or "", outcome.given)
 
     def with_footnotes(self, result: Any, answer: str | None = None) -> str:
-        """The answer as Markdown, with numbered citations and a list of their sources."""
-        return with_footnotes(
-            self._read(result, answer).answer or "", self.citations(result, answer)
-        )
+        """Return the answer as Markdown, with numbered citations and a list of their sources.
+
+        Args:
+            result: What an agent, a chain or an engine returned, or the conversation's messages.
+            answer: The text to format. By default, the answer in `result`.
+
+        Raises:
+            InputError: If `result` holds no answer and `answer` is None.
+        """
+        outcome = self._outcome_with_answer(result, answer)
+        return with_footnotes(outcome.answer or "", self.citations(result, answer))
 
     def run_ids(self, result: Any) -> list[str]:
-        """The logged runs behind the latest answer, with those of sub-agents, for `add_verdict`."""
-        return list(
-            dict.fromkeys(one["id"] for one in self._outcome(result).records if "id" in one)
-        )
+        """Return the ids of the logged runs behind the latest answer, for `add_verdict`.
+
+        The runs of sub-agents are included.
+
+        Args:
+            result: What an agent, a chain or an engine returned, or the conversation's messages.
+        """
+        records = self._outcome(result).records
+        return list(dict.fromkeys(record["id"] for record in records if "id" in record))
 
     def _outcome(self, result: Any) -> Outcome:
+        """Read the answer and the searches from the framework's own kind of result."""
         raise NotImplementedError
 
-    def _read(self, result: Any, answer: str | None) -> Outcome:
+    def _outcome_with_answer(self, result: Any, answer: str | None) -> Outcome:
+        """Return the outcome, with `answer` in place of its own if given. Raise if it has none."""
         outcome = self._outcome(result)
-        outcome.answer = outcome.answer if answer is None else answer
+        if answer is not None:
+            outcome.answer = answer
         if outcome.answer is None:
             raise InputError(
                 f"There is no answer in this {type(result).__name__}. Give what the agent "

@@ -30,6 +30,10 @@ SearchInRun = Callable[[Pipeline, str, int, Mapping[str, Any], bool], Awaitable[
 """An adapter's search: with the pipeline, the query, k, the call's arguments and `blocking`."""
 
 _QUERY_NAMES = ("query", "queries", "q", "search_query", "search_queries", "question", "keywords")
+"""Parameter names that mark the query. If a function has none of them, its first is the query."""
+
+_usual_sizes: dict[str, int] = {}
+"""By function name, the most results that it has given where its caller named no number."""
 
 
 class _IsAsyncError(IterError):
@@ -44,7 +48,10 @@ class _UnchangedError(IterError):
 
 
 def source_for(name: str, max_fetch: int, metered: bool) -> StoreSource:
-    """Stands for the function in a retriever. Each call then brings its own arguments."""
+    """Return a source that stands for the function in a retriever.
+
+    Its store is only a placeholder: each call brings one of its own, with that call's arguments.
+    """
     store = Store()
     store.traits = Traits(name)
     return StoreSource(store, max_fetch, metered)
@@ -52,17 +59,19 @@ def source_for(name: str, max_fetch: int, metered: bool) -> StoreSource:
 
 @dataclass
 class Remembered:
+    """A search function whose calls go through the pipeline, and so use the run's history."""
+
     function: Callable[..., Any]
     pipeline: Pipeline
     search: SearchInRun
     k: int | None = None
+    """Results per query. None means as many as the function gives."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for every call."""
     resized: tuple[int | None, Callable[[int], Callable[..., Any]]] | None = None
     """For a tool that keeps its size in a field: that size, and the function for another."""
-
     has_artifact: bool = False
-    """It is a tool's function, which returns its content together with an artifact."""
+    """Whether it is a tool's function that returns its content together with an artifact."""
 
     def __post_init__(self) -> None:
         self.name = self.pipeline.source.name
@@ -84,8 +93,16 @@ class Remembered:
             )
         self.query_name = next((name for name in names if name in _QUERY_NAMES), names[0])
 
+    @property
+    def query_is_variadic(self) -> bool:
+        """Whether the function takes its query as the first of its `*args`."""
+        return self.signature.parameters[self.query_name].kind is inspect.Parameter.VAR_POSITIONAL
+
     def as_function(self) -> Callable[..., Any]:
-        """A real function, so that it can be a method, a tool or another decorator's argument."""
+        """Return the wrapper, with the function's own signature.
+
+        It is a real function, so that it can be a method, a tool or another decorator's argument.
+        """
 
         @functools.wraps(self.function)
         async def asynchronous(*values: Any, **named: Any) -> Any:
@@ -103,21 +120,24 @@ class Remembered:
     async def _call(
         self, values: Sequence[Any], named: Mapping[str, Any], *, blocking: bool
     ) -> Any:
+        """Search for each query of one call, and return the outputs joined into one.
+
+        A call with a missing, blank or overlong query goes straight to the function.
+        """
         bound = self.signature.bind(*values, **{**self.settings, **named})
-        asked = bound.arguments.get(self.query_name)
-        if self.signature.parameters[self.query_name].kind is inspect.Parameter.VAR_POSITIONAL:
+        asked: Any = bound.arguments.get(self.query_name)
+        if self.query_is_variadic:
             asked = asked[0] if asked else None
-        queries: list[Any] = list(asked) if isinstance(asked, list | tuple) else [asked]
+        is_listed = isinstance(asked, list | tuple)
+        queries: list[Any] = list(asked) if is_listed else [asked]
         if asked is not None and not all(isinstance(query, str) for query in queries):
             raise InputError(
                 f"{self.name} was given no text as {self.query_name!r}. Give remember the function "
                 "that takes the query, or a list of queries."
             )
-        if not queries or not all(
-            query and query.strip() and len(query) <= MAX_QUERY_CHARS for query in queries
-        ):
+        if not queries or not all(map(_is_searchable, queries)):
             return await _result_of(self.function(*bound.args, **bound.kwargs), blocking)
-        calls = [_Call(self, bound, query, isinstance(asked, list | tuple)) for query in queries]
+        calls = [_Call(self, bound, query, is_listed) for query in queries]
         outputs = await side_by_side([call.output(blocking) for call in calls], blocking=blocking)
         return functools.reduce(_joined, outputs)
 
@@ -132,19 +152,25 @@ class _Call(Store):
         self._bound = bound
         self._query = query
         self._is_listed = is_listed
+        """Whether the caller passed a list of queries."""
         self._responses: dict[str, Any] = {}
+        """What the function returned, by the text that it was asked for."""
         self._items: dict[int, Any] = {}
         """Each result as it stood in its list, by the identity of its `original`."""
-        defaults = {name: one.default for name, one in owner.signature.parameters.items()}
+        parameters = owner.signature.parameters
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._arguments = defaults | dict(bound.arguments) | bound.kwargs
         self._size_name = next((name for name in SIZE_NAMES if name in self._arguments), None)
-        size = self._arguments.get(self._size_name or "", owner.resized and owner.resized[0])
+        size_of_tool = owner.resized[0] if owner.resized else None
+        size = self._arguments.get(self._size_name or "", size_of_tool)
         self._size = size if type(size) is int and size > 0 else None
         self._can_widen = bool(self._size_name or owner.resized)
-        self.traits = Traits(owner.name, self._size, self._can_widen and self._size is not None)
+        self.traits = Traits(
+            owner.name, self._size, can_widen=self._can_widen and self._size is not None
+        )
 
     async def output(self, blocking: bool) -> Any:
-        """What the function returns for the query, with our choice of results."""
+        """Return the function's response to the query, with our choice of results in it."""
         owner = self._owner
         source = owner.pipeline.source
         assert isinstance(source, StoreSource)
@@ -159,7 +185,8 @@ class _Call(Store):
             result = await owner.search(pipeline, self._query.strip(), k, self._arguments, blocking)
         except _UnchangedError as unchanged:
             return unchanged.output
-        response = self._responses.get(self._query.strip(), next(iter(self._responses.values())))
+        first_response = next(iter(self._responses.values()))
+        response = self._responses.get(self._query.strip(), first_response)
         items = [self._items[id(hit.original)] for hit in result.hits_or_repeats]
         return self._with_results(response, items)
 
@@ -172,23 +199,29 @@ class _Call(Store):
         *,
         blocking: bool,
     ) -> Sequence[Found]:
-        response = await _result_of(
-            self._invoke(self._query if text == self._query.strip() else text, size), blocking
-        )
-        response = list(response) if inspect.isgenerator(response) else response
+        # The function gets its caller's query as it was written, with any white space round it.
+        """Call the function and return its results. Keep the response, to rebuild it later."""
+        query = self._query if text == self._query.strip() else text
+        response = await _result_of(self._invoke(query, size), blocking)
+        if inspect.isgenerator(response):
+            response = list(response)
         found = self._results_in(response)
         if size is None and self._size is None and self._can_widen:
             name = self._owner.name
             _usual_sizes[name] = max(_usual_sizes.get(name, 0), len(found))
         self._responses[text] = response
-        self._items |= {id(one.original): one.item for one in found}
+        self._items |= {id(result.original): result.item for result in found}
         return found
 
     def _invoke(self, text: str, size: int | None) -> Any:
+        """Call the function with the caller's arguments, but with this query and size.
+
+        A size of None leaves the number of results as the caller set it.
+        """
         owner = self._owner
         bound = owner.signature.bind(*self._bound.args, **self._bound.kwargs)
         given = bound.arguments[owner.query_name]
-        if owner.signature.parameters[owner.query_name].kind is inspect.Parameter.VAR_POSITIONAL:
+        if owner.query_is_variadic:
             bound.arguments[owner.query_name] = ([text] if self._is_listed else text, *given[1:])
         else:
             bound.arguments[owner.query_name] = type(given)([text]) if self._is_listed else text
@@ -196,13 +229,20 @@ class _Call(Store):
             return owner.function(*bound.args, **bound.kwargs)
         if self._size_name is None:
             assert owner.resized is not None
-            return owner.resized[1](size)(*bound.args, **bound.kwargs)
+            _, function_for_size = owner.resized
+            return function_for_size(size)(*bound.args, **bound.kwargs)
         if self._size_name in owner.signature.parameters:
             bound.arguments[self._size_name] = size
             return owner.function(*bound.args, **bound.kwargs)
         return owner.function(*bound.args, **bound.kwargs | {self._size_name: size})
 
     def _results_in(self, response: Any) -> list[Found]:
+        """Return the results in a response.
+
+        Raises:
+            _UnchangedError: If the response is an error, or says that nothing was found.
+            InputError: If its results cannot be told apart.
+        """
         name = self._owner.name
         inner = self._own_part(response)
         try:
@@ -217,12 +257,15 @@ class _Call(Store):
             if found_nothing(inner) or not inner.strip():
                 raise _UnchangedError(response)
             raise _cannot_serve(name, "one formatted string")
-        if isinstance(inner, str) and [one.item for one in found] == [inner]:
+        if isinstance(inner, str) and [result.item for result in found] == [inner]:
             raise _cannot_serve(name, "one formatted string")
         return found
 
     def _own_part(self, response: Any) -> Any:
-        """A function of several queries may return a response for each, in a list or by query."""
+        """Return the part of the response that holds this query's results.
+
+        A function of several queries may return a response for each, in a list or by query.
+        """
         if self._owner.has_artifact:
             return response[0]
         if self._is_listed and isinstance(response, list | tuple) and len(response) == 1:
@@ -232,22 +275,25 @@ class _Call(Store):
         return response
 
     def _with_results(self, response: Any, items: Sequence[Any]) -> Any:
+        """Return a response of the same shape, with `items` in place of its results."""
         inner = self._own_part(response)
         changed = with_results(inner, items)
         if inner is response:
             return changed
         if self._owner.has_artifact:
             return changed, response[1]
-        return (
-            {self._query: changed} if isinstance(response, Mapping) else type(response)([changed])
-        )
+        if isinstance(response, Mapping):
+            return {self._query: changed}
+        return type(response)([changed])
 
 
-_usual_sizes: dict[str, int] = {}
-"""How many results each function gives where its caller names no number."""
+def _is_searchable(query: str | None) -> bool:
+    """Return whether the query is neither missing, blank nor too long."""
+    return bool(query and query.strip() and len(query) <= MAX_QUERY_CHARS)
 
 
 async def _result_of(output: Any, blocking: bool) -> Any:
+    """Return the output, awaited if need be. A blocking call raises `_IsAsyncError` instead."""
     if not inspect.isawaitable(output):
         return output
     if blocking:
@@ -257,7 +303,7 @@ async def _result_of(output: Any, blocking: bool) -> Any:
 
 
 def _joined(first: Any, second: Any) -> Any:
-    """The outputs for two queries, as the function would have returned them together."""
+    """Return the outputs for two queries as the function would have returned them together."""
     if isinstance(first, str) and isinstance(second, str) and first.lstrip()[:1] in ("[", "{"):
         return json.dumps(_joined(json.loads(first), json.loads(second)), ensure_ascii=False)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
@@ -266,12 +312,13 @@ def _joined(first: Any, second: Any) -> Any:
         both = {key: _joined(first[key], second[key]) for key in first if key in second}
         return {**first, **second, **both}
     if holds_results(first) and holds_results(second):
-        items = [one.item for output in (first, second) for one in results_in(output, "")]
+        items = [result.item for output in (first, second) for result in results_in(output, "")]
         return with_results(first, items)
     return first
 
 
 def _cannot_serve(name: str, what: str) -> InputError:
+    """Return the error for a function that returned `what` in place of separate results."""
     return InputError(
         f"{name} returned {what}, in which remember cannot tell the results apart. Give remember "
         "the search that it calls inside, such as client.search, which returns a list of "

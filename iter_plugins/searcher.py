@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 import os
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from iter_plugins.core.errors import InputError, check_count, needs_extra
 from iter_plugins.core.filters import Filter, FilterSpec, all_of
 from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS, USUAL_K
-from iter_plugins.core.passages import well_formed
+from iter_plugins.core.passages import Passage, well_formed
+from iter_plugins.encoders.loading import Model
 from iter_plugins.encoders.profiles import QueryFormat, Repeats, built_in_profile
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.conversation import conversation_of
@@ -22,6 +23,7 @@ from iter_plugins.history.log import LogWriter
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.history.run import Run, collect
 from iter_plugins.index.index import Index
+from iter_plugins.index.opening import open_or_create
 from iter_plugins.ranking.weights import RankerChoice, weights_for
 from iter_plugins.search.access import Access, FilterFunction
 from iter_plugins.search.lookup import visit_under
@@ -40,9 +42,14 @@ from iter_plugins.tools.snippets import snippet
 if TYPE_CHECKING:
     from sentence_transformers import CrossEncoder
 
+_Retriever = TypeVar("_Retriever")
+
 
 class SearchOptions(TypedDict, total=False):
-    """A ranking option that is left out, or None, comes from the model's profile."""
+    """The options that `Searcher.wrap` and both retrievers pass on to `Searcher`.
+
+    A ranking option that is left out, or None, comes from the model's profile.
+    """
 
     repeats: Repeats | None
     """"hide" withholds what the run was given, "hide-read" what it opened, "show" nothing."""
@@ -117,7 +124,10 @@ class Searcher:
         log: str | os.PathLike[str] | None = None,
     ) -> None:
         check_count("k", k, MAX_K)
-        self.k, self.index = k, index if isinstance(index, Index) else None
+        self.k = k
+        """The number of hits per search."""
+        self.index = index if isinstance(index, Index) else None
+        """The index that is searched, or None over a function or a source of your own."""
         source = _source_of(index, query_model)
         profile = source.profile.changed(
             repeats=repeats,
@@ -130,13 +140,15 @@ class Searcher:
         if self.index is not None:
             self.index.check_language(language)
         analyzer = source.analyzer or analyzer_for(language or "english")
-        weights = weights_for(ranker, None if self.index is None else self.index.backend.folder)
+        folder = None if self.index is None else self.index.backend.folder
+        weights = weights_for(ranker, folder)
         access = Access.of(filter, require_filter)
         self._bound: Filter | None = None
-        """From `with_filter`. A session of the copy holds the whole retriever to it."""
+        """The filter from `with_filter`. A session of the copy holds the whole retriever to it."""
         self.pipeline = Pipeline(
             source, profile, access, analyzer, weights, snippet_for_log=snippet if log else None
         )
+        """For adapters, and no part of the public API."""
         self._log = LogWriter(log) if log else None
         if reranker is not None:
             with needs_extra("torch"):
@@ -156,15 +168,17 @@ class Searcher:
         filter: FilterSpec = None,
         **options: Unpack[SearchOptions],
     ) -> Self:
-        """Add history to a search function, sync or async, such as a web search.
-
-        It takes the query first, and returns documents, strings, or dicts with a URL and content.
+        """Return a searcher that adds history to a search function, such as a web search.
 
         Args:
-            search_kwargs: Passed to it on every search.
-            max_fetch: The most results that it is ever asked for.
-            k: By default, its own `max_results`, `k` or the like.
+            function: A sync or async function that takes the query first, and returns documents,
+                strings, or dicts with a URL and content.
+            search_kwargs: Arguments that are passed to the function on every search.
+            max_fetch: The most results that the function is ever asked for.
+            k: Hits per search. By default, the function's own `max_results`, `k` or the like.
             metered: False if results cost nothing, so that many more than k may be asked for.
+            filter: A metadata filter for every search and visit.
+            **options: See `SearchOptions`.
         """
         if not callable(function):
             raise InputError(f"wrap takes a search function, not {type(function).__name__}.")
@@ -172,7 +186,11 @@ class Searcher:
         return cls(source, source.own_k if k is None else k, filter=filter, **options)
 
     def with_filter(self, filter: FilterSpec) -> Self:
-        """A cheap copy that holds a further filter itself, in any thread, task or framework."""
+        """Return a cheap copy that holds a further filter, in any thread, task or framework.
+
+        Args:
+            filter: A metadata filter, which applies together with this searcher's own.
+        """
         bound = copy.copy(self)
         bound._bound = all_of(self._bound, filter)  # noqa: SLF001
         bound.pipeline = replace(self.pipeline, access=self.pipeline.access.with_filter(filter))
@@ -181,16 +199,25 @@ class Searcher:
     def session(
         self, question: str, *, filter: FilterSpec = None, conversation: Sequence[Any] | None = None
     ) -> Session:
-        """Start the run for one main question. Use it in a `with` block.
+        """Start the run for one main question, and return its session for a `with` block.
 
         Args:
+            question: The main question, which the session's searches serve.
+            filter: A metadata filter for every search and visit of the session.
             conversation: The chat's earlier messages, as `{"role": "user", "content": "..."}`.
         """
         outer = CallContext().within(filter)
         return self.start_session(question, outer, lambda: self.k, conversation, lends_filter=False)
 
     def resume(self, state: str) -> Session:
-        """Go on with a session from its `dump()`. Its filter applies together with this one's."""
+        """Return a session that goes on from a dump. Its filter applies with the searcher's.
+
+        Args:
+            state: The text that `Session.dump` returned.
+
+        Raises:
+            InputError: If the text is no dump, or has a newer format than this release reads.
+        """
         run, rule = read_dump(state)
         outer = CallContext().within(rule)
         return Session(self.pipeline, self._attached(run), outer, lambda: self.k)
@@ -198,18 +225,31 @@ class Searcher:
     def search(
         self, query: str, *, k: int | None = None, filter: FilterSpec = None
     ) -> SearchResult:
-        """One search without history. It is not logged."""
+        """Make one search without history. It is not logged.
+
+        Args:
+            query: The text to search for.
+            k: The number of hits for this search. By default, the searcher's.
+            filter: A metadata filter for this search, which applies together with the searcher's.
+        """
         return run_blocking(self._search(query, k, filter, blocking=True))
 
     async def asearch(
         self, query: str, *, k: int | None = None, filter: FilterSpec = None
     ) -> SearchResult:
-        """As `search`."""
+        """Search as `search` does, asynchronously.
+
+        Args:
+            query: The text to search for.
+            k: The number of hits for this search. By default, the searcher's.
+            filter: A metadata filter for this search, which applies together with the searcher's.
+        """
         return await self._search(query, k, filter, blocking=False)
 
     # What follows is for adapters, and no part of the public API.
 
     def start_run(self, run_id: str, question: str, earlier: Sequence[Any] | None = None) -> Run:
+        """For adapters: return a new run. `earlier` holds the chat's earlier messages."""
         if not isinstance(question, str):
             raise InputError(f"The main question must be text, not {type(question).__name__}.")
         text = _main_question(question)
@@ -224,6 +264,11 @@ class Searcher:
         *,
         lends_filter: bool = True,
     ) -> Session:
+        """For adapters: start a run within the filters of `outer`, and return its session.
+
+        Inside a `research` block, the run joins that block's job. `lends_filter` is set where a
+        framework calls the retriever inside the session's block.
+        """
         run = self.start_run(uuid.uuid4().hex[:16], question, earlier)
         _prepare(self.pipeline, question, run.conversation)
         outer = outer.within(self._bound)
@@ -233,7 +278,7 @@ class Searcher:
         return Session(self.pipeline, run, outer, default_k, lends_filter=lends_filter)
 
     def narrowed(self, rule: FilterSpec | FilterFunction, *, is_own: bool = False) -> Self:
-        """As `with_filter`, but also for a function of a call's config.
+        """For adapters: return a copy with a further filter, or filter function of a config.
 
         `is_own` marks the retriever's own filter, which its sessions need not pass on.
         """
@@ -250,7 +295,14 @@ class Searcher:
         visit_tools: VisitTools = (),
         choose_question: Callable[[Sequence[Any]], str] | None = None,
     ) -> Tracker:
-        names = [visit_tools] if isinstance(visit_tools, str) else visit_tools
+        """For adapters: return a tracker, which follows agents' runs for this searcher."""
+        id_arguments: dict[str, str | None]
+        if isinstance(visit_tools, str):
+            id_arguments = {visit_tools: None}
+        elif isinstance(visit_tools, Mapping):
+            id_arguments = dict(visit_tools)
+        else:
+            id_arguments = dict.fromkeys(visit_tools)
         return Tracker(
             self.pipeline.source.name,
             self.start_run,
@@ -260,10 +312,11 @@ class Searcher:
             prepare=partial(_prepare, self.pipeline),
             warn_of_lost_reasoning=self.pipeline.warn_of_lost_reasoning,
             choose_question=choose_question,
-            users_visit_tools=dict(names if isinstance(names, Mapping) else dict.fromkeys(names)),
+            users_visit_tools=id_arguments,
         )
 
     def _attached(self, run: Run) -> Run:
+        """Return the run, connected to the log and to an open `runs_started` block, if any."""
         if self._log:
             run.on_event = partial(self._log.write, run.id)
             run.log = self._log.path
@@ -275,20 +328,43 @@ class Searcher:
         self, query: str, k: int | None, rule: FilterSpec, *, blocking: bool
     ) -> SearchResult:
         context = Session.within_blocks(self.pipeline, CallContext().within(rule))
-        k = self.k if k is None else k
+        if k is None:
+            k = self.k
         return await self.pipeline.search(context, query, k, blocking=blocking)
 
 
+def retriever_of_passages(
+    passages: Iterable[Passage],
+    make_retriever: Callable[[Index], _Retriever],
+    *,
+    path: str | os.PathLike[str] | None,
+    model: Model,
+    language: Language | None,
+    split: bool | None,
+) -> _Retriever:
+    """Open or create the index at `path`, add the passages to it, and return its retriever.
+
+    The retriever is made first, so that a wrong option fails before any passage is encoded.
+    """
+    with open_or_create(path, model, language=language) as index:
+        retriever = make_retriever(index)
+        index.add(list(passages), split=split)
+    return retriever
+
+
 def _main_question(text: str) -> str:
+    """Return the text stripped, cut to the longest question, and as well-formed Unicode."""
     return well_formed(text.strip()[:MAX_QUESTION_CHARS])
 
 
 def _prepare(pipeline: Pipeline, question: str, earlier: Sequence[Any]) -> None:
+    """Start encoding the main question, so that the first search need not wait for it."""
     text = _main_question(question)
     prepare(text, conversation_of(earlier, text), pipeline.profile, pipeline.source)
 
 
 def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Provider:
+    """Return the provider that searches an index, a `Source` or a search function."""
     if isinstance(index, Index):
         return IndexSource(index, query_model)
     if callable(index):

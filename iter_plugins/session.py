@@ -24,7 +24,10 @@ from iter_plugins.system.blocking import off_loop, run_blocking
 from iter_plugins.tools.toolset import ToolList, ToolOptions, Toolset
 
 DUMP_VERSION = 2
+"""The format version that `Session.dump` writes, and the newest that `read_dump` reads."""
+
 _entered: ContextVar[tuple[Session, ...]] = ContextVar("iter_plugins_sessions", default=())
+"""The sessions whose `with` blocks the current context has entered, outermost first."""
 
 
 class Session:
@@ -43,7 +46,7 @@ class Session:
         *,
         lends_filter: bool = False,
     ) -> None:
-        """`lends_filter` is set where a framework calls the retriever inside the block."""
+        # `lends_filter` is set where a framework calls the retriever inside the block.
         self._pipeline = pipeline
         self._run = run
         self._default_k = default_k
@@ -69,12 +72,12 @@ class Session:
 
     @property
     def id(self) -> str:
-        """Of the run in the log, for `add_verdict`."""
+        """The id of the run in the log, for `add_verdict`."""
         return self._run.id
 
     @property
     def trajectory(self) -> Run:
-        """The run so far."""
+        """A snapshot of the run so far."""
         return self._run.snapshot()
 
     def search(
@@ -83,83 +86,139 @@ class Session:
         """Search for what this session has not been given yet.
 
         Args:
+            query: The text to search for.
             reasoning: What your model thought before this search.
-            k: Hits for this search, if not the searcher's number.
-            filter: For this search, together with the session's.
+            k: The number of hits for this search. By default, the searcher's.
+            filter: A metadata filter for this search, which applies together with the session's.
         """
         return run_blocking(self._search(query, reasoning, k, filter, blocking=True))
 
     async def asearch(
         self, query: str, *, reasoning: str = "", k: int | None = None, filter: FilterSpec = None
     ) -> SearchResult:
-        """As `search`. If it is cancelled, its hits do not count as given."""
+        """Search as `search` does, asynchronously. A cancelled call's hits do not count as given.
+
+        Args:
+            query: The text to search for.
+            reasoning: What your model thought before this search.
+            k: The number of hits for this search. By default, the searcher's.
+            filter: A metadata filter for this search, which applies together with the session's.
+        """
         return await self._search(query, reasoning, k, filter, blocking=False)
 
     def narrow(self, ids: Iterable[str]) -> None:
-        """Say which hits of the latest search were passed on. The others may be returned again."""
+        """Say which hits of the latest search were passed on. The others may be returned again.
+
+        Args:
+            ids: The ids of the hits that your model was shown.
+
+        Raises:
+            InputError: If the session has made no search yet.
+        """
         searched = [turn for turn in self._run.turns if turn.searches]
         if not searched:
             raise InputError("There is no search to narrow. Call search first.")
         self._run.narrow(searched[-1], 0, [as_id(passage_id) for passage_id in ids])
 
     def visit(self, id: str, *, reasoning: str = "") -> Passage:
-        """Return a passage or a whole split document, and record that it was read."""
+        """Return a passage or a whole split document, and record that it was read.
+
+        Args:
+            id: The id of a passage, or of a document that was split into passages.
+            reasoning: What your model thought before opening it.
+        """
         return run_blocking(self._visit(id, reasoning, blocking=True))
 
     async def avisit(self, id: str, *, reasoning: str = "") -> Passage:
-        """As `visit`."""
+        """Return a passage or a document as `visit` does, asynchronously.
+
+        Args:
+            id: The id of a passage, or of a document that was split into passages.
+            reasoning: What your model thought before opening it.
+        """
         return await self._visit(id, reasoning, blocking=False)
 
     def tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., str]]:
-        """The tools as plain typed functions, for any agent SDK."""
-        tools = Toolset(self._pipeline, **options)
-        return ToolList(tools.function(one, self.next_call, self._default_k, True) for one in tools)
+        """Return the session's tools as plain typed functions, for any agent SDK.
 
-    def async_tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., Awaitable[str]]]:
-        """As `tools`, as coroutine functions."""
+        Args:
+            **options: The tools' names, limits and wording. See `ToolOptions`.
+        """
         tools = Toolset(self._pipeline, **options)
         return ToolList(
-            tools.function(one, self.next_call, self._default_k, False) for one in tools
+            tools.function(tool, self.next_call, self._default_k, True) for tool in tools
+        )
+
+    def async_tools(self, **options: Unpack[ToolOptions]) -> list[Callable[..., Awaitable[str]]]:
+        """Return the session's tools as coroutine functions, for any agent SDK.
+
+        Args:
+            **options: The tools' names, limits and wording. See `ToolOptions`.
+        """
+        tools = Toolset(self._pipeline, **options)
+        return ToolList(
+            tools.function(tool, self.next_call, self._default_k, False) for tool in tools
         )
 
     def finish(self, answer: str, *, reasoning: str = "") -> None:
-        """Record the answer."""
+        """Record the run's answer.
+
+        Args:
+            answer: The text of the answer, with its citations.
+            reasoning: What your model thought before it answered.
+        """
         self.next_call(reasoning).add_answer(answer)
         self._run.cache.clear()
 
     def citations(self, answer: str) -> list[Citation]:
-        """The answer's citations in order, each checked against what this session was given."""
+        """Return the answer's citations in order, each checked against what the run was given.
+
+        Args:
+            answer: The text of the answer, with its citations.
+        """
         given = given_in(self._run.searches, self._run.visits)
         return check_citations(self._pipeline, self.next_call(), answer, given)
 
     def with_footnotes(self, answer: str) -> str:
-        """The answer as Markdown, with numbered citations and a list of their sources."""
+        """Return the answer as Markdown, with numbered citations and a list of their sources.
+
+        Args:
+            answer: The text of the answer, with its citations.
+        """
         return with_footnotes(answer, self.citations(answer))
 
     def dump(self) -> str:
-        """The run and its filter as JSON text, which `Searcher.resume` takes in any process.
+        """Return the run and its filter as JSON text, for `Searcher.resume` in any process.
 
         The text is not signed. Keep it where the user whom the filter restricts cannot change it.
         """
         run = self._run
         rule = all_of(self._pipeline.access.filter, self._outer.run_filter)
-        state = {"version": DUMP_VERSION, "run": run.id, "question": run.question}
-        state |= {"conversation": list(run.conversation)} if run.conversation else {}
-        return json.dumps(state | {"filter": spec_of(rule), "events": list(run.events())})
+        state: dict[str, object] = {
+            "version": DUMP_VERSION,
+            "run": run.id,
+            "question": run.question,
+        }
+        if run.conversation:
+            state["conversation"] = list(run.conversation)
+        state["filter"] = spec_of(rule)
+        state["events"] = list(run.events())
+        return json.dumps(state)
 
     def next_call(self, reasoning: str = "") -> CallContext:
-        """For adapters: the context of a call that becomes the session's next turn."""
+        """For adapters: return the context of a call that becomes the session's next turn."""
         turn = Turn(uuid.uuid4().hex[:12], reasoning=well_formed(reasoning or ""))
         return replace(self._outer, run=self._run, turn=turn)
 
     @classmethod
     def enclosing(cls, pipeline: Pipeline) -> Session | None:
-        """The retriever's innermost session whose block the caller is in."""
-        return next((one for one in reversed(_blocks_of(pipeline)) if one.is_entered), None)
+        """For adapters: return the pipeline's innermost session whose block the caller is in."""
+        innermost_first = reversed(_blocks_of(pipeline))
+        return next((session for session in innermost_first if session.is_entered), None)
 
     @classmethod
     def within_blocks(cls, pipeline: Pipeline, context: CallContext) -> CallContext:
-        """The context with the filters of all sessions whose blocks the caller is in."""
+        """For adapters: return the context with the filters of all enclosing sessions."""
         for session in _blocks_of(pipeline):
             if session.is_entered:
                 context = context.within(session.filter)
@@ -170,36 +229,46 @@ class Session:
 
     @classmethod
     def for_framework(cls, pipeline: Pipeline, context: CallContext) -> CallContext:
-        """As `within_blocks`, for a call that a framework may have carried out of its block."""
+        """For adapters: return the context as `within_blocks` does, for a framework's call.
+
+        A framework may have carried the call out of its block. So if no session encloses it, the
+        fields that other sessions filter on are marked as doubtful.
+        """
         if cls.enclosing(pipeline) is None:
             lent = list(pipeline.access.lent.values())
             context = replace(context, doubtful_fields=context.doubtful_fields.union(*lent))
         return cls.within_blocks(pipeline, context)
 
     def belongs_to(self, pipeline: Pipeline) -> bool:
+        """For adapters: return whether the session is of this pipeline or of a copy of it."""
         return self._pipeline.family is pipeline.family
 
     @property
     def is_entered(self) -> bool:
+        """Whether the session's `with` block is open."""
         return bool(self._tokens)
 
     @property
     def filter(self) -> Filter | None:
-        """What it was given, and what it took from the blocks around it."""
+        """The filter that the session was given, together with those of the blocks around it."""
         return self._outer.filter
 
     @property
     def _fields(self) -> frozenset[str]:
+        """The names of the fields that the session's filter has conditions on."""
         return frozenset(fields_named(self.filter))
 
     async def _search(
         self, query: str, reasoning: str, k: int | None, rule: FilterSpec, *, blocking: bool
     ) -> SearchResult:
-        context, k = self.next_call(reasoning).within(rule), self._default_k() if k is None else k
+        context = self.next_call(reasoning).within(rule)
+        if k is None:
+            k = self._default_k()
         return await self._pipeline.search(context, query, k, blocking=blocking)
 
     async def _visit(self, passage_id: str, reasoning: str, *, blocking: bool) -> Passage:
-        context, source = self.next_call(reasoning), self._pipeline.source
+        context = self.next_call(reasoning)
+        source = self._pipeline.source
         passage = await open_passage(self._pipeline, context, passage_id, blocking=blocking)
         rule = self._pipeline.filter_for(context)
         visit = await off_loop(blocking, whole_visit, source, passage, rule)
@@ -208,10 +277,12 @@ class Session:
 
 
 def _blocks_of(pipeline: Pipeline) -> list[Session]:
+    """Return the pipeline's sessions that this context has entered. Some may have ended since."""
     return [session for session in _entered.get() if session.belongs_to(pipeline)]
 
 
 def read_dump(state: str | bytes) -> tuple[Run, FilterSpec]:
+    """Return the run and the filter in the text that `Session.dump` returned."""
     try:
         stored = json.loads(state)
         version = stored["version"]
