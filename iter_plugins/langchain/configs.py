@@ -18,16 +18,17 @@ Config = Mapping[str, Any]
 
 
 def ambient_config() -> Config:
-    """The config of the chain or tool that the caller is in."""
+    """Return the config of the chain or tool that the caller is in."""
     return var_child_runnable_config.get() or {}
 
 
 def run_of(config: Config) -> UUID | None:
-    """The run that handed the config down. None for one that was written by hand."""
+    """Return the id of the run that handed the config down, or None if it was written by hand."""
     return getattr(config.get("callbacks"), "parent_run_id", None)
 
 
 def refuse_removed_key(*configs: Config) -> None:
+    """Raise `FilterError` if a config holds `iter_filter`, which is no longer read."""
     for config in configs:
         places = (config, config.get("configurable") or {}, config.get("metadata") or {})
         if any(REMOVED_KEY in place for place in places):
@@ -35,7 +36,10 @@ def refuse_removed_key(*configs: Config) -> None:
 
 
 def filter_from(access: Access, passed: Config, rivals: Sequence[Call] = ()) -> Filter | None:
-    """What the retriever's filter function makes of the call's config. None if it has none."""
+    """Return what the retriever's filter function makes of the call's config, or None without one.
+
+    `rivals` are the tool calls of other runs that the search may really be for.
+    """
     ambient = ambient_config()
     refuse_removed_key(passed, ambient)
     if not access.functions:
@@ -50,7 +54,7 @@ def filter_from(access: Access, passed: Config, rivals: Sequence[Call] = ()) -> 
 
 
 def merged(outer: Config, inner: Config) -> dict[str, Any]:
-    """The two configs as one, in which the inner one wins."""
+    """Return the two configs as one, in which the inner one wins."""
     config = {"tags": [], **outer, **inner}
     for name in ("configurable", "metadata"):
         config[name] = {**(outer.get(name) or {}), **(inner.get(name) or {})}
@@ -61,7 +65,7 @@ def merged(outer: Config, inner: Config) -> dict[str, Any]:
 
 
 def _is_within(inner: Config, outer: Config) -> bool:
-    """Whether the inner config was written by hand, or comes from the outer one's run or below."""
+    """Return whether `inner` was written by hand, or comes from the run of `outer` or below it."""
     if run_of(inner) in (None, run_of(outer)):
         return True
     node = tree.get(run_of(inner))

@@ -11,7 +11,15 @@ from iter_plugins.sources.wrapped import prepared_vector
 
 
 class IterEmbeddings(Embeddings):
-    """Encodes as an index would: with the model's prefixes, pooling and lengths."""
+    """LangChain `Embeddings` with our encoder, to fill and search a vector store of your own.
+
+    It encodes as an index would: with the model's prefixes, pooling and lengths.
+
+    Args:
+        model: A hub id, a folder or an `EmbeddingServer`. "auto" chooses one for this machine.
+        revision: The revision of a model on the hub.
+        device: The device to encode on, such as "cpu" or "cuda". By default it is chosen for you.
+    """
 
     def __init__(
         self,
@@ -21,11 +29,22 @@ class IterEmbeddings(Embeddings):
         device: str | None = None,
     ) -> None:
         self.encoder = load_encoder(model, revision, device=device)
+        """The loaded model."""
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        """Return a vector for each text.
+
+        Args:
+            texts: The texts of the passages.
+        """
         return list(passage_vectors(self.encoder, texts).tolist()) if texts else []
 
     def embed_query(self, text: str) -> list[float]:
+        """Return the query's vector. In a wrapped store's search, it carries the run's history.
+
+        Args:
+            text: The query, without the model's prefix.
+        """
         if vector := prepared_vector(text):
             return vector
         query = format_query(self.encoder.profile, self.encoder.tokens, text)

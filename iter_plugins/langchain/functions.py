@@ -27,10 +27,18 @@ def remember(
     metered: bool = True,
     **options: Unpack[RetrieverOptions],
 ) -> _Search:
-    """The function or tool, with the same signature and return shape, and new results for repeats.
+    """Return the search function or tool with history, so that a repeated query gets new results.
 
-    It takes a query or a list of queries, and returns a list of results or a response that holds
-    one. The options are those of `IterRetriever.wrap`.
+    The signature and the shape of what it returns stay the same.
+
+    Args:
+        function: A function, a client's method or a LangChain tool. It takes a query or a list of
+            queries, and returns a list of results or a response that holds one.
+        search_kwargs: Arguments for every call. A call's own keyword arguments replace them.
+        max_fetch: The most results that the function is ever asked for.
+        k: Results per query. By default, as many as the function gives.
+        metered: False if results cost nothing, so that many more than k may be asked for.
+        **options: See `RetrieverOptions`.
     """
     is_tool = isinstance(function, BaseTool)
     if not is_tool and (isinstance(function, Runnable) or not callable(function)):
@@ -54,6 +62,7 @@ def remember(
 
 
 def _remembering_tool(tool: BaseTool, remembered: Callable[..., Remembered]) -> BaseTool:
+    """Return a copy of the tool whose sync and async functions go through `remembered`."""
     has_artifact = tool.response_format == "content_and_artifact"
     if isinstance(tool, StructuredTool | Tool):
         functions = {name: getattr(tool, name) for name in ("func", "coroutine")}
@@ -63,6 +72,13 @@ def _remembering_tool(tool: BaseTool, remembered: Callable[..., Remembered]) -> 
             if function is not None
         }
         return tool.model_copy(update=changes)
+    return _with_remembering_methods(tool, remembered, has_artifact)
+
+
+def _with_remembering_methods(
+    tool: BaseTool, remembered: Callable[..., Remembered], has_artifact: bool
+) -> BaseTool:
+    """Return a copy of a tool of its own class, with `_run` and `_arun` wrapped."""
     twin = tool.model_copy()
     size_name = next((name for name in SIZE_NAMES if name in vars(tool)), None)
     for method in ("_run", "_arun"):

@@ -25,6 +25,7 @@ from iter_plugins.langchain.locate import Caller, locate, model_answered
 from iter_plugins.langchain.tree import Kind, TraceNode, tree
 
 _trackers: weakref.WeakSet[Tracker] = weakref.WeakSet()
+"""The trackers of all retrievers that are still alive."""
 _lock = threading.Lock()
 
 
@@ -35,41 +36,51 @@ class IterCallbackHandler(BaseCallbackHandler):
     """
 
     run_inline = True
+    """Tells LangChain to call the handler in the run's own thread or task."""
     is_automatic = False
+    """True only for the handler that this package attaches to every run."""
 
     @property
     def raise_error(self) -> bool:  # type: ignore[override]
-        """LangChain asks this while it handles our exception. Only a lost filter ends a run."""
+        """Whether the exception being handled ends the run. Only a `FilterError` does."""
         return isinstance(sys.exception(), FilterError)
 
     def _start(self, run_id: UUID, kind: Kind, event: dict[str, Any], **details: Any) -> None:
+        """Add a run that has started to the tree. `details` are further fields of its node."""
         metadata = event.get("metadata") or {}
         refuse_removed_key(ambient_config(), {"metadata": metadata})
         parent = tree.get(event.get("parent_run_id"))
         research = job_under(parent) or Research()
         node = TraceNode(run_id, parent, kind, metadata=metadata, research=research, **details)
-        node.is_parallel_part = any(tag.startswith("map:key:") for tag in event.get("tags") or ())
+        node.is_parallel_part = _has_tag(event, "map:key:")
         tree.start(node)
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **event: Any) -> None:
-        is_node = any(tag.startswith("graph:step:") for tag in event.get("tags") or ())
-        self._start(run_id, "graph node" if is_node else "chain", event, inputs=inputs)
+        """Record the start of a chain or of a graph's node."""
+        kind: Kind = "graph node" if _has_tag(event, "graph:step:") else "chain"
+        self._start(run_id, kind, event, inputs=inputs)
 
     def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **event: Any
     ) -> None:
-        self._start(run_id, "model", event, inputs=list(messages[0]))
+        """Record a model call. If the model can search, start encoding a new question."""
+        prompt = messages[0]
+        self._start(run_id, "model", event, inputs=list(prompt))
         tools = (event.get("invocation_params") or {}).get("tools")
-        if tools and messages[0] and (question := reading.latest_question(messages[0][-1:])):
+        if tools and (question := reading.latest_question(prompt[-1:])):
             offered = str(tools)  # each provider has a form of its own
             for tracker in _living_trackers():
                 if any(f"'{name}'" in offered for name in list(tracker.search_tools)):
-                    tracker.prepare(question.text, messages[0][:-1])
+                    tracker.prepare(question.text, prompt[:-1])
 
-    def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **e: Any) -> None:
-        self._start(run_id, "retriever", e)
+    def on_retriever_start(
+        self, serialized: Any, query: str, *, run_id: UUID, **event: Any
+    ) -> None:
+        """Record the start of a retriever."""
+        self._start(run_id, "retriever", event)
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **event: Any) -> None:
+        """Record a tool call, with its arguments and its config."""
         name = (serialized or {}).get("name") or event.get("name") or ""
         arguments = event.get("inputs") or {"input": input_str}
         call = Call(event.get("tool_call_id") or "", name, arguments)
@@ -77,10 +88,13 @@ class IterCallbackHandler(BaseCallbackHandler):
         self._start(run_id, "tool", event, call=call)
 
     def on_agent_action(self, action: AgentAction, *, run_id: UUID, **event: Any) -> None:
+        """Record the reasoning behind an action of an `AgentExecutor`."""
         if (node := tree.get(run_id)) is not None:
-            node.actions.append(action.log.partition("Action:")[0].strip())
+            reasoning, _, _ = action.log.partition("Action:")
+            node.actions.append(reasoning.strip())
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **event: Any) -> None:
+        """Keep a reply that calls tools as their history, and log any other as an answer."""
         model = tree.end(run_id)
         # Middleware marks its own model calls, such as those for a summary.
         if model is None or model.metadata.get("lc_source") or not any(response.generations):
@@ -98,6 +112,7 @@ class IterCallbackHandler(BaseCallbackHandler):
                     model_answered(tracker, model, messages, reading.answer_of(reply))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **event: Any) -> None:
+        """Record what a tool returned, unless that is an error."""
         try:
             node = tree.get(run_id)
             if node is not None and getattr(output, "status", None) != "error":
@@ -106,6 +121,7 @@ class IterCallbackHandler(BaseCallbackHandler):
             tree.end(run_id)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **event: Any) -> None:
+        """Record the end of a chain, and give its answer to the runs that searched in it."""
         node = tree.end(run_id)
         # A streamed chain starts without its input. Its first step ends with that.
         if node and node.parent and node.parent.inputs == {"input": ""} and "inputs" in event:
@@ -115,17 +131,20 @@ class IterCallbackHandler(BaseCallbackHandler):
         if "__interrupt__" in reading.state_values(outputs):
             return
         answer = reading.final_answer_in(outputs)
+        if not answer:
+            return
         # With several runs here, the output does not say whose answer it is.
-        if answer and len({reader.key for reader in node.readers.values()}) == 1:
+        if len({reader.key for reader in node.readers.values()}) == 1:
             for reader in node.readers.values():
                 if reader.run.answer is None:
                     reader.finish(answer)
-        if answer and node.has_searched:
+        if node.has_searched:
             node.research.finish(answer)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **event: Any) -> None:
+        """Record the end of a chain, which has failed unless it handed control on."""
         if (node := tree.end(run_id)) is not None:
-            node.has_failed = not type(error).__name__.endswith("Command")  # a handoff
+            node.has_failed = not _is_handoff(error)
 
     def _end(self, outcome: Any, *, run_id: UUID, **event: Any) -> None:
         tree.end(run_id)
@@ -148,6 +167,7 @@ class _Attachment:
         """The values of `auto_attach` that retrievers have been built with."""
 
     def get(self) -> IterCallbackHandler | None:
+        """Return the handler, or None if every retriever so far has `auto_attach=False`."""
         return None if self.wishes == {False} else self.handler
 
 
@@ -156,13 +176,14 @@ register_configure_hook(_attachment, True, IterCallbackHandler)  # type: ignore[
 
 
 def register(tracker: Tracker) -> None:
+    """Have the handlers follow runs for this retriever's tracker, for as long as it lives."""
     with _lock:
         _trackers.add(tracker)
         _attachment.wishes.add(tracker.auto_attach)
 
 
 def job_under(parent: TraceNode | None) -> Research | None:
-    """The job of what starts under this run: that of a block inside it, or else the run's own."""
+    """Return the job of what starts under this run: a `research` block's in it, or its own."""
     block = open_block()
     if parent is None:
         return block
@@ -171,39 +192,62 @@ def job_under(parent: TraceNode | None) -> Research | None:
 
 
 def was_passed(handlers: list[BaseCallbackHandler]) -> bool:
-    """Whether the user put a handler of ours on this run."""
-    return any(isinstance(h, IterCallbackHandler) and not h.is_automatic for h in handlers)
+    """Return whether the user put a handler of ours on this run."""
+    return any(
+        isinstance(handler, IterCallbackHandler) and not handler.is_automatic
+        for handler in handlers
+    )
+
+
+def _has_tag(event: dict[str, Any], prefix: str) -> bool:
+    return any(tag.startswith(prefix) for tag in event.get("tags") or ())
+
+
+def _is_handoff(error: BaseException) -> bool:
+    """Return whether the exception passes control on, as LangGraph's `ParentCommand` does."""
+    return type(error).__name__.endswith("Command")
 
 
 def _tool_succeeded(node: TraceNode, output: Any) -> None:
-    assert node.call is not None
+    """Record a tool's output, and tell each run that the call is part of."""
+    call = node.call
+    assert call is not None
     text = (output.text or str(output.content)) if isinstance(output, ToolMessage) else str(output)
     if node.parent is not None and node.parent.actions:
         node.parent.observations.append(text)
-    node.call.output = text
-    if isinstance(artifact := getattr(output, "artifact", None), dict):
-        node.call.record = artifact.get(reading.ARTIFACT_KEY)
+    call.output = text
+    artifact = getattr(output, "artifact", None)
+    if isinstance(artifact, dict):
+        call.record = artifact.get(reading.ARTIFACT_KEY)
     for tracker in _living_trackers():
-        if node.call.name in tracker.users_visit_tools:
-            located = locate(Caller(tracker, ensure_config().get("configurable", {})), node)
-            if located and tracker in node.contexts:
-                node.contexts[tracker] = (
-                    located[0],
-                    tracker.configured(located[1], node.call.config),
-                )
+        if call.name in tracker.users_visit_tools:
+            _locate_visit(tracker, node, call)
     for reader, context in node.contexts.values():
-        reader.call_ended(context, node.call)
-        node.call.inner += [] if node.call.record else [reader.record_for(context, node.call)]
-    _hand_up(node, node.call, output)
+        reader.call_ended(context, call)
+        if not call.record:
+            call.inner.append(reader.record_for(context, call))
+    _hand_up(node, call, output)
+
+
+def _locate_visit(tracker: Tracker, node: TraceNode, call: Call) -> None:
+    """Place a call of the user's own visit tool in its run, under the filter of its config."""
+    located = locate(Caller(tracker, ensure_config().get("configurable", {})), node)
+    if located and tracker in node.contexts:
+        reader, context = located
+        node.contexts[tracker] = (reader, tracker.configured(context, call.config))
 
 
 def _hand_up(node: TraceNode, call: Call, output: Any) -> None:
-    """What a sub-agent or the user's own tool was given goes into the message that it ends in."""
-    outer = next((one.call for one in node.lineage() if one.call and one is not node), None)
+    """Pass a call's records on to the tool call around it, and into its own tool message.
+
+    The messages alone then say what a sub-agent, or the user's own tool, was given.
+    """
+    outer = next((above.call for above in node.lineage() if above.call and above is not node), None)
     if outer is not None:
         outer.inner += [call.record] if call.record else call.inner
     update = getattr(output, "update", None)  # a Command, as deepagents' sub-agents return
-    for message in update.get("messages", ()) if isinstance(update, dict) else [output]:
+    messages = update.get("messages", ()) if isinstance(update, dict) else [output]
+    for message in messages:
         if call.inner and isinstance(message, ToolMessage) and message.tool_call_id == call.id:
             message.response_metadata[reading.ARTIFACT_KEY] = call.inner
 

@@ -20,9 +20,12 @@ from iter_plugins.langchain.messages import message_lists
 from iter_plugins.langchain.tree import ModelCall, TraceNode, tree
 
 Located = tuple[TranscriptReader, CallContext]
+"""The reader of a call's run, and the call's place in that run."""
 Asked = tuple[str, Sequence[Any]]
 """A question, and the turns of the chat around it."""
+
 _UNIQUE_ID_CHARS = 16
+"""A tool call's id of at least so many characters is taken to be unique."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Caller:
 
 
 def callers_of(start: TraceNode) -> list[TraceNode]:
-    """From the node that calls us up to its graph node, or to the top of its job."""
+    """Return the nodes from `start` up to its graph node, or else to the top of its job."""
     chain = [start]
     while chain[-1].kind != "graph node" and (parent := chain[-1].parent):
         if parent.research is not start.research:
@@ -48,7 +51,10 @@ def callers_of(start: TraceNode) -> list[TraceNode]:
 
 
 def locate(caller: Caller, start: TraceNode) -> Located | None:
-    """`start` is the node that calls us. None if that is a lone tool or retriever."""
+    """Return the run of the node that calls us, `start`, and the call's place in that run.
+
+    A lone tool or retriever has no run, and gives None.
+    """
     chain = callers_of(start)
     tools = [node for node in chain if node.call]
     top = start.top
@@ -62,16 +68,22 @@ def locate(caller: Caller, start: TraceNode) -> Located | None:
     else:
         node = (tools or chain)[-1]
         found = _by_executor(caller, node) or _by_step(caller, chain)
-    if found and node.call and found[1].turn.step is None:
-        node.contexts[caller.tracker] = found
+    if found and node.call:
+        _, context = found
+        if context.turn.step is None:
+            node.contexts[caller.tracker] = found
     return found
 
 
 def remember_context(tracker: Tracker, start: TraceNode | None, context: CallContext) -> None:
     """Give the tool call that `locate` found its context again, now with the call's filters."""
-    for node in callers_of(start) if start else ():
-        if tracker in node.contexts and node.contexts[tracker][1].turn is context.turn:
-            node.contexts[tracker] = (node.contexts[tracker][0], context)
+    if start is None:
+        return
+    for node in callers_of(start):
+        if tracker in node.contexts:
+            reader, earlier = node.contexts[tracker]
+            if earlier.turn is context.turn:
+                node.contexts[tracker] = (reader, context)
 
 
 def model_answered(
@@ -92,44 +104,60 @@ def model_answered(
 
 
 def _by_tool_call(caller: Caller, node: TraceNode) -> Located | None:
-    """An agent's tool: its history is the transcript of the model call that asked for it."""
+    """Locate an agent's tool, whose history is the transcript of the model call behind it."""
     query = None if caller.is_our_tool or not caller.query else caller.query
-    found = None
-    for scope, model_call in _model_calls(node, caller.configurable):
-        calls = reading.calls_of(model_call.reply)
-        if (position := _position(calls, node.call, query)) is not None:
-            # Ids may repeat between conversations, and a person may have edited the arguments.
-            is_exact = node.call is None or calls[position].arguments == node.call.arguments
-            if is_exact or found is None:
-                found = (scope, model_call, position)
-            if is_exact or len(node.call.id if node.call else "") >= _UNIQUE_ID_CHARS:
-                break
-    if found is None:
+    request = _requesting_model_call(node, caller.configurable, query)
+    if request is None:
         return None
-    scope, model_call, position = found
+    scope, model_call, position = request
     if reading.has_lost_reasoning(model_call.reply):
         caller.tracker.warn_of_lost_reasoning()
     question = model_call.question or _question_given_to(scope)
     transcript = reading.transcript_of(model_call.messages, scope.watched)
     reader = _reader(caller, scope, question, model_call.messages, transcript)
-    stored = _filter_before_resume(caller.tracker, transcript)
-    return reader, reader.context(transcript, position, query).within(stored)
+    stored_filter = _filter_before_resume(caller.tracker, transcript)
+    return reader, reader.context(transcript, position, query).within(stored_filter)
+
+
+def _requesting_model_call(
+    node: TraceNode, configurable: Mapping[str, Any], query: str | None
+) -> tuple[TraceNode, ModelCall, int] | None:
+    """Find the model call that asked for the node's tool call.
+
+    Returns:
+        The scope that the model was called in, its call, and the tool call's position in its reply.
+    """
+    running = node.call
+    has_unique_id = running is not None and len(running.id) >= _UNIQUE_ID_CHARS
+    nearest: tuple[TraceNode, ModelCall, int] | None = None
+    for scope, model_call in _model_calls(node, configurable):
+        calls = reading.calls_of(model_call.reply)
+        position = _position(calls, running, query)
+        if position is None:
+            continue
+        # Ids may repeat between conversations, and a person may have edited the arguments.
+        is_exact = running is None or calls[position].arguments == running.arguments
+        if is_exact or has_unique_id:
+            return scope, model_call, position
+        if nearest is None:
+            nearest = (scope, model_call, position)
+    return nearest
 
 
 def _by_executor(caller: Caller, node: TraceNode) -> Located | None:
-    """A text agent in an AgentExecutor makes no tool calls, but reports its actions."""
+    """Locate a tool of a text agent in an AgentExecutor, which reports actions, not tool calls."""
     scope = node.parent
     if scope is None or not scope.actions:
         return None
     question, earlier = _asked_of(scope, caller)
-    reader = _kept(caller, scope, question, str(scope.id), (question, earlier))
+    reader = _kept_reader(caller, scope, question, str(scope.id), (question, earlier))
     turn = str(len(scope.actions))
     visible = "\n".join(scope.observations)
     return reader, reader.context_without_transcript(turn, 0, scope.actions[-1], visible)
 
 
 def _by_step(caller: Caller, chain: Sequence[TraceNode]) -> Located | None:
-    """A graph's node or a chain that searches by itself. Its graph, or the chain, is the run."""
+    """Locate a graph's node or a chain that searches by itself. The graph or chain is the run."""
     node = chain[-1]
     is_in_graph = node.kind == "graph node" and node.parent is not None
     scope = node.parent if is_in_graph and node.parent else node
@@ -138,27 +166,36 @@ def _by_step(caller: Caller, chain: Sequence[TraceNode]) -> Located | None:
     key = digest(str(scope.id), spec_of(caller.rule))
     reader = scope.readers.get((caller.tracker, ("steps", key)))
     if reader is None:
-        # From the outside in, as an inner graph's input is often just a step of a plan.
-        around = [one for one in chain[0].lineage() if one.research is scope.research][::-1]
-        chains = [
-            one for one in around if one.is_graph or (one.kind == "chain" and not is_in_graph)
-        ]
-        asked = (found for one in chains if (found := _asked_of(one, caller))[0])
-        question, earlier = next(asked, ("", ()))
-        reader = _kept(
-            caller, scope, ("steps", key), key, (scope.research.job.question or question, earlier)
-        )
+        around = [above for above in chain[0].lineage() if above.research is scope.research]
+        question, earlier = _outermost_question(caller, around, graphs_only=is_in_graph)
+        question = scope.research.job.question or question
+        reader = _kept_reader(caller, scope, ("steps", key), key, (question, earlier))
     step = Step(
         node.metadata.get("langgraph_step") if is_in_graph else None,
         node.id,
-        lambda: any(one.has_failed for one in chain),
-        may_repeat=any(one.is_parallel_part for one in chain),
+        lambda: any(link.has_failed for link in chain),
+        may_repeat=any(link.is_parallel_part for link in chain),
     )
     return reader, reader.context_of_step(step, str(node.inputs) if is_in_graph else "")
 
 
+def _outermost_question(
+    caller: Caller, lineage: Sequence[TraceNode], *, graphs_only: bool
+) -> Asked:
+    """Return the question of the outermost graph or chain that was given one.
+
+    The outermost counts, as an inner graph's input is often just a step of a plan.
+    """
+    for node in reversed(lineage):
+        if node.is_graph or (node.kind == "chain" and not graphs_only):
+            question, earlier = _asked_of(node, caller)
+            if question:
+                return question, earlier
+    return "", ()
+
+
 def _asked_of(scope: TraceNode, caller: Caller) -> Asked:
-    """The question that a graph or chain was given. It is empty in doubt."""
+    """Return the question that a graph or chain was given, empty in doubt, and the chat's turns."""
     state = scope.inputs if scope.first_state is None else scope.first_state
     earlier = reading.chat_history_in(state)
     if explicit := caller.configurable.get(QUESTION_KEY):
@@ -167,8 +204,10 @@ def _asked_of(scope: TraceNode, caller: Caller) -> Asked:
         messages = reading.messages_in(given)
         if latest := reading.latest_question(messages):
             whole = reading.messages_in(state)  # with what a checkpoint holds
-            own = next((m for m in reversed(whole) if m.text == latest.text), None)
-            return _asked_in(caller.tracker, *((own, whole) if own else (latest, messages)))
+            for message in reversed(whole):
+                if message.text == latest.text:
+                    return _asked_in(caller.tracker, message, whole)
+            return _asked_in(caller.tracker, latest, messages)
         values = given if isinstance(given, str) else reading.state_values(given)
         if question := question_in(values, caller.query, must_be_named=given is not scope.inputs):
             return question, earlier
@@ -176,6 +215,7 @@ def _asked_of(scope: TraceNode, caller: Caller) -> Asked:
 
 
 def _asked_in(tracker: Tracker, latest: BaseMessage, messages: Sequence[BaseMessage]) -> Asked:
+    """Return the main question and the turns around it, by the user's `question=` if it is set."""
     if tracker.choose_question is None:
         return reading.asked_in(latest, messages)
     chosen = tracker.choose_question(messages if latest in messages else [latest, *messages])
@@ -189,7 +229,10 @@ def _reader(
     messages: Sequence[BaseMessage],
     transcript: Transcript,
 ) -> TranscriptReader:
-    """The run of this question in this scope. After a resume, our records say which it was."""
+    """Return the reader of this question's run in this scope, and start it if it is new.
+
+    After a resume, our records in the transcript say which run it was.
+    """
     # Found by its text, since a prompt template gives the question a new id on every turn.
     name = str(question.text) if question else ""
     if (caller.tracker, name) in scope.readers:
@@ -198,18 +241,25 @@ def _reader(
     text, earlier = _asked_in(caller.tracker, question, messages) if question else ("", ())
     stored = next((record["question"] for record in records), None)
     text = caller.configurable.get(QUESTION_KEY) or stored or text
-    thread = scope.metadata.get("thread_id")
+    key = _run_key(scope, question, records)
+    own_records = _own_records(caller.tracker, transcript)
+    run_id = next((record.get("id") for record in own_records if record["run"] == key), None)
+    return _kept_reader(caller, scope, name, key, (text, earlier), run_id)
+
+
+def _run_key(
+    scope: TraceNode, question: BaseMessage | None, records: Sequence[Mapping[str, Any]]
+) -> str:
+    """Return the key that names an agent's work on this question in this scope."""
     if question is None:
-        key = next((record["run"] for record in records), str(scope.id))
-    elif scope.is_graph and thread is not None and question.id:  # the same after a resume
-        key = digest(str(thread), scope.metadata.get("langgraph_checkpoint_ns"), question.id)
-    else:
-        key = digest(str(scope.id), question.text)
-    ids = (r.get("id") for r in _own_records(caller.tracker, transcript) if r["run"] == key)
-    return _kept(caller, scope, name, key, (text, earlier), next(ids, None))
+        return next((record["run"] for record in records), str(scope.id))
+    thread = scope.metadata.get("thread_id")
+    if scope.is_graph and thread is not None and question.id:  # the same after a resume
+        return digest(str(thread), scope.metadata.get("langgraph_checkpoint_ns"), question.id)
+    return digest(str(scope.id), question.text)
 
 
-def _kept(
+def _kept_reader(
     caller: Caller,
     scope: TraceNode,
     name: Hashable,
@@ -217,6 +267,7 @@ def _kept(
     asked: Asked,
     run_id: str | None = None,
 ) -> TranscriptReader:
+    """Return the reader that the scope keeps under `name`, after making it if there is none."""
     tracker = caller.tracker
     question, earlier = asked
     with tree.lock:
@@ -228,12 +279,17 @@ def _kept(
 
 
 def _own_records(tracker: Tracker, transcript: Transcript) -> list[Mapping[str, Any]]:
+    """Return the records that this retriever's tools left in the transcript, oldest first."""
     calls = [call for reply in transcript.replies for call in reply.calls]
-    return [c.record for c in calls if c.record and "run" in c.record and tracker.is_ours(c)]
+    return [
+        call.record
+        for call in calls
+        if call.record and "run" in call.record and tracker.is_ours(call)
+    ]
 
 
 def _filter_before_resume(tracker: Tracker, transcript: Transcript) -> FilterSpec:
-    """The filter that our latest record in a checkpoint holds."""
+    """Return the filter that our latest record in a checkpoint holds."""
     earlier = [reply for reply in transcript.replies if not reply.watched]
     calls = [call for reply in earlier for call in reply.calls if tracker.is_ours(call)]
     stored = [call.record.get("filter") for call in calls if call.record]
@@ -241,34 +297,52 @@ def _filter_before_resume(tracker: Tracker, transcript: Transcript) -> FilterSpe
 
 
 def _model_calls(
-    caller: TraceNode, configurable: Mapping[str, Any]
+    node: TraceNode, configurable: Mapping[str, Any]
 ) -> Iterator[tuple[TraceNode, ModelCall]]:
-    """The model calls that may have asked for this call, nearest and newest first."""
-    scopes = list(caller.ancestors())
-    for scope in [caller, *scopes] if caller.call is None else scopes:
+    """Yield each model call that may have asked for the node, with its scope.
+
+    The nearest scope comes first, and within a scope the newest call.
+    """
+    scopes = list(node.ancestors())
+    if node.call is None:
+        scopes.insert(0, node)
+    for scope in scopes:
         for model_call in reversed(scope.model_calls.copy()):
             yield scope, model_call
         if scope.is_graph:  # after a resume, the reply is only in the graph's state
             for messages in message_lists(configurable):
-                replies = [n for n, m in enumerate(messages) if isinstance(m, AIMessage)]
-                if replies and reading.latest_question(messages[replies[-1] :]) is None:
-                    reply = messages[replies[-1]]
-                    assert isinstance(reply, AIMessage)
+                if (reply := _current_reply(messages)) is not None:
                     yield scope, ModelCall(messages, reply, scope.question_of(messages))
 
 
+def _current_reply(messages: Sequence[BaseMessage]) -> AIMessage | None:
+    """Return the model's last reply, unless the user has written since."""
+    for place in reversed(range(len(messages))):
+        reply = messages[place]
+        if isinstance(reply, AIMessage):
+            return reply if reading.latest_question(messages[place:]) is None else None
+    return None
+
+
 def _position(calls: Sequence[Call], running: Call | None, query: str | None) -> int | None:
+    """Return the position of the running call among a reply's calls, or None if it is not there.
+
+    Without a running call, it is that of the first call with the query in its arguments.
+    """
     if running is None:
-        fitting = [c for c in calls if query is not None and c.argument_holding(query)]
+        fitting = [call for call in calls if query is not None and call.argument_holding(query)]
     elif running.id:
-        fitting = [c for c in calls if c.id == running.id]
+        fitting = [call for call in calls if call.id == running.id]
         # Some servers give every call of a reply the same id.
         fitting.sort(key=lambda call: call.arguments != running.arguments)
     else:
         argument = running.argument(None)
-        fitting = [c for c in calls if c.name == running.name and c.argument(None) == argument]
+        fitting = [
+            call for call in calls if call.name == running.name and call.argument(None) == argument
+        ]
     return calls.index(fitting[0]) if fitting else None
 
 
 def _question_given_to(scope: TraceNode) -> BaseMessage | None:
+    """Return the user's latest message in the scope's input."""
     return reading.latest_question(reading.messages_in(scope.inputs))

@@ -30,18 +30,32 @@ from iter_plugins.history.transcript import (
 )
 
 ARTIFACT_KEY = "iter_plugins"
+"""The key of our records in a tool message's artifact or response metadata."""
+
 # By name, as isinstance is slow on pydantic's classes and every search reads every message.
-_FROM_USER, _FROM_MODEL = ("human", "HumanMessageChunk"), ("ai", "AIMessageChunk")
-_digest_of = lru_cache(maxsize=4096)(digest)
-_HISTORY_KEYS, _LATEST_TURNS = ("chat_history", "history", "conversation"), 40
+_FROM_USER = ("human", "HumanMessageChunk")
+_FROM_MODEL = ("ai", "AIMessageChunk")
+
+_HISTORY_KEYS = ("chat_history", "history", "conversation")
+"""The keys under which a chain's input or a graph's state may hold the earlier turns."""
+_LATEST_TURNS = 40
+"""How many of a chat's latest turns are read."""
 _ROLES = ("human", "user", "ai", "assistant", "system")
+"""A pair that starts with one of these is a message, and not a question with its answer."""
 _ANSWER_KEYS = ("answer", "final_answer", "generation", "output", "structured_response")
+"""The keys under which an output may hold the answer, in order of preference."""
+_CHARS_PER_ARGUMENT_TOKEN = 2
+"""The characters per token by which the tokens of tool calls' arguments are estimated."""
+_OVERHEAD_TOKENS_PER_CALL = 40
+"""The output tokens allowed for a tool call beside its arguments. More count as reasoning."""
+
+_digest_of = lru_cache(maxsize=4096)(digest)
 
 
 def latest_question(
     messages: Sequence[BaseMessage], watched: Collection[str] = ()
 ) -> BaseMessage | None:
-    """The user's latest message.
+    """Return the user's latest message.
 
     Not theirs are a summary, and a message that the graph added after a tool call of the same
     invocation (one of `watched`), such as a rewritten question.
@@ -58,75 +72,103 @@ def latest_question(
 
 
 def reply_id(reply: AIMessage) -> str:
+    """Return a digest of the reply's id or, if it has none, of its text and tool calls."""
     return _digest_of(reply.id) if reply.id else digest([reply.text, reply.tool_calls])
 
 
 def calls_of(reply: AIMessage) -> list[Call]:
+    """Return the reply's tool calls, without outputs."""
     return [Call(call["id"] or "", call["name"], call["args"]) for call in reply.tool_calls]
 
 
 def answer_of(reply: AIMessage) -> str:
+    """Return the reply's text without its thinking."""
     return split_thinking(reply.text)[1]
 
 
 def transcript_of(messages: Sequence[BaseMessage], watched: Collection[str]) -> Transcript:
+    """Return the replies since the user's latest question, with their tool calls and outputs.
+
+    `watched` holds the ids of the replies that the handler saw being made.
+    """
     question = latest_question(messages, watched)
     replies: list[Reply] = []
     earlier: list[Call] = []
     for message in messages:
         if message is question:
-            earlier, replies = [call for reply in replies for call in reply.calls], []
+            earlier = [call for reply in replies for call in reply.calls]
+            replies = []
         elif message.type in _FROM_MODEL and isinstance(message, AIMessage):
             key = reply_id(message)
             replies.append(
                 Reply(key, partial(_reasoning, message), calls_of(message), key in watched)
             )
         elif isinstance(message, ToolMessage) and replies and message.status != "error":
-            waiting = [c for c in replies[-1].calls if c.id == message.tool_call_id]
-            for call in [c for c in waiting if c.output is None][:1] or waiting[:1]:
-                content = message.content
-                call.output = content if isinstance(content, str) else message.text or str(content)
-                if isinstance(message.artifact, dict):
-                    call.record = message.artifact.get(ARTIFACT_KEY)
+            _add_output(replies[-1].calls, message)
     return Transcript(replies, question is not None, earlier)
 
 
+def _add_output(calls: Sequence[Call], message: ToolMessage) -> None:
+    """Give a tool message's text and record to its call: the first of that id without an output."""
+    same_id = [call for call in calls if call.id == message.tool_call_id]
+    if not same_id:
+        return
+    waiting = [call for call in same_id if call.output is None]
+    answered = (waiting or same_id)[0]
+    content = message.content
+    answered.output = content if isinstance(content, str) else message.text or str(content)
+    if isinstance(message.artifact, dict):
+        answered.record = message.artifact.get(ARTIFACT_KEY)
+
+
 def outcome_of(result: Any) -> Outcome:
-    """Of an agent's state or messages, or of a chain's output with its documents."""
-    outcome, values = (
-        Outcome(answer_in(result) or _first(result, ["result"], text_only=True)),
-        state_values(result),
-    )
-    for message in (messages := messages_in(result)):
+    """Return the outcome in an agent's state or messages, or in a chain's output and documents."""
+    outcome = Outcome(answer_in(result) or _first_text(result, ["result"], text_only=True))
+    messages = messages_in(result)
+    for message in messages:
         if message.type in _FROM_USER:
             outcome.records = []
         elif isinstance(message, ToolMessage):
-            own = message.artifact.get(ARTIFACT_KEY) if isinstance(message.artifact, dict) else None
-            outcome.add_call(
-                [own] if own else message.response_metadata.get(ARTIFACT_KEY, []), message.text
-            )
-    if messages and isinstance(last := messages[-1], AIMessage) and not last.tool_calls:
-        outcome.answer = answer_of(last)
-    lists = [one for one in values.values() if isinstance(one, list)]
-    documents = [one for found in lists for one in found if isinstance(one, Document)]
-    outcome.given += [Given(passage_of(one), one.page_content) for one in documents]
+            outcome.add_call(_records_in(message), message.text)
+    if (reply := _final_reply(messages)) is not None:
+        outcome.answer = answer_of(reply)
+    for value in state_values(result).values():
+        if isinstance(value, list):
+            documents = [item for item in value if isinstance(item, Document)]
+            outcome.given += [Given(passage_of(found), found.page_content) for found in documents]
     return outcome
 
 
+def _records_in(message: ToolMessage) -> Sequence[Mapping[str, Any]]:
+    """Return our own tool's record, or else those of the searches made inside another tool."""
+    own = message.artifact.get(ARTIFACT_KEY) if isinstance(message.artifact, dict) else None
+    return [own] if own else message.response_metadata.get(ARTIFACT_KEY, [])
+
+
+def _final_reply(messages: Sequence[BaseMessage]) -> AIMessage | None:
+    """Return the last message if it is a reply of the model that calls no tools."""
+    last = messages[-1] if messages else None
+    return last if isinstance(last, AIMessage) and not last.tool_calls else None
+
+
 def our_records(transcript: Transcript) -> list[Mapping[str, Any]]:
-    """What our tools have left in the transcript since the question, newest first."""
+    """Return the records that our tools left in the transcript since the question, newest first."""
     records = [call.record for reply in transcript.replies for call in reply.calls]
     return [record for record in reversed(records) if record and "run" in record]
 
 
 def state_values(state: Any) -> Mapping[str, Any]:
-    """A graph's state may be a dict, a dataclass, a pydantic model or a list of messages."""
+    """Return a graph's state as a mapping.
+
+    The state may be a dict, a dataclass, a pydantic model or a list of messages.
+    """
     if isinstance(state, Mapping):
         return state
     return {"messages": state} if isinstance(state, list) else getattr(state, "__dict__", {})
 
 
 def messages_in(state: Any) -> list[BaseMessage]:
+    """Return the state's `messages` as message objects, or none if they cannot be converted."""
     messages = state_values(state).get("messages") or []
     with suppress(ValueError, NotImplementedError, TypeError):
         return convert_to_messages(messages if isinstance(messages, list) else [messages])
@@ -134,32 +176,43 @@ def messages_in(state: Any) -> list[BaseMessage]:
 
 
 def before(question: BaseMessage | None, messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
-    return next((messages[:at] for at, one in enumerate(messages) if one is question), ())
+    """Return the messages before the question, or none if it is not among them."""
+    for place, message in enumerate(messages):
+        if message is question:
+            return messages[:place]
+    return ()
 
 
 def chat_history_in(state: Any) -> Sequence[Any]:
-    """The earlier turns in a chain's input or a graph's state. Classic chains have pairs."""
+    """Return the chat's earlier turns in a chain's input or a graph's state."""
     values = state_values(state)
-    for history in (one for one in map(values.get, _HISTORY_KEYS) if one and isinstance(one, list)):
-        turns = history[-_LATEST_TURNS:]
-        if all(
-            isinstance(one, tuple | list) and len(one) == 2 and one[0] not in _ROLES
-            for one in turns
-        ):
-            return [
-                turn for pair in turns for turn in zip(("user", "assistant"), pair, strict=True)
-            ]
-        return messages_in(turns)
+    for history in map(values.get, _HISTORY_KEYS):
+        if history and isinstance(history, list):
+            return _turns_in(history[-_LATEST_TURNS:])
     messages = messages_in(state)
-    if question_in(state_values(state), "", must_be_named=True):
+    if question_in(values, "", must_be_named=True):
         return messages
     return before(latest_question(messages), messages)
+
+
+def _turns_in(history: list[Any]) -> Sequence[Any]:
+    """Return a history as turns with roles. Classic chains keep pairs of question and answer."""
+    if not all(map(_is_question_and_answer, history)):
+        return messages_in(history)
+    turns: list[tuple[str, Any]] = []
+    for question, answer in history:
+        turns += [("user", question), ("assistant", answer)]
+    return turns
+
+
+def _is_question_and_answer(turn: Any) -> bool:
+    return isinstance(turn, tuple | list) and len(turn) == 2 and turn[0] not in _ROLES
 
 
 def asked_in(
     latest: BaseMessage, messages: Sequence[BaseMessage]
 ) -> tuple[str, Sequence[BaseMessage]]:
-    """The question that the user's latest message asks or clarifies, and the turns around it."""
+    """Return the question that the user's latest message asks or clarifies, and its chat."""
     earlier = before(latest, messages)
     chat = [*earlier[-_LATEST_TURNS:], latest]
     place = place_of_question([Said(_role_of(message), message.text) for message in chat])
@@ -169,6 +222,7 @@ def asked_in(
 
 
 def _role_of(message: BaseMessage) -> str:
+    """Return "user", "assistant" for a reply without tool calls, or "tool" for all the rest."""
     if message.type in _FROM_USER:
         return "user"
     is_reply = message.type in _FROM_MODEL and not getattr(message, "tool_calls", None)
@@ -176,24 +230,33 @@ def _role_of(message: BaseMessage) -> str:
 
 
 def answer_in(state: Any) -> str | None:
-    return _first(state, _ANSWER_KEYS, text_only=False)
+    """Return the text under one of the usual keys for an answer, or None."""
+    return _first_text(state, _ANSWER_KEYS, text_only=False)
 
 
 def final_answer_in(outputs: Any) -> str | None:
-    """The answer in a graph's or chain's output, whatever it is called."""
-    if isinstance(outputs, str | AIMessage):
-        return answer_of(outputs) if isinstance(outputs, AIMessage) else outputs
-    replies = [
-        m for m in messages_in(outputs)[-1:] if isinstance(m, AIMessage) and not m.tool_calls
-    ]
+    """Return the answer in a graph's or chain's output, whatever it is called."""
+    if isinstance(outputs, str):
+        return outputs
+    if isinstance(outputs, AIMessage):
+        return answer_of(outputs)
+    reply = _final_reply(messages_in(outputs))
     values = state_values(outputs)
-    named = answer_in(outputs) or answer_among(
-        {k: v for k, v in values.items() if "final" in str(k)}
-    )
-    return named or next(map(answer_of, replies), None) or answer_among(values)
+    if answer := answer_in(outputs):
+        return answer
+    final_values = {key: value for key, value in values.items() if "final" in str(key)}
+    if answer := answer_among(final_values):
+        return answer
+    if reply is not None and (answer := answer_of(reply)):
+        return answer
+    return answer_among(values)
 
 
-def _first(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:
+def _first_text(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:
+    """Return the first of the state's values under `keys` as text.
+
+    Empty values are skipped, and with `text_only` all but strings and messages.
+    """
     values = state_values(state)
     for value in map(values.get, keys):
         if isinstance(value, BaseMessage):
@@ -204,15 +267,18 @@ def _first(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:
 
 
 def has_lost_reasoning(reply: AIMessage) -> bool:
-    """By the tokens that the server counted. vLLM does not say how many were for reasoning."""
+    """Return whether the model reasoned, but its reply holds no reasoning.
+
+    It goes by the tokens that the server counted. vLLM does not say how many were for reasoning.
+    """
     usage: Mapping[str, Any] = reply.usage_metadata or {}
     if not usage or _reasoning(reply):
         return False
-    unseen = usage["output_tokens"] - len(str([call["args"] for call in reply.tool_calls])) / 2
-    return bool(
-        usage.get("output_token_details", {}).get("reasoning")
-        or unseen > 40 * len(reply.tool_calls)
-    )
+    arguments = str([call["args"] for call in reply.tool_calls])
+    unseen_tokens = usage["output_tokens"] - len(arguments) / _CHARS_PER_ARGUMENT_TOKEN
+    if usage.get("output_token_details", {}).get("reasoning"):
+        return True
+    return bool(unseen_tokens > _OVERHEAD_TOKENS_PER_CALL * len(reply.tool_calls))
 
 
 def _reasoning(reply: AIMessage) -> str:
@@ -220,22 +286,19 @@ def _reasoning(reply: AIMessage) -> str:
 
 
 def message_lists(configurable: Mapping[str, Any]) -> list[list[BaseMessage]]:
-    """Every list of messages in the running graph's state, whatever its key."""
+    """Return every list of messages in the running graph's state, whatever its key."""
     read: Any = configurable.get("__pregel_read")
     try:
         state = read(list(read.args[1]), False) if "checkpoint_ns" in configurable else {}
     except (AttributeError, IndexError, TypeError):
-        _warn_once()
+        _warn_of_hidden_state()
         return []
-    return [
-        value
-        for value in state.values()
-        if isinstance(value, list) and value and all(isinstance(m, BaseMessage) for m in value)
-    ]
+    lists = [value for value in state.values() if isinstance(value, list) and value]
+    return [items for items in lists if all(isinstance(item, BaseMessage) for item in items)]
 
 
 @cache
-def _warn_once() -> None:
+def _warn_of_hidden_state() -> None:
     warnings.warn(
         "This release of LangGraph does not show us a graph's state, so the first search after a "
         "resume has no history. Upgrade iter-plugins, or go back to an earlier LangGraph.",
@@ -254,10 +317,18 @@ def passage_of(document: Document) -> Passage:
 
 
 def document_of(hit: Hit, untouched: bool = False) -> Document:
-    """A wrapped store's own object, which gets our id if it has none."""
-    if isinstance(theirs := hit.original, Document):
-        return theirs if theirs.id or untouched else theirs.model_copy(update={"id": hit.id})
-    ours = {"score": hit.score} | ({"title": hit.title} if hit.title else {})
-    own = {key: value for key, value in hit.metadata.items() if key != EXTRAS_KEY}
-    page = {"raw_content": hit.full_text} if hit.full_text else {}
-    return Document(hit.text, id=hit.id, metadata=ours | own | page)
+    """Return the hit as a LangChain document.
+
+    A wrapped store's own document is returned as it is. If it has no id, a copy gets ours, unless
+    `untouched` is set.
+    """
+    original = hit.original
+    if isinstance(original, Document):
+        return original if original.id or untouched else original.model_copy(update={"id": hit.id})
+    metadata: dict[str, Any] = {"score": hit.score}
+    if hit.title:
+        metadata["title"] = hit.title
+    metadata |= {key: value for key, value in hit.metadata.items() if key != EXTRAS_KEY}
+    if hit.full_text:
+        metadata["raw_content"] = hit.full_text
+    return Document(hit.text, id=hit.id, metadata=metadata)

@@ -30,7 +30,6 @@ from iter_plugins.encoders.loading import Model
 from iter_plugins.finished import Outcome, ReadsFinishedRuns
 from iter_plugins.history.reader import Tracker, VisitTools
 from iter_plugins.index.index import Index
-from iter_plugins.index.opening import open_or_create
 from iter_plugins.langchain.configs import ambient_config
 from iter_plugins.langchain.context import NO_RUN, ambient_context, call_context
 from iter_plugins.langchain.handler import register
@@ -40,7 +39,7 @@ from iter_plugins.langchain.tools import make_tool
 from iter_plugins.langchain.tracing import add_metadata, retrieval
 from iter_plugins.search.access import FilterFunction
 from iter_plugins.search.pipeline import Pipeline, SearchResult
-from iter_plugins.searcher import Searcher, SearchOptions
+from iter_plugins.searcher import Searcher, SearchOptions, retriever_of_passages
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
 from iter_plugins.sources.provider import Provider
@@ -78,10 +77,12 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     """
 
     k: int = USUAL_K
+    """The number of documents per search."""
     _searcher: Searcher = PrivateAttr()
     _tracker: Tracker = PrivateAttr()
     _store: Store | None = PrivateAttr(None)
     _follows_config: bool = PrivateAttr(False)
+    """Whether a run's config may set `k` through the wrapped retriever's configurable fields."""
 
     def __init__(
         self,
@@ -91,13 +92,15 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     ) -> None:
         rest: dict[str, Any] = dict(options)
         inherited = {key: rest.pop(key) for key in BaseRetriever.model_fields if key in rest}
-        tracking = [rest.pop("visit_tools", ()), rest.pop("question", None)]
+        visit_tools = rest.pop("visit_tools", ())
+        choose_question = rest.pop("question", None)
         auto_attach = rest.pop("auto_attach", True)
         rule = rest.pop("filter", None)
         searcher = Searcher(index, k, **rest).narrowed(rule, is_own=True)
         super().__init__(**inherited)
-        self.k, self._searcher = k, searcher
-        self._tracker = searcher.tracker(*tracking)
+        self.k = k
+        self._searcher = searcher
+        self._tracker = searcher.tracker(visit_tools, choose_question)
         self._tracker.auto_attach = auto_attach
         register(self._tracker)
 
@@ -115,14 +118,21 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         """Index documents, and return a retriever of them.
 
         Args:
+            documents: The documents to add. Those without text are left out.
             path: The index's folder, which may hold an index already. By default, a temporary one.
             model: The encoder of a new index: a hub id, a folder or an `EmbeddingServer`.
             split: Whether to split long documents. By default, only those without an id are.
+            k: Documents per search.
+            **options: See `RetrieverOptions`.
         """
-        with open_or_create(path, model, language=options.get("language")) as index:
-            retriever = cls(index, k, **options)
-            index.add([passage_of(d) for d in documents if d.page_content.strip()], split=split)
-        return retriever
+        return retriever_of_passages(
+            (passage_of(document) for document in documents if document.page_content.strip()),
+            lambda index: cls(index, k, **options),
+            path=path,
+            model=model,
+            language=options.get("language"),
+            split=split,
+        )
 
     @classmethod
     def wrap(
@@ -135,29 +145,39 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         metered: bool | None = None,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
-        """Add history to a retriever, a vector store, a search tool or a function.
+        """Return a retriever that adds history to a search of your own.
 
         Args:
+            store: A retriever, a vector store, a search tool or a function.
             search_kwargs: Passed to the store on every search, such as a filter in its own syntax.
             max_fetch: The most results that the store is ever asked for.
-            k: By default, the wrapped retriever's, or 10 for a bare vector store.
+            k: Documents per search. By default, the wrapped retriever's number, or 10 for a bare
+                vector store.
             metered: Whether each result may cost money, so that few more than k are asked for.
                 By default, all but vector stores and search engines may.
+            **options: See `RetrieverOptions`.
         """
         adapter = store_for(store, search_kwargs or {})
         source = StoreSource(adapter, max_fetch, metered)
         is_bare = isinstance(store, VectorStore) and "k" not in (search_kwargs or {})
-        wrapped = cls(source, (USUAL_K if is_bare else source.own_k) if k is None else k, **options)
-        wrapped._store, wrapped._follows_config = adapter, k is None
+        default_k = USUAL_K if is_bare else source.own_k
+        wrapped = cls(source, default_k if k is None else k, **options)
+        wrapped._store = adapter
+        wrapped._follows_config = k is None
         return wrapped
 
     @property
     def index(self) -> Index | None:
-        """None over a wrapped store."""
+        """The index that is searched, or None over a wrapped store or a source of your own."""
         return self._searcher.index
 
     def with_filter(self, filter: FilterSpec | FilterFunction) -> Self:
-        """A cheap copy that holds a further filter itself, in any chain, thread or task."""
+        """Return a cheap copy that holds a further filter itself, in any chain, thread or task.
+
+        Args:
+            filter: A metadata filter, or a function from a call's config to one. It applies
+                together with this retriever's own.
+        """
         bound: Self = self.model_copy()
         bound._searcher = self._searcher.narrowed(filter)
         return bound
@@ -165,31 +185,61 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     def session(
         self, question: str, *, filter: FilterSpec = None, conversation: Sequence[Any] | None = None
     ) -> Session:
-        """For code that no hook can see: every search in the `with` block is part of one run."""
+        """Start a run by hand, for code that no callback can see, and return its session.
+
+        Every search in the session's `with` block is part of that run.
+
+        Args:
+            question: The main question, which the session's searches serve.
+            filter: A metadata filter for every search and visit of the session.
+            conversation: The chat's earlier messages, as `{"role": "user", "content": "..."}`.
+        """
         outer = ambient_context(self._searcher.pipeline).within(filter)
         return self._searcher.start_session(question, outer, lambda: self.k, conversation)
 
     def get_tools(self, **options: Unpack[ToolOptions]) -> list[BaseTool]:
-        """`search`, `get_document` and, if asked for, `find`. See `ToolOptions`."""
+        """Return an agent's tools: `search`, `get_document` and, if asked for, `find`.
+
+        Args:
+            **options: The tools' names, limits and wording. See `ToolOptions`.
+        """
         tools = Toolset(self._searcher.pipeline, **options)
-        return ToolList(make_tool(one, tools, self._tracker, self, lambda: self.k) for one in tools)
+        return ToolList(
+            make_tool(tool, tools, self._tracker, self, lambda: self.k) for tool in tools
+        )
 
     def configurable_fields(
         self, **kwargs: AnyConfigurableField
     ) -> RunnableSerializable[str, list[Document]]:
-        """Let a run's config set `k`."""
+        """Return a runnable whose `k` a run's config can set, and which keeps the history.
+
+        Args:
+            **kwargs: A `ConfigurableField` for each field that a config may set.
+        """
         super().configurable_fields(**kwargs)  # checks the names
         return ConfigurableCopies(default=self, fields=kwargs)
 
     # BaseRetriever keeps the config to itself, and the run's question and filter are in it.
     def invoke(self, input: str, config: RunnableConfig | None = None, **kw: Any) -> list[Document]:
-        """Search. `k=` and `filter=` apply to this call, and a wrapped store gets the rest."""
+        """Search with the history of the current run, and return the documents.
+
+        Args:
+            input: The query.
+            config: LangChain's config for the call.
+            **kw: `k=` and `filter=` apply to this call, and a wrapped store gets the rest.
+        """
         return super().invoke(input, config, passed=config or {}, **kw)
 
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kw: Any
     ) -> list[Document]:
-        """As `invoke`. If it is cancelled, its hits do not count as given."""
+        """Search as `invoke` does, asynchronously. A cancelled call's hits do not count as given.
+
+        Args:
+            input: The query.
+            config: LangChain's config for the call.
+            **kw: `k=` and `filter=` apply to this call, and a wrapped store gets the rest.
+        """
         return await super().ainvoke(input, config, passed=config or {}, **kw)
 
     @property
@@ -200,7 +250,7 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     async def search_in_run(
         self, pipeline: Pipeline, query: str, k: int, arguments: Mapping[str, Any], blocking: bool
     ) -> SearchResult:
-        """For `remember`: one search, in the run of the function's config or of its caller."""
+        """For `remember`: make one search, in the run of the function's config or of its caller."""
         config = arguments.get("config")
         passed: Any = config if isinstance(config, dict) and "callbacks" in config else {}
         callbacks = (ambient_config() or passed).get("callbacks")
@@ -240,12 +290,18 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         verbose: bool = False,
         **arguments: Any,
     ) -> list[Document]:
-        pipeline, query, store = self._searcher.pipeline, checked_query(query), self._store
+        """Return the documents for one call, whose config is `passed`.
+
+        `arguments` go to a wrapped store. `verbose` is LangChain's own, and is ignored.
+        """
+        pipeline = self._searcher.pipeline
+        query = checked_query(query)
+        store = self._store
         if arguments and store is None:
             raise TypeError(f"A search takes k= and filter=, not {', '.join(arguments)}.")
         if filter is not None and store is not None:
-            filter, theirs = store.divided(filter)
-            arguments |= theirs
+            filter, for_store = store.divided(filter)
+            arguments |= for_store
         with call_context(pipeline, self._tracker, manager, passed or {}, query) as (context, _):
             if k is None and self._follows_config and isinstance(store, RunnableStore):
                 k = store.size_now()
@@ -258,18 +314,23 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
 
 
 class ConfigurableCopies(RunnableConfigurableFields[str, list[Document]]):
-    """LangChain calls the constructor again for each run; this copies, and so keeps the history."""
+    """Configurable fields that copy the retriever for each run, and so keep its history.
+
+    LangChain's own class would call the constructor again.
+    """
 
     def _prepare(
         self, config: RunnableConfig | None = None
     ) -> tuple[Runnable[str, list[Document]], RunnableConfig]:
         full = ensure_config(config)
-        given, changes = full["configurable"], dict[str, Any]()
+        given = full["configurable"]
+        changes: dict[str, Any] = {}
         for name, spec in self.fields.items():
             if isinstance(spec, ConfigurableField):
-                changes |= {name: given[spec.id]} if spec.id in given else {}
+                if spec.id in given:
+                    changes[name] = given[spec.id]
             elif isinstance(spec, ConfigurableFieldSingleOption):
                 changes[name] = spec.options[given.get(spec.id) or spec.default]
             else:
-                changes[name] = [spec.options[one] for one in given.get(spec.id, spec.default)]
+                changes[name] = [spec.options[key] for key in given.get(spec.id, spec.default)]
         return self.default.model_copy(update=changes), full

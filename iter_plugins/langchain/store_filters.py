@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from langchain_core.vectorstores import VectorStoreRetriever
 
@@ -14,6 +15,8 @@ from iter_plugins.sources.narrowing import FilteredFaiss, Narrowing
 from iter_plugins.sources.wrapped import Filtering
 
 Settings = Mapping[str, Any]
+Translate = Callable[[Filter, Any, Settings], Settings]
+"""From our filter, a store and the user's search settings, makes the settings that hold both."""
 
 
 def _pgvector(rule: Filter, store: Any, settings: Settings) -> Settings:
@@ -42,60 +45,38 @@ def _elasticsearch(rule: Filter, store: Any, settings: Settings) -> Settings:
 def _opensearch(rule: Filter, store: Any, settings: Settings) -> Settings:
     names = ("efficient_filter", "boolean_filter", "lucene_filter", "pre_filter", "filter")
     is_script = "script" in settings.get("search_type", "")
-    name = next(filter(settings.get, names), "pre_filter" if is_script else "filter")
+    default_name = "pre_filter" if is_script else "filter"
+    name = next(filter(settings.get, names), default_name)
     theirs = [settings[name]] if settings.get(name) else []
     return {name: {"bool": {"filter": [*theirs, forms.for_search_engine(rule)]}}}
 
 
-# By name, as each lives in an optional package.
-_STORES: dict[str, tuple[Filtering, Callable[[Filter, Any, Settings], Settings] | None]] = {
-    "FAISS": ("whole", None),
-    "InMemoryVectorStore": ("whole", None),
-    "Chroma": ("equalities", _chroma),
-    "PGVector": ("equalities", _pgvector),
-    "QdrantVectorStore": ("equalities", _qdrant),
-    "PineconeVectorStore": ("on trial", _pgvector),
-    "Milvus": ("on trial", _milvus),
-    "ElasticsearchStore": ("on trial", _elasticsearch),
-    "OpenSearchVectorSearch": ("on trial", _opensearch),
-}
-
-
-def filtering_of(retriever: Any) -> Filtering:
-    """How far this retriever's store takes our filters."""
-    name = _known_class(retriever)
-    return _STORES[name][0] if name else "none"
-
-
-def narrowed(retriever: Any, narrowing: Narrowing) -> Any:
-    """A copy of the retriever that asks its store for less. Any other is returned as it is."""
-    if not (name := _known_class(retriever)):
+def _narrow_by_settings(translate: Translate, retriever: Any, narrowing: Narrowing) -> Any:
+    """Return a copy whose search settings hold the portable part of the filter, if it has one."""
+    if narrowing.portable is None:
         return retriever
-    store = retriever.vectorstore
     settings = retriever.search_kwargs
-    if name == "FAISS":
-        return retriever.model_copy(update={"vectorstore": _filtered_faiss(store, narrowing)})
-    if name == "InMemoryVectorStore":
-        theirs = settings.get("filter") or (lambda document: True)
-        changes: Settings = {
-            "filter": lambda found: theirs(found) and narrowing.accepts(found.id, found.metadata)
-        }
-    elif (translate := _STORES[name][1]) and narrowing.portable is not None:
-        changes = translate(narrowing.portable, store, settings)
-    else:
-        return retriever
+    changes = translate(narrowing.portable, retriever.vectorstore, settings)
     return retriever.model_copy(update={"search_kwargs": settings | changes})
 
 
-def _known_class(retriever: Any) -> str | None:
-    if not isinstance(retriever, VectorStoreRetriever):
-        return None
-    names = [kind.__name__ for kind in type(retriever.vectorstore).__mro__]
-    return next((name for name in names if name in _STORES), None)
+def _narrow_in_memory(retriever: Any, narrowing: Narrowing) -> Any:
+    """Return a copy whose filter function runs our check after the user's own."""
+    settings = retriever.search_kwargs
+    theirs = settings.get("filter") or (lambda document: True)
+
+    def accepts(document: Any) -> Any:
+        return theirs(document) and narrowing.accepts(document.id, document.metadata)
+
+    return retriever.model_copy(update={"search_kwargs": settings | {"filter": accepts}})
 
 
-def _filtered_faiss(store: Any, narrowing: Narrowing) -> Any:
-    """The store's own `filter=` looks at only the best 20."""
+def _narrow_faiss(retriever: Any, narrowing: Narrowing) -> Any:
+    """Return a copy whose FAISS index gives only the documents that pass our check.
+
+    The store's own `filter=` looks at only the best 20.
+    """
+    store = retriever.vectorstore
 
     def accepts(position: int) -> bool:
         document = store.docstore.search(store.index_to_docstore_id[position])
@@ -103,4 +84,46 @@ def _filtered_faiss(store: Any, narrowing: Narrowing) -> Any:
 
     filtered = copy.copy(store)
     filtered.index = FilteredFaiss(store.index, accepts)
-    return filtered
+    return retriever.model_copy(update={"vectorstore": filtered})
+
+
+class _KnownStore(NamedTuple):
+    """How one class of vector store takes our filters."""
+
+    filtering: Filtering
+    narrow: Callable[[Any, Narrowing], Any]
+    """Returns a retriever that asks its store for less. The user's own is never changed."""
+
+
+_STORES = {
+    "FAISS": _KnownStore("whole", _narrow_faiss),
+    "InMemoryVectorStore": _KnownStore("whole", _narrow_in_memory),
+    "Chroma": _KnownStore("equalities", partial(_narrow_by_settings, _chroma)),
+    "PGVector": _KnownStore("equalities", partial(_narrow_by_settings, _pgvector)),
+    "QdrantVectorStore": _KnownStore("equalities", partial(_narrow_by_settings, _qdrant)),
+    "PineconeVectorStore": _KnownStore("on trial", partial(_narrow_by_settings, _pgvector)),
+    "Milvus": _KnownStore("on trial", partial(_narrow_by_settings, _milvus)),
+    "ElasticsearchStore": _KnownStore("on trial", partial(_narrow_by_settings, _elasticsearch)),
+    "OpenSearchVectorSearch": _KnownStore("on trial", partial(_narrow_by_settings, _opensearch)),
+}
+"""The known stores. They are listed by class name, as each lives in an optional package."""
+
+
+def filtering_of(retriever: Any) -> Filtering:
+    """Return how far this retriever's store takes our filters."""
+    known = _known_store(retriever)
+    return known.filtering if known else "none"
+
+
+def narrowed(retriever: Any, narrowing: Narrowing) -> Any:
+    """Return a copy of the retriever that asks its store for less, or itself if it cannot."""
+    known = _known_store(retriever)
+    return known.narrow(retriever, narrowing) if known else retriever
+
+
+def _known_store(retriever: Any) -> _KnownStore | None:
+    """Return the entry for the class of the retriever's store, or for its nearest known base."""
+    if not isinstance(retriever, VectorStoreRetriever):
+        return None
+    names = [base.__name__ for base in type(retriever.vectorstore).__mro__]
+    return next((_STORES[name] for name in names if name in _STORES), None)

@@ -32,6 +32,7 @@ from iter_plugins.sources.wrapped import Filtering, Store, Traits, call_settings
 
 
 def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
+    """Return the store that asks a LangChain vector store, a runnable or a function."""
     if isinstance(wrapped, VectorStore):
         return RunnableStore(wrapped.as_retriever(), search_kwargs)
     if isinstance(wrapped, Runnable):
@@ -45,40 +46,56 @@ def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
 
 
 class RunnableStore(Store):
+    """A LangChain retriever, tool or other runnable, as a store."""
+
     def __init__(self, runnable: Runnable[Any, Any], search_kwargs: Mapping[str, Any]) -> None:
         self._runnable = runnable
-        self._settings = {k: v for k, v in search_kwargs.items() if k not in SIZE_NAMES}
+        self._settings = {
+            name: value for name, value in search_kwargs.items() if name not in SIZE_NAMES
+        }
         self._size = widening.size_in(search_kwargs)
+        """The number of results that `search_kwargs` sets."""
         widening.adjusted(runnable, 1, self._settings, {})  # refuses what cannot be delivered
         self._own_size = widening.size_of(runnable)
+        """The number of results that the runnable gives by itself."""
         self._is_configurable = widening.is_configurable(runnable)
-        can_widen, core = widening.can_widen(runnable), _unbound(runnable)
-        name, is_plain, encoder, kind = type(runnable).__name__, False, None, None
+        self.traits = self._find_traits()
+
+    def _find_traits(self) -> Traits:
+        """Return what can be told of the runnable without searching it."""
+        runnable = self._runnable
+        core = _unbound(runnable)
+        name = type(runnable).__name__
+        search_type = None
+        is_plain = False
+        encoder = None
         if isinstance(core, VectorStoreRetriever):
-            store, kind = core.vectorstore, core.search_type
+            store = core.vectorstore
             name = f"{type(store).__name__}:{getattr(store, 'collection_name', '')}"
-            is_plain = kind != "mmr"
-            encoder = (
-                store.embeddings.encoder if isinstance(store.embeddings, IterEmbeddings) else None
-            )
+            search_type = core.search_type
+            is_plain = search_type != "mmr"
+            if isinstance(store.embeddings, IterEmbeddings):
+                encoder = store.embeddings.encoder
+        is_metered = widening.is_metered(runnable)
+        has_members = bool(widening.members_of(core))
         subject = ""
         if isinstance(core, BaseTool):
             name = core.name
             subject = subject_of(name, core.description)
-        elif widening.is_metered(runnable) and not widening.members_of(core):
+        elif is_metered and not has_members:
             subject = subject_of(type(core).__name__.removesuffix("Retriever"), None)
         has_cutoff = "score_threshold" in {**getattr(core, "search_kwargs", {}), **self._settings}
-        self.traits = Traits(
+        takes_additions = search_type in (None, "similarity") and not (
+            has_cutoff or self._is_configurable or has_members
+        )
+        return Traits(
             name,
-            self._size or self._own_size,
-            can_widen,
-            widening.is_metered(runnable),
-            is_plain,
-            is_engine=kind is None and is_search_engine(core),
-            takes_additions=kind in (None, "similarity")
-            and not has_cutoff
-            and not self._is_configurable
-            and not widening.members_of(core),
+            size=self._size or self._own_size,
+            can_widen=widening.can_widen(runnable),
+            is_metered=is_metered,
+            is_plain=is_plain,
+            is_engine=search_type is None and is_search_engine(core),
+            takes_additions=takes_additions,
             names_filter=widening.names_filter(runnable),
             filtering=_filtering(runnable),
             is_composite=hasattr(core, "retrievers") or hasattr(core, "base_retriever"),
@@ -87,7 +104,7 @@ class RunnableStore(Store):
         )
 
     def size_now(self) -> int | None:
-        """The number that the run's config sets, if it sets another than the user did."""
+        """Return the number of results that the run's config sets, if not the user's own number."""
         if self._size or not self._is_configurable:
             return None
         size = widening.size_of(self._runnable, ensure_config())
@@ -102,11 +119,14 @@ class RunnableStore(Store):
         *,
         blocking: bool,
     ) -> Sequence[Found]:
-        runnable, settings = self._runnable, call_settings(self._settings, plan)
+        runnable = self._runnable
+        settings = call_settings(self._settings, plan)
         size = size or self._size or (self._own_size if self._is_configurable else None)
         if size or settings or narrowing or isinstance(_unbound(runnable), BaseTool):
             config = ensure_config()
-            factor = size / (widening.size_of(runnable, config) or 10) if size else 1
+            factor = 1.0
+            if size:
+                factor = size / (widening.size_of(runnable, config) or widening.ASSUMED_SIZE)
             runnable = widening.adjusted(runnable, factor, settings, config, narrowing)
         given = widening.tool_call(runnable, text, {}) if isinstance(runnable, BaseTool) else text
         try:
@@ -119,14 +139,17 @@ class RunnableStore(Store):
 
 
 def _unbound(runnable: Any) -> Any:
-    """Without what `with_config`, `bind`, `with_retry` and `configurable_fields` put round it."""
+    """Return the runnable inside `with_config`, `bind`, `with_retry` and `configurable_fields`."""
     while isinstance(runnable, RunnableBindingBase | DynamicRunnable):
         [runnable] = widening.members_of(runnable)
     return runnable
 
 
 def _filtering(runnable: Any) -> Filtering:
-    """A composite may add metadata to what its stores hold."""
+    """Return how far the runnable takes our filters.
+
+    A composite is at best on trial, as it may add metadata to what its stores hold.
+    """
     if not widening.is_configurable(runnable) and not widening.members_of(_unbound(runnable)):
         return filtering_of(_unbound(runnable))
     takes_any = any(filtering_of(leaf) != "none" for leaf in widening.leaves_of(runnable))

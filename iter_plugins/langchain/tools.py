@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from langchain_core.callbacks import (
-    Callbacks,
-)
+from langchain_core.callbacks import Callbacks
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
@@ -29,6 +27,10 @@ Output = tuple[str, dict[str, Any]]
 def make_tool(
     tool: Tool, tools: Toolset, tracker: Tracker, retriever: BaseRetriever, k: Callable[[], int]
 ) -> BaseTool:
+    """Return one of our tools as a LangChain tool, and register its name with the tracker.
+
+    Its searches are traced as runs of `retriever`. `k` returns the current number of hits.
+    """
     tracker.add_tool(tool.name, tool.query_argument)
 
     async def answer(
@@ -36,7 +38,7 @@ def make_tool(
     ) -> Output:
         query = tool.query_in(arguments)
 
-        async def answered(manager: Any) -> tuple[ToolResult, Output]:
+        async def run_in_context(manager: Any) -> tuple[ToolResult, Output]:
             with call_context(
                 tools.pipeline, tracker, manager, config or {}, query, in_our_tool=True
             ) as (context, reader):
@@ -46,9 +48,10 @@ def make_tool(
             return result, _output(result, context, reader, tracker)
 
         if query is None:
-            return (await answered(manager))[1]
+            _, output = await run_in_context(manager)
+            return output
         async with retrieval(retriever, manager, query, blocking) as traced:
-            result, output = await answered(traced.manager)
+            result, output = await run_in_context(traced.manager)
             traced.documents = [document_of(hit) for hit in result.hits]
         return output
 
@@ -76,7 +79,10 @@ def make_tool(
 def _output(
     result: ToolResult, context: CallContext, reader: TranscriptReader | None, tracker: Tracker
 ) -> Output:
-    """The artifact is plain JSON, since a checkpoint gives objects back as dicts."""
+    """Return the tool's text and its artifact, which holds the record of the call.
+
+    The artifact is plain JSON, since a checkpoint gives objects back as dicts.
+    """
     record = result.record
     if reader is not None:  # what a resume needs and its checkpoint lacks
         record = record | {

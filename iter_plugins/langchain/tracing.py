@@ -15,22 +15,25 @@ from langchain_core.retrievers import BaseRetriever
 
 @dataclass
 class Retrieval:
+    """A retriever's run that is being traced."""
+
     manager: Any
     """LangChain's run manager."""
     documents: list[Document] = field(default_factory=list)
+    """The documents that tracers are shown at its end."""
 
 
 @asynccontextmanager
 async def retrieval(
     retriever: BaseRetriever, callbacks: Any, query: str, blocking: bool
 ) -> AsyncIterator[Retrieval]:
-    """Tracers see a retriever's start and end, as they would under `retriever.invoke`."""
-    manager = (CallbackManager if blocking else AsyncCallbackManager).configure(
+    """Report the block to tracers as a run of the retriever, as `retriever.invoke` would."""
+    manager_class = CallbackManager if blocking else AsyncCallbackManager
+    manager = manager_class.configure(
         callbacks, local_tags=retriever.tags, local_metadata=retriever.metadata
     )
-    run = Retrieval(
-        await _result(manager.on_retriever_start(None, query, name=retriever.get_name()))
-    )
+    started = manager.on_retriever_start(None, query, name=retriever.get_name())
+    run = Retrieval(await _result(started))
     try:
         yield run
     except Exception as error:
@@ -49,4 +52,5 @@ def add_metadata(manager: Any, metadata: Mapping[str, Any]) -> None:
 
 
 async def _result(value: Any) -> Any:
+    """Return the value, awaited if it is awaitable."""
     return await value if inspect.isawaitable(value) else value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from langchain_core.retrievers import BaseRetriever
@@ -22,15 +22,26 @@ from iter_plugins.sources.functions import SIZE_NAMES, is_search_engine, refuse_
 from iter_plugins.sources.narrowing import Narrowing
 from iter_plugins.sources.nested import is_nested, nested_changes, nested_size
 
-# Where composites keep their members. By name, as most live in optional packages.
-_MEMBERS = ("retrievers", "base_retriever", "retriever")
-_DEPENDENT = ("fetch_k", "num_candidates", "numCandidates")
-_MOST_DEPENDENT = 10_000
 Settings = Mapping[str, Any]
+
+ASSUMED_SIZE = 10
+"""The number of results that is assumed of a runnable whose own number is unknown."""
+_DEFAULT_STORE_SIZE = 4
+"""The number of results that LangChain's vector stores give where no k is set."""
+_MEMBERS = ("retrievers", "base_retriever", "retriever")
+"""The fields in which composites keep their members. Most composites live in optional packages."""
+_DEPENDENT = ("fetch_k", "num_candidates", "numCandidates")
+"""The settings for a number of candidates, which must stay above k."""
+_MOST_DEPENDENT = 10_000
+"""The most candidates that such a setting is raised to."""
+_MOST_CANDIDATES_PER_RESULT = 4
+"""Nor is it raised beyond so many candidates for each result."""
+_ANY_NAME = "**"
+"""Stands for `**kwargs` among the names of a function's parameters."""
 
 
 def size_of(runnable: Any, config: RunnableConfig | None = None) -> int | None:
-    """How many results it gives at most, as the user has set it up."""
+    """Return the most results that the runnable gives as the user set it up, or None if unknown."""
     if isinstance(runnable, DynamicRunnable):
         return size_of(*runnable.prepare(config))
     if isinstance(runnable, RunnableBindingBase):
@@ -38,19 +49,23 @@ def size_of(runnable: Any, config: RunnableConfig | None = None) -> int | None:
         return size_in(runnable.kwargs) or inner
     if members := members_of(runnable):
         sizes = [size_of(member, config) for member in members]
-        total = None if None in sizes else sum(filter(None, sizes))
-        kept = getattr(getattr(runnable, "base_compressor", None), "top_n", None)
-        return kept or (sizes[0] if isinstance(runnable, RunnableWithFallbacks) else total)
+        if kept := _compressor_size(runnable):
+            return kept
+        if isinstance(runnable, RunnableWithFallbacks):
+            return sizes[0]
+        return None if None in sizes else sum(filter(None, sizes))
     if _has_store(runnable) and not _size_field(runnable):
-        return size_in(runnable.search_kwargs) or 4
+        return size_in(runnable.search_kwargs) or _DEFAULT_STORE_SIZE
     return size_in(_own_fields(runnable)) or size_in(_parameters(runnable)) or nested_size(runnable)
 
 
 def size_in(settings: Settings) -> int | None:
+    """Return the number of results that the settings name, such as `k` or `top_k`, or None."""
     return next((settings[name] for name in SIZE_NAMES if type(settings.get(name)) is int), None)
 
 
 def can_widen(runnable: Any) -> bool:
+    """Return whether any search in the runnable can be asked for more results."""
     return any(
         _has_store(leaf) or _size_field(leaf) or _size_parameter(leaf) or is_nested(leaf)
         for leaf in leaves_of(runnable)
@@ -58,15 +73,20 @@ def can_widen(runnable: Any) -> bool:
 
 
 def is_configurable(runnable: Any) -> bool:
+    """Return whether a run's config can change the runnable or one of its members."""
     return isinstance(runnable, DynamicRunnable) or any(map(is_configurable, members_of(runnable)))
 
 
 def names_filter(runnable: Any) -> bool:
+    """Return whether the runnable is a single search with a `filter` parameter of its own."""
     return not members_of(runnable) and "filter" in _parameters(runnable)
 
 
 def is_metered(runnable: Any) -> bool:
-    """Anything but a store or a search engine. A compressor pays for each document too."""
+    """Return whether results may cost money, as in all but a vector store or a search engine.
+
+    A compressor pays for each document too.
+    """
     if hasattr(runnable, "base_compressor"):
         return True
     if members := members_of(runnable):
@@ -75,13 +95,16 @@ def is_metered(runnable: Any) -> bool:
 
 
 def leaves_of(runnable: Any) -> Iterator[Any]:
-    for member in (members := members_of(runnable)):
+    """Yield the innermost members of a composite, or the runnable itself if it has none."""
+    members = members_of(runnable)
+    for member in members:
         yield from leaves_of(member)
     if not members:
         yield runnable
 
 
 def members_of(runnable: Any) -> list[Any]:
+    """Return the runnables that this one passes the query to. A sequence has at most one."""
     if isinstance(runnable, DynamicRunnable):
         return [runnable.default]
     if isinstance(runnable, RunnableBindingBase):
@@ -101,116 +124,177 @@ def adjusted(
     config: RunnableConfig,
     narrowing: Narrowing | None = None,
 ) -> Any:
-    """With `factor` times its results. A setting that would not reach the search is refused."""
+    """Return a copy that gives `factor` times the results, with the settings and the narrowing.
+
+    Raises:
+        InputError: If a setting would not reach the search.
+    """
     if isinstance(runnable, DynamicRunnable):
         prepared, config = runnable.prepare(config)
         wider = adjusted(prepared, factor, settings, config, narrowing)
         return wider.with_config(configurable=config.get("configurable", {}))
     if isinstance(runnable, RunnableBindingBase):
-        # As in a plain call, what it has bound reaches only a retriever that takes arguments.
-        bound, config = runnable.bound, merge_configs(runnable.config, config)
-        kwargs = {k: v for k, v in runnable.kwargs.items() if k not in (*settings, *SIZE_NAMES)}
-        if own := size_in(runnable.kwargs):
-            factor *= own / (size_of(bound, config) or own)
-        settings = {name: kwargs.pop(name) for name in _DEPENDENT if name in kwargs} | {**settings}
-        changes = {"bound": adjusted(bound, factor, settings, config, narrowing), "kwargs": kwargs}
-        return runnable.model_copy(update=changes)
-    if not (members := members_of(runnable)):
+        return _adjusted_binding(runnable, factor, settings, config, narrowing)
+    members = members_of(runnable)
+    if not members:
         leaf = _adjusted_leaf(runnable, factor, settings)
         return narrowed(leaf, narrowing) if narrowing else leaf
     wider = [adjusted(member, factor, settings, config, narrowing) for member in members]
     if isinstance(runnable, RunnableWithFallbacks):
         return runnable.model_copy(update={"runnable": wider[0], "fallbacks": wider[1:]})
     if isinstance(runnable, RunnableSequence):
-        return RunnableSequence(*(wider[0] if s is members[0] else s for s in runnable.steps))
+        steps = [wider[0] if step is members[0] else step for step in runnable.steps]
+        return RunnableSequence(*steps)
     field = _members_field(runnable)
     changes = {field: wider if isinstance(getattr(runnable, field), list) else wider[0]}
-    if top_n := getattr(compressor := getattr(runnable, "base_compressor", None), "top_n", None):
-        changes["base_compressor"] = _with(compressor, {"top_n": _times(top_n, factor)})
+    if top_n := _compressor_size(runnable):
+        compressor = runnable.base_compressor
+        changes["base_compressor"] = _copy_with(compressor, {"top_n": _scaled(top_n, factor)})
     return runnable.model_copy(update=changes)
 
 
+def _adjusted_binding(
+    binding: RunnableBindingBase[Any, Any],
+    factor: float,
+    settings: Settings,
+    config: RunnableConfig,
+    narrowing: Narrowing | None,
+) -> Any:
+    """Return an adjusted copy of a binding, whose bound sizes move to the runnable inside it."""
+    # As in a plain call, what it has bound reaches only a retriever that takes arguments.
+    config = merge_configs(binding.config, config)
+    replaced = (*settings, *SIZE_NAMES)
+    kwargs = {name: value for name, value in binding.kwargs.items() if name not in replaced}
+    if bound_size := size_in(binding.kwargs):
+        factor *= bound_size / (size_of(binding.bound, config) or bound_size)
+    dependent = _take(kwargs, _DEPENDENT)
+    inner = adjusted(binding.bound, factor, {**dependent, **settings}, config, narrowing)
+    return binding.model_copy(update={"bound": inner, "kwargs": kwargs})
+
+
 def _adjusted_leaf(leaf: Any, factor: float, settings: Settings) -> Any:
-    own, rest, changes = size_of(leaf), dict(settings), nested_changes(leaf, factor)
-    size = _times(own or 10, factor) if factor != 1 else None
+    """Return an adjusted copy of a runnable that has no members."""
+    own_size = size_of(leaf)
+    arguments = dict(settings)
+    changes = nested_changes(leaf, factor)
+    size = _scaled(own_size or ASSUMED_SIZE, factor) if factor != 1 else None
     if size and (field := _size_field(leaf)):
-        changes[field], size = size, None
+        changes[field] = size
+        size = None  # it need not be passed as well
     if _has_store(leaf):
-        kwargs = leaf.search_kwargs | rest | ({"k": size} if size else {})
+        kwargs = leaf.search_kwargs | arguments
+        if size:
+            kwargs["k"] = size
         if factor > 1:
-            kwargs |= _dependent(leaf, kwargs, own or 4, factor)
-        return _with(leaf, changes | {"search_kwargs": kwargs})
+            kwargs |= _dependent_settings(leaf, kwargs, own_size or _DEFAULT_STORE_SIZE, factor)
+        return _copy_with(leaf, changes | {"search_kwargs": kwargs})
     if size and (parameter := _size_parameter(leaf)):
-        rest[parameter] = size
+        arguments[parameter] = size
+    return _with_settings(leaf, changes, arguments)
+
+
+def _with_settings(leaf: Any, field_changes: Settings, settings: Settings) -> Any:
+    """Return a copy of a leaf without a vector store, with each setting where the leaf reads it.
+
+    That is a field of the same name, or else an argument of the call, or else its `search_kwargs`.
+    """
     parameters = _parameters(leaf)
-    changes |= {name: rest.pop(name) for name in list(rest) if name in _own_fields(leaf)}
-    if "search_kwargs" in _own_fields(leaf) and "**" not in parameters:
-        changes["search_kwargs"] = (leaf.search_kwargs or {}) | {
-            n: rest.pop(n) for n in list(rest) if n not in parameters
-        }
-    if "**" not in parameters:
-        refuse_undelivered(leaf.get_name(), rest.keys() - parameters.keys())
+    fields = _own_fields(leaf)
+    arguments = dict(settings)
+    changes = {**field_changes, **_take(arguments, [name for name in arguments if name in fields])}
+    if _ANY_NAME not in parameters:
+        if "search_kwargs" in fields:
+            others = _take(arguments, [name for name in arguments if name not in parameters])
+            changes["search_kwargs"] = (leaf.search_kwargs or {}) | others
+        refuse_undelivered(leaf.get_name(), arguments.keys() - parameters.keys())
     if isinstance(leaf, BaseTool):  # or its errors would come back as text
         changes |= {"handle_tool_error": False, "handle_validation_error": False}
-    leaf = _with(leaf, changes)
-    if isinstance(leaf, BaseTool) and rest:
-        return RunnableLambda(lambda text: tool_call(leaf, text, rest)) | leaf
-    return leaf.bind(**rest) if rest else leaf
+    leaf = _copy_with(leaf, changes)
+    if not arguments:
+        return leaf
+    if isinstance(leaf, BaseTool):
+        return RunnableLambda(lambda text: tool_call(leaf, text, arguments)) | leaf
+    return leaf.bind(**arguments)
+
+
+def _take(settings: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Remove the settings of these names, and return them."""
+    return {name: settings.pop(name) for name in names if name in settings}
 
 
 def tool_call(tool: BaseTool, text: str, settings: Settings) -> dict[str, Any]:
-    """A tool gives its artifact, which holds its documents, only to a whole tool call."""
+    """Return the input with which to invoke a tool for the query `text`.
+
+    A tool gives its artifact, which holds its documents, only to a whole tool call.
+    """
     arguments = {next(iter(tool.args)): text, **settings}
     if tool.response_format != "content_and_artifact":
         return arguments
     return {"type": "tool_call", "id": "wrap", "name": tool.name, "args": arguments}
 
 
-def _dependent(retriever: Any, kwargs: Settings, own: int, factor: float) -> dict[str, int]:
-    """Settings that must stay above k, which a store may set by default."""
+def _dependent_settings(
+    retriever: Any, kwargs: Settings, own_size: int, factor: float
+) -> dict[str, int]:
+    """Return the settings that must stay above k, raised for `factor` times the results.
+
+    They include those that the store sets by default. None is lowered.
+    """
     store = retriever.vectorstore
-    search = (
-        store.max_marginal_relevance_search
-        if getattr(retriever, "search_type", None) == "mmr"
-        else store.similarity_search
-    )
+    if getattr(retriever, "search_type", None) == "mmr":
+        search = store.max_marginal_relevance_search
+    else:
+        search = store.similarity_search
     known = {**_defaults(search), **kwargs}
-    wider = {name: _times(max(known[name], own), factor) for name in _DEPENDENT if known.get(name)}
-    size = _times(own, factor)
-    return {
-        name: max(known[name], min(value, 4 * size, _MOST_DEPENDENT))
-        for name, value in wider.items()
-    }
+    ceiling = min(_MOST_CANDIDATES_PER_RESULT * _scaled(own_size, factor), _MOST_DEPENDENT)
+    raised: dict[str, int] = {}
+    for name in _DEPENDENT:
+        if current := known.get(name):
+            wanted = _scaled(max(current, own_size), factor)
+            raised[name] = max(current, min(wanted, ceiling))
+    return raised
+
+
+def _compressor_size(runnable: Any) -> int | None:
+    """Return how many results the runnable's compressor keeps, if it has one that says so."""
+    compressor = getattr(runnable, "base_compressor", None)
+    return getattr(compressor, "top_n", None)
 
 
 def _searches(runnable: Any) -> bool:
+    """Return whether the runnable is, or holds, a retriever or a tool."""
     return any(isinstance(leaf, BaseRetriever | BaseTool) for leaf in leaves_of(runnable))
 
 
 def _has_store(runnable: Any) -> bool:
+    """Return whether it is a retriever with a vector store and `search_kwargs`."""
     fields = _own_fields(runnable)
     return isinstance(fields.get("vectorstore"), VectorStore) and "search_kwargs" in fields
 
 
 def _members_field(runnable: Any) -> str:
+    """Return the name of the field that holds a composite retriever's members, or ""."""
     fields = _own_fields(runnable) if isinstance(runnable, BaseRetriever) else {}
     return next((name for name in _MEMBERS if isinstance(fields.get(name), Runnable | list)), "")
 
 
 def _size_field(runnable: Any) -> str | None:
+    """Return the name of the field that sets the number of results, if there is one."""
     return next((name for name in SIZE_NAMES if name in _own_fields(runnable)), None)
 
 
 def _size_parameter(runnable: Any) -> str | None:
+    """Return the name of the parameter that sets the number of results, if there is one."""
     return next((name for name in SIZE_NAMES if name in _parameters(runnable)), None)
 
 
 def _own_fields(runnable: Any) -> Settings:
+    """Return the fields of a retriever or a tool. Any other runnable has none."""
     return vars(runnable) if isinstance(runnable, BaseRetriever | BaseTool) else {}
 
 
 def _parameters(runnable: Any) -> dict[str, Any]:
-    """What a call may pass beside the query, with the defaults. "**" stands for anything."""
+    """Return the parameters that a call may pass beside the query, with their defaults."""
     if isinstance(runnable, BaseTool):
         return {name: schema.get("default") for name, schema in list(runnable.args.items())[1:]}
     if isinstance(runnable, BaseRetriever):
@@ -220,22 +304,23 @@ def _parameters(runnable: Any) -> dict[str, Any]:
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    parameters = list(inspect.signature(function).parameters.values())[1:]
-    return {
-        "**" if one.kind is one.VAR_KEYWORD else one.name: None
-        if one.default is one.empty
-        else one.default
-        for one in parameters
-    }
+    """Return the function's parameters after the first, each with its default or None."""
+    defaults: dict[str, Any] = {}
+    for parameter in list(inspect.signature(function).parameters.values())[1:]:
+        name = _ANY_NAME if parameter.kind is parameter.VAR_KEYWORD else parameter.name
+        defaults[name] = None if parameter.default is parameter.empty else parameter.default
+    return defaults
 
 
-def _with(model: Any, changes: Settings) -> Any:
-    """A copy, as other threads use the user's own."""
+def _copy_with(model: Any, changes: Settings) -> Any:
+    """Return a copy with these fields changed, as other threads use the user's own object."""
     if hasattr(model, "model_copy"):
         return model.model_copy(update=changes)
-    vars(model := copy.copy(model)).update(changes)
-    return model
+    copied = copy.copy(model)
+    vars(copied).update(changes)
+    return copied
 
 
-def _times(size: int, factor: float) -> int:
+def _scaled(size: int, factor: float) -> int:
+    """Return `size` times `factor`, rounded up and at least 1. A rounding error adds nothing."""
     return max(1, math.ceil(size * factor - 1e-9))
