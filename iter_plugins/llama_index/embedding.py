@@ -13,9 +13,21 @@ from iter_plugins.encoders.loading import Model, load_encoder
 from iter_plugins.ranking.formats import format_query
 from iter_plugins.sources.wrapped import prepared_vector
 
+_BATCH_SIZE = 256
+"""How many texts LlamaIndex passes to the encoder at once, unless `embed_batch_size` is given."""
+
 
 class IterEmbedding(BaseEmbedding):
-    """Encodes as an index would: with the model's prefixes, pooling and lengths."""
+    """A LlamaIndex embedding with our encoder, to fill and search a vector store of your own.
+
+    It encodes as an index would: with the model's prefixes, pooling and lengths.
+
+    Args:
+        model: A hub id, a folder or an `EmbeddingServer`. "auto" chooses one for this machine.
+        revision: The revision of a model on the hub.
+        device: The device to encode on, such as "cpu" or "cuda". By default it is chosen for you.
+        **options: The fields of LlamaIndex's `BaseEmbedding`, such as `embed_batch_size`.
+    """
 
     _encoder: Encoder = PrivateAttr()
 
@@ -28,12 +40,13 @@ class IterEmbedding(BaseEmbedding):
         **options: Any,
     ) -> None:
         encoder = load_encoder(model, revision, device=device)
-        options.setdefault("embed_batch_size", 256)
+        options.setdefault("embed_batch_size", _BATCH_SIZE)
         super().__init__(model_name=encoder.name, **options)
         self._encoder = encoder
 
     @property
     def encoder(self) -> Encoder:
+        """The loaded model."""
         return self._encoder
 
     def _get_query_embedding(self, query: str) -> list[float]:

@@ -25,10 +25,18 @@ def remember(
     metered: bool = True,
     **options: Unpack[RetrieverOptions],
 ) -> _Search:
-    """The function or tool, with the same signature and return shape, and new results for repeats.
+    """Return the search function or tool with history, so that a repeated query gets new results.
 
-    It takes a query or a list of queries, and returns a list of results or a response that holds
-    one. The options are those of `IterRetriever.wrap`.
+    The signature and the shape of what it returns stay the same.
+
+    Args:
+        function: A function, a client's method or a `FunctionTool`. It takes a query or a list of
+            queries, and returns a list of results or a response that holds one.
+        search_kwargs: Arguments for every call. A call's own keyword arguments replace them.
+        max_fetch: The most results that the function is ever asked for.
+        k: Results per query. By default, as many as the function gives.
+        metered: False if results cost nothing, so that many more than k may be asked for.
+        **options: See `RetrieverOptions`.
     """
     inner = function.real_fn if isinstance(function, FunctionTool) else function
     if isinstance(inner, BaseTool) or not callable(inner):

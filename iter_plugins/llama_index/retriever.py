@@ -25,7 +25,6 @@ from iter_plugins.finished import Outcome, ReadsFinishedRuns
 from iter_plugins.history.context import CallContext
 from iter_plugins.history.reader import VisitTools
 from iter_plugins.index.index import Index
-from iter_plugins.index.opening import open_or_create
 from iter_plugins.llama_index.context import NO_RUN, ambient_context, call_context
 from iter_plugins.llama_index.handler import register
 from iter_plugins.llama_index.nodes import filter_of, node_of, passage_of
@@ -35,7 +34,7 @@ from iter_plugins.llama_index.tools import make_tool
 from iter_plugins.llama_index.tracing import Trace, in_a_span
 from iter_plugins.search.access import FilterFunction
 from iter_plugins.search.pipeline import Pipeline, SearchResult
-from iter_plugins.searcher import Searcher, SearchOptions
+from iter_plugins.searcher import Searcher, SearchOptions, retriever_of_passages
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Source
 from iter_plugins.sources.provider import Provider
@@ -50,6 +49,7 @@ _TOOL_WRAPPING = re.compile(r"\A\n\w+ is (.*)\n\Z", re.DOTALL)
 AnyFilter = (
     MetadataFilters | FilterSpec | Callable[[Mapping[str, Any]], MetadataFilters | FilterSpec]
 )
+"""A filter in LlamaIndex's form or ours, or a function from a call's tags to one."""
 
 
 class RetrieverOptions(SearchOptions, total=False):
@@ -84,12 +84,16 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     ) -> None:
         rest: dict[str, Any] = dict(options)
         super().__init__(callback_manager=rest.pop("callback_manager", None))
-        tracking = [rest.pop("visit_tools", ()), rest.pop("question", None)]
+        visit_tools = rest.pop("visit_tools", ())
+        choose_question = rest.pop("question", None)
         auto_attach = rest.pop("auto_attach", True)
         rule = _translated(rest.pop("filter", None))
         self._searcher = Searcher(index, k, **rest).narrowed(rule, is_own=True)
-        self.k, self.index = k, self._searcher.index
-        self._tracker = self._searcher.tracker(*tracking)
+        self.k = k
+        """The number of nodes per search."""
+        self.index = self._searcher.index
+        """The index that is searched, or None over a wrapped store or a source of your own."""
+        self._tracker = self._searcher.tracker(visit_tools, choose_question)
         self._tracker.auto_attach = auto_attach
         register(self._tracker)
 
@@ -107,14 +111,21 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         """Index nodes, and return a retriever of them.
 
         Args:
+            nodes: The nodes to add. Those without text are left out.
             path: The index's folder, which may hold an index already. By default, a temporary one.
             model: The encoder of a new index: a hub id, a folder or an `EmbeddingServer`.
             split: Whether to split long nodes. By default, only those without an id are.
+            k: Nodes per search.
+            **options: See `RetrieverOptions`.
         """
-        with open_or_create(path, model, language=options.get("language")) as index:
-            retriever = cls(index, k, **options)
-            index.add([passage_of(n) for n in nodes if n.get_content().strip()], split=split)
-        return retriever
+        return retriever_of_passages(
+            (passage_of(node) for node in nodes if node.get_content().strip()),
+            lambda index: cls(index, k, **options),
+            path=path,
+            model=model,
+            language=options.get("language"),
+            split=split,
+        )
 
     @classmethod
     def from_documents(
@@ -127,7 +138,16 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         k: int = USUAL_K,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
-        """Like `from_nodes`, and long documents are split."""
+        """Index documents, and return a retriever of them.
+
+        Args:
+            documents: The documents to add. Those without text are left out.
+            path: The index's folder, which may hold an index already. By default, a temporary one.
+            model: The encoder of a new index: a hub id, a folder or an `EmbeddingServer`.
+            split: Whether to split long documents. With None, only those without an id are.
+            k: Nodes per search.
+            **options: See `RetrieverOptions`.
+        """
         return cls.from_nodes(documents, path=path, model=model, split=split, k=k, **options)
 
     @classmethod
@@ -141,22 +161,31 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         metered: bool | None = None,
         **options: Unpack[RetrieverOptions],
     ) -> Self:
-        """Add history to a retriever, an index, a vector store, a search tool or a function.
+        """Return a retriever that adds history to a search of your own.
 
         Args:
-            search_kwargs: For `as_retriever`, such as `filters`, or for the function.
+            store: A retriever, an index, a vector store, a search tool or a function.
+            search_kwargs: Arguments for `as_retriever`, such as `filters`, or for the function.
             max_fetch: The most results that the store is ever asked for.
-            k: By default, the wrapped retriever's, or 10 for a bare index or vector store.
+            k: Nodes per search. By default, the wrapped retriever's number, or 10 for a bare index
+                or vector store.
             metered: Whether each result may cost money, so that few more than k are asked for.
                 By default, all but vector stores and search engines may.
+            **options: See `RetrieverOptions`.
         """
-        source = StoreSource(store_for(store, settings := search_kwargs or {}), max_fetch, metered)
+        settings = search_kwargs or {}
+        source = StoreSource(store_for(store, settings), max_fetch, metered)
         is_bare = not (isinstance(store, BaseRetriever) or callable(store))
-        own_k = settings.get("similarity_top_k", USUAL_K) if is_bare else source.own_k
-        return cls(source, own_k if k is None else k, **options)
+        default_k = settings.get("similarity_top_k", USUAL_K) if is_bare else source.own_k
+        return cls(source, default_k if k is None else k, **options)
 
     def with_filter(self, filter: AnyFilter) -> Self:
-        """A cheap copy that holds a further filter itself, in any engine, thread or task."""
+        """Return a cheap copy that holds a further filter itself, in any engine, thread or task.
+
+        Args:
+            filter: A metadata filter, or a function from a call's tags to one. It applies together
+                with this retriever's own.
+        """
         bound: Self = copy.copy(self)
         bound._searcher = self._searcher.narrowed(_translated(filter))
         return bound
@@ -168,16 +197,28 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         filter: MetadataFilters | FilterSpec = None,
         conversation: Sequence[Any] | None = None,
     ) -> Session:
-        """For code that no hook can see: every search in the `with` block is part of one run."""
-        scope = ambient_context(self._searcher.pipeline).within(filter_of(filter))
-        return self._searcher.start_session(question, scope, lambda: self.k, conversation)
+        """Start a run by hand, for code that no span handler can see, and return its session.
+
+        Every search in the session's `with` block is part of that run.
+
+        Args:
+            question: The main question, which the session's searches serve.
+            filter: A metadata filter for every search and visit of the session.
+            conversation: The chat's earlier messages, as `{"role": "user", "content": "..."}`.
+        """
+        outer = ambient_context(self._searcher.pipeline).within(filter_of(filter))
+        return self._searcher.start_session(question, outer, lambda: self.k, conversation)
 
     def to_tool_list(self, **options: Unpack[ToolOptions]) -> list[FunctionTool]:
-        """`search`, `get_document` and, if asked for, `find`. See `ToolOptions`."""
+        """Return an agent's tools: `search`, `get_document` and, if asked for, `find`.
+
+        Args:
+            **options: The tools' names, limits and wording. See `ToolOptions`.
+        """
         tools = Toolset(self._searcher.pipeline, **options)
         return ToolList(
-            make_tool(one, tools, self._tracker, self.callback_manager, lambda: self.k)
-            for one in tools
+            make_tool(tool, tools, self._tracker, self.callback_manager, lambda: self.k)
+            for tool in tools
         )
 
     @property
@@ -188,11 +229,11 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     async def search_in_run(
         self, pipeline: Pipeline, query: str, k: int, arguments: Mapping[str, Any], blocking: bool
     ) -> SearchResult:
-        """For `remember`: one search, in the run of its caller."""
+        """For `remember`: make one search, in the run of the function's caller."""
         context = call_context(pipeline, self._tracker, query)
         if not context.run.id:
             pipeline.warn_once(NO_RUN)
-        return await _traced(pipeline, context, query, k, blocking)
+        return await _traced_search(pipeline, context, query, k, blocking)
 
     def _outcome(self, result: Any) -> Outcome:
         return outcome_of(result)
@@ -207,19 +248,21 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         pipeline = self._searcher.pipeline
         query = checked_query(_TOOL_WRAPPING.sub(r"\1", bundle.query_str))
         context = replace(call_context(pipeline, self._tracker, query), arguments=bundle)
-        result = await _traced(pipeline, context, query, self.k, blocking)
+        result = await _traced_search(pipeline, context, query, self.k, blocking)
         return [node_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
 
 
 def _translated(rule: AnyFilter) -> FilterSpec | FilterFunction:
+    """Return the filter, or the filter function, with our filters in place of LlamaIndex's."""
     if callable(rule):
         return lambda tags: filter_of(rule(tags))
     return filter_of(rule)
 
 
-async def _traced(
+async def _traced_search(
     pipeline: Pipeline, context: CallContext, query: str, k: int, blocking: bool
 ) -> SearchResult:
+    """Search inside a span, which shows tracers the history that was used."""
     results: list[SearchResult] = []
 
     async def work() -> Trace:

@@ -36,13 +36,18 @@ from iter_plugins.llama_index.nodes import passage_of
 from iter_plugins.system.blocking import run_blocking
 
 RECORDS_KEY = "iter_plugins"
+"""The key of our records in the `raw_input` of a tool's output."""
+_RETURNED_EVENTS_KEPT = 16
+"""How many of the latest events that a workflow's steps returned are kept."""
 
 
 @dataclass(eq=False)
 class Scope:
+    """One run of an agent, a workflow or an engine, as its spans and events show it."""
+
     question: str = ""
     messages: Callable[[], Sequence[ChatMessage]] = tuple
-    """The conversation up to the question."""
+    """Returns the conversation up to the question."""
     is_agent: bool = False
     tool_names: Sequence[str] = ()
     outer: Call | None = None
@@ -52,21 +57,27 @@ class Scope:
     """The scope around it in the same job."""
     inputs: Mapping[str, Any] | None = None
     """For a workflow: the fields of its start event."""
-    returned: deque[object] = field(default_factory=lambda: deque(maxlen=16))
+    returned: deque[object] = field(default_factory=lambda: deque(maxlen=_RETURNED_EVENTS_KEPT))
     """The latest events that its steps returned. Any other was sent, mostly to run in parallel."""
     has_searched: bool = False
+    """For the outermost scope of a job: whether anything in it has searched."""
     replies: list[Reply] = field(default_factory=list)
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     _readers: dict[tuple[Tracker, str], TranscriptReader] = field(default_factory=dict)
     _contexts: dict[tuple[TranscriptReader, Call], CallContext] = field(default_factory=dict)
     _started: list[Call] = field(default_factory=list)
+    """The calls of the latest reply that have started."""
     _has_begun: bool = False
     _agent_name: str | None = None
     _handed_over: list[tuple[Call, str]] = field(default_factory=list)
+    """The calls from before the latest handoff to another agent, each with its output."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def reader(self, tracker: Tracker, rule: Filter | None, query: str) -> TranscriptReader:
-        """The retriever's view of this run. A workflow has a run for each filter."""
+        """Return the retriever's reader of this run, and start it if it is new.
+
+        A workflow or an engine has a run for each filter.
+        """
         key = self.key if self.is_agent else digest(self.key, spec_of(rule))
         with self._lock:
             if (tracker, key) not in self._readers:
@@ -87,19 +98,25 @@ class Scope:
     def context(
         self, reader: TranscriptReader, call: Call | None, step: Step | None, query: str | None
     ) -> CallContext:
-        """Of a search or visit that is made for a tool call, by a step, or by an engine."""
+        """Return the context of a search or visit for a tool call, by a step, or by an engine."""
         if call is None:
             return reader.context_of_step(step) if step else reader.context_without_transcript("1")
         position = self.replies[-1].calls.index(call)
-        context = self._contexts[reader, call] = reader.context(self._transcript(), position, query)
+        context = reader.context(self._transcript(), position, query)
+        self._contexts[reader, call] = context
         return context
 
     def is_serving(self, call: Call | None) -> bool:
-        """False for a task that has outlived its tool call, or that an agent has started itself."""
-        return not self.is_agent if call is None else call in self.replies[-1].calls
+        """Return whether a search under this tool call, or under none, is part of the run.
+
+        It is not in a task that has outlived its tool call, or that an agent has started itself.
+        """
+        if call is None:
+            return not self.is_agent
+        return call in self.replies[-1].calls
 
     def asked(self, tracker: Tracker, query: str) -> tuple[str, Sequence[ChatMessage]]:
-        """The question, which is empty in doubt, and the turns of the chat around it."""
+        """Return the question, which is empty in doubt, and the turns of the chat around it."""
         if chosen := active_instrument_tags.get().get(QUESTION_KEY):
             return str(chosen), self.earlier()
         if self.inputs is not None and not self.question:
@@ -110,25 +127,28 @@ class Scope:
         chat = [Said(_role_of(message), message.content or "") for message in messages]
         place = place_of_question(chat)
         if place is not None and place < len(self.earlier()):  # the latest only clarifies it
-            question, earlier = chat[place].text, messages
+            question = chat[place].text
+            earlier = messages
         else:
-            question, earlier = (
-                self.question or (chat[place].text if place is not None else ""),
-                self.earlier(),
-            )
-        return question if is_usable(question) else "", earlier
+            question = self.question or (chat[place].text if place is not None else "")
+            earlier = self.earlier()
+        if not is_usable(question):
+            question = ""
+        return question, earlier
 
-    def take_over(self, context: object) -> None:
-        """Before the first event. A restored context may hold replies already."""
-        if not self._has_begun:
-            self._has_begun = True
-            question, self.replies = restored(context)
-            if self.replies:
-                self.question = question
-                memory = run_blocking(context.store.get("memory", None))  # type: ignore[attr-defined]
-                self.messages = lambda: (memory and memory.get_all()) or [ChatMessage(question)]
+    def take_over(self, context: Any) -> None:
+        """Read the question and the replies that a restored `Context` holds, at the first event."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        question, self.replies = restored(context)
+        if self.replies:
+            self.question = question
+            memory = run_blocking(context.store.get("memory", None))
+            self.messages = lambda: (memory and memory.get_all()) or [ChatMessage(question)]
 
     def model_is_asked(self, event: AgentInput) -> None:
+        """Take the question from the first model call. After a handoff, note what is in sight."""
         if self._agent_name is None and not self.replies:
             messages = list(event.input)
             asked = [message for message in messages if message.role == "user"]
@@ -145,32 +165,31 @@ class Scope:
                 call.output = output if output in visible else None
 
     def model_replied(self, event: AgentOutput) -> None:
+        """Add the model's reply, with its tool calls."""
         calls = [Call(call.tool_id, call.tool_name, call.tool_kwargs) for call in event.tool_calls]
-        if (
-            self.replies
-            and not (last := self.replies[-1]).watched
-            and all(c.output is None for c in last.calls)
-        ):
-            self.replies.pop()  # saved between the reply and its calls: this is that reply
-        self.replies.append(
-            Reply(
-                str(len(self.replies) + 1),
-                partial(reasoning_of, event.response, bool(calls)),
-                calls,
-            )
-        )
+        if self.replies:
+            last = self.replies[-1]
+            if not last.watched and all(call.output is None for call in last.calls):
+                self.replies.pop()  # saved between the reply and its calls: this is that reply
+        reasoning = partial(reasoning_of, event.response, bool(calls))
+        self.replies.append(Reply(str(len(self.replies) + 1), reasoning, calls))
         self._started = []
 
     def tool_started(self, event: ToolCall) -> Call | None:
+        """Mark the latest reply's call for this event as started, and return it."""
         fitting = self._calls_like(event)
-        call = next((one for one in fitting if one not in self._started), None)
-        self._started += [call] if call else []
-        return call or next(iter(fitting), None)
+        for call in fitting:
+            if call not in self._started:
+                self._started.append(call)
+                return call
+        return fitting[0] if fitting else None
 
     def call_answered_by(self, event: ToolCallResult) -> Call | None:
+        """Return the call that this result is for, among those without an output."""
         return next((call for call in self._calls_like(event) if call.output is None), None)
 
     def tool_ended(self, call: Call, event: ToolCallResult) -> None:
+        """Record a call's output, and leave the records of its searches in the tool's output."""
         if event.tool_output.is_error:
             return
         call.output = str(event.tool_output.content)
@@ -186,8 +205,9 @@ class Scope:
             self.outer.inner += call.inner
 
     def finish(self, answer: str) -> None:
+        """Record the answer for the scope's run if there is just one, and for a job it tops."""
         answered = self.replies and not self.replies[-1].calls
-        answer = split_thinking(answer)[1]
+        _, answer = split_thinking(answer)
         if len({reader.key for reader in self._readers.values()}) == 1:
             for reader in self._readers.values():
                 reader.finish(answer, self._transcript() if answered else None)
@@ -195,34 +215,45 @@ class Scope:
             self.research.finish(answer)
 
     def _calls_like(self, event: ToolCall | ToolCallResult) -> list[Call]:
-        """Ollama gives every call of a tool the same id, so the arguments count too."""
-        calls = [c for r in self.replies[-1:] for c in r.calls if c.id in (event.tool_id, "")]
-        same = [c for c in calls if (c.name, c.arguments) == (event.tool_name, event.tool_kwargs)]
+        """Return the calls of the latest reply that the event may be about.
+
+        Ollama gives every call of a tool the same id, so the arguments count too.
+        """
+        if not self.replies:
+            return []
+        calls = [call for call in self.replies[-1].calls if call.id in (event.tool_id, "")]
+        wanted = (event.tool_name, event.tool_kwargs)
+        same = [call for call in calls if (call.name, call.arguments) == wanted]
         return same or calls
 
     def earlier(self) -> Sequence[ChatMessage]:
+        """Return the messages before the user's latest."""
         messages = self.messages()
-        return messages[
-            : max((at for at, one in enumerate(messages) if one.role == "user"), default=0)
-        ]
+        from_user = [place for place, message in enumerate(messages) if message.role == "user"]
+        return messages[: max(from_user, default=0)]
 
     def _transcript(self) -> Transcript:
+        """Return the replies so far, with the conversation's earlier tool calls and outputs."""
         earlier = self.messages() if self.is_agent else ()
         # LlamaIndex's memory keeps a tool's call and the text of its result, but no record.
-        calls = [call for reply in _of_messages(earlier) for call in reply.calls]
-        calls += [Call("", "", {}, m.content or "") for m in earlier if m.role != "user"]
+        calls = [call for reply in _replies_in_messages(earlier) for call in reply.calls]
+        calls += [
+            Call("", "", {}, message.content or "") for message in earlier if message.role != "user"
+        ]
         return Transcript(list(self.replies), earlier_calls=calls)
 
 
 def outcome_of(result: Any) -> Outcome:
-    """Of an agent's output, a list of messages, or an engine's response."""
+    """Return the outcome in an agent's output, a list of messages, or an engine's response."""
     response = getattr(result, "response", None)
     messages = result if isinstance(result, list) else [response]
     outcome = Outcome(response if isinstance(response, str) else None)
-    for message in (one for one in messages if isinstance(one, ChatMessage)):
-        is_answer = message.role == "assistant"
-        outcome.answer = split_thinking(message.content or "")[1] if is_answer else None
-        outcome.add_call([], (message.content or "") * (message.role == "tool"))
+    for message in messages:
+        if not isinstance(message, ChatMessage):
+            continue
+        text = message.content or ""
+        outcome.answer = split_thinking(text)[1] if message.role == "assistant" else None
+        outcome.add_call([], text if message.role == "tool" else "")
     for call in getattr(result, "tool_calls", ()):
         if output := getattr(call, "tool_output", None):
             outcome.add_call(output.raw_input.get(RECORDS_KEY, []), output.content)
@@ -233,28 +264,34 @@ def outcome_of(result: Any) -> Outcome:
 
 
 def restored(context: Any) -> tuple[str, list[Reply]]:
-    """The question and the replies since. Hooks cannot wait, and the store in memory never does."""
+    """Return the question in a workflow's `Context`, and the replies since.
+
+    A span handler cannot wait for the context's store, and the one in memory never makes it.
+    """
 
     def stored(key: str) -> Any:
         return run_blocking(context.store.get(key, None))
 
-    replies = _of_messages(stored("scratchpad") or []) or _of_steps(
-        stored("current_reasoning") or []
-    )
+    replies = _replies_in_messages(stored("scratchpad") or [])
+    if not replies:
+        replies = _replies_in_react_steps(stored("current_reasoning") or [])
     return str(stored("user_msg_str") or ""), replies
 
 
 def _role_of(message: ChatMessage) -> str:
+    """Return the message's role. A system message, or one that calls tools, counts as "tool"."""
     calls_tools = any(block.block_type == "tool_call" for block in message.blocks)
     return "tool" if calls_tools or message.role == "system" else str(message.role.value)
 
 
 def reasoning_of(message: ChatMessage, calls_tools: bool) -> str:
+    """Return the message's thinking or, failing that, the plain text beside its tool calls."""
     blocks = [{**vars(block), "type": block.block_type} for block in message.blocks]
     return reasoning_in(blocks, message.additional_kwargs, calls_tools=calls_tools)
 
 
-def _of_messages(messages: Sequence[ChatMessage]) -> list[Reply]:
+def _replies_in_messages(messages: Sequence[ChatMessage]) -> list[Reply]:
+    """Return the model's replies in the messages, with their tool calls and outputs."""
     replies: list[Reply] = []
     for message in messages:
         if message.role == "assistant":
@@ -262,19 +299,22 @@ def _of_messages(messages: Sequence[ChatMessage]) -> list[Reply]:
                 block for block in message.blocks if block.block_type == "tool_call"
             ]
             calls = [
-                Call(b.tool_call_id or "", b.tool_name, _arguments(b.tool_kwargs)) for b in blocks
+                Call(block.tool_call_id or "", block.tool_name, _arguments(block.tool_kwargs))
+                for block in blocks
             ]
             reasoning = partial(reasoning_of, message, True)
             replies.append(Reply(str(len(replies) + 1), reasoning, calls, watched=False))
         elif message.role == "tool" and replies:
             answered = message.additional_kwargs.get("tool_call_id")
-            for call in [c for c in replies[-1].calls if c.id == answered and c.output is None][:1]:
-                call.output = message.content or ""
+            for call in replies[-1].calls:
+                if call.id == answered and call.output is None:
+                    call.output = message.content or ""
+                    break
     return replies
 
 
-def _of_steps(steps: Sequence[Any]) -> list[Reply]:
-    """A ReAct agent's."""
+def _replies_in_react_steps(steps: Sequence[Any]) -> list[Reply]:
+    """Return a ReAct agent's actions as replies, with their observations as outputs."""
     replies: list[Reply] = []
     for step in steps:
         if hasattr(step, "action"):
@@ -286,7 +326,8 @@ def _of_steps(steps: Sequence[Any]) -> list[Reply]:
 
 
 def _arguments(given: Any) -> dict[str, Any]:
-    """Some models' arguments stay JSON text."""
-    with suppress(ValueError):
-        given = json.loads(given) if isinstance(given, str) else given
+    """Return a tool call's arguments as a dict. Some models' arguments stay JSON text."""
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = json.loads(given)
     return given if isinstance(given, dict) else {}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llama_index.core import QueryBundle
 from llama_index.core.retrievers import VectorIndexRetriever
@@ -25,6 +25,7 @@ _HARMLESS = re.compile(r"[\w @.-]+")
 
 
 def _in_memory(retriever: Any, narrowing: Narrowing) -> None:
+    """Restrict the retriever to the ids of the nodes that pass our check."""
     stored = retriever._vector_store.data.metadata_dict
     if stored:  # very old stores keep no metadata
         ids = [key for key in retriever._node_ids or stored if key in stored]
@@ -32,17 +33,20 @@ def _in_memory(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _faiss(retriever: Any, narrowing: Narrowing) -> None:
+    """Give the retriever a FAISS index that returns only the nodes that pass our check."""
     node_ids = retriever._index.index_struct.nodes_dict
 
     def accepts(position: int) -> bool:
         node = retriever._docstore.get_document(node_ids.get(str(position), ""), raise_error=False)
         return node is not None and narrowing.accepts(node.node_id, node.metadata)
 
-    store = retriever._vector_store = copy.copy(retriever._vector_store)
+    store = copy.copy(retriever._vector_store)
+    retriever._vector_store = store
     store._faiss_index = FilteredFaiss(store._faiss_index, accepts)
 
 
 def _chroma(retriever: Any, narrowing: Narrowing) -> None:
+    """Put our filter and the user's together into Chroma's `where` argument."""
     from llama_index.vector_stores.chroma.base import _to_chroma_filter
 
     if narrowing.portable is None or (retriever._filters and "where" in retriever._kwargs):
@@ -54,6 +58,7 @@ def _chroma(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _qdrant(retriever: Any, narrowing: Narrowing) -> None:
+    """Put our filter and the user's together into the `qdrant_filters` argument."""
     if narrowing.portable is None:
         return
     theirs = retriever._kwargs.get("qdrant_filters")
@@ -65,10 +70,12 @@ def _qdrant(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _postgres(retriever: Any, narrowing: Narrowing) -> None:
+    """Add our filter to the store's SQL statement, after the user's own changes to it."""
     if (rule := narrowing.portable) is None:
         return
     retriever._vector_store._initialize()  # or every copy would open connections of its own
-    store = retriever._vector_store = copy.copy(retriever._vector_store)
+    store = copy.copy(retriever._vector_store)
+    retriever._vector_store = store
     theirs = store._customize_query_fn
 
     def customized(statement: Any, table: Any, **settings: Any) -> Any:
@@ -79,7 +86,7 @@ def _postgres(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _any_other(retriever: Any, narrowing: Narrowing) -> None:
-    """Only a flat list of equalities is read alike by all."""
+    """Add our plain equalities to the `MetadataFilters`. Only those are read alike by all."""
     theirs = retriever._filters or MetadataFilters(filters=[])
     ours = [
         MetadataFilter(key=part.field, value=part.values[0])
@@ -91,30 +98,41 @@ def _any_other(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _is_one_harmless_value(condition: Condition) -> bool:
+    """Return whether the condition is an equality with one value that needs no escaping."""
     texts = {str(value).lower() for value in condition.values}
     return condition.operator == "$in" and len(texts) == 1 and all(map(_HARMLESS.fullmatch, texts))
 
 
-# By name, as each lives in an optional package. The functions change a copy of the retriever.
-_STORES: dict[str, tuple[Filtering, Callable[[Any, Narrowing], None]]] = {
-    "SimpleVectorStore": ("whole", _in_memory),
-    "FaissVectorStore": ("whole", _faiss),
-    "ChromaVectorStore": ("equalities", _chroma),
-    "QdrantVectorStore": ("equalities", _qdrant),
-    "PGVectorStore": ("equalities", _postgres),
+class _StoreKind(NamedTuple):
+    """How one class of vector store takes our filters."""
+
+    filtering: Filtering
+    narrow: Callable[[Any, Narrowing], None]
+    """Changes a copy of the user's retriever, so that it asks its store for less."""
+
+
+_STORES = {
+    "SimpleVectorStore": _StoreKind("whole", _in_memory),
+    "FaissVectorStore": _StoreKind("whole", _faiss),
+    "ChromaVectorStore": _StoreKind("equalities", _chroma),
+    "QdrantVectorStore": _StoreKind("equalities", _qdrant),
+    "PGVectorStore": _StoreKind("equalities", _postgres),
 }
+"""The known stores. They are listed by class name, as each lives in an optional package."""
+_OTHER_STORE = _StoreKind("on trial", _any_other)
 
 
 def filtering_of(retriever: Any) -> Filtering:
-    """How far this retriever's store takes our filters."""
-    return _row_of(retriever)[0] if isinstance(retriever, VectorIndexRetriever) else "none"
+    """Return how far this retriever's store takes our filters."""
+    return _kind_of(retriever).filtering if isinstance(retriever, VectorIndexRetriever) else "none"
 
 
 def narrow(copied_retriever: Any, narrowing: Narrowing) -> None:
     """Make a copy of the user's retriever ask its store for less."""
     if isinstance(copied_retriever, VectorIndexRetriever):
-        _row_of(copied_retriever)[1](copied_retriever, narrowing)
+        _kind_of(copied_retriever).narrow(copied_retriever, narrowing)
 
 
-def _row_of(retriever: Any) -> tuple[Filtering, Callable[[Any, Narrowing], None]]:
-    return _STORES.get(type(retriever._vector_store).__name__, ("on trial", _any_other))
+def _kind_of(retriever: Any) -> _StoreKind:
+    """Return the entry for the exact class of the retriever's store, or that for all others."""
+    return _STORES.get(type(retriever._vector_store).__name__, _OTHER_STORE)

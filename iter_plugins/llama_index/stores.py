@@ -33,11 +33,15 @@ from iter_plugins.sources.wrapped import Filtering, Store, Traits
 from iter_plugins.system.blocking import off_loop
 
 _SIZES = ("_similarity_top_k", "similarity_top_k", "_top_k", "top_k", "_k", "k", "max_documents")
+"""The attributes in which retrievers keep their number of results, in order of preference."""
 _DEPENDENT = ("_sparse_top_k", "_hybrid_top_k")
+"""The attributes with further numbers of results, which grow along with the main one."""
 _MEMBERS = ("_retrievers", "_vector_retriever", "_retriever", "_retriever_dict")
+"""The attributes in which composite retrievers keep their members."""
 
 
 def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
+    """Return the store that asks a LlamaIndex index, vector store, retriever, tool or function."""
     if isinstance(wrapped, BasePydanticVectorStore):
         wrapped = VectorStoreIndex.from_vector_store(wrapped, search_kwargs.get("embed_model"))
     if isinstance(wrapped, BaseIndex):
@@ -61,14 +65,18 @@ def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
 
 
 class RetrieverStore(Store):
+    """A LlamaIndex retriever, as a store."""
+
     def __init__(self, retriever: BaseRetriever) -> None:
         self._retriever = retriever
-        is_plain, encoder = False, None
+        is_plain = False
+        encoder = None
         if isinstance(retriever, VectorIndexRetriever):
             is_plain = retriever._vector_store_query_mode in ("default", "hybrid")
             model = retriever._embed_model
             encoder = model.encoder if isinstance(model, IterEmbedding) else None
-        name, size = type(retriever).__name__, _size_of(retriever)
+        name = type(retriever).__name__
+        size = _size_of(retriever)
         is_metered = not all(
             isinstance(leaf, VectorIndexRetriever) or is_search_engine(leaf)
             for leaf in _leaves(retriever)
@@ -76,10 +84,10 @@ class RetrieverStore(Store):
         self.traits = Traits(
             name,
             size,
-            bool(size),
-            is_metered,
-            is_plain,
-            is_search_engine(retriever),
+            can_widen=bool(size),
+            is_metered=is_metered,
+            is_plain=is_plain,
+            is_engine=is_search_engine(retriever),
             filtering=_filtering(retriever),
             is_composite=len(_members(retriever)) > 1,
             subject=subject_of(name.removesuffix("Retriever"), None) if is_metered else "",
@@ -95,8 +103,8 @@ class RetrieverStore(Store):
         *,
         blocking: bool,
     ) -> Sequence[Found]:
-        is_own = isinstance(plan.arguments, QueryBundle) and plan.encoded_query
-        bundle = replace(plan.arguments, query_str=text) if is_own else QueryBundle(text)
+        is_callers_query = isinstance(plan.arguments, QueryBundle) and plan.encoded_query
+        bundle = replace(plan.arguments, query_str=text) if is_callers_query else QueryBundle(text)
         factor = size / (self.traits.size or size) if size else 1
         # Narrowing may read every node's metadata, or connect to a database.
         retriever = await off_loop(
@@ -111,7 +119,10 @@ class RetrieverStore(Store):
 
 
 class _WithoutMasked(BaseRetriever):
-    """BM25Retriever's filters only set a score to 0, so a longer list ends in excluded nodes."""
+    """Drops the nodes that a `BM25Retriever`'s filters exclude.
+
+    Those filters only set a score to 0, so a longer list ends in excluded nodes.
+    """
 
     def __init__(self, inner: BaseRetriever) -> None:
         super().__init__(inner.callback_manager)
@@ -122,7 +133,10 @@ class _WithoutMasked(BaseRetriever):
 
 
 def _widened(retriever: Any, factor: float, narrowing: Narrowing | None) -> Any:
-    """A copy, as other threads use the user's own."""
+    """Return a copy of the retriever that gives `factor` times the results, with the narrowing.
+
+    It is a copy, as other threads use the user's own.
+    """
     wider = copy.copy(retriever)
     fields = vars(wider)
     fields |= nested_changes(retriever, factor)
@@ -130,7 +144,8 @@ def _widened(retriever: Any, factor: float, narrowing: Narrowing | None) -> Any:
         if type(fields.get(name)) is int:
             fields[name] = max(1, math.ceil(fields[name] * factor - 1e-9))
     for name in _MEMBERS:
-        if isinstance(held := fields.get(name), BaseRetriever):
+        held = fields.get(name)
+        if isinstance(held, BaseRetriever):
             fields[name] = _widened(held, factor, narrowing)
         elif isinstance(held, list):
             fields[name] = [_widened(member, factor, narrowing) for member in held]
@@ -146,7 +161,10 @@ def _widened(retriever: Any, factor: float, narrowing: Narrowing | None) -> Any:
 
 
 def _filtering(retriever: Any) -> Filtering:
-    """A composite may return other nodes than its stores hold."""
+    """Return how far the retriever takes our filters.
+
+    A composite is at best on trial, as it may return other nodes than its stores hold.
+    """
     if not _members(retriever):
         return filtering_of(retriever)
     takes_any = any(filtering_of(leaf) != "none" for leaf in _leaves(retriever))
@@ -154,24 +172,29 @@ def _filtering(retriever: Any) -> Filtering:
 
 
 def _size_of(retriever: Any) -> int | None:
-    own = [value for name in _SIZES if type(value := vars(retriever).get(name)) is int]
-    return (
-        own[0]
-        if own
-        else next(filter(None, map(_size_of, _members(retriever))), nested_size(retriever))
-    )
+    """Return the retriever's number of results, or else a member's, or None if it is unknown."""
+    for name in _SIZES:
+        size = vars(retriever).get(name)
+        if type(size) is int:
+            return size
+    member_sizes = map(_size_of, _members(retriever))
+    return next(filter(None, member_sizes), nested_size(retriever))
 
 
 def _members(retriever: Any) -> list[Any]:
+    """Return the retrievers that a composite retriever holds."""
     held: Any = next(filter(None, map(vars(retriever).get, _MEMBERS)), [])
-    members = (
-        held.values() if isinstance(held, dict) else held if isinstance(held, list) else [held]
-    )
-    return [member for member in members if isinstance(member, BaseRetriever)]
+    if isinstance(held, dict):
+        held = list(held.values())
+    elif not isinstance(held, list):
+        held = [held]
+    return [member for member in held if isinstance(member, BaseRetriever)]
 
 
 def _leaves(retriever: Any) -> Iterator[Any]:
-    for member in (members := _members(retriever)):
+    """Yield the innermost members of a composite, or the retriever itself if it has none."""
+    members = _members(retriever)
+    for member in members:
         yield from _leaves(member)
     if not members:
         yield retriever

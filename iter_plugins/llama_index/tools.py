@@ -29,11 +29,15 @@ class RecordedText(str):
 def make_tool(
     tool: Tool, tools: Toolset, tracker: Tracker, callbacks: CallbackManager, k: Callable[[], int]
 ) -> FunctionTool:
+    """Return one of our tools as a LlamaIndex tool, and register its name with the tracker.
+
+    Its searches are reported to `callbacks` as retrievals. `k` returns the current number of hits.
+    """
     tracker.add_tool(tool.name, tool.query_argument)
 
     async def answer(arguments: dict[str, Any], blocking: bool) -> str:
-        asked = tool.query_in(arguments)
-        context = call_context(tools.pipeline, tracker, asked)
+        query = tool.query_in(arguments)
+        context = call_context(tools.pipeline, tracker, query)
         refuse_namesakes(name for name in offered_tools() if name == tool.name)
         results: list[ToolResult] = []
 
@@ -41,15 +45,16 @@ def make_tool(
             results.append(await tools.run(tool, context, arguments, k(), blocking=blocking))
             return context.trace_of(results[0].searches)
 
-        if asked is None:
+        if query is None:
             await work()
         else:
-            with retrieval(callbacks, asked) as nodes:
-                await in_a_span(asked, work, blocking=blocking)
+            with retrieval(callbacks, query) as nodes:
+                await in_a_span(query, work, blocking=blocking)
                 nodes += map(node_of, results[0].hits)
         [result] = results
         text = RecordedText(result.text)
-        text.iter_record, text.artifact = result.record, result.artifact
+        text.iter_record = result.record
+        text.artifact = result.artifact
         return text
 
     def run(*values: Any, **named: Any) -> str:

@@ -19,7 +19,10 @@ _dispatcher = get_dispatcher(__name__)
 
 
 class History:
-    """Its spans enclose a wrapped store's own. Their output is `CallContext.trace_of`'s."""
+    """Runs a search in a span named after this class, which encloses a wrapped store's own spans.
+
+    The span's output is what `CallContext.trace_of` returns.
+    """
 
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -34,6 +37,7 @@ class History:
 
 
 async def in_a_span(query: str, work: Work, *, blocking: bool) -> None:
+    """Run `work` inside a `History.search` or `History.asearch` span for the query."""
     if blocking:
         History(work).search(query)
     else:
@@ -42,9 +46,13 @@ async def in_a_span(query: str, work: Work, *, blocking: bool) -> None:
 
 @contextmanager
 def retrieval(callbacks: CallbackManager, query: str) -> Iterator[list[Any]]:
-    """Tracers see a retrieval's start and end, as they would under RetrieverTool."""
+    """Report the block to tracers as a retrieval, as `RetrieverTool` would.
+
+    It yields a list, to which the caller adds the nodes that were found.
+    """
     _dispatcher.event(RetrievalStartEvent(str_or_query_bundle=query))
     with callbacks.event(CBEventType.RETRIEVE, {EventPayload.QUERY_STR: query}) as event:
-        yield (nodes := list[Any]())
+        nodes: list[Any] = []
+        yield nodes
         event.on_end({EventPayload.NODES: nodes})
     _dispatcher.event(RetrievalEndEvent(str_or_query_bundle=query, nodes=nodes))
