@@ -19,11 +19,13 @@ _PARSED = {
     "tsx": ".tsx", "go": ".go", "rust": ".rs", "java": ".java", "c": ".c", "c_sharp": ".cs",
     "cpp": ".h .cc .cpp .cxx .hpp .hh", "ruby": ".rb", "php": ".php", "bash": ".sh .bash",
 }  # fmt: skip
+"""The suffixes of each language that tree-sitter parses."""
 _LANGUAGES = {suffix: name for name, suffixes in _PARSED.items() for suffix in suffixes.split()}
 _BY_LINES = (
     ".kt .kts .swift .scala .dart .lua .pl .r .jl .ex .exs .erl .hs .ml .clj .zig .m .sql .css "
     ".scss .vue .svelte .ps1 .bat .proto .tf .yaml .yml .toml .ini .cfg .gradle .cmake .mk"
 )
+"""The suffixes of source code that is split by its lines alone."""
 SOURCE_SUFFIXES = {*_LANGUAGES, *_BY_LINES.split()}
 _FUNCTION = re.compile(
     r"(?:function|generator_function|method|constructor|destructor|singleton_method|macro|property)"
@@ -35,11 +37,13 @@ _CONTAINER = re.compile(
     r"|class|module|internal_module|(?:impl|trait|mod)_item"
 )
 _ASSIGNMENTS = {"variable_declarator": "value", "assignment_expression": "right"}
+"""For each type of node that may assign a function to a name, the field that holds the value."""
 _FUNCTION_VALUES = ("arrow_function", "function_expression", "function", "generator_function")
 _LEADS_IN = re.compile(r"\w*comment|decorator|attribute_item")
 
 
 def code_document(path: Path, encoding: str | None = None) -> StructuredText:
+    """Read source code, with marks for its definitions if its language can be parsed."""
     text = read_text(path, encoding)
     language = _LANGUAGES.get(path.suffix.lower())
     marks = list(_scopes(text, language)) if language else []
@@ -57,50 +61,68 @@ def _grammar(language: str) -> Any:
 
 
 def _scopes(text: str, language: str) -> Iterator[Mark]:
-    """A definition starts with the comments and decorators above it."""
-    grammar, lines = _grammar(language), text.split("\n")
+    """Yield a mark wherever a definition starts, or the code around it resumes."""
+    grammar = _grammar(language)
+    lines = text.split("\n")
     root = import_module("tree_sitter").Parser(grammar).parse(text.encode()).root_node
-    leading: set[int] = set()
+    scopes = _scopes_by_row(root, lines)
+    offsets = list(accumulate((len(line) + 1 for line in lines), initial=0))
+    for row in sorted(row for row in scopes if row < len(lines)):
+        _, opens = scopes[row]
+        if opens:
+            yield Mark(offsets[row], "scope", scopes[row])
+            continue
+        for start in range(row, len(lines)):
+            if start > row and start in scopes:
+                break
+            if lines[start].strip(" \t});"):  # a lone closing bracket stays with what it closes
+                yield Mark(offsets[start], "scope", scopes[row])
+                break
+
+
+def _scopes_by_row(root: Any, lines: list[str]) -> dict[int, tuple[list[str], bool]]:
+    """Return, for each row at which the scope changes, its names and whether it opens there.
+
+    A definition starts with the comments and decorators above it.
+    """
+    leading_rows: set[int] = set()
     scopes: dict[int, tuple[list[str], bool]] = {}
     waiting: list[tuple[Any, list[str]]] = [(root, [])]
     while waiting:
         node, outer = waiting.pop()
-        first, last = node.start_point[0], node.end_point[0] - (node.end_point[1] == 0)
+        first, start_column = node.start_point
+        last, end_column = node.end_point
+        if end_column == 0:
+            last -= 1
         if _LEADS_IN.fullmatch(node.type):
-            if len(lines[first]) - len(lines[first].lstrip()) == node.start_point[1]:
-                leading.update(range(first, last + 1))
+            indent = len(lines[first]) - len(lines[first].lstrip())
+            if indent == start_column:
+                leading_rows.update(range(first, last + 1))
             continue
-        if (names := _names_of(node)) and not scopes.get(first, ([], False))[1]:
-            while first - 1 in leading:
+        names = _names_of(node)
+        is_row_taken = first in scopes and scopes[first][1]
+        if names and not is_row_taken:
+            while first - 1 in leading_rows:
                 first -= 1
-            scopes[first], scopes[last + 1] = (
-                ([*outer, *names], True),
-                scopes.get(last + 1, (outer, False)),
-            )
+            following = scopes.get(last + 1, (outer, False))
             outer = [*outer, *names]
+            scopes[first] = (outer, True)
+            scopes[last + 1] = following
         if not names or _CONTAINER.fullmatch(node.type):
             waiting += [(child, outer) for child in reversed(node.named_children)]
-    offsets = list(accumulate((len(line) + 1 for line in lines), initial=0))
-    for row in sorted(row for row in scopes if row < len(lines)):
-        end = row
-        while (
-            end < len(lines)
-            and not lines[end].strip(" \t});")
-            and (end == row or end not in scopes)
-        ):
-            end += 1  # a lone closing bracket stays with what it closes
-        if scopes[row][1] or (end < len(lines) and (end == row or end not in scopes)):
-            yield Mark(offsets[row if scopes[row][1] else end], "scope", scopes[row])
+    return scopes
 
 
 def _names_of(node: Any) -> list[str]:
-    """Of what the node defines, after that of its type if it names one."""
+    """Return the name of what the node defines, after that of its type if it names one.
+
+    The list is empty for a node that is no definition.
+    """
     field = node.child_by_field_name
     if node.type in _ASSIGNMENTS:
         value = field(_ASSIGNMENTS[node.type])
-        name = (
-            (field("name") or field("left")) if value and value.type in _FUNCTION_VALUES else None
-        )
+        is_function = value and value.type in _FUNCTION_VALUES
+        name = (field("name") or field("left")) if is_function else None
     elif _FUNCTION.fullmatch(node.type) or _CONTAINER.fullmatch(node.type):
         if node.type.endswith("specifier") and not field("body"):
             return []
@@ -109,10 +131,8 @@ def _names_of(node: Any) -> list[str]:
             name = name.child_by_field_name("declarator") or name.named_children[-1]
     else:
         return []
-    receiver = (
-        re.findall(r"\w+(?=(?:\[.*\])?\s*\)$)", field("receiver").text.decode())
-        if field("receiver")
-        else []
-    )
+    receiver_type: list[str] = []
+    if receiver := field("receiver"):
+        receiver_type = re.findall(r"\w+(?=(?:\[.*\])?\s*\)$)", receiver.text.decode())
     written = re.sub(r"<.*>", "", name.text.decode()[:200]) if name else ""
-    return [*receiver, *filter(None, re.split(r"::|\.(?:prototype\.)?", written))]
+    return [*receiver_type, *filter(None, re.split(r"::|\.(?:prototype\.)?", written))]

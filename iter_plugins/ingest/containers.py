@@ -19,10 +19,15 @@ from iter_plugins.system.files import open_text, read_bytes
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _LONGEST_OUTPUT = 20_000
+"""The most characters that are kept of a notebook cell's text output."""
+_READABLE = ("text/html", "text/plain", "multipart/")
+"""The content types among which one alternative of a message is chosen."""
 ReadAttachment = Callable[[str, bytes], StructuredText | None]
+"""Takes an attachment's name and bytes, and returns its document or None for an unknown kind."""
 
 
 def notebook_document(path: Path) -> StructuredText:
+    """Read a Jupyter notebook as Markdown, with the outputs of its cells."""
     import nbformat
 
     with open_text(path) as file:
@@ -39,13 +44,10 @@ def notebook_document(path: Path) -> StructuredText:
 
 
 def _cells(notebook: Any, left_out: list[LeftOut]) -> Iterator[str]:
-    def fenced(text: str, language: str = "") -> str:
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-        return f"{fence}{language}\n{text.rstrip()}\n{fence}" if text.strip() else ""
-
+    """Yield each cell and each output as Markdown, adding to `left_out` what is not kept."""
     language = notebook.metadata.get("language_info", {}).get("name", "")
     for cell in notebook.cells:
-        yield cell.source if cell.cell_type == "markdown" else fenced(cell.source, language)
+        yield cell.source if cell.cell_type == "markdown" else _fenced(cell.source, language)
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
             error = f"{output.get('ename')}: {output.get('evalue')}" if "ename" in output else ""
@@ -55,17 +57,25 @@ def _cells(notebook: Any, left_out: list[LeftOut]) -> Iterator[str]:
             elif "text/markdown" in data:
                 yield data["text/markdown"]
             elif "text/html" in data:
-                yield _from_html(data["text/html"]).text or fenced(text)
+                yield _from_html(data["text/html"]).text or _fenced(text)
             else:
-                yield fenced(text[:_LONGEST_OUTPUT])
-                left_out += [LeftOut("the end of a long output", text[_LONGEST_OUTPUT:])] * (
-                    len(text) > _LONGEST_OUTPUT
-                )
+                yield _fenced(text[:_LONGEST_OUTPUT])
+                if len(text) > _LONGEST_OUTPUT:
+                    left_out.append(LeftOut("the end of a long output", text[_LONGEST_OUTPUT:]))
+
+
+def _fenced(text: str, language: str = "") -> str:
+    """Return the text as a Markdown code block, or an empty string if it is blank."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}" if text.strip() else ""
 
 
 def mail_document(path: Path, read_attachment: ReadAttachment) -> StructuredText:
+    """Read an e-mail with its attachments. Its addresses and its date become metadata."""
     data = read_bytes(path, MAX_JSON_BYTES).removeprefix(b"\xef\xbb\xbf")
-    message, left_out = email.message_from_bytes(data, policy=email.policy.default), list[LeftOut]()
+    message = email.message_from_bytes(data, policy=email.policy.default)
+    left_out: list[LeftOut] = []
     try:
         text = "\n\n".join(filter(str.strip, _mail_parts(message, read_attachment, left_out)))
         metadata = {name: str(message[name]) for name in ("from", "to", "cc") if message[name]}
@@ -73,28 +83,28 @@ def mail_document(path: Path, read_attachment: ReadAttachment) -> StructuredText
         raise InputError(f"{path} is not a readable e-mail ({error}). Export it again.") from None
     with suppress(ValueError):
         metadata["date"] = parsedate_to_datetime(str(message["date"])).isoformat()
-    left_out += [LeftOut("characters that are not in the declared encoding")] * ("\ufffd" in text)
+    if "\ufffd" in text:
+        left_out.append(LeftOut("characters that are not in the declared encoding"))
     return StructuredText(text, str(message["subject"] or "").strip(), metadata, left_out=left_out)
 
 
 def _mail_parts(
     part: Any, read_attachment: ReadAttachment, left_out: list[LeftOut]
 ) -> Iterator[str]:
-    """With forwarded messages and attachments."""
+    """Yield the headers and the text of a part, with forwarded messages and attachments."""
     yield "\n".join(
         f"{name}: {part[name]}" for name in ("From", "To", "Cc", "Date", "Subject") if part[name]
     )
-    kind, inner = part.get_content_type(), part.get_payload() if part.is_multipart() else []
-    if kind == "multipart/alternative":  # the last is the one that a person sees
-        inner = [
-            one
-            for one in inner
-            if one.get_content_type().startswith(("text/html", "text/plain", "multipart/"))
-        ][-1:]
-    for one in inner:
-        yield from _mail_parts(one, read_attachment, left_out)
+    kind = part.get_content_type()
+    children = part.get_payload() if part.is_multipart() else []
+    if kind == "multipart/alternative":
+        readable = [child for child in children if child.get_content_type().startswith(_READABLE)]
+        children = readable[-1:]  # the last is the one that a person sees
+    for child in children:
+        yield from _mail_parts(child, read_attachment, left_out)
     if kind.startswith("text/"):
-        yield f"Attachment: {part.get_filename()}" * bool(part.get_filename())
+        if part.get_filename():
+            yield f"Attachment: {part.get_filename()}"
         text = part.get_payload(decode=True).decode(part.get_content_charset("utf-8"), "replace")
         yield _from_html(text).text if kind == "text/html" else text.replace("\r\n", "\n")
     elif not part.is_multipart():
@@ -112,6 +122,7 @@ def _mail_parts(
 
 
 def book_document(path: Path) -> StructuredText:
+    """Read an EPUB file as Markdown, with its chapters in reading order."""
     from iter_plugins.ingest.drawings import opened
     from iter_plugins.ingest.html import from_markup
 
@@ -119,24 +130,23 @@ def book_document(path: Path) -> StructuredText:
         name = package.xml("META-INF/container.xml").find(".//{*}rootfile").get("full-path")
         contents = package.xml(name)
         files = {item.get("id"): unquote(item.get("href")) for item in contents.iter("{*}item")}
-        locked = {
-            one.get("URI")
-            for one in package.xml("META-INF/encryption.xml").iter("{*}CipherReference")
-        }
+        encryption = package.xml("META-INF/encryption.xml")
+        encrypted = {reference.get("URI") for reference in encryption.iter("{*}CipherReference")}
+        folder = posixpath.dirname(name)
         parts = [
-            posixpath.normpath(posixpath.join(posixpath.dirname(name), files[one.get("idref")]))
-            for one in contents.iter("{*}itemref")
+            posixpath.normpath(posixpath.join(folder, files[reference.get("idref")]))
+            for reference in contents.iter("{*}itemref")
         ]
-        if locked.intersection(parts):
+        if encrypted.intersection(parts):
             raise ValueError("it is encrypted")
         chapters = [
             from_markup(package.zip.read(part), is_xml=True, is_web_page=False).text
             for part in parts
         ]
-    author = {"author": name} if (name := contents.findtext(".//{*}creator")) else {}
-    return StructuredText(
-        "\n\n".join(filter(None, chapters)), contents.findtext(".//{*}title") or "", author
-    )
+    title = contents.findtext(".//{*}title") or ""
+    author = contents.findtext(".//{*}creator")
+    metadata = {"author": author} if author else {}
+    return StructuredText("\n\n".join(filter(None, chapters)), title, metadata)
 
 
 def _from_html(markup: str) -> StructuredText:

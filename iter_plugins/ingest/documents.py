@@ -32,21 +32,28 @@ _EMBEDDED = re.compile(r"(?<=;base64,)[\w+/=%-]{40,}|(?<![\w+/])[A-Za-z0-9+/]{40
 _LONGEST_FIELD_CHARS = 1_500
 """Every piece holds the metadata, so longer prose is read once, as text."""
 FROM_LINE_1 = (Mark(0, "line", 1),)
+"""The marks of a text that is the file's own from its first line on."""
 
 
 def text_document(path: Path, encoding: str | None = None) -> StructuredText:
-    """The title is the opening Markdown heading, if there is one."""
+    """Read a text file. Its title is the opening Markdown heading, if there is one."""
     return _titled(read_text(path, encoding))
 
 
 def markdown_document(path: Path, encoding: str | None = None) -> StructuredText:
-    """Front matter becomes the title and metadata. If it cannot be read, the file is refused."""
+    """Read a Markdown file, taking its title and metadata from its front matter.
+
+    A file whose front matter cannot be read is refused.
+    """
     text = read_text(path, encoding)
     block = _FRONT_MATTER.match(text)
-    if block is None and (opening := _UNCLOSED.match(text)) and _FIELD.match(text, opening.end()):
-        raise _bad_front_matter(path, "it is not closed")
-    fields = _front_matter(block[1], block[2], path) if block else None
-    if block is None or fields is None:
+    if block is None:
+        opening = _UNCLOSED.match(text)
+        if opening and _FIELD.match(text, opening.end()):
+            raise _bad_front_matter(path, "it is not closed")
+        return _titled(text)
+    fields = _front_matter(block[1], block[2], path)
+    if fields is None:
         return _titled(text)
     title = str(fields.pop("title", None) or _titled(text[block.end() :]).title)
     metadata = {
@@ -60,32 +67,29 @@ def markdown_document(path: Path, encoding: str | None = None) -> StructuredText
     else:
         start = block.start(2)
         body = f"{block[2]}\n{text[block.end(2) + 4 :]}"
-    return StructuredText(body, title, metadata, [Mark(0, "line", text.count("\n", 0, start) + 1)])
+    first_line = text.count("\n", 0, start) + 1
+    return StructuredText(body, title, metadata, [Mark(0, "line", first_line)])
 
 
 def without_embedded_data(document: StructuredText) -> StructuredText:
-    """Images and files in base64. The lines stay where they are."""
-    found = [match.span() for match in _EMBEDDED.finditer(document.text)]
-    if not found:
+    """Return the document with base64 data replaced by "...". Its line numbers stay valid."""
+    spans = [match.span() for match in _EMBEDDED.finditer(document.text)]
+    if not spans:
         return document
-    ends, cut = (
-        [end for _, end in found],
-        list(accumulate((end - start - 3 for start, end in found), initial=0)),
-    )
+    ends = [end for _, end in spans]
+    savings = (end - start - len("...") for start, end in spans)
+    removed_before = list(accumulate(savings, initial=0))
     marks = [
-        one._replace(offset=one.offset - cut[bisect_right(ends, one.offset)])
-        for one in document.marks
+        mark._replace(offset=mark.offset - removed_before[bisect_right(ends, mark.offset)])
+        for mark in document.marks
     ]
-    left_out = [
-        *document.left_out,
-        *(LeftOut("embedded data", document.text[a:b]) for a, b in found),
-    ]
-    return replace(
-        document, text=_EMBEDDED.sub("...", document.text), marks=marks, left_out=left_out
-    )
+    embedded = [LeftOut("embedded data", document.text[start:end]) for start, end in spans]
+    text = _EMBEDDED.sub("...", document.text)
+    return replace(document, text=text, marks=marks, left_out=[*document.left_out, *embedded])
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
+    """Return a file's text, or raise InputError if it is too long or is not text."""
     with open_text(path, encoding) as file:
         text = file.read(MAX_DOCUMENT_CHARS + 1)
     if len(text) > MAX_DOCUMENT_CHARS:
@@ -98,14 +102,14 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _titled(text: str) -> StructuredText:
+    """Return the text as a document whose title is its opening heading, if it has one."""
     heading = re.match(r"\s*(?:# +(.+)|(.{1,200})\n=+ *\n)", text)
-    return StructuredText(
-        text, plain(heading[1] or heading[2]).strip() if heading else "", marks=FROM_LINE_1
-    )
+    title = plain(heading[1] or heading[2]).strip() if heading else ""
+    return StructuredText(text, title, marks=FROM_LINE_1)
 
 
 def _front_matter(fence: str, block: str, path: Path) -> dict[Any, Any] | None:
-    """The fields, or None if the block is ordinary text between two rules."""
+    """Return the block's fields, or None if it is ordinary text between two rules."""
     try:
         if len(block) > _MOST_FRONT_MATTER_CHARS:
             raise ValueError(f"it is longer than {_MOST_FRONT_MATTER_CHARS:,} characters")
@@ -124,12 +128,14 @@ def _front_matter(fence: str, block: str, path: Path) -> dict[Any, Any] | None:
 
 
 def _yaml_fields(block: str) -> Any:
+    """Parse YAML front matter, forgiving unquoted values but not a field that is named twice."""
     block = _BARE_FIELD.sub(_as_meant, block)
     events = list(yaml.parse(block))
     # A few lines of aliases can unfold into gigabytes.
     if sum(isinstance(event, yaml.AliasEvent) for event in events) > 16:
         raise ValueError("it has too many aliases")
-    if isinstance(root := yaml.compose(block, yaml.SafeLoader), yaml.MappingNode):
+    root = yaml.compose(block, yaml.SafeLoader)
+    if isinstance(root, yaml.MappingNode):
         names = [str(key.value) for key, _ in root.value]
         if len(set(names)) < len(names):
             raise ValueError("it names a field twice")
@@ -137,7 +143,7 @@ def _yaml_fields(block: str) -> Any:
 
 
 def _as_meant(field: re.Match[str]) -> str:
-    """The field's line, with its value in quotes if YAML cannot read that."""
+    """Return the field's line, with its value in quotes if YAML cannot read it otherwise."""
     name, value = field.groups()
     with suppress(yaml.YAMLError):
         if not value.startswith("{{"):

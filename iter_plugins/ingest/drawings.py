@@ -37,7 +37,7 @@ class Package:
             raise ValueError(f"it unpacks to over {MAX_UNPACKED_BYTES:,} bytes")
 
     def xml(self, name: str) -> Element:
-        """An empty element for a part that is missing."""
+        """Return the root element of a part, or an empty element if the part is missing."""
         if name not in self.zip.NameToInfo:
             return etree.Element("missing")
         parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
@@ -49,28 +49,30 @@ class Package:
         return root
 
     def related(self, name: str) -> dict[str, tuple[str, str]]:
-        """By id: the kind and the name of each part that a part refers to."""
+        """Return the kind and the name of each part that a part refers to, by relation id."""
         folder, file = posixpath.split(name)
-        return {
-            one.get("Id"): (
-                one.get("Type").rpartition("/")[2],
-                posixpath.normpath(posixpath.join(folder, unquote(one.get("Target")))).lstrip("/"),
-            )
-            for one in self.xml(posixpath.join(folder, "_rels", f"{file}.rels"))
-        }
+        related: dict[str, tuple[str, str]] = {}
+        for relation in self.xml(posixpath.join(folder, "_rels", f"{file}.rels")):
+            kind = relation.get("Type").rpartition("/")[2]
+            target = posixpath.join(folder, unquote(relation.get("Target")))
+            related[relation.get("Id")] = (kind, posixpath.normpath(target).lstrip("/"))
+        return related
 
     def parts(self, name: str, *kinds: str) -> list[str]:
+        """Return the names of the parts of these kinds that a part refers to."""
         return [part for kind, part in self.related(name).values() if kind in kinds]
 
     def drawn(self, frame: Element, related: dict[str, tuple[str, str]]) -> Iterator[str]:
-        """The charts and diagrams in a frame, as Markdown."""
-        for one in frame.iter("{*}chart", "{*}relIds"):
-            _, part = related.get(attribute(one, "id") or attribute(one, "dm"), ("", ""))
-            yield _chart(self.xml(part)) if tag(one) == "chart" else paragraphs(self.xml(part))
+        """Yield the charts and diagrams in a frame, as Markdown."""
+        for drawing in frame.iter("{*}chart", "{*}relIds"):
+            _, part = related.get(attribute(drawing, "id") or attribute(drawing, "dm"), ("", ""))
+            root = self.xml(part)
+            yield _chart(root) if tag(drawing) == "chart" else paragraphs(root)
 
 
 @contextmanager
 def opened(path: Path, program: str) -> Iterator[Package]:
+    """Open a file as a package. Any error inside the block becomes an InputError."""
     data = read_bytes(path, MAX_UNPACKED_BYTES)
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions, never of text
@@ -83,10 +85,12 @@ def opened(path: Path, program: str) -> Iterator[Package]:
 
 
 def tag(element: Element) -> str:
+    """Return the element's tag without its namespace."""
     return str(element.tag).rpartition("}")[2]
 
 
 def attribute(element: Element | None, name: str) -> str:
+    """Return the attribute of this name in any namespace, or an empty string."""
     items = () if element is None else element.items()
     return next(
         (str(value) for key, value in reversed(items) if key.rpartition("}")[2] == name), ""
@@ -94,30 +98,34 @@ def attribute(element: Element | None, name: str) -> str:
 
 
 def value_at(element: Element | None, path: str) -> str:
-    """The `val` of the element at a path such as "pPr/pStyle"."""
+    """Return the `val` of the element at a path such as "pPr/pStyle", or an empty string."""
     steps = "/".join(f"{{*}}{step}" for step in path.split("/"))
     return attribute(None if element is None else element.find(steps), "val")
 
 
 def text_of(element: Element) -> str:
-    """Of a paragraph, with its equations and raised figures written out."""
+    """Return an element's text, with its equations and raised figures written out."""
     name = tag(element)
     if name == "oMath":
         return f" {_equation(element)} "
     if name == "t":
         baseline = attribute(element.getparent().find("{*}rPr"), "baseline")
-        is_raised = (
-            baseline[:1] in "123456789" and baseline and (element.text or "")[:1] in "-0123456789"
-        )
-        return "^" * bool(is_raised) + (element.text or "")
+        text = element.text or ""
+        is_raised = baseline and baseline[0] in "123456789" and text[:1] in "-0123456789"
+        return f"^{text}" if is_raised else text
     if name in ("br", "tab", "cr"):
         return " "
-    return "".join(map(text_of, element)) + " " * (name == "p")
+    text = "".join(map(text_of, element))
+    return f"{text} " if name == "p" else text
 
 
 def paragraphs(root: Element) -> str:
-    found = (one for one in root.iter("{*}p") if not any(True for _ in one.iterancestors("{*}p")))
-    return "\n\n".join(filter(None, (" ".join(text_of(one).split()) for one in found)))
+    """Return the text of the outermost paragraphs under `root`, with blank lines between."""
+    texts: list[str] = []
+    for paragraph in root.iter("{*}p"):
+        if next(paragraph.iterancestors("{*}p"), None) is None:
+            texts.append(" ".join(text_of(paragraph).split()))
+    return "\n\n".join(filter(None, texts))
 
 
 _FORMS = {
@@ -125,10 +133,11 @@ _FORMS = {
     "sPre": "_{sub}^{sup} {e}", "rad": "{deg}\u221a{e}", "limLow": "{e}_{lim} ",
     "limUpp": "{e}^{lim} ", "nary": " {sign}_{sub}^{sup} {e}", "func": " {fName} {e}",
 }  # fmt: skip
+"""How each element of an equation is written in one line, from its parts."""
 
 
 def _equation(element: Element) -> str:
-    """In one line, with brackets wherever two parts could run together."""
+    """Return an equation in one line, with brackets wherever two parts could run together."""
     name = tag(element)
     if name in _FORMS:
         parts = defaultdict(str, {tag(part): bracketed(_equation(part)) for part in element})
@@ -139,51 +148,51 @@ def _equation(element: Element) -> str:
         _equation(part).strip() for part in element.findall("{*}e") or element.findall("{*}mr")
     ]
     if name == "d":
-        sides = [element.find(f"{{*}}dPr/{{*}}{side}Chr") for side in ("beg", "end")]
-        left, right = (
-            usual if one is None else attribute(one, "val")
-            for one, usual in zip(sides, "()", strict=True)
+        return (
+            _bracket(element, "begChr", "(") + ", ".join(inner) + _bracket(element, "endChr", ")")
         )
-        return left + ", ".join(inner) + right
     if name in ("m", "mr", "eqArr"):
         return (", " if name == "mr" else "; ").join(inner)
     return (element.text or "") if name == "t" else "".join(map(_equation, element))
 
 
+def _bracket(element: Element, side: str, default: str) -> str:
+    """Return the character that opens or closes a bracketed part of an equation."""
+    chosen = element.find(f"{{*}}dPr/{{*}}{side}")
+    return default if chosen is None else attribute(chosen, "val")
+
+
 def _chart(root: Element) -> str:
-    """Its titles, and its figures as a table with a column for each series."""
+    """Return a chart's titles, and its figures as a table with a column for each series."""
     columns: list[tuple[str, dict[str, str]]] = []
     for series in root.iter("{*}ser"):
-        labels, values = (_points(series, *names) for names in (("cat", "xVal"), ("val", "yVal")))
+        labels = _points(series, "cat", "xVal")
+        values = _points(series, "val", "yVal")
         if labels and ("", labels) not in columns:
             columns.append(("", labels))
-        columns.append(
-            (
-                " ".join(_points(series, "tx").values())
-                or series.findtext("{*}tx/{*}v")
-                or "Value",
-                values,
-            )
-        )
-    places = sorted({int(at) for _, points in columns for at in points})
-    rows = [
-        [name for name, _ in columns],
-        *([points.get(str(at), "") for _, points in columns] for at in places),
+        name = " ".join(_points(series, "tx").values()) or series.findtext("{*}tx/{*}v") or "Value"
+        columns.append((name, values))
+    rows = [[name for name, _ in columns]]
+    for index in sorted({int(index) for _, points in columns for index in points}):
+        rows.append([points.get(str(index), "") for _, points in columns])
+    titles = [
+        " ".join(value.text or "" for value in title.iter("{*}v"))
+        for title in root.iter("{*}title")
     ]
-    titles = [" ".join(v.text or "" for v in title.iter("{*}v")) for title in root.iter("{*}title")]
     return "\n\n".join(filter(None, [*titles, paragraphs(root), grids.table(rows)]))
 
 
 def _points(series: Element, *names: str) -> dict[str, str]:
+    """Return the formatted points in a series' children of these names, by their index."""
     points: dict[str, str] = {}
-    for holder in (one for one in series if tag(one) in names):
+    for holder in (child for child in series if tag(child) in names):
         code = holder.findtext(".//{*}formatCode")
         for point in holder.iter("{*}pt"):
             text = point.findtext("{*}v") or ""
-            with suppress(ValueError, OverflowError):
-                number: Any = (
-                    from_excel(float(text)) if code and is_date_format(code) else float(text)
-                )
-                text = shown(number, code) if code else text
-            points[point.get("idx")] = f"{text} {points.get(point.get('idx'), '')}".strip()
+            if code:
+                with suppress(ValueError, OverflowError):
+                    value: Any = from_excel(float(text)) if is_date_format(code) else float(text)
+                    text = shown(value, code)
+            index = point.get("idx")
+            points[index] = f"{text} {points.get(index, '')}".strip()
     return points

@@ -35,7 +35,6 @@ from iter_plugins.system.files import located, open_text, refuse
 
 READERS_VERSION = 1
 """Raise it when a file would give other passages, so that unchanged files are read again."""
-# By name, as most need the `files` extra.
 _DOCUMENTS = {
     ".txt": "documents.text_document",
     **dict.fromkeys([".md", ".markdown", ".mdx"], "documents.markdown_document"),
@@ -48,10 +47,11 @@ _DOCUMENTS = {
     ".epub": "containers.book_document",
     ".odt": "opendocument.open_document",
 }
+"""The reader of each suffix. They are imported by name, as most need the `files` extra."""
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _KINDS = (*_TABLES, *_DOCUMENTS, ".eml", ".pdf")
 _MOST_COMPARED = 100
-"""So many unchanged PDF files are asked for their titles, when another has changed."""
+"""The most unchanged PDF files whose titles are compared with that of a changed one."""
 _TEXT_READERS = ("documents", "rst", "html", "code")
 """The modules whose formats do not fix their encoding."""
 
@@ -66,15 +66,17 @@ class Fields:
 
     @property
     def text_names(self) -> Sequence[str]:
+        """The names, in lower case, that a record's text field may have."""
         return [self.text.lower()] if self.text else TEXT_FIELDS
 
     def passage_of(self, record: Any) -> Passage:
+        """Return a record as a passage, taking its id, text and title from the named fields."""
         named = {ours: theirs for ours, theirs in vars(self).items() if theirs}
         if not named or not isinstance(record, Mapping):
             return as_passage(record)
         keys = {str(key).strip().lower(): key for key in record}
         blank = [name.lower() for name in getattr(record, "blank_columns", ())]
-        taken = {}
+        taken: dict[str, Any] = {}
         for ours, theirs in named.items():
             if theirs.lower() in keys:
                 taken[ours] = keys[theirs.lower()]
@@ -87,6 +89,8 @@ class Fields:
 
 
 class FileRead(NamedTuple):
+    """A file that an import has read."""
+
     root: Path
     """The real path of the file or folder that the caller named."""
     is_whole: bool
@@ -105,6 +109,7 @@ class DocumentFile(NamedTuple):
     shared_titles: frozenset[str] = frozenset()
 
     def note(self, cause: str, *, is_partial: bool = False) -> Note:
+        """Return a note that this file, or a part of it, was left out."""
         return Note(self.origin, well_formed(str(self.path)), well_formed(cause), is_partial)
 
 
@@ -118,6 +123,7 @@ class Reading:
     on_error: str | None = None
     """By default, a walk goes on past a document that it cannot read, but not past a bad record."""
     code: bool = False
+    """Whether source code and other kinds of text are read too."""
     tenant_field: str | None = None
     encoding: str | None = None
     ocr: bool = False
@@ -131,7 +137,7 @@ class Reading:
             ) from None
 
     def document(self, file: DocumentFile) -> tuple[Record | None, list[Note]]:
-        """The file's record, unless it has no text, and what was left out of it."""
+        """Return the file's record, or None if it has no text, and notes on what is left out."""
         path = file.path
         document = read_document(path, self.encoding, self.ocr, file.shared_titles)
         if not document.text.strip():
@@ -151,7 +157,10 @@ class Reading:
         return replace(record, marks=document.marks, syntax=document.syntax, named_by="path"), notes
 
     def tagged(self, passage: Passage) -> Passage:
-        """The caller's metadata wins in any spelling, so that a file cannot name its own tenant."""
+        """Return the passage with the caller's metadata added.
+
+        The caller's metadata wins in any spelling, so that a file cannot name its own tenant.
+        """
         fixed = {*self.metadata, *(name for name, _ in field_values(self.metadata))}
         if self.tenant_field not in fixed and tenant_of(passage.metadata, self.tenant_field):
             raise InputError(
@@ -170,12 +179,13 @@ class FileReader:
     include: Globs = None
     exclude: Globs = None
     stamps: Mapping[str, str | None] = field(default_factory=dict)
-    """Those of the last import, by origin. A file that still has its stamp is not read."""
+    """The stamps of the last import, by origin. A file that still has its stamp is not read."""
     options_digest: str | None = None
-    """Of what else decides a file's passages. If that is unknown, no file gets a stamp."""
+    """A digest of what else decides a file's passages. Without one, no file gets a stamp."""
     documents: dict[str, DocumentFile] | None = None
     """If set, documents are only listed here, by origin, and not staged."""
     unchanged: set[str] = field(default_factory=set)
+    """The origins of the files that still have their stamps."""
     found: dict[str, tuple[Path, str | None]] = field(default_factory=dict)
     """The path and the stamp of each file that was read or is unchanged, by origin."""
     notes: list[Note] = field(default_factory=list)
@@ -185,20 +195,22 @@ class FileReader:
     """The files that were read, by origin, even if they held nothing."""
     _real_paths: set[str] = field(default_factory=set)
     _tables: dict[bool, Path] = field(default_factory=dict)
-    """One that holds records, and one that does not."""
+    """A table file that holds records (under True), and one that does not (under False)."""
 
     def stage(self, roots: Sequence[Path], staged: StagedRecords) -> None:
-        selection = globs("include", self.include), globs("exclude", self.exclude)
+        """Read the given files and folders, and add their records to `staged`."""
         walk = Walk(
-            _KINDS,
-            *selection,
-            self.reading.code,
-            refuse if self.reading.on_error == "raise" else lambda _: None,
+            kinds=_KINDS,
+            include=globs("include", self.include),
+            exclude=globs("exclude", self.exclude),
+            code=self.reading.code,
+            on_problem=refuse if self.reading.on_error == "raise" else lambda _: None,
         )
         for root in roots:
             if not root.exists():
                 raise InputError(f"{root} does not exist. Check the path.")
-            for path, cause, is_spared in walk.files(root) if root.is_dir() else [Found(root)]:
+            files = walk.files(root) if root.is_dir() else [Found(root)]
+            for path, cause, is_spared in files:
                 if cause or is_spared:
                     self._skip(root, path, cause, is_spared)
                 elif os.path.realpath(path) not in self._real_paths:
@@ -213,6 +225,7 @@ class FileReader:
             )
 
     def _note_shared_titles(self) -> None:
+        """Give each PDF file that is yet to be read the titles that several PDF files share."""
         documents = self.documents or {}
         new = [file for file in documents.values() if kind_of(file.path) == ".pdf"]
         if not new:
@@ -226,9 +239,9 @@ class FileReader:
             documents |= {file.origin: file._replace(shared_titles=titles) for file in new}
 
     def _stage_file(self, root: Path, path: Path, staged: StagedRecords) -> None:
-        forgives = self.reading.on_error == "skip" or (
-            self.reading.on_error is None and path != root
-        )
+        """Read one file unless it is unchanged. A fault that is forgiven becomes a note."""
+        on_error = self.reading.on_error
+        forgives = on_error == "skip" or (on_error is None and path != root)
         origin = well_formed(str(_origin(root, path)))
         stamp = self._stamp_of(path, is_named=path == root)
         if stamp is not None and stamp == self.stamps.get(origin):
@@ -242,7 +255,7 @@ class FileReader:
             with staged.whole_or_nothing():
                 if self._holds_records(root, path):
                     # A repository's fixtures are often bad on purpose.
-                    forgives &= self.reading.code or self.reading.on_error == "skip"
+                    forgives = forgives and (self.reading.code or on_error == "skip")
                     self._read_records(root, path, staged.add, forgives)
                 else:
                     self._take_document(root, path, staged.add, forgives)
@@ -251,12 +264,15 @@ class FileReader:
                 raise
             self._skip(root, path, str(error))
         else:
-            self.read[origin] = FileRead(root.resolve(), origin not in self.spared)
+            self.read[origin] = FileRead(root.resolve(), is_whole=origin not in self.spared)
             self.found[origin] = (path, stamp)
             self._real_paths.add(os.path.realpath(path))
 
     def _stamp_of(self, path: Path, *, is_named: bool) -> str | None:
-        """Taken before reading, so that a change meanwhile shows the next time."""
+        """Return a digest of the file's state and the options, or None if it cannot be trusted.
+
+        It is taken before reading, so that a change meanwhile shows the next time.
+        """
         try:
             status = path.stat()
         except OSError:
@@ -269,15 +285,15 @@ class FileReader:
         return digest(state, is_named, vars(self.reading), self.options_digest, READERS_VERSION)
 
     def _holds_records(self, root: Path, path: Path) -> bool:
-        """A table that is named itself is meant as records."""
+        """Return whether the file is read as records, as a table that is named itself always is."""
         kind = kind_of(path)
         if kind not in _TABLES or (kind != ".parquet" and self._is_blank(path)):
             return False
-        verdict = path == root or tables.has_text(
+        holds_records = path == root or tables.has_text(
             path, kind, self.reading.fields.text_names, self.reading.encoding
         )
-        self._tables[verdict] = path
-        return verdict
+        self._tables[holds_records] = path
+        return holds_records
 
     def _is_blank(self, path: Path) -> bool:
         with open_text(path, self.reading.encoding) as file:
@@ -286,34 +302,20 @@ class FileReader:
     def _read_records(
         self, root: Path, path: Path, add: Callable[[str, Record], None], forgives: bool
     ) -> None:
-        origin, on_problem = (
-            str(_origin(root, path)),
-            partial(self._skip, root, path) if forgives else refuse,
-        )
-        verbatim = [
-            *ID_FIELDS,
-            *TEXT_FIELDS,
-            "title",
-            *(name.lower() for name in vars(self.reading.fields).values() if name),
-        ]
+        """Pass each record of a table file to `add`. With `forgives`, bad ones are only noted."""
+        reading = self.reading
+        fields = reading.fields
+        origin = str(_origin(root, path))
+        on_problem = partial(self._skip, root, path) if forgives else refuse
+        users_names = [name.lower() for name in vars(fields).values() if name]
+        verbatim = [*ID_FIELDS, *TEXT_FIELDS, "title", *users_names]
         rows = tables.records(
-            path,
-            kind_of(path),
-            self.reading.fields.text_names,
-            verbatim,
-            on_problem,
-            self.reading.encoding,
+            path, kind_of(path), fields.text_names, verbatim, on_problem, reading.encoding
         )
         for place, raw in rows:
             try:
-                add(
-                    place,
-                    Record.of(
-                        self.reading.tagged(self.reading.fields.passage_of(raw)),
-                        self.reading.split,
-                        origin,
-                    ),
-                )
+                passage = reading.tagged(fields.passage_of(raw))
+                add(place, Record.of(passage, reading.split, origin))
             except InputError as error:
                 if isinstance(error, EmptyTextError) and isinstance(raw, tables.Row):
                     self._note(root, path, f"{place}: a row without text, such as totals or units.")
@@ -323,6 +325,7 @@ class FileReader:
     def _take_document(
         self, root: Path, path: Path, add: Callable[[str, Record], None], is_forgiven: bool
     ) -> None:
+        """List the file in `documents` if that is set. Otherwise read it and pass it to `add`."""
         if kind_of(path) not in _KINDS and not self.reading.code:
             raise InputError(
                 f"Cannot read {path}. The known kinds are: {', '.join(_KINDS)}. For source code "
@@ -339,17 +342,21 @@ class FileReader:
             add(str(path), record)
 
     def _skip(self, root: Path, path: Path, cause: str, is_spared: bool = True) -> None:
+        """Note why a file is not read, if there is a cause, and by default keep it from pruning."""
         if cause:
             self._note(root, path, cause)
         if is_spared:
             self.spared.add(well_formed(str(_origin(root, path))))
 
     def _note(self, root: Path, path: Path, cause: str) -> None:
-        origin, shown, cause = map(well_formed, (str(_origin(root, path)), str(path), cause))
-        self.notes.append(Note(origin, shown, cause, is_partial=False))
+        origin = well_formed(str(_origin(root, path)))
+        self.notes.append(
+            Note(origin, well_formed(str(path)), well_formed(cause), is_partial=False)
+        )
 
 
 def read_records(paths: Sequence[Path], fields: Fields | None = None) -> Iterator[Record]:
+    """Yield the records of files and folders, once all of them have been checked."""
     with closing(StagedRecords()) as staged:
         FileReader(Reading(fields or Fields())).stage(paths, staged)
         yield from staged
@@ -361,6 +368,7 @@ def read_document(
     ocr: bool = False,
     shared_titles: frozenset[str] = frozenset(),
 ) -> StructuredText:
+    """Read a file as one document, with the reader for its suffix."""
     kind = kind_of(path)
     if kind == ".pdf":
         with needs_extra("files"):
@@ -381,7 +389,7 @@ def read_document(
 
 
 def _attachment(name: str, data: bytes, *, ocr: bool) -> StructuredText | None:
-    """None for a kind that has no reader, or that could nest without end."""
+    """Read an attachment. Return None for a kind that has no reader or could nest without end."""
     kind = Path(name.lower()).suffix
     if kind not in _KINDS or kind == ".eml":
         return None
@@ -392,11 +400,12 @@ def _attachment(name: str, data: bytes, *, ocr: bool) -> StructuredText | None:
 
 
 def _origin(root: Path, path: Path) -> Path:
+    """Return what identifies a file between imports: its path under the real path of `root`."""
     return root.resolve() / path.relative_to(root)
 
 
 def _without(value: Any, fields: Container[str], above: str = "") -> Any:
-    """Names are made as `field_values` makes them."""
+    """Return metadata without these fields. Nested ones have dotted names, as in `field_values`."""
     if isinstance(value, Mapping):
         names = {key: f"{above}.{key}" if above else str(key) for key in value}
         return {
@@ -404,8 +413,6 @@ def _without(value: Any, fields: Container[str], above: str = "") -> Any:
             for key, name in names.items()
             if name not in fields
         }
-    return (
-        [_without(one, fields, above) for one in value]
-        if isinstance(value, list | tuple)
-        else value
-    )
+    if isinstance(value, list | tuple):
+        return [_without(item, fields, above) for item in value]
+    return value

@@ -57,7 +57,7 @@ class Rules:
         return len(self._rules)
 
     def verdict(self, path: str, *, is_folder: bool) -> bool | None:
-        """True if the last line that fits the path lists it, False if that takes it back in."""
+        """Return whether the last line that matches the path lists it, or None if none matches."""
         name = os.fsencode(path)
         for rule in reversed(self._rules):
             if (is_folder or not rule.needs_folder) and rule.pattern.fullmatch(name):
@@ -65,7 +65,7 @@ class Rules:
         return None
 
     def covers(self, path: str) -> bool:
-        """Whether the file is listed, or else the nearest of its folders that a line fits."""
+        """Return whether a file is listed. If no line matches it, its nearest folder decides."""
         verdict = self.verdict(path, is_folder=False)
         while verdict is None and "/" in path:
             path = path.rpartition("/")[0]
@@ -74,6 +74,7 @@ class Rules:
 
 
 def _rule_of(line: bytes) -> _Rule:
+    """Compile one line. A broken one raises ValueError or KeyError."""
     trimmed = _WITHOUT_FINAL_SPACES.fullmatch(line)
     assert trimmed is not None
     listed = trimmed[1].removeprefix(b"!")
@@ -84,6 +85,7 @@ def _rule_of(line: bytes) -> _Rule:
 
 
 def _expression_of(token: re.Match[bytes]) -> bytes:
+    """Return the regular expression for one token of a glob."""
     kind = token.lastgroup or ""
     if kind == "broken":
         raise ValueError("a bracket is not closed, or a backslash escapes nothing")

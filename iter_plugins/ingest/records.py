@@ -21,7 +21,7 @@ from iter_plugins.core.passages import Passage, content_id, digest, well_formed
 
 
 class Mark(NamedTuple):
-    """What holds from this offset on.
+    """A fact about a document's text that holds from an offset on.
 
     A "page" or an "anchor"; a "depth" of definitions; the file's "line"; a "block" with its kind,
     level and heading, where the reader knows them; the headings of a "section"; in code, a "scope"
@@ -34,13 +34,18 @@ class Mark(NamedTuple):
 
 
 class LeftOut(NamedTuple):
+    """A part of a file that its reader did not put into the document's text."""
+
     rule: str
+    """What kind of thing was left out, in words for the user."""
     text: str = ""
-    """Empty if it could not be read."""
+    """The text that was left out. Empty if it could not be read."""
 
 
 @dataclass(frozen=True)
 class StructuredText:
+    """What a reader makes of a file: its text, with marks for the structure."""
+
     text: str
     title: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -53,12 +58,15 @@ class StructuredText:
 def of_pages(
     pages: Sequence[str], title: str = "", left_out: Sequence[LeftOut] = ()
 ) -> StructuredText:
-    texts, marks, offset = [], [], 0
+    """Join pages into one document, with a page mark for each that is not blank."""
+    texts: list[str] = []
+    marks: list[Mark] = []
+    offset = 0
     for number, page in enumerate(pages, 1):
-        if page := page.strip():
+        if text := page.strip():
             marks.append(Mark(offset, "page", number))
-            texts.append(page)
-            offset += len(page) + 2
+            texts.append(text)
+            offset += len(text) + len("\n\n")
     return StructuredText("\n\n".join(texts), title, marks=marks, left_out=left_out)
 
 
@@ -67,7 +75,9 @@ class Skipped:
     """A file, or a part of it, that was not indexed."""
 
     path: str
+    """The path of the file or folder."""
     cause: str
+    """Why it was not indexed, or which part of it was left out."""
 
 
 class Note(NamedTuple):
@@ -77,7 +87,7 @@ class Note(NamedTuple):
     path: str
     cause: str
     is_partial: bool
-    """The rest of the document was stored."""
+    """Whether the rest of the document was stored."""
 
 
 class StoredFile(NamedTuple):
@@ -85,17 +95,18 @@ class StoredFile(NamedTuple):
 
     origin: str
     tenant: str
-    """As JSON, as are the tags."""
+    """The tenant, as JSON."""
     path: str
-    """As it was named, with its links."""
+    """The path as it was named, with its links unresolved."""
     stamp: str | None
     """Changes with the file, the options and our readers. None if it must be read again."""
     tags: str
-    """The `metadata=` that it was given."""
+    """The `metadata=` that it was given, as JSON."""
 
 
 def as_skipped(notes: Iterable[Note], *, is_partial: bool) -> list[Skipped]:
-    return [Skipped(one.path, one.cause) for one in notes if one.is_partial == is_partial]
+    """Return the notes on partly stored files, or else the others, as `Skipped` values."""
+    return [Skipped(note.path, note.cause) for note in notes if note.is_partial == is_partial]
 
 
 NamedBy = Literal["user", "content", "path"]
@@ -114,6 +125,8 @@ class Heading(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
+    """A checked passage or document, with what is needed to split and to identify it."""
+
     passage: Passage
     split: bool = False
     origin: str | None = None
@@ -123,9 +136,11 @@ class Record:
 
     @classmethod
     def of(cls, passage: Passage, split: bool | None, origin: str | None = None) -> Record:
-        """Check a passage. Unless `split` says otherwise, only one without an id may be split."""
-        split = not passage.id if split is None else split
-        size, limit = len(passage.titled_text), MAX_DOCUMENT_CHARS if split else MAX_PASSAGE_CHARS
+        """Check a passage and return its record. By default, only one without an id is split."""
+        if split is None:
+            split = not passage.id
+        size = len(passage.titled_text)
+        limit = MAX_DOCUMENT_CHARS if split else MAX_PASSAGE_CHARS
         if size > limit:
             raise InputError(
                 f"The text has {size:,} characters, and the limit is {limit:,}. Split it."
@@ -137,7 +152,7 @@ class Record:
         return cls(replace(passage, id=content_id(passage)), split, origin, named_by="content")
 
     def at_path(self, name: str) -> Record:
-        """A document under another path, which is also its source and, for code, its title."""
+        """Return the record with a new path as its id, and as a source or title that was the id."""
         passage = self.passage
         title = name if passage.title == passage.id else passage.title
         source = {"source": name} if passage.metadata.get("source") == passage.id else {}
@@ -146,13 +161,15 @@ class Record:
 
 
 def metadata_json(passage: Passage) -> str:
+    """Return the passage's metadata as JSON, or raise InputError if it cannot be stored."""
     try:
-        return well_formed(json.dumps(passage.metadata, default=_plain, ensure_ascii=False))
+        return well_formed(json.dumps(passage.metadata, default=_json_value, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The metadata cannot be stored as JSON: {error}.") from None
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
+    """Convert a value that the `json` module does not know into one that it does."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, date | time):
@@ -163,6 +180,8 @@ def _plain(value: Any) -> Any:
 
 
 class StagedRecords:
+    """The records of one import, kept in a temporary SQLite database in the order of reading."""
+
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
         columns = ", ".join(Heading._fields)
@@ -182,7 +201,7 @@ class StagedRecords:
         return bool(self._db.execute("SELECT 1 FROM records WHERE id = ?", [record_id]).fetchone())
 
     def headings(self) -> Iterator[Heading]:
-        """In the order of reading."""
+        """Return what identifies each record, in the order of reading."""
         query = f"SELECT {', '.join(Heading._fields)} FROM records ORDER BY rowid"
         return map(Heading._make, self._db.execute(query))
 
@@ -191,6 +210,7 @@ class StagedRecords:
 
     @contextmanager
     def whole_or_nothing(self) -> Iterator[None]:
+        """Keep the records that are added inside the block only if it ends without an error."""
         try:
             with self._db:
                 yield
@@ -200,6 +220,7 @@ class StagedRecords:
             ) from None
 
     def add(self, place: str, record: Record) -> None:
+        """Stage a record. Raise InputError if its origin has used the id for other content."""
         passage = record.passage
         parts = [passage.id, passage.title, passage.text, metadata_json(passage)]
         content = digest(parts)

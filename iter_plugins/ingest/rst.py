@@ -29,9 +29,11 @@ _DESCRIBED = re.compile(
 )
 _ROLE = re.compile(r":[\w:]+:`([^`<]*)[^`]*`|``?([^`<]*)[^`]*``?_*")
 _DESCRIPTION_LEVEL = 6
+"""The heading level of a described function, class or option: below every section."""
 
 
 def rst_document(path: Path, encoding: str | None = None) -> StructuredText:
+    """Read a reStructuredText file, with a mark for each of its blocks."""
     text = read_text(path, encoding)
     lines = text.split("\n")
     marks = _with_labels_in_headings(_blocks(lines, dict(_titles(lines))))
@@ -40,7 +42,7 @@ def rst_document(path: Path, encoding: str | None = None) -> StructuredText:
 
 
 def _with_labels_in_headings(blocks: Iterable[Mark]) -> list[Mark]:
-    """A label such as `.. _top:` names the section below it, which so starts at the label."""
+    """Return the marks with each heading starting at the labels above it, such as `.. _top:`."""
     marks: list[Mark] = []
     for mark in blocks:
         start = mark.offset
@@ -51,40 +53,50 @@ def _with_labels_in_headings(blocks: Iterable[Mark]) -> list[Mark]:
 
 
 def _titles(lines: list[str]) -> Iterator[tuple[int, tuple[int, str]]]:
-    """By the line on which each starts: its level and its text."""
-    # Only what can decide a title is parsed. So no directive runs, and the time stays linear.
-    near = {
-        at + step
-        for at, line in enumerate(lines)
-        if _ADORNMENT.fullmatch(line)
-        for step in (-1, 0, 1)
-    }
-    skeleton = [
-        line[:500] if at in near and not line.startswith(".. ") else "x" * bool(line.strip())
-        for at, line in enumerate(lines)
-    ]
-    skeleton = [
-        " x" if line[:1].isspace() and bare == "x" else bare
-        for line, bare in zip(lines, skeleton, strict=True)
-    ]
-    source = re.sub(r"[\v\f\x1c-\x1e\x85\u2028\u2029]", " ", "\n".join(skeleton))
-    tree: Any = publish_doctree(source, settings_overrides=_SETTINGS)
+    """Yield the index of the line on which each title starts, with its level and its text."""
+    tree: Any = publish_doctree(_skeleton(lines), settings_overrides=_SETTINGS)
     for section in tree.findall(nodes.section):
-        at, level, above = section[0].line - 2, 0, section
+        at = section[0].line - 2
+        level = 0
+        above = section
         while above.parent is not None:
-            level, above = level + 1, above.parent
+            level += 1
+            above = above.parent
         has_overline = (
             at > 0
             and lines[at - 1].rstrip() == lines[at + 1].rstrip()
             and (at < 2 or not lines[at - 2].strip())
         )
+        start = at - 1 if has_overline else at
         heading = _ROLE.sub(lambda role: role[1] or role[2] or "", lines[at].strip())
-        yield at - has_overline, (min(level, _DESCRIPTION_LEVEL - 1), heading)
+        yield start, (min(level, _DESCRIPTION_LEVEL - 1), heading)
+
+
+def _skeleton(lines: list[str]) -> str:
+    """Return the source with a placeholder for each line that cannot be part of a title.
+
+    Only this is parsed, so no directive runs and the time stays linear.
+    """
+    adornments = (at for at, line in enumerate(lines) if _ADORNMENT.fullmatch(line))
+    near_adornment = {at + step for at in adornments for step in (-1, 0, 1)}
+    skeleton: list[str] = []
+    for at, line in enumerate(lines):
+        if at in near_adornment and not line.startswith(".. "):
+            skeleton.append(line[:500])
+        elif not line.strip():
+            skeleton.append("")
+        else:
+            skeleton.append(" x" if line[0].isspace() else "x")
+    return re.sub(r"[\v\f\x1c-\x1e\x85\u2028\u2029]", " ", "\n".join(skeleton))
 
 
 def _blocks(lines: list[str], titles: dict[int, tuple[int, str]]) -> Iterator[Mark]:
-    """A block starts at the margin after a blank line, so a term or directive keeps its body."""
-    offset, is_after_blank = 0, True
+    """Yield a mark for the start of each block.
+
+    A block starts at the margin after a blank line, so a term or a directive keeps its body.
+    """
+    offset = 0
+    is_after_blank = True
     for at, line in enumerate(lines):
         if at in titles:
             yield Mark(offset, "block", ("heading", *titles[at]))
@@ -96,4 +108,5 @@ def _blocks(lines: list[str], titles: dict[int, tuple[int, str]]) -> Iterator[Ma
         elif line[:1].strip() and (is_after_blank or _ADORNMENT.fullmatch(lines[at - 1])):
             is_label = line.startswith(".. _") and line.rstrip().endswith(":")
             yield Mark(offset, "block", ("caption" if is_label else "list", 0, ""))
-        offset, is_after_blank = offset + len(line) + 1, not line.strip()
+        offset += len(line) + 1
+        is_after_blank = not line.strip()

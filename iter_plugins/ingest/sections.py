@@ -15,8 +15,11 @@ from iter_plugins.text.markup import EMPTY_CELL, SENTENCE_END, TABLE_RULE, plain
 from iter_plugins.text.tokens import Tokens
 
 SECTION_WORDS = 110
+"""The default for the most words in a section."""
 _TOKENS_A_WORD = 2.3
+"""The tokens that a section may have for each word that it may have."""
 _MOST_LEAD_INS = 12
+"""How many headings and captions in a row may wait for the text that they lead to."""
 _WORD = re.compile(r"\w\S*")
 _ITEM = re.compile(r"\n(?=[ \t]*(?:[-*+]|\d+[.)]) )")
 _COMMENT = re.compile(r" *(?:(?:#|--|//).{0,200})?\n")
@@ -28,62 +31,75 @@ Sized = tuple[Block, float]
 
 @dataclass(frozen=True)
 class Packer:
+    """Cuts and groups the blocks of one text into pieces that each fit a section."""
+
     text: str
     tokens: Tokens
     room: int
     """How many tokens the encoder reads beside the title."""
     words: int
+    """The most words in a section."""
 
     def sections(self, blocks: Sequence[Block]) -> list[list[Block]]:
-        """The blocks of each piece. None holds two sections, which a filter may tell apart."""
-        return [
-            [block for block, _ in chunk]
-            for section in _under_one_heading(blocks)
-            for chunk in self._packed([part for block in section for part in self._fitting(block)])
-        ]
+        """Return the blocks of each piece. None spans two sections, as filters tell those apart."""
+        pieces: list[list[Block]] = []
+        for section in _under_one_heading(blocks):
+            parts = [part for block in section for part in self._fitting(block)]
+            for chunk in self._packed(parts):
+                pieces.append([block for block, _ in chunk])
+        return pieces
 
     def _size(self, text: str) -> float:
-        text, room = plain(text), min(self.room, _TOKENS_A_WORD * self.words)
+        """Return the share of a section that the text fills, by the larger of words and tokens."""
+        text = plain(text)
+        room = min(self.room, _TOKENS_A_WORD * self.words)
         if len(text) > 50 * room:  # too long in any case, and slow to count
             return len(text) / room / 4
         tokens = self.tokens.count(text) - self.tokens.count("")
         return max(len(_WORD.findall(text)) / self.words, tokens / room)
 
     def _fitting(self, block: Block) -> Iterator[Sized]:
-        """The block, or else its rows, items, lines or sentences."""
+        """Yield the block if it fits a section, or else its rows, items, lines or sentences."""
         size = self._size(self.text[block.start : block.end])
         if size <= 1 or block.leads_in:
             yield block, size
             return
-        first = {"table": [_LINE], "code": [_LINE], "list": [_ITEM]}.get(block.kind, [])
-        for boundary in [*first, SENTENCE_END, _LINE]:
-            end = block.start + len(self.text[block.start : block.end].rstrip())
-            cuts = [
-                m.end() for m in boundary.finditer(self.text, block.start, end) if m.end() < end
-            ]
-            header = block.header
-            if boundary is _LINE and block.kind in ("table", "code") and cuts:
-                lines = min(self._header_lines(block, cuts), len(cuts))
-                header = self.text[block.start : cuts[lines - 1]] if lines else ""
-                cuts = cuts[lines:]
-                header = header if self._size(header) < 2 else ""
-            if cuts:
-                break
-        else:
-            text = self.text[block.start : block.end]
-            found = TextSplitter(max(1, int(0.8 * len(text) / size)), trim=False).chunk_indices(
-                text
-            )
-            cuts = [block.start + at for at, chunk in found if chunk.strip()][1:]
+        cuts, header = self._cuts(block, size)
         kind = "text" if cuts else block.kind
         for start, stop in zip([block.start, *cuts], [*cuts, block.end], strict=True):
             repeated = header if start > block.start else block.header
             part = replace(block, start=start, end=stop, kind=kind, header=repeated)
             if block.kind == "code" and _COMMENT.fullmatch(self.text, start, stop):
                 part.kind = "caption"
-            yield from self._fitting(part) if cuts else [(part, size)]
+            if cuts:
+                yield from self._fitting(part)
+            else:
+                yield part, size
+
+    def _cuts(self, block: Block, size: float) -> tuple[list[int], str]:
+        """Return the offsets at which to cut a long block, and the header for its later parts."""
+        text = self.text[block.start : block.end]
+        end = block.start + len(text.rstrip())
+        preferred = {"table": [_LINE], "code": [_LINE], "list": [_ITEM]}.get(block.kind, [])
+        for boundary in [*preferred, SENTENCE_END, _LINE]:
+            matches = boundary.finditer(self.text, block.start, end)
+            cuts = [match.end() for match in matches if match.end() < end]
+            header = block.header
+            if boundary is _LINE and block.kind in ("table", "code") and cuts:
+                header_lines = min(self._header_lines(block, cuts), len(cuts))
+                header = self.text[block.start : cuts[header_lines - 1]] if header_lines else ""
+                cuts = cuts[header_lines:]
+                if self._size(header) >= 2:
+                    header = ""
+            if cuts:
+                return cuts, header
+        chunk_chars = max(1, int(0.8 * len(text) / size))
+        chunks = TextSplitter(chunk_chars, trim=False).chunk_indices(text)
+        starts = [block.start + offset for offset, chunk in chunks if chunk.strip()]
+        return starts[1:], header
 
     def _header_lines(self, block: Block, cuts: Sequence[int]) -> int:
+        """Return how many of the first lines of a table or of code are repeated above each part."""
         if block.kind == "code":
             return 1
         if not TABLE_RULE.match(self.text, cuts[0]):
@@ -93,40 +109,65 @@ class Packer:
         return 3 if has_two and EMPTY_CELL.match(self.text, cuts[1]) else 2
 
     def _packed(self, parts: Sequence[Sized]) -> Iterator[list[Sized]]:
-        """Into chunks of like size, none of which ends on what only leads in."""
-        left = sum(size for _, size in parts)
-        chunk, filled, target = list[Sized](), 0.0, left / math.ceil(left or 1)
+        """Yield the parts in chunks of similar size, keeping lead-ins with what follows them."""
+        remaining = sum(size for _, size in parts)
+        target = remaining / math.ceil(remaining or 1)
+        chunk: list[Sized] = []
+        filled = 0.0
         for group in _with_lead_ins(parts):
             size = sum(size for _, size in group)
-            if chunk and (filled + size > 1 or (filled + left > 1 and filled + size / 2 > target)):
+            overflows = filled + size > 1
+            passes_target = filled + remaining > 1 and filled + size / 2 > target
+            if chunk and (overflows or passes_target):
                 yield chunk
-                header = self._size(group[0][0].header) if group[0][0].header else 0
-                chunk, filled, target = [], min(header, 0.5), left / math.ceil(max(left, 1e-9))
+                first_block, _ = group[0]
+                header_size = self._size(first_block.header) if first_block.header else 0
+                chunk = []
+                filled = min(header_size, 0.5)
+                target = remaining / math.ceil(max(remaining, 1e-9))
             chunk += group
-            filled, left = filled + size, left - size
+            filled += size
+            remaining -= size
         yield chunk
 
 
 def line_spans(
     text: str, start: int, end: int, tokens: Tokens, room: int, words: int
 ) -> Iterator[tuple[int, int]]:
-    """Whole lines of code that fit a section, ending at a blank line where one is near."""
-    room, specials = int(min(room, _TOKENS_A_WORD * words)), tokens.count("")
-    first, last, size, at_pause = -1, start, 0, (0, 0, 0)
+    """Yield the spans of whole lines of code that fit a section.
+
+    A span ends at a blank line if that leaves it more than half full.
+    """
+    room = int(min(room, _TOKENS_A_WORD * words))
+    special_tokens = tokens.count("")
+    span_start: int | None = None
+    span_end = start
+    size = 0
+    # At the span's last blank line: where code ends, where it resumes, and the tokens so far.
+    pause: tuple[int, int, int] | None = None
     for line in _CODE_LINE.finditer(text, start, end):
-        cost = tokens.count(line[0]) - specials
-        if first >= 0 and text.count("\n", last, line.start()) > 1:
-            at_pause = (last, line.start(), size)
-        if first >= 0 and size + cost > room:
-            stop, onward, taken = at_pause if at_pause[2] > room / 2 else (last, line.start(), size)
-            yield first, stop
-            first, size, at_pause = onward, size - taken, (0, 0, 0)
-        first, last, size = line.start() if first < 0 else first, line.end(), size + cost
-    if first >= 0:
-        yield first, last
+        cost = tokens.count(line[0]) - special_tokens
+        if span_start is None:
+            span_start = line.start()
+        else:
+            if text.count("\n", span_end, line.start()) > 1:
+                pause = (span_end, line.start(), size)
+            if size + cost > room:
+                if pause is None or pause[2] <= room / 2:
+                    pause = (span_end, line.start(), size)
+                stop, resume, taken = pause
+                yield span_start, stop
+                span_start = resume
+                size -= taken
+                pause = None
+        span_end = line.end()
+        size += cost
+    if span_start is not None:
+        yield span_start, span_end
 
 
 def _with_lead_ins(parts: Sequence[Sized]) -> Iterator[list[Sized]]:
+    """Yield the parts in groups: each part with the headings and captions that lead to it."""
     group: list[Sized] = []
     for block, size in parts:
         group.append((block, size))
@@ -138,7 +179,7 @@ def _with_lead_ins(parts: Sequence[Sized]) -> Iterator[list[Sized]]:
 
 
 def _under_one_heading(blocks: Sequence[Block]) -> Iterator[list[Block]]:
-    """The blocks of each section and page. A heading or caption stays with what it leads to."""
+    """Yield the blocks of each section and page. Lead-ins stay with what they lead to."""
     section: list[Block] = []
     for _, grouped in groupby(blocks, lambda block: (block.headings, block.location)):
         group = list(grouped)
@@ -146,9 +187,9 @@ def _under_one_heading(blocks: Sequence[Block]) -> Iterator[list[Block]]:
             yield section
             section = []
         section += group
-        body = [n for n, block in enumerate(section) if not block.leads_in]
+        body = [at for at, block in enumerate(section) if not block.leads_in]
         if len(section) > _MOST_LEAD_INS and not body:
-            body = [n for n, block in enumerate(section) if block.kind == "caption"]
+            body = [at for at, block in enumerate(section) if block.kind == "caption"]
         if body:
             yield section[: body[-1] + 1]
             section = section[body[-1] + 1 :]
@@ -157,9 +198,9 @@ def _under_one_heading(blocks: Sequence[Block]) -> Iterator[list[Block]]:
 
 
 def _leads_to(waiting: Sequence[Block], block: Block) -> bool:
-    """Whether headings and captions without a body of their own belong with the next block."""
+    """Return whether headings and captions without a body belong with the next block."""
     last = waiting[-1]
     if block.headings == last.headings or block.kind == last.kind == "term":
         return True
     is_below = block.headings[: len(last.headings)] == last.headings
-    return is_below and all(one.kind != "caption" for one in waiting)
+    return is_below and all(lead_in.kind != "caption" for lead_in in waiting)

@@ -18,7 +18,9 @@ from iter_plugins.text.markup import LINK
 from iter_plugins.text.tokens import EstimatedTokens, Tokens, WordwiseTokens
 
 _MOST_LINKS = 50
+"""The most links that are kept in a piece's metadata."""
 _TOKENS_FOR_HEADINGS = 24
+"""The tokens of an encoder's input that are set aside for a piece's headings."""
 
 
 class SplitsText(Protocol):
@@ -39,6 +41,7 @@ class Cut(NamedTuple):
     headings: Sequence[str]
     location: dict[str, Any]
     opens: bool = False
+    """Whether the piece starts with its heading or its definition."""
 
 
 class Capacity(NamedTuple):
@@ -56,13 +59,15 @@ class Capacity(NamedTuple):
         return cls(WordwiseTokens(encoder.tokens), profile.passage_tokens, profile.passage_prefix)
 
     def room_beside(self, title: str) -> int:
-        """The tokens that are left for a piece's own text."""
+        """Return how many tokens are left for a piece's own text beside this title."""
         room = self.limit - self.tokens.count(f"{self.prefix}{title}\n")
         return max(room - _TOKENS_FOR_HEADINGS, self.limit // 2, 1)
 
 
 @dataclass(frozen=True)
 class Splitter:
+    """Splits documents by their structure, or with the user's own splitter."""
+
     capacity: Callable[[], Capacity] = Capacity
     """Called only when there is something to split, as it may load a model."""
     words: int | None = None
@@ -80,28 +85,32 @@ class Splitter:
     def split(
         self, document: Passage, marks: Sequence[Mark] = (), syntax: str = ""
     ) -> list[Passage]:
-        """Pieces that `joined` turns back into the document. A single one keeps its id."""
+        """Return pieces that `joined` turns back into the document. A single one keeps its id."""
         text = document.text
         is_code = syntax not in PROSE and self.users_own is None
         cuts = list(self._code_cuts(document, marks) if is_code else self._cuts(document, marks))
         cuts = list(_with_lines(cuts, text, marks))
-        if len(cuts) <= 1:
-            whole = cuts[0]._replace(start=0, end=len(text), repeated="") if cuts else None
-            piece = _piece(document, whole, syntax, None, "", "") if whole else document
+        if not cuts:
+            return [document]
+        if len(cuts) == 1:
+            whole = cuts[0]._replace(start=0, end=len(text), repeated="")
+            piece = _piece(document, whole, syntax, None, "", "")
             return [piece if piece.part and (piece.part.added or syntax) else document]
         ends = [*(cut.start for cut in cuts[1:]), len(text)]
-        return [
-            _piece(
-                document, cut, syntax, n, text[: cut.start] if n == 1 else "", text[cut.end : end]
-            )
-            for n, (cut, end) in enumerate(zip(cuts, ends, strict=True), 1)
-        ]
+        pieces: list[Passage] = []
+        for number, (cut, end) in enumerate(zip(cuts, ends, strict=True), 1):
+            before = text[: cut.start] if number == 1 else ""
+            after = text[cut.end : end]
+            pieces.append(_piece(document, cut, syntax, number, before, after))
+        return pieces
 
     def _cuts(self, document: Passage, marks: Sequence[Mark]) -> Iterator[Cut]:
+        """Yield the cuts of prose, or of any text that the user's own splitter splits."""
         from iter_plugins.ingest.blocks import blocks_of
         from iter_plugins.ingest.sections import SECTION_WORDS, Packer
 
-        text, blocks = document.text, blocks_of(document.text, marks)
+        text = document.text
+        blocks = blocks_of(text, marks)
         if not blocks:
             return
         if self.users_own is not None:
@@ -111,55 +120,62 @@ class Splitter:
                 yield Cut(start, end, repeated, block.headings, block.location)
             return
         blocks[0].start = 0
-        sections = Packer(text, *self._room(document), self.words or SECTION_WORDS).sections(blocks)
-        for section in sections:
+        tokens, room = self._room(document)
+        for section in Packer(text, tokens, room, self.words or SECTION_WORDS).sections(blocks):
             body = next((block for block in section if not block.leads_in), section[-1])
-            start, stretch = section[0].start, text[section[0].start : section[-1].end]
-            end, opens = start + len(stretch.rstrip()), section[0].kind == "heading"
+            start = section[0].start
+            end = start + len(text[start : section[-1].end].rstrip())
+            opens = section[0].kind == "heading"
             yield Cut(start, end, section[0].header, body.headings, body.location, opens)
 
     def _code_cuts(self, document: Passage, marks: Sequence[Mark]) -> Iterator[Cut]:
-        """A piece for each definition and for what lies between. Long ones are cut at lines."""
+        """Yield a cut for each definition and for what lies between. Long ones split at lines."""
         from iter_plugins.ingest.sections import SECTION_WORDS, line_spans
 
-        scopes = [Mark(0, "scope", ([], False)), *(one for one in marks if one.kind == "scope")]
+        scopes = [Mark(0, "scope", ([], False)), *(mark for mark in marks if mark.kind == "scope")]
         ends = [*(scope.offset for scope in scopes[1:]), len(document.text)]
         tokens, room = self._room(document)
         for (start, _, (names, opens)), end in zip(scopes, ends, strict=True):
             spans = line_spans(document.text, start, end, tokens, room, self.words or SECTION_WORDS)
             for number, span in enumerate(spans):
-                yield Cut(*span, "", names, {}, opens and not number)
+                yield Cut(*span, "", names, {}, opens and number == 0)
 
     def _room(self, document: Passage) -> tuple[Tokens, int]:
+        """Return the token counter, and how many tokens a piece of this document may have."""
         capacity = self.capacity()
         return capacity.tokens, capacity.room_beside(document.title)
 
 
 def _with_lines(cuts: Sequence[Cut], text: str, marks: Sequence[Mark]) -> Iterator[Cut]:
-    """Where the text is the file's own, each piece says on which line it starts."""
-    waiting, line, counted = deque(mark for mark in marks if mark.kind == "line"), None, 0
+    """Yield the cuts, each with the file's line on which it starts if the marks give lines."""
+    waiting = deque(mark for mark in marks if mark.kind == "line")
+    line: int | None = None
+    counted_to = 0
     for cut in cuts:
         while waiting and waiting[0].offset <= cut.start:
-            counted, _, line = waiting.popleft()
-        if line is not None:
-            line, counted = line + text.count("\n", counted, cut.start), cut.start
-        yield cut if line is None else cut._replace(location=cut.location | {"line": line})
+            counted_to, _, line = waiting.popleft()
+        if line is None:
+            yield cut
+            continue
+        line += text.count("\n", counted_to, cut.start)
+        counted_to = cut.start
+        yield cut._replace(location=cut.location | {"line": line})
 
 
 def joined(pieces: Sequence[Passage]) -> Passage:
-    """The document, from all its pieces in order."""
+    """Return the document, given all its pieces in order."""
     return replace(whole_of(pieces[0]), text="".join(map(own_text, pieces)))
 
 
 def whole_of(piece: Passage) -> Passage:
-    """The document without its text."""
+    """Return the document that the piece is from, with an empty text."""
     added = piece.part.added if piece.part else ()
     metadata = {key: value for key, value in piece.metadata.items() if key not in added}
     return Passage(id=piece.document_id, title=piece.title, text="", metadata=metadata)
 
 
 def own_text(piece: Passage) -> str:
-    """The piece's share of the document."""
+    """Return the piece's share of the document's text, without what it repeats."""
     part = piece.part
     return part.before + piece.text[part.repeated :] + part.after if part else piece.text
 
@@ -167,6 +183,11 @@ def own_text(piece: Passage) -> str:
 def _piece(
     document: Passage, cut: Cut, syntax: str, number: int | None, before: str, after: str
 ) -> Passage:
+    """Return the passage for one cut.
+
+    `number` counts from 1, and is None for a document's only piece. `before` and `after` are the
+    document's text around the cut that no piece holds.
+    """
     text = cut.repeated + document.text[cut.start : cut.end]
     # The title often repeats the first heading, with the site's name behind it.
     headings = list(filter(None, cut.headings))
@@ -194,17 +215,19 @@ def _piece(
 
 
 def _links(text: str, source: str) -> list[str]:
-    """Relative ones are resolved, so that they name another document's source."""
-    found = []
-    for image, _, target in LINK.findall(text) if "](" in text else ():
+    """Return the targets of the text's links. Relative ones are resolved against `source`."""
+    if "](" not in text:
+        return []
+    found: list[str] = []
+    for image, _, target in LINK.findall(text):
         target = target.strip("<>")
         if image or not target or target.startswith(("data:", "javascript:")):
             continue
         path, mark, anchor = target.partition("#")
-        if ":" in path or "://" in source:
-            found.append(
-                target if ":" in path or "[" in source + target else urljoin(source, target)
-            )
+        if ":" in path:
+            found.append(target)
+        elif "://" in source:
+            found.append(target if "[" in source + target else urljoin(source, target))
         else:
             place = posixpath.normpath(posixpath.join(posixpath.dirname(source), unquote(path)))
             found.append((place if path else source) + mark + unquote(anchor))
@@ -212,7 +235,10 @@ def _links(text: str, source: str) -> list[str]:
 
 
 def _located(text: str, splitter: UsersSplitter) -> Iterator[tuple[int, int, str]]:
-    """The user's pieces may overlap or be reworded. What is not their own counts as repeated."""
+    """Yield the start and end in the text of each of the user's pieces, and what it repeats.
+
+    The pieces may overlap or be reworded. What is not their own counts as repeated.
+    """
     split: Any = getattr(splitter, "split_text", splitter)
     pieces = split(text)
     if not isinstance(pieces, list | tuple) or not all(isinstance(piece, str) for piece in pieces):
@@ -220,5 +246,8 @@ def _located(text: str, splitter: UsersSplitter) -> Iterator[tuple[int, int, str
     done = 0
     for piece in filter(str.strip, pieces):
         at = text.find(piece, max(0, done - len(piece) + 1), done + len(piece) + 10_000)
-        start, done = (max(at, done), at + len(piece)) if at >= 0 else (done, done)
+        start = done
+        if at >= 0:
+            start = max(at, done)
+            done = at + len(piece)
         yield start, done, piece[: len(piece) - (done - start)]

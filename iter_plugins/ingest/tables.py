@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from iter_plugins.core.errors import InputError, needs_extra
 from iter_plugins.core.filters import GROUPED_OR_DECIMAL, LOCAL_DATE
@@ -24,7 +24,16 @@ from iter_plugins.system.files import OnProblem, bounded_lines, json_lines, open
 
 Records = Iterator[tuple[str, Any]]
 """Each record with its place in the file."""
-_HEADER_WITHIN, _TEXT_WITHIN = 20, 1_000
+_HEADER_WITHIN_LINES = 20
+"""How many lines at the start of a CSV file are searched for its header."""
+_TEXT_WITHIN_RECORDS = 1_000
+"""How many records at the start of a file are searched for a text field."""
+_SAMPLED_ROWS = 200
+"""How many rows are looked at to guess a delimiter."""
+_RECORD_DELIMITERS = ",;\t|"
+"""The delimiters of a file of records, in order of preference."""
+_DOCUMENT_DELIMITERS = "\t;,|"
+"""The delimiters of a table that is read as a document, in order of preference."""
 _ESCAPED_LETTERS = re.compile(r"(\\\\)|(?:\\u(?!00[0-9]|202[89])[0-9a-fA-F]{4})+")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+([eE][+-][0-9]{1,2})?)?")
 
@@ -37,6 +46,11 @@ class Row(dict[str, Any]):
         self.blank_columns = blank_columns
 
 
+class _Header(NamedTuple):
+    lines_above: int
+    delimiter: str
+
+
 def records(
     path: Path,
     kind: str,
@@ -45,6 +59,7 @@ def records(
     on_problem: OnProblem,
     encoding: str | None,
 ) -> Records:
+    """Return the records of a file whose suffix is `kind`, each with its place for messages."""
     if kind in (".csv", ".tsv"):
         return csv_records(path, text_fields, verbatim, encoding)
     if kind == ".parquet":
@@ -55,70 +70,105 @@ def records(
 
 
 def has_text(path: Path, kind: str, text_fields: Sequence[str], encoding: str | None) -> bool:
-    """Whether it is meant as records, however many of them are bad."""
+    """Return whether the file is meant as records with a text field, even if some are bad."""
     if kind in (".csv", ".tsv"):
-        return _header_of(path, text_fields, encoding) is not None
+        return _find_header(path, text_fields, encoding) is not None
     try:
+        first_records = islice(records(path, kind, (), (), refuse, encoding), _TEXT_WITHIN_RECORDS)
         return any(
             isinstance(value, str) and key.strip().lower() in text_fields
-            for _, record in islice(records(path, kind, (), (), refuse, encoding), _TEXT_WITHIN)
+            for _, record in first_records
             if isinstance(record, dict)
             for key, value in record.items()
         )
     except InputError:
         if kind != ".json":
             return True
-    with open_text(path, encoding) as file:  # broken records, or settings with comments?
-        return bool(
-            re.search(
-                rf'(?i)"({"|".join(map(re.escape, text_fields))})"\s*:\s*"', file.read(100_000)
-            )
-        )
+    # Invalid JSON may be broken records, or settings with comments.
+    names = "|".join(map(re.escape, text_fields))
+    with open_text(path, encoding) as file:
+        return bool(re.search(rf'(?i)"({names})"\s*:\s*"', file.read(100_000)))
 
 
 def table_document(path: Path, kind: str, encoding: str | None) -> StructuredText:
+    """Read a file that holds no records as one document: a Markdown table, or JSON as it is."""
     if kind == ".parquet":
-        lines, size = [], 0
-        for _, record in parquet_records(path):
-            lines.append(["" if value is None else str(value) for value in record.values()])
-            if (size := size + sum(map(len, lines[-1]))) > MAX_DOCUMENT_CHARS:
-                raise InputError(f"{path} has no text column. Name one with --text-field.")
-        return StructuredText(grids.table([list(record), *lines]) if lines else "")
+        return _parquet_document(path)
     text = read_text(path, encoding)
-    if kind not in (".csv", ".tsv"):
-        text = _ESCAPED_LETTERS.sub(lambda run: run[1] or json.loads(f'"{run[0]}"'), text)
-        hint = [LeftOut("its fields, as none is named text (name one with --text-field)")]
-        return StructuredText(
-            text, marks=FROM_LINE_1, left_out=hint * (kind != ".json"), syntax="json"
-        )
-    csv.field_size_limit(MAX_LINE_CHARS)
+    if kind in (".csv", ".tsv"):
+        return _csv_document(text)
+    text = _ESCAPED_LETTERS.sub(lambda run: run[1] or json.loads(f'"{run[0]}"'), text)
+    left_out: list[LeftOut] = []
+    if kind != ".json":
+        left_out.append(LeftOut("its fields, as none is named text (name one with --text-field)"))
+    return StructuredText(text, marks=FROM_LINE_1, left_out=left_out, syntax="json")
 
-    def evenness(delimiter: str) -> int:
-        widths = Counter(map(len, islice(csv.reader(io.StringIO(text), delimiter=delimiter), 200)))
+
+def _parquet_document(path: Path) -> StructuredText:
+    """Read a Parquet file as one Markdown table."""
+    rows: list[list[str]] = []
+    size = 0
+    for _, record in parquet_records(path):
+        row = ["" if value is None else str(value) for value in record.values()]
+        rows.append(row)
+        size += sum(map(len, row))
+        if size > MAX_DOCUMENT_CHARS:
+            raise InputError(f"{path} has no text column. Name one with --text-field.")
+    if not rows:
+        return StructuredText("")
+    header = list(record)
+    return StructuredText(grids.table([header, *rows]))
+
+
+def _csv_document(text: str) -> StructuredText:
+    """Turn delimited text into a Markdown table whose rows are marked with their file lines."""
+    rows_by_line = _rows_by_line(text)
+    rows = list(rows_by_line.values())
+    # A title may stand above the header.
+    header_at = next((at for at, row in enumerate(rows) if sum(map(bool, row)) > 1), 0)
+    titles = [" ".join(" ".join(row).split()) + "\n" for row in rows[:header_at]]
+    lines = titles + grids.table(rows[header_at:]).split("\n")
+    line_numbers = list(rows_by_line)
+    header_line = line_numbers[header_at] if rows else 1
+    line_numbers.insert(header_at, header_line)  # for the rule under the header
+    offsets = accumulate((len(line) + 1 for line in lines), initial=0)
+    marks = [
+        Mark(offset, "line", number) for offset, number in zip(offsets, line_numbers, strict=False)
+    ]
+    return StructuredText("\n".join(lines), marks=marks)
+
+
+def _rows_by_line(text: str) -> dict[int, list[str]]:
+    """Return the rows that are not blank, by the number of the line on which each starts."""
+    csv.field_size_limit(MAX_LINE_CHARS)
+    reader = csv.reader(io.StringIO(text), delimiter=_guess_delimiter(text))
+    rows: dict[int, list[str]] = {}
+    line = 1
+    for row in reader:
+        if "".join(row).strip():
+            is_excel_hint = line == 1 and row[0].startswith("sep=")
+            if not is_excel_hint:
+                rows[line] = row
+        line = reader.line_num + 1
+    return rows
+
+
+def _guess_delimiter(text: str) -> str:
+    """Return the delimiter that splits the most rows into the same number of cells, two or more.
+
+    This is for a table without a known column name, in which `_find_header` has nothing to go by.
+    """
+
+    def rows_of_equal_width(delimiter: str) -> int:
+        rows = islice(csv.reader(io.StringIO(text), delimiter=delimiter), _SAMPLED_ROWS)
+        widths = Counter(map(len, rows))
         return max((count for width, count in widths.items() if width > 1), default=0)
 
-    reader, line = csv.reader(io.StringIO(text), delimiter=max("\t;,|", key=evenness)), 1
-    rows: dict[int, list[str]] = {}
-    for row in reader:
-        rows |= (
-            {line: row} if "".join(row).strip() and not (line == 1 and row[0][:4] == "sep=") else {}
-        )
-        line = reader.line_num + 1
-    # A title may stand above the header.
-    top = next((n for n, row in enumerate(rows.values()) if sum(map(bool, row)) > 1), 0)
-    cells, numbers = list(rows.values()), list(rows)
-    written = [" ".join(" ".join(row).split()) + "\n" for row in cells[:top]] + grids.table(
-        cells[top:]
-    ).split("\n")
-    numbers.insert(top, numbers[top] if rows else 1)  # the rule under the header
-    offsets = accumulate((len(one) + 1 for one in written), initial=0)
-    return StructuredText(
-        "\n".join(written),
-        marks=[Mark(at, "line", n) for at, n in zip(offsets, numbers, strict=False)],
-    )
+    return max(_DOCUMENT_DELIMITERS, key=rows_of_equal_width)
 
 
 def json_records(path: Path, encoding: str | None) -> Records:
+    """Yield the records of a JSON list, of an object that wraps one list, or of one value."""
     with open_text(path, encoding) as file:
         text = file.read(MAX_JSON_BYTES + 1)
     if len(text) > MAX_JSON_BYTES:
@@ -140,16 +190,16 @@ def json_records(path: Path, encoding: str | None) -> Records:
 def csv_records(
     path: Path, text_fields: Sequence[str], verbatim: Sequence[str], encoding: str | None
 ) -> Records:
-    """Cells that are plain numbers become numbers, except in the `verbatim` columns."""
-    if (header := _header_of(path, text_fields, encoding)) is None:
+    """Yield the rows as records. Plain numbers become numbers, except in `verbatim` columns."""
+    header = _find_header(path, text_fields, encoding)
+    if header is None:
         with open_text(path, encoding) as file:
             raise InputError(
                 f"{path}: no header names a text column ({', '.join(text_fields)}). It starts with "
                 f"{file.read(80)!r}. Name the column with --text-field."
             )
-    skipped, delimiter = header
-    columns = defaultdict[str, _Column](lambda: _Column(delimiter))
-    for _, record in _rows(path, skipped, delimiter, text_fields, encoding):
+    columns: defaultdict[str, _Column] = defaultdict(lambda: _Column(header.delimiter))
+    for _, record in _rows(path, header.lines_above, header.delimiter, text_fields, encoding):
         for name, cell in record.items():
             if name.lower() not in verbatim:
                 columns[name].note(cell)
@@ -161,14 +211,18 @@ def csv_records(
                 "day or its month. For range filters, write 1234.5 and 2024-01-31.",
                 stacklevel=1,
             )
-    for place, record in _rows(path, skipped, delimiter, text_fields, encoding):
-        typed = {n: columns[n].typed(cell) if n in columns else cell for n, cell in record.items()}
+    for place, record in _rows(path, header.lines_above, header.delimiter, text_fields, encoding):
+        typed = {
+            name: columns[name].typed(cell) if name in columns else cell
+            for name, cell in record.items()
+        }
         yield place, Row(typed, record.blank_columns)
 
 
 def _rows(
     path: Path, skipped: int, delimiter: str, text_fields: Sequence[str], encoding: str | None
 ) -> Records:
+    """Yield the rows under the header as text, leaving out blank rows and repeated headers."""
     with open_text(path, encoding) as file:
         lines = islice(bounded_lines(file, path), skipped, None)
         rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
@@ -180,14 +234,14 @@ def _rows(
             text_columns = [name for name in header if name.lower() in text_fields]
             for row in rows:
                 place = f"{path}, line {skipped + rows.line_num}"
-                cells = [(n, c.strip()) for n, c in enumerate(row) if c.strip()]
-                if any(n >= len(header) for n, _ in cells):
+                cells = [(at, cell.strip()) for at, cell in enumerate(row) if cell.strip()]
+                if any(at >= len(header) for at, _ in cells):
                     raise InputError(
                         f"{place}: more cells than the header has. Put quotes around text that "
                         f"holds {delimiter!r}."
                     )
                 if cells and [cell.strip() for cell in row] != header:
-                    record = {header[n] or f"column {n + 1}": cell for n, cell in cells}
+                    record = {header[at] or f"column {at + 1}": cell for at, cell in cells}
                     if record.keys().isdisjoint(text_columns):
                         record[text_columns[0]] = ""
                     blank = [name for name in header if name and name not in record]
@@ -204,29 +258,37 @@ def parquet_records(path: Path) -> Records:
         import pyarrow.parquet
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, record in enumerate(rows, 1):
             yield f"{path}, row {number}", record
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _header_of(
-    path: Path, text_fields: Sequence[str], encoding: str | None
-) -> tuple[int, str] | None:
-    """The header is the line that names the text column, and that shows the delimiter too."""
+def _find_header(path: Path, text_fields: Sequence[str], encoding: str | None) -> _Header | None:
+    """Find the first line that names a text column. Return None if no early line does.
+
+    The delimiter is the one that splits this line into the most cells, one of them that name.
+    The rows have no say, as the punctuation of their texts can pass for a delimiter.
+    """
     csv.field_size_limit(MAX_LINE_CHARS)
     with open_text(path, encoding) as file:
-        lines = list(islice(bounded_lines(file, path), _HEADER_WITHIN))
+        lines = list(islice(bounded_lines(file, path), _HEADER_WITHIN_LINES))
     for number, line in enumerate(lines):
-        splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in ",;\t|"}
-        found = [d for d in splits if any(c.strip().lower() in text_fields for c in splits[d])]
-        if found:
-            return number, max(found, key=lambda delimiter: len(splits[delimiter]))
+        widths: dict[str, int] = {}
+        for delimiter in _RECORD_DELIMITERS:
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if any(name.strip().lower() in text_fields for name in names):
+                widths[delimiter] = len(names)
+        if widths:
+            return _Header(number, max(widths, key=widths.__getitem__))
     return None
 
 
 @dataclass
 class _Column:
+    """What the cells of a CSV column show about whether it holds numbers."""
+
     delimiter: str
     ambiguous: str = ""
     """A cell that can be read in two ways."""
@@ -234,19 +296,28 @@ class _Column:
     has_trailing_zeros: bool = False
 
     def note(self, cell: str) -> None:
+        """Take one cell into account. Every cell is noted before any is `typed`."""
         if number := self._number(cell):
-            if number[2] and not number[3]:
-                self.decimal_places.add(len(number[2]))
-                self.has_trailing_zeros |= number[2].endswith("0") and number[2] != ".0"
+            _, decimals, exponent = number.groups()
+            if decimals and not exponent:
+                self.decimal_places.add(len(decimals))
+                if decimals.endswith("0") and decimals != ".0":
+                    self.has_trailing_zeros = True
         elif LOCAL_DATE.fullmatch(cell) or GROUPED_OR_DECIMAL.fullmatch(cell):
             self.ambiguous = cell
 
     def typed(self, cell: str) -> Any:
-        """Prices such as 1.10 and 1.25 are numbers. Versions such as 1.10 and 1.9 are text."""
-        is_text = self.has_trailing_zeros and len(self.decimal_places) > 1
-        return json.loads(number[0]) if not is_text and (number := self._number(cell)) else cell
+        """Return the cell as a number if it is one in this column, and otherwise as text.
+
+        Prices such as 1.10 and 1.25 are numbers. Versions such as 1.10 and 1.9 are text.
+        """
+        if self.has_trailing_zeros and len(self.decimal_places) > 1:
+            return cell
+        number = self._number(cell)
+        return json.loads(number[0]) if number else cell
 
     def _number(self, cell: str) -> re.Match[str] | None:
+        """Match the cell as a plain number, with a point as its decimal mark."""
         if self.delimiter != ";":  # spreadsheets use that where the comma is the decimal mark
             return _PLAIN_NUMBER.fullmatch(cell)
         is_ambiguous = GROUPED_OR_DECIMAL.fullmatch(cell)

@@ -15,17 +15,18 @@ from numpy.typing import ArrayLike
 from iter_plugins.core.errors import InputError
 
 VectorsOrFile = ArrayLike | os.PathLike[str]
+_ROWS_CHECKED_AT_ONCE = 8192
 
 
 def given_vectors(given: VectorsOrFile, ids: Sequence[str], dimension: int) -> Any:
-    """Something that gives the vectors of a list of places among the records of these ids."""
+    """Check the vectors, and return an object that is indexed by lists of positions in `ids`."""
     if isinstance(given, str | os.PathLike) and str(given).endswith(".faiss"):
         return _from_faiss(Path(str(given)), ids, dimension)
     return _from_array(given, len(ids), dimension)
 
 
 def _from_array(given: VectorsOrFile, count: int, dimension: int) -> Any:
-    """An array, or a .npy file that is mapped instead of read."""
+    """Return the checked array. A .npy file is mapped into memory instead of read."""
     try:
         is_file = isinstance(given, str | os.PathLike)
         vectors = np.load(str(given), mmap_mode="r") if is_file else np.asarray(given)
@@ -37,16 +38,19 @@ def _from_array(given: VectorsOrFile, count: int, dimension: int) -> Any:
             f"The vectors have shape {vectors.shape}, but {count:,} passages and this model need "
             f"numbers in shape {(count, dimension)}: one row for each record, in order."
         )
-    if not all(np.isfinite(vectors[at : at + 8192]).all() for at in range(0, count, 8192)):
+    starts = range(0, count, _ROWS_CHECKED_AT_ONCE)
+    if not all(np.isfinite(vectors[at : at + _ROWS_CHECKED_AT_ONCE]).all() for at in starts):
         raise InputError("The vectors hold NaN or infinity. Compute them again.")
     return vectors
 
 
 @dataclass(frozen=True)
 class _FaissVectors:
+    """The vectors of a FAISS index, looked up by the positions of records."""
+
     index: Any
     positions: Any
-    """In the FAISS index, for each record."""
+    """Each record's position in the FAISS index."""
 
     def __getitem__(self, places: Sequence[int]) -> Any:
         return self.index.reconstruct_batch(self.positions[places])
@@ -60,6 +64,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _from_faiss(path: Path, ids: Sequence[str], dimension: int) -> _FaissVectors:
+    """Open a FAISS index, and match the ids in the .lookup.pkl file beside it to `ids`."""
     import faiss
 
     lookup = path.with_suffix(".lookup.pkl")

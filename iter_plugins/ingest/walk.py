@@ -22,7 +22,7 @@ LINK_OUT = "It is a link out of the folder. To index what it leads to, name that
 OUR_OWN = "iter-plugins wrote it, so it holds earlier answers or a copy of other files."
 
 _MANUALS = (".md", ".rst", ".html")
-"""These show sample keys."""
+"""Kinds of file in which a private key is taken for a sample."""
 _WRITTEN_BY_US = re.compile(
     r'\{"version": \d+, "(?:run|question)": '  # logs, session dumps and training groups
     r'|\{\s*"iter_plugins_version": '  # run files
@@ -47,12 +47,18 @@ _GENERATED = re.compile(
     r"|(?:file|code) (?:is|was) auto\w*[ -]?generated)"
 )
 _HEAD_CHARS = 65_536
+"""How many characters at the start of a file are read to judge it."""
 _HEADER_CHARS = 1_000
+"""How many characters at the start of a file are searched for a "generated" comment."""
 _MINIFIED_LINE_CHARS = 400
+"""A file whose lines have more characters than this on average counts as minified."""
 _Ignores = Sequence[tuple[Path, Rules]]
+"""The rules of each ignore file with the folder that they start from, nearest first."""
 
 
 class Found(NamedTuple):
+    """A file or folder that a walk came upon. It is read unless it has a cause or is spared."""
+
     path: Path
     cause: str = ""
     """Why it is not read, where the user should know."""
@@ -62,6 +68,8 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Walk:
+    """Lists the files under a folder, and says of each whether it is read."""
+
     kinds: Container[str]
     """The suffixes that are read without `code`."""
     include: Rules | None
@@ -70,16 +78,21 @@ class Walk:
     on_problem: Callable[[str], None]
 
     def files(self, root: Path) -> Iterator[Found]:
-        """Links come last, so that a file which is also linked to goes by its own name."""
+        """Return what is found under `root`.
+
+        Links come last, so that a file which is also linked to goes by its own name.
+        """
         ignores = self._inherited(root.resolve()) if self.code else []
         found = list(self._inside(root, root, ignores))
-        return iter(sorted(found, key=lambda one: os.path.islink(one.path)))  # noqa: PTH114
+        return iter(sorted(found, key=lambda file: os.path.islink(file.path)))  # noqa: PTH114
 
     def _inside(self, root: Path, folder: Path, ignores: _Ignores) -> Iterator[Found]:
+        """Yield what is found in one folder under `root`, and in its subfolders."""
         try:
             paths = sorted(folder.iterdir())
         except OSError as error:
-            self.on_problem(cause := f"Cannot read {folder}: {error}. Check its permissions.")
+            cause = f"Cannot read {folder}: {error}. Check its permissions."
+            self.on_problem(cause)
             yield Found(folder, cause, is_spared=True)
             return
         real_root = root.resolve()
@@ -115,11 +128,12 @@ class Walk:
                 yield from self._inside(root, path, ignores)
 
     def _passes_over(self, target: Path, root: Path) -> bool:
-        """Whether a link's target is a folder, which has its own turn, or is excluded."""
+        """Return whether a link's target is a folder, which has its own turn, or is excluded."""
         relative = target.relative_to(root).as_posix()
         return os.path.isdir(target) or bool(self.exclude and self.exclude.covers(relative))  # noqa: PTH112
 
     def _judged(self, path: Path) -> Found:
+        """Decide by a file's name and its first characters whether it is read."""
         kind = kind_of(path)
         if _GENERATED_NAME.fullmatch(path.name.lower()):
             return Found(path, "It is generated.")
@@ -145,21 +159,23 @@ class Walk:
 
     @staticmethod
     def _inherited(root: Path) -> _Ignores:
-        """The rules of the repository around the folder, unless they ignore the folder itself."""
-        top = next((one for one in (root, *root.parents) if (one / ".git").exists()), root)
-        above = [one for one in root.parents if one.is_relative_to(top)]
-        found = [spec for one in above for spec in _ignore_file(one, ".gitignore")]
-        found += _ignore_file(top, ".git/info/exclude")
-        folders = [one for one in (root, *above) if one != top]
-        is_ignored = any(
-            _is_ignored(folder, True, [one for one in found if one[0] in folder.parents])
-            for folder in folders
-        )
-        return [] if is_ignored else found
+        """Return the rules of the repository around the folder, or none if they ignore it."""
+        top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+        above = [folder for folder in root.parents if folder.is_relative_to(top)]
+        ignores = [ignore for folder in above for ignore in _ignore_file(folder, ".gitignore")]
+        ignores += _ignore_file(top, ".git/info/exclude")
+        for folder in (root, *above):
+            applicable = [(base, rules) for base, rules in ignores if base in folder.parents]
+            if folder != top and _is_ignored(folder, True, applicable):
+                return []
+        return ignores
 
 
 def globs(name: str, given: Globs) -> Rules | None:
-    """As in .gitignore, from the folder that is walked."""
+    """Return the rules for the globs of the option `name`, or None if there are none.
+
+    They are read as in .gitignore, from the folder that is walked.
+    """
     lines = [given] if isinstance(given, str) else given or ()
     if isinstance(lines, Collection) and all(isinstance(line, str) for line in lines):
         rules = Rules(line.removeprefix("./") for line in lines)
@@ -169,10 +185,12 @@ def globs(name: str, given: Globs) -> Rules | None:
 
 
 def kind_of(path: Path) -> str:
+    """Return the file's suffix in lower case, looking past a final ".gz"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _ignore_file(folder: Path, name: str) -> _Ignores:
+    """Return a list with the rules of one ignore file, or an empty one if it cannot be read."""
     try:
         text = os.fsdecode((folder / name).read_bytes())
     except OSError:
@@ -181,9 +199,9 @@ def _ignore_file(folder: Path, name: str) -> _Ignores:
 
 
 def _is_ignored(path: Path, is_folder: bool, ignores: _Ignores) -> bool:
-    """The nearest file that speaks of it decides."""
-    verdicts = (
-        rules.verdict(path.relative_to(top).as_posix(), is_folder=is_folder)
-        for top, rules in ignores
-    )
-    return next((one for one in verdicts if one is not None), False)
+    """Return whether git ignores the path. The nearest ignore file that matches it decides."""
+    for base, rules in ignores:
+        verdict = rules.verdict(path.relative_to(base).as_posix(), is_folder=is_folder)
+        if verdict is not None:
+            return verdict
+    return False

@@ -33,33 +33,33 @@ _BLOCK = "\U000f0002"
 
 
 def word_document(path: Path) -> StructuredText:
+    """Read a .docx file as Markdown."""
     with opened(path, "Word") as package:
         [main] = package.parts("", "officeDocument")
-        root, left_out = package.xml(main), list[LeftOut]()
-        _write_out(package, main, root, left_out)
+        root = package.xml(main)
+        left_out = _write_out(package, main, root)
         file = io.BytesIO()
         with zipfile.ZipFile(file, "w") as copy:
-            for name in (one for one in package.zip.namelist() if one.endswith((".xml", ".rels"))):
-                copy.writestr(
-                    name, etree.tostring(root) if name == main else package.zip.read(name)
-                )
+            for name in package.zip.namelist():
+                if name.endswith((".xml", ".rels")):
+                    data = etree.tostring(root) if name == main else package.zip.read(name)
+                    copy.writestr(name, data)
         no_images = mammoth.images.img_element(lambda _: {})
         markup = mammoth.convert_to_html(file, style_map=_STYLES, convert_image=no_images).value
     document = from_markup(markup, is_web_page=False)
     return replace(document, text=document.text.replace(_BLOCK, "\n"), left_out=left_out)
 
 
-def _write_out(package: Package, main: str, root: Element, left_out: list[LeftOut]) -> None:
-    body, related = root.find("{*}body"), package.related(main)
-    comments = {
-        attribute(
-            one, "id"
-        ): f"Comment by {attribute(one, 'author') or 'someone'}: {paragraphs(one)}"
-        for part in package.parts(main, "comments")
-        for one in package.xml(part)
-    }
+def _write_out(package: Package, main: str, root: Element) -> list[LeftOut]:
+    """Write numbers, equations, comments, drawings, headers and footers into the body as text.
+
+    Return what cannot be written out.
+    """
+    body = root.find("{*}body")
+    related = package.related(main)
+    comments = _comments(package, main)
     numbering = Numbering(
-        *(package.xml("".join(package.parts(main, kind)[:1])) for kind in ("numbering", "styles"))
+        _first_part(package, main, "numbering"), _first_part(package, main, "styles")
     )
     for paragraph in list(body.iter("{*}p")):
         numbering.write(paragraph)
@@ -67,133 +67,172 @@ def _write_out(package: Package, main: str, root: Element, left_out: list[LeftOu
         holder = next(equation.iterancestors("{*}oMathPara"), equation)
         holder.addprevious(_run(body, text_of(equation)))
     for paragraph in reversed(list(body.iter("{*}p"))):  # inner ones first
-        boxes = list(paragraph.iter("{*}txbxContent"))
-        further = [block for box in boxes for block in box]
+        blocks = [block for box in paragraph.iter("{*}txbxContent") for block in box]
         texts = [
-            comments.get(attribute(one, "id"), "") for one in paragraph.iter("{*}commentReference")
+            comments.get(attribute(reference, "id"), "")
+            for reference in paragraph.iter("{*}commentReference")
         ]
-        texts += [one.get("string", "") for one in paragraph.iter("{*}textpath")]
-        texts += (
-            package.drawn(paragraph, related)
-            if next(paragraph.iterancestors("{*}txbxContent"), None) is None
-            else ()
-        )
-        for block in reversed([*further, *(_paragraph(body, text) for text in texts if text)]):
+        texts += _word_art(paragraph)
+        is_in_text_box = next(paragraph.iterancestors("{*}txbxContent"), None) is not None
+        if not is_in_text_box:
+            texts += package.drawn(paragraph, related)
+        blocks += [_paragraph(body, text) for text in texts if text]
+        for block in reversed(blocks):
             paragraph.addnext(block)
-    for one in list(body.iter("{*}oMathPara", "{*}oMath", "{*}commentReference")):
-        one.getparent().remove(one)
-    left_out += [LeftOut("an embedded object") for _ in body.iter("{*}OLEObject", "{*}altChunk")]
+    for written in list(body.iter("{*}oMathPara", "{*}oMath", "{*}commentReference")):
+        written.getparent().remove(written)
+    left_out = [LeftOut("an embedded object") for _ in body.iter("{*}OLEObject", "{*}altChunk")]
     for text in reversed(list(_margins(package, main, "header"))):
         body.insert(0, _paragraph(body, text))
     body.extend(_paragraph(body, text) for text in _margins(package, main, "footer"))
+    return left_out
+
+
+def _comments(package: Package, main: str) -> dict[str, str]:
+    """Return the text of each comment, with its author, by its id."""
+    comments: dict[str, str] = {}
+    for part in package.parts(main, "comments"):
+        for comment in package.xml(part):
+            author = attribute(comment, "author") or "someone"
+            comments[attribute(comment, "id")] = f"Comment by {author}: {paragraphs(comment)}"
+    return comments
+
+
+def _first_part(package: Package, main: str, kind: str) -> Element:
+    """Return the first part of this kind that `main` refers to, or an empty element."""
+    names = package.parts(main, kind)
+    return package.xml(names[0] if names else "")
+
+
+def _word_art(root: Element) -> list[str]:
+    """Return the texts that are drawn along a path, such as watermarks."""
+    return [drawn.get("string", "") for drawn in root.iter("{*}textpath")]
 
 
 def _margins(package: Package, main: str, kind: str) -> Iterator[str]:
-    """Each text once, with watermarks. A bare page number is none."""
-    texts = []
+    """Return each text of the headers or footers once, with watermarks but no page numbers."""
+    texts: list[str] = []
     for root in map(package.xml, package.parts(main, kind)):
-        texts += [
-            *paragraphs(root).split("\n\n"),
-            *(one.get("string", "") for one in root.iter("{*}textpath")),
-        ]
+        texts += paragraphs(root).split("\n\n")
+        texts += _word_art(root)
     return (text for text in dict.fromkeys(texts) if re.search(r"[^\W\d]|\d{4}", text))
 
 
 def _run(like: Element, text: str) -> Element:
+    """Return a new run of text, in the namespace of `like`."""
     run = etree.Element(_named(like, "r"))
     etree.SubElement(run, _named(like, "t")).text = text.replace("\n", _BLOCK)
     return run
 
 
 def _paragraph(like: Element, text: str) -> Element:
+    """Return a new paragraph with this text, in the namespace of `like`."""
     paragraph = etree.Element(_named(like, "p"))
     paragraph.append(_run(like, text))
     return paragraph
 
 
 def _named(like: Element, name: str) -> str:
+    """Return the tag `name` in the namespace of `like`."""
     return str(like.tag).removesuffix(tag(like)) + name
 
 
 class Numbering:
-    """Word stores no numbers, but counts them as it shows lists, clauses and headings."""
+    """Counts the items of lists, clauses and headings, as Word stores no numbers for them."""
 
     def __init__(self, numbering: Element, styles: Element) -> None:
-        self._styles = {attribute(one, "styleId"): one for one in styles.iter("{*}style")}
-        self._lists = {attribute(one, "numId"): one for one in numbering.findall("{*}num")}
-        self._kinds = {
-            attribute(one, "abstractNumId"): one for one in numbering.findall("{*}abstractNum")
+        self._styles = {attribute(style, "styleId"): style for style in styles.iter("{*}style")}
+        self._lists = {attribute(entry, "numId"): entry for entry in numbering.findall("{*}num")}
+        self._definitions = {
+            attribute(definition, "abstractNumId"): definition
+            for definition in numbering.findall("{*}abstractNum")
         }
-        self._counts = defaultdict[str, dict[int, int]](dict)
+        self._counts: defaultdict[str, dict[int, int]] = defaultdict(dict)
+        """For each list definition, the last number at each depth."""
         self._restarted: set[tuple[str, int]] = set()
 
     def write(self, paragraph: Element) -> None:
-        """Puts its number in front of a paragraph, which then is no item of a list."""
-        key, depth = (
-            self._inherited(paragraph, "numId"),
-            int(self._inherited(paragraph, "ilvl") or 0),
-        )
-        if (level := self._level(key, depth)) is None or value_at(level, "numFmt") in (
-            "bullet",
-            "none",
-        ):
+        """Put its number in front of a numbered paragraph, and take it out of its list."""
+        list_id = self._inherited(paragraph, "numId")
+        depth = int(self._inherited(paragraph, "ilvl") or 0)
+        level = self._level(list_id, depth)
+        if level is None or value_at(level, "numFmt") in ("bullet", "none"):
             return
-        counts = self._counts[value_at(self._lists[key], "abstractNumId")]
-        restart = value_at(self._override(key, depth), "startOverride")
-        if restart and (key, depth) not in self._restarted:
-            self._restarted.add((key, depth))
+        counts = self._count_item(list_id, depth)
+
+        def number(placeholder: re.Match[str]) -> str:
+            shown_depth = int(placeholder[1]) - 1
+            is_all_decimal = level.find("{*}isLgl") is not None
+            style = "" if is_all_decimal else value_at(self._level(list_id, shown_depth), "numFmt")
+            return spelt(counts.get(shown_depth, 1), style)
+
+        properties = _take_out_of_list(paragraph)
+        if text_of(paragraph).strip():
+            label = re.sub(r"%(\d)", number, value_at(level, "lvlText"))
+            properties.addnext(_run(paragraph, f"{label} "))
+
+    def _count_item(self, list_id: str, depth: int) -> dict[int, int]:
+        """Count one more item of a list, and return the current number at each depth."""
+        counts = self._counts[value_at(self._lists[list_id], "abstractNumId")]
+        restart = value_at(self._override(list_id, depth), "startOverride")
+        if restart and (list_id, depth) not in self._restarted:
+            self._restarted.add((list_id, depth))
             counts[depth] = int(restart) - 1
         for above in range(depth):
-            counts.setdefault(above, self._start(key, above))
-        counts[depth] = counts.get(depth, self._start(key, depth) - 1) + 1
-        for deeper in [one for one in counts if one > depth]:
+            counts.setdefault(above, self._start(list_id, above))
+        counts[depth] = counts.get(depth, self._start(list_id, depth) - 1) + 1
+        for deeper in [counted for counted in counts if counted > depth]:
             del counts[deeper]
-
-        def number(place: re.Match[str]) -> str:
-            at = int(place[1]) - 1
-            style = (
-                ""
-                if level.find("{*}isLgl") is not None
-                else value_at(self._level(key, at), "numFmt")
-            )
-            return spelt(counts.get(at, 1), style)
-
-        if (properties := paragraph.find("{*}pPr")) is None:
-            paragraph.insert(0, properties := etree.Element(_named(paragraph, "pPr")))
-        etree.strip_elements(properties, "{*}numPr")
-        no_list = etree.SubElement(properties, _named(paragraph, "numPr"))
-        for name in ("ilvl", "numId"):
-            etree.SubElement(no_list, _named(paragraph, name), {_named(paragraph, "val"): "0"})
-        if text_of(paragraph).strip():
-            properties.addnext(
-                _run(paragraph, re.sub(r"%(\d)", number, value_at(level, "lvlText")) + " ")
-            )
+        return counts
 
     def _inherited(self, paragraph: Element, name: str) -> str:
-        holder, style = paragraph, value_at(paragraph, "pPr/pStyle")
-        for _ in range(10):
-            if (found := value_at(holder, f"pPr/numPr/{name}")) or style not in self._styles:
+        """Return a numbering property of the paragraph, or of the nearest style that sets it."""
+        holder = paragraph
+        style = value_at(paragraph, "pPr/pStyle")
+        for _ in range(10):  # styles may be based on each other in a circle
+            found = value_at(holder, f"pPr/numPr/{name}")
+            if found or style not in self._styles:
                 return found
             holder = self._styles[style]
             style = value_at(holder, "basedOn")
         return ""
 
-    def _override(self, key: str, depth: int) -> Element | None:
-        return _at_depth(self._lists.get(key), "{*}lvlOverride", depth)
+    def _override(self, list_id: str, depth: int) -> Element | None:
+        """Return what a list changes of its definition at this depth, if anything."""
+        return _at_depth(self._lists.get(list_id), "{*}lvlOverride", depth)
 
-    def _level(self, key: str, depth: int) -> Element | None:
-        kind = self._kinds.get(value_at(self._lists.get(key), "abstractNumId"))
-        if style := value_at(kind, "numStyleLink"):
-            kind = next(
-                (one for one in self._kinds.values() if value_at(one, "styleLink") == style), kind
+    def _level(self, list_id: str, depth: int) -> Element | None:
+        """Return the element that says how a list is numbered at this depth."""
+        definition = self._definitions.get(value_at(self._lists.get(list_id), "abstractNumId"))
+        if style := value_at(definition, "numStyleLink"):
+            linked = (
+                other
+                for other in self._definitions.values()
+                if value_at(other, "styleLink") == style
             )
-        own = _at_depth(self._override(key, depth), "{*}lvl", depth)
-        return _at_depth(kind, "{*}lvl", depth) if own is None else own
+            definition = next(linked, definition)
+        own = _at_depth(self._override(list_id, depth), "{*}lvl", depth)
+        return _at_depth(definition, "{*}lvl", depth) if own is None else own
 
-    def _start(self, key: str, depth: int) -> int:
-        return int(value_at(self._level(key, depth), "start") or 1)
+    def _start(self, list_id: str, depth: int) -> int:
+        """Return the number of a list's first item at this depth."""
+        return int(value_at(self._level(list_id, depth), "start") or 1)
+
+
+def _take_out_of_list(paragraph: Element) -> Element:
+    """Switch off the paragraph's numbering, and return its element of properties."""
+    properties = paragraph.find("{*}pPr")
+    if properties is None:
+        properties = etree.Element(_named(paragraph, "pPr"))
+        paragraph.insert(0, properties)
+    etree.strip_elements(properties, "{*}numPr")
+    no_list = etree.SubElement(properties, _named(paragraph, "numPr"))
+    for name in ("ilvl", "numId"):
+        etree.SubElement(no_list, _named(paragraph, name), {_named(paragraph, "val"): "0"})
+    return properties
 
 
 def _at_depth(parent: Element | None, name: str, depth: int) -> Element | None:
+    """Return the first child with this tag that is for this depth of a list."""
     found = () if parent is None else parent.findall(name)
-    return next((one for one in found if attribute(one, "ilvl") == str(depth)), None)
+    return next((child for child in found if attribute(child, "ilvl") == str(depth)), None)

@@ -14,9 +14,11 @@ from iter_plugins.ingest.pdf.lines import LONGEST_HEADING, Emphasis, Line
 from iter_plugins.ingest.pdf.tables import is_prose
 
 _LARGER = 1.15
+"""From this multiple of the body's size, a line may be a heading by its size alone."""
 _SMALLEST = 0.92
-"""As a multiple of the body's size, as is the one above."""
+"""The smallest size of a bold or italic heading, as a multiple of the body's size."""
 _MOST_LINES = 3
+"""The most lines that one heading may take."""
 _PAGES_HELD = 3
 """Type alone does not say where a chapter ends, so a heading holds for only so many more pages."""
 _MOST_PAGES_A_BOOKMARK = 4
@@ -31,7 +33,7 @@ _NO_HEADING = re.compile(
     re.VERBOSE,
 )
 _WIDEST_GAP = 6
-"""Between two paragraphs, as a multiple of their size. A wider one may hold a drawn heading."""
+"""The widest gap between paragraphs, in multiples of their size. More may be a drawn heading."""
 _SENTENCE = re.compile(r"^(?:\S+ ){6,}\S+\.$")
 _WORD = re.compile(r"[^\W\d_]{3}|[\u2e80-\ud7ff]")
 _NUMBERING = re.compile(r"\d{1,2}((?:\.\d{1,2})*)\.? ")
@@ -43,7 +45,7 @@ _NUMBERED_PART = re.compile(
 
 class Bookmark(NamedTuple):
     page: int
-    """From 0."""
+    """The index of its page, from 0."""
     level: int
     title: str
 
@@ -55,7 +57,9 @@ class Heading:
     """A heading ends those whose rank is not lower."""
     page: int
     last_page: float
+    """The index of the last page on which it may hold. Infinite for a bookmarked heading."""
     lines: int
+    """How many lines it takes."""
     opens_page: bool = False
 
     @property
@@ -63,10 +67,11 @@ class Heading:
         return self.rank[0] == 0
 
     def surely_holds(self, other: Heading) -> bool:
-        """Whether more than the order of bold, italic and capitals says that `other` is inside."""
+        """Return whether more than bold, italic and capitals says that `other` is under it."""
         if self.is_bookmarked:
             return True
-        own, others = _number_of(self.text), _number_of(other.text)
+        own = _number_of(self.text)
+        others = _number_of(other.text)
         if own and others and own.label == others.label:
             return others.number[: len(own.number)] == own.number
         is_larger = self.rank[1] < other.rank[1]
@@ -80,20 +85,20 @@ class _Number(NamedTuple):
 
 
 class Outline:
-    """Is shown a document's pages in order, and knows the headings in force."""
+    """Keeps track of the headings in force, as it is shown a document's pages in order."""
 
     def __init__(self, pages: Sequence[Sequence[Line]], bookmarks: Sequence[Bookmark]) -> None:
         lines = [line for page in pages for line in page]
         # Tables and notes are often in smaller type, and may be most of the text.
         prose = [line for line in lines[:: len(lines) // 2_000 + 1] if is_prose(line)] or lines
-        sizes = Counter[float]()
+        sizes: Counter[float] = Counter()
         for line in prose:
             sizes[line.size] += len(line.text)
-        self._body = max(sizes, key=sizes.__getitem__, default=0)
+        self._body_size = max(sizes, key=sizes.__getitem__, default=0)
         self._body_emphasis = median_low([line.emphasis for line in prose] or [Emphasis.NONE])
         self._has_cover = len(pages) > 2 * _PAGES_HELD
         self._has_all_bookmarks = len(pages) < _MOST_PAGES_A_BOOKMARK * (len(bookmarks) - 1)
-        self._bookmarks = defaultdict[int, list[Bookmark]](list)
+        self._bookmarks: defaultdict[int, list[Bookmark]] = defaultdict(list)
         for bookmark in bookmarks:
             self._bookmarks[bookmark.page].append(bookmark)
         self._open: list[Heading] = []
@@ -104,7 +109,7 @@ class Outline:
 
     @property
     def path(self) -> list[str]:
-        """The nearest heading, after those that surely hold it."""
+        """The texts of the headings that surely hold the nearest one, and then of that one."""
         path = self._open[-1:]
         for heading in reversed(self._open[:-1]):
             if heading.surely_holds(path[0]):
@@ -112,6 +117,7 @@ class Outline:
         return [heading.text for heading in path]
 
     def turn_to(self, number: int, lines: Sequence[Line]) -> None:
+        """Start the page with this index: end expired headings, and find its bookmarks' lines."""
         self._page = number
         self._open = [heading for heading in self._open if heading.last_page >= number]
         self._marked = {}
@@ -124,37 +130,24 @@ class Outline:
             places = (
                 place for place in _places_of(bookmark.title, lines) if place[0] not in self._marked
             )
-            if place := max(places, key=lambda place: _weight_of(lines[place[0]]), default=None):
-                text = " ".join(line.text for line in lines[place[0] :][: place[1]])
-                self._marked[place[0]] = Heading(text, rank, number, float("inf"), place[1])
+            if best := max(places, key=lambda place: _weight_of(lines[place[0]]), default=None):
+                start, count = best
+                text = " ".join(line.text for line in lines[start : start + count])
+                self._marked[start] = Heading(text, rank, number, float("inf"), count)
             else:  # its section starts somewhere here
                 self._end_from(rank)
 
     def heading_at(self, at: int, lines: Sequence[Line], end: int) -> Heading | None:
-        """The heading that starts in this line. It may take the lines up to `end`."""
+        """Return the heading that starts in line `at` and ends before line `end`, if there is one.
+
+        A line that only looks like a heading may end open headings that are set in the same way.
+        """
         if at in self._marked:
             return self._marked[at]
-        if self._has_all_bookmarks:
-            return None
         line = lines[at]
-        is_stressed = line.emphasis > self._body_emphasis and line.size >= _SMALLEST * self._body
-        is_centred = self._is_centred(line)
-        is_plain_title = is_centred and line.size >= self._body and _is_capitalised(line.text)
-        if not (is_stressed or is_plain_title or line.size >= _LARGER * self._body):
+        if self._has_all_bookmarks or not self._stands_out(line) or self._continues(at, lines):
             return None
-        is_on_cover = self._has_cover and self._page == 0
-        starts_column = any(abs(line.left - edge) < 3 * line.size for edge in self._column_edges)
-        if at and _is_in_a_sentence(lines[at - 1], line):
-            return None
-        if at and _is_run_on(lines[at - 1], line) and at - 1 not in self._marked:
-            return None
-        stop = at + 1
-        while (
-            stop < end
-            and _is_run_on(lines[stop - 1], lines[stop])
-            and not lines[stop].text.startswith("(")
-        ):
-            stop += 1
+        stop = _end_of_run(at, lines, end)
         text = " ".join(own.text for own in lines[at:stop])
         goes_on = (
             stop < len(lines)
@@ -168,33 +161,59 @@ class Outline:
             or len(text) > 1.5 * LONGEST_HEADING
             or len(line.text) > LONGEST_HEADING
         )
-        is_placed = not is_on_cover if is_centred else starts_column
-        if not is_placed and stop == end < len(lines):
-            return None  # it names a column of the table below
+        is_centred = self._is_centred(line)
+        is_on_cover = self._has_cover and self._page == 0
+        is_above_table = stop == end < len(lines)
+        is_placed = not is_on_cover if is_centred else self._starts_column(line)
+        if not is_placed and is_above_table:
+            return None  # it names a column of that table
         if is_too_long or not is_placed or _SENTENCE.search(text):
             self.end_like(line)
             return None
-        numbering = _NUMBERING.match(text)
         # A cover's lines, and a table's caption, say nothing of the pages that follow.
-        is_caption = is_centred and stop == end < len(lines)
-        is_passing = (is_on_cover or is_caption) and not numbering
+        is_caption = is_centred and is_above_table
+        is_passing = (is_on_cover or is_caption) and not _NUMBERING.match(text)
         last_page = self._page if is_passing else self._page + _PAGES_HELD
         return Heading(
             text, self._rank_of(line), self._page, last_page, stop - at, opens_page=at < _MOST_LINES
         )
 
+    def _stands_out(self, line: Line) -> bool:
+        """Return whether the line is emphasised, larger than the body, or a centred title."""
+        if line.emphasis > self._body_emphasis and line.size >= _SMALLEST * self._body_size:
+            return True
+        if line.size >= _LARGER * self._body_size:
+            return True
+        return (
+            self._is_centred(line) and line.size >= self._body_size and _is_capitalised(line.text)
+        )
+
+    def _continues(self, at: int, lines: Sequence[Line]) -> bool:
+        """Return whether the line continues the sentence or the run of like lines above it."""
+        if at == 0:
+            return False
+        above = lines[at - 1]
+        if _is_in_a_sentence(above, lines[at]):
+            return True
+        return _is_run_on(above, lines[at]) and at - 1 not in self._marked
+
+    def _starts_column(self, line: Line) -> bool:
+        return any(abs(line.left - edge) < 3 * line.size for edge in self._column_edges)
+
     def end_like(self, line: Line) -> None:
-        """A line that may or may not be a heading ends those that are set in the same way."""
+        """End the headings that are set like this line, which may or may not be a heading."""
         rank = self._rank_of(line)
         if any(heading.rank[:4] == rank[:4] for heading in self._open):
             self._end_from(rank[:4])
 
     def end_at_gap(self, above: Line, line: Line) -> None:
+        """End the nearest heading, unless it is bookmarked, at a wide gap after a sentence."""
         is_wide = above.bottom - line.bottom > _WIDEST_GAP * line.size
         if is_wide and above.text.endswith(".") and self._open and not self._open[-1].is_bookmarked:
             self._open.pop()
 
     def _rank_of(self, line: Line) -> tuple[float, ...]:
+        """Return the rank of a heading that is set like this line. A lower rank is further out."""
         numbering = _NUMBERING.match(line.text)
         return (
             1,
@@ -206,8 +225,9 @@ class Outline:
         )
 
     def end_parts_before(self, opening: str) -> None:
-        """A paragraph that opens with "8.3" ends "8.1", even if it is not set as a heading."""
-        if (started := _number_of(opening)) is None:
+        """End the numbered headings that a paragraph's opening supersedes, as "8.3" does "8.1"."""
+        started = _number_of(opening)
+        if started is None:
             return
         for at, heading in enumerate(self._open):
             own = None if heading.is_bookmarked else _number_of(heading.text)
@@ -220,7 +240,7 @@ class Outline:
                 return
 
     def enter(self, heading: Heading, *, is_under_another: bool) -> None:
-        """One that stands right under another heading is a part of that."""
+        """Open a heading. One that stands right under another heading is a part of that."""
         if not is_under_another or heading.is_bookmarked:
             self._end_from(heading.rank)
         self._open.append(heading)
@@ -231,25 +251,41 @@ class Outline:
         return abs(before - after) < 2 * line.size < before
 
     def _end_from(self, rank: tuple[float, ...]) -> None:
+        """End the first open heading whose rank is not lower, and all headings after it."""
         ended = (at for at, heading in enumerate(self._open) if heading.rank >= rank)
         del self._open[next(ended, len(self._open)) :]
 
 
 def follows(above: Line, line: Line) -> bool:
-    """Whether the line is the next of the same paragraph."""
+    """Return whether the line is close enough below `above` to be in the same paragraph."""
     return 0 <= above.bottom - line.bottom < 1.45 * line.size
 
 
+def _end_of_run(at: int, lines: Sequence[Line], end: int) -> int:
+    """Return the index after the lines that run on from line `at`, which is at most `end`."""
+    stop = at + 1
+    while (
+        stop < end
+        and _is_run_on(lines[stop - 1], lines[stop])
+        and not lines[stop].text.startswith("(")
+    ):
+        stop += 1
+    return stop
+
+
 def _is_run_on(above: Line, line: Line) -> bool:
+    """Return whether the line follows `above` in the same size and emphasis."""
     return (above.size, above.emphasis) == (line.size, line.emphasis) and follows(above, line)
 
 
 def _is_in_a_sentence(above: Line, line: Line) -> bool:
+    """Return whether the line continues a sentence that `above` leaves unfinished."""
     is_unfinished = above.text[-1] not in ".:!?)\u201d" and is_prose(above)
     return is_unfinished and follows(above, line) and line.size <= above.size
 
 
 def _number_of(text: str) -> _Number | None:
+    """Return the label and number that the text opens with, as in "Note 14 - Goodwill", if any."""
     found = _NUMBERED_PART.match(" ".join(text.split()))
     if found is None:
         return None
@@ -257,27 +293,34 @@ def _number_of(text: str) -> _Number | None:
 
 
 def _is_capitalised(text: str) -> bool:
+    """Return whether the text has several long words, and each starts with a capital."""
     long_words = [word for word in text.split() if len(word) > 3]
     return len(long_words) > 1 and all(word[0].isupper() for word in long_words)
 
 
 def _weight_of(line: Line) -> tuple[float, int]:
+    """Return a key that is greater for a line in more prominent type."""
     return line.size, line.emphasis
 
 
 def _places_of(title: str, lines: Sequence[Line]) -> Iterator[tuple[int, int]]:
-    """Where lines say the title, with or without a number before it: the first, and how many."""
+    """Yield the first index and the length of each run of lines that spells the title.
+
+    A number or a short label may stand before it.
+    """
     wanted = _letters(title)
     texts = [_letters(line.text) for line in lines]
     for at, text in enumerate(texts):
-        for count in range(1, _MOST_LINES + 1) if text and wanted else ():
+        if not text or not wanted:
+            continue
+        longest_prefix = min(len(text), len("appendix") + 2) - 1
+        for count in range(1, _MOST_LINES + 1):
             said = "".join(texts[at : at + count])
-            if said.endswith(wanted) and len(said) - len(wanted) < min(
-                len(text), len("appendix") + 2
-            ):
+            if said.endswith(wanted) and len(said) - len(wanted) <= longest_prefix:
                 yield at, count
                 break
 
 
 def _letters(text: str) -> str:
+    """Return only the text's letters, normalised and in lower case."""
     return re.sub(r"[\W\d_]", "", unicodedata.normalize("NFKC", text)).lower()

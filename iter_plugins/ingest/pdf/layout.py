@@ -44,7 +44,10 @@ def laid_out(
     bookmarks: Sequence[Bookmark],
     left_out: list[LeftOut],
 ) -> tuple[str, list[Mark]]:
-    """`notes` are each page's comments and form fields."""
+    """Return the pages as Markdown, with its marks. What is dropped is added to `left_out`.
+
+    `notes` are each page's comments and form fields.
+    """
     _mend_broken_words(pages)
     pages = _without_running_heads(pages, left_out)
     layout = _Layout(Outline(pages, bookmarks))
@@ -63,12 +66,15 @@ def laid_out(
 
 
 class _Layout:
+    """Turns a document's pages into blocks, one page after the other."""
+
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         self._unfinished: tuple[str, int] | None = None
         """The header of the table that the last page ended in, and its number of figures a row."""
 
     def blocks(self, number: int, lines: Sequence[Line]) -> Iterator[Block]:
+        """Yield the headings, paragraphs and tables of the page with this index."""
         self.outline.turn_to(number, lines)
         unfinished = self._unfinished
         self._unfinished = None
@@ -92,6 +98,7 @@ class _Layout:
         yield from self._text_blocks(lines, at, len(lines))
 
     def _text_blocks(self, lines: Sequence[Line], start: int, end: int) -> Iterator[Block]:
+        """Yield the headings and paragraphs in the lines from `start` up to `end`."""
         outline = self.outline
         paragraph: list[str] = []
         is_under_heading = False
@@ -107,9 +114,8 @@ class _Layout:
                     outline.end_at_gap(lines[at - 1], lines[at])
             if heading:
                 outline.enter(heading, is_under_another=is_under_heading)
-                yield Block(
-                    "heading", f"{'#' * min(len(outline.path), 6)} {heading.text}", outline.path
-                )
+                level = min(len(outline.path), 6)
+                yield Block("heading", f"{'#' * level} {heading.text}", outline.path)
             else:
                 paragraph.append(_as_markdown(lines[at].text))
             is_under_heading = heading is not None
@@ -119,18 +125,20 @@ class _Layout:
 
 
 def _as_markdown(text: str) -> str:
+    """Return a line with its bullet as "- ", or escaped if Markdown would take it for markup."""
     if item := _LIST_ITEM.match(text):
         return f"- {text[item.end() :]}"
     return f"\\{text}" if _AS_MARKUP.match(text) else text
 
 
 def _as_table(header: str, rows: Sequence[str]) -> str:
-    """One column, since the lines are all that is known for sure. Its rows need no bars."""
+    """Return a Markdown table of one column, since the lines are all that is known for sure."""
     top = [f"| {header} |", "|---|"] if header else []
     return "\n".join([*top, *map(_as_markdown, rows)])
 
 
 def _mend_broken_words(pages: Sequence[Sequence[Line]]) -> None:
+    """Rejoin, in place, the words that are hyphenated at the end of a line."""
     lines = [line for page in pages for line in page]
     if broken := [line for line in lines if _BREAK.search(line.text)]:
         distinct = set(" ".join(line.text for line in lines).lower().split())
@@ -140,7 +148,10 @@ def _mend_broken_words(pages: Sequence[Sequence[Line]]) -> None:
 
 
 def _rejoined(words: Set[str], broken: re.Match[str]) -> str:
-    """A hyphen at a line's end may be the word's own. The document's other words mostly tell."""
+    """Return the first half of a broken word, with its hyphen if that is the word's own.
+
+    The document's other `words` mostly tell.
+    """
     left, mark, right = broken.groups()
     if mark == "\xad" or (left + right).lower() in words:
         return left
@@ -149,7 +160,7 @@ def _rejoined(words: Set[str], broken: re.Match[str]) -> str:
         or not (left + right).isalpha()
         or not right.islower()
     )
-    are_words = len(left) > 2 < len(right) and {left.lower(), right} <= words
+    are_words = len(left) > 2 and len(right) > 2 and {left.lower(), right} <= words
     is_own = (
         is_code
         or broken.string.startswith("-", broken.end() + len(right))  # as in out-of-date
@@ -163,16 +174,17 @@ def _rejoined(words: Set[str], broken: re.Match[str]) -> str:
 def _without_running_heads(
     pages: Sequence[list[Line]], left_out: list[LeftOut]
 ) -> list[list[Line]]:
-    """A line at a page's edge that recurs is kept once. A page number is not kept."""
+    """Return the pages without page numbers, and with each recurring edge line kept only once."""
     shapes = [dict(_edges_of(lines, number)) for number, lines in enumerate(pages)]
     counts = Counter(shape for page in shapes for shape in set(page.values()))
     met: set[object] = set()
     kept: list[list[Line]] = []
     for lines, edges in zip(pages, shapes, strict=True):
-        dropped = []
+        dropped: list[int] = []
         for at, shape in edges.items():
             is_number = shape[0] == "number"
-            is_running = counts[shape] >= (min(len(pages), 3) if is_number and pages[1:] else 3)
+            fewest_pages = min(len(pages), 3) if is_number and len(pages) > 1 else 3
+            is_running = counts[shape] >= fewest_pages
             # A table's header recurs too, and is needed each time.
             heads_table = at < 2 and any(
                 len(figures_at_end(line.text)) > 1 for line in lines[at : at + 2]
@@ -186,23 +198,24 @@ def _without_running_heads(
 
 
 def _edges_of(lines: Sequence[Line], page: int) -> Iterator[tuple[int, tuple[object, ...]]]:
-    """The places of the outermost lines, each with what is alike where it recurs."""
+    """Yield the index of each outermost line, with a key that is equal wherever it recurs."""
     if len(lines) < 2:
         return
     from_the_top = sorted(range(len(lines)), key=lambda at: -lines[at].bottom)
-    for places in (from_the_top[:2], from_the_top[:-3:-1]):
+    from_the_bottom = from_the_top[::-1]
+    for places in (from_the_top[:2], from_the_bottom[:2]):
         for at in places:
             line = lines[at]
             bare = _PAGE_NUMBER.fullmatch(line.text)
-            found = bare or (
-                _NUMBERED_FOOT.fullmatch(line.text) if at == from_the_top[-1] else None
-            )
-            ahead = int(next(filter(None, found.groups()))) - page if found else None
+            numbered = bare
+            if not bare and at == from_the_bottom[0]:
+                numbered = _NUMBERED_FOOT.fullmatch(line.text)
+            ahead = int(next(filter(None, numbered.groups()))) - page if numbered else None
             if ahead is not None and ahead < _MOST_UNNUMBERED_PAGES:
-                yield (
-                    at,
-                    ("number", ahead) if bare else ("foot", ahead, re.sub(r"\d+| ", "", line.text)),
-                )
+                if bare:
+                    yield at, ("number", ahead)
+                else:
+                    yield at, ("foot", ahead, re.sub(r"\d+| ", "", line.text))
             elif len(lines) > 2:
                 yield at, ("text", round(line.bottom), line.size, line.text)
             if not bare:  # only beside a page number does a second line belong to the margin

@@ -15,6 +15,7 @@ from typing import Any
 from pypdfium2 import raw
 
 LONGEST_HEADING = 120
+"""The most characters in a line that may be a heading."""
 _LINE = re.compile(r"\S(?:[^\r\n]*\S)?")
 _RIGHT_TO_LEFT = re.compile(r"[\u05d0-\u05ea\u0621-\u064a\u066e-\u06d3]{2,}")
 _FIGURES = re.compile(r"\d[-\u2212.,\d]*\d")
@@ -25,11 +26,13 @@ _ITALIC_FONT = re.compile(rb"(?i)ital|oblique|-it$|cmti")
 _MANY_WORDS = re.compile(r"(?:\b[^\W\d_]++\W++){7}")
 _SPACE = re.compile(r"(?<=\S) ++(?=\S)")
 _WIDEST_SPACE = 1.7
-"""From the start of one word's last letter to the next word, as a multiple of the type's size."""
+"""The widest space within a column, in multiples of the type's size, with the letter before it."""
 _SHORTEST_OF_TWO_COLUMNS = 45
+"""The fewest characters in a line that may run across two columns."""
 _LARGEST_INDENT = 15
-"""In points."""
+"""By how many points the starts of one column's lines may differ."""
 _LINES_SAMPLED = 3
+"""How many of a page's lines are tested for a gap between two columns."""
 
 
 class Emphasis(IntEnum):
@@ -40,6 +43,8 @@ class Emphasis(IntEnum):
 
 @dataclass
 class Line:
+    """A line of text. Its size and place are in points, with `bottom` growing up the page."""
+
     text: str
     size: float
     bottom: float
@@ -50,6 +55,7 @@ class Line:
 
 
 def lines_of(page: Any) -> list[Line]:
+    """Return the lines of a PDFium page in reading order."""
     with closing(page.get_textpage()) as text_page:
         characters = _Characters(text_page)
         spans = [found.span() for found in _LINE.finditer(characters.text)]
@@ -59,7 +65,7 @@ def lines_of(page: Any) -> list[Line]:
 
 
 class _Characters:
-    """Each question about a character is a call into PDFium, so few are asked."""
+    """The characters of a page. Each question about one is a call into PDFium, so few are asked."""
 
     def __init__(self, text_page: Any) -> None:
         self._text_page = text_page
@@ -73,6 +79,7 @@ class _Characters:
         self.text: str = re.sub("\ufffe", self._told_apart, text)
 
     def line(self, start: int, end: int) -> Line:
+        """Return the line for a span of `text`, judged by its first, middle and last character."""
         text = self.text[start:end]
         middle = start + len(text[: len(text) // 2 + 1].rstrip()) - 1
         places = (start, middle, end - 1)
@@ -81,8 +88,10 @@ class _Characters:
         bottom = sorted(y for _, y in origins)[1]
         is_short = len(text) <= LONGEST_HEADING
         size = self._size(middle)
-        if is_short and size != (first := self._size(start)):
-            size = sorted([first, size, self._size(end - 1)])[1]
+        if is_short:
+            first_size = self._size(start)
+            if first_size != size:
+                size = sorted([first_size, size, self._size(end - 1)])[1]
         emphasis = self._emphasis(middle) if is_short else Emphasis.NONE
         if emphasis:
             emphasis = min(emphasis, self._emphasis(start), self._emphasis(end - 1))
@@ -95,7 +104,7 @@ class _Characters:
         return Line(text, size, bottom, left, right + size / 2, emphasis)
 
     def gutter(self, spans: list[tuple[int, int]]) -> float | None:
-        """Where two columns part, if the file draws them row by row."""
+        """Return the x at which two columns part if the file draws them row by row, or None."""
         long_lines = [
             (start, end) for start, end in spans if end - start >= _SHORTEST_OF_TWO_COLUMNS
         ]
@@ -108,7 +117,7 @@ class _Characters:
         return min(starts) - _LARGEST_INDENT
 
     def by_column(self, spans: list[tuple[int, int]], gutter: float) -> Iterator[tuple[int, int]]:
-        """The left column and then the right, between the lines that run across both."""
+        """Yield the left column's spans and then the right's, between lines that cross both."""
         right_column: list[tuple[int, int]] = []
         for start, end in spans:
             words = [word.span() for word in re.compile(r"\S+").finditer(self.text, start, end)]
@@ -126,7 +135,7 @@ class _Characters:
         yield from right_column
 
     def _right_column_start(self, start: int, end: int) -> float | None:
-        """Where the text goes on, if a wide gap parts a line into two like stretches."""
+        """Return the x at which the text goes on, if a wide gap roughly halves the line."""
         third = (end - start) // 3
         widest_space = _WIDEST_SPACE * self._size(start)
         for space in _SPACE.finditer(self.text, start + third, end - third):
@@ -139,24 +148,29 @@ class _Characters:
         return None
 
     def _is_gap(self, before: int, after: int) -> bool:
+        """Return whether the characters at these offsets are further apart than two words are."""
         return self._origin(after)[0] - self._origin(before)[0] > _WIDEST_SPACE * self._size(after)
 
     def _index(self, at: int) -> int:
-        return (
-            at if self._is_aligned else int(raw.FPDFText_GetCharIndexFromTextIndex(self._page, at))
-        )
+        """Return PDFium's index of the character at this offset in `text`."""
+        if self._is_aligned:
+            return at
+        return int(raw.FPDFText_GetCharIndexFromTextIndex(self._page, at))
 
     def _origin(self, at: int) -> tuple[float, float]:
+        """Return the x and y of the character at this offset, on its baseline."""
         raw.FPDFText_GetCharOrigin(self._page, self._index(at), self._x, self._y)
         return self._x.value, self._y.value
 
     def _size(self, at: int) -> float:
+        """Return the size in points at which the character at this offset is drawn."""
         character = self._index(at)
         raw.FPDFText_GetMatrix(self._page, character, self._matrix)
         scale = abs(complex(self._matrix.c, self._matrix.d))
         return round(float(raw.FPDFText_GetFontSize(self._page, character)) * scale, 1)
 
     def _emphasis(self, at: int) -> Emphasis:
+        """Return the emphasis that the name of the character's font shows."""
         self._font.value = b""
         raw.FPDFText_GetFontInfo(self._page, self._index(at), self._font, len(self._font), None)
         if _BOLD_FONT.search(self._font.value):
@@ -164,13 +178,18 @@ class _Characters:
         return Emphasis.ITALIC if _ITALIC_FONT.search(self._font.value) else Emphasis.NONE
 
     def _told_apart(self, mark: re.Match[str]) -> str:
-        """PDFium has one mark for a hyphen at a line's end and for a character without a name."""
-        return (
-            mark[0] if raw.FPDFText_GetUnicode(self._page, self._index(mark.start())) else "\ufffd"
-        )
+        """Return the mark if it is a hyphen at a line's end, and otherwise U+FFFD.
+
+        PDFium has one mark for such a hyphen and for a character without a name.
+        """
+        is_named = raw.FPDFText_GetUnicode(self._page, self._index(mark.start()))
+        return mark[0] if is_named else "\ufffd"
 
     def _with_raised(self, offset: int, baseline: float, figures: re.Match[str]) -> str:
-        """A power or a footnote's mark must not become part of the number before it."""
+        """Return the figures with a ^ before those that are raised.
+
+        A power or a footnote's mark must not become part of the number before it.
+        """
         text = figures[0]
         start = offset + figures.start()
         if self._origin(start + len(text) - 1)[1] == baseline:
@@ -187,7 +206,10 @@ class _Characters:
         return f"{text[:at]}^{text[at:]}"
 
     def _with_ligatures(self, offset: int, word: re.Match[str]) -> str:
-        """PDFium turns a right-to-left word round, and with it the letters that share one glyph."""
+        """Return a right-to-left word with the letters of each ligature back in order.
+
+        PDFium turns such a word round, and with it the letters that share one glyph.
+        """
 
         def box(at: int) -> Any:
             return self._text_page.get_charbox(self._index(offset + at), loose=True)

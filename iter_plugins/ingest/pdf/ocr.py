@@ -11,19 +11,29 @@ from iter_plugins.core.errors import needs_extra
 from iter_plugins.ingest.pdf.lines import Line
 
 _LONGEST_SIDE = 2_000
-"""In pixels. The detector scales a larger image down."""
+"""The longer side of a rendered page, in pixels. The detector scales a larger image down."""
 
 
 def recognised_lines(page: Any) -> list[Line]:
-    """All in one size, since a box's height says too little of the type."""
+    """Return the lines that OCR finds on a page, from the top.
+
+    All get one size, since a box's height says too little of the type.
+    """
     scale = _LONGEST_SIDE / max(page.get_size())
-    result = _engine()(page.render(scale=scale).to_numpy()[:, :, :3].copy())
+    engine = _engine()
+    result = engine(page.render(scale=scale).to_numpy()[:, :, :3].copy())
     if not result.txts:
         return []
     boxes = result.boxes / scale
     size = median(float(box[3][1] - box[0][1]) for box in boxes)
     cells = [
-        Line(text.strip(), size, -float(box[:, 1].mean()), float(box[0][0]), float(box[1][0]))
+        Line(
+            text.strip(),
+            size,
+            bottom=-float(box[:, 1].mean()),
+            left=float(box[0][0]),
+            right=float(box[1][0]),
+        )
         for text, box in zip(result.txts, boxes, strict=True)
         if text.strip()
     ]
@@ -36,6 +46,7 @@ def recognised_lines(page: Any) -> list[Line]:
 
 
 def _joined(cells: list[Line]) -> Line:
+    """Return the cells of one row, given from left to right, as one line."""
     first = cells[0]
     text = " ".join(cell.text for cell in cells)
     return Line(text, first.size, first.bottom, first.left, cells[-1].right)

@@ -24,8 +24,9 @@ from iter_plugins.system.files import read_bytes
 
 _lock = threading.Lock()  # PDFium is not safe across threads
 _LONGEST_STAMP = 300
-"""In characters. A page-sized image with no more text than this is a scan."""
+"""The most characters of text on a page-sized image that still counts as a scan."""
 _FEWEST_SHARING = 3
+"""How many files must have the same title before it counts as shared."""
 _EMPTY_TITLE = re.compile(
     r"(?i)untitled|^microsoft \w+ - |\.(?:docx?|pdf|html?|indd|dvi|tex|xlsx?|pptx?)$"
 )
@@ -34,23 +35,27 @@ _EMPTY_TITLE = re.compile(
 def pdf_document(
     path: Path, *, ocr: bool = False, shared_titles: Collection[str] = ()
 ) -> StructuredText:
-    """A title that says nothing, or is among `shared_titles`, gives way to the file's name."""
+    """Read a PDF file as Markdown, with marks for its pages, sections and blocks.
+
+    A title that says nothing, or is among `shared_titles`, gives way to the file's name.
+    """
     pages: list[list[Line]] = []
     notes: list[list[str]] = []
     left_out: list[LeftOut] = []
     with _opened(path) as pdf:
         for number, page in enumerate(pdf, 1):
             lines = lines_of(page)
-            if _is_scan(page, lines) and ocr:
+            is_scan = _is_scan(page, lines)
+            if is_scan and ocr:
                 from iter_plugins.ingest.pdf.ocr import recognised_lines
 
                 lines = recognised_lines(page) or lines
-            elif _is_scan(page, lines):
+            elif is_scan:
                 left_out.append(
                     LeftOut(f"page {number}, which is an image and needs ocr=True (--ocr)")
                 )
-            unnamed = sum(line.text.count("\ufffd") for line in lines)
-            left_out += [LeftOut("a character that its font does not name")] * unnamed
+            unnamed_count = sum(line.text.count("\ufffd") for line in lines)
+            left_out += [LeftOut("a character that its font does not name")] * unnamed_count
             pages.append(lines)
             notes.append(list(_annotations(page)))
             page.close()
@@ -63,8 +68,8 @@ def pdf_document(
 
 
 def titles_shared_by(paths: Iterable[Path]) -> frozenset[str]:
-    """Those that several of the files have, and that so tell none apart."""
-    counts = Counter[str]()
+    """Return the titles that several of the files have, and that so tell none apart."""
+    counts: Counter[str] = Counter()
     for path in paths:
         with suppress(InputError), _opened(path) as pdf:
             counts[_title_of(pdf, None)] += 1
@@ -73,6 +78,7 @@ def titles_shared_by(paths: Iterable[Path]) -> frozenset[str]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Open a PDF file while holding the lock. PDFium's errors become an InputError."""
     data = read_bytes(path, MAX_UNPACKED_BYTES)
     try:
         with _lock, closing(pypdfium2.PdfDocument(data)) as pdf:
@@ -84,7 +90,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _title_of(pdf: Any, first_page: list[Line] | None) -> str:
-    """Its own title, or else what stands out on its first page. Empty if neither says anything."""
+    """Return the file's own title, or else what stands out on its first page, or else ""."""
     own = " ".join(pdf.get_metadata_value("Title").split())
     if _says_something(own):
         return own
@@ -99,12 +105,13 @@ def _title_of(pdf: Any, first_page: list[Line] | None) -> str:
 
 
 def _says_something(title: str) -> bool:
-    """No number, code or name of a file."""
+    """Return whether the title is mostly words, and not a number, a code or a file's name."""
     letters = sum(map(len, re.findall(r"[^\W\d_]{3,}|[^\W\0-\u2e7f]", title)))
     return 2 * letters > len(title.replace(" ", "")) and not _EMPTY_TITLE.search(title)
 
 
 def _is_scan(page: Any, lines: list[Line]) -> bool:
+    """Return whether the page has only images, or is mostly images with little text."""
     if sum(len(line.text) for line in lines) > _LONGEST_STAMP:
         return False
     area = 0.0
@@ -112,7 +119,8 @@ def _is_scan(page: Any, lines: list[Line]) -> bool:
         left, bottom, right, top = image.get_bounds()
         area += (right - left) * (top - bottom)
     width, height = page.get_size()
-    return bool(area > (0.6 * width * height if lines else 0))
+    least_area = 0.6 * width * height if lines else 0
+    return bool(area > least_area)
 
 
 def _bookmarks(pdf: Any) -> Iterator[Bookmark]:
@@ -123,7 +131,7 @@ def _bookmarks(pdf: Any) -> Iterator[Bookmark]:
 
 
 def _annotations(page: Any) -> Iterator[str]:
-    """What was filled into a form, and comments."""
+    """Yield the page's comments, and what was filled into its form fields."""
 
     def read(annotation: Any, key: bytes) -> str:
         buffer = (ctypes.c_ushort * raw.FPDFAnnot_GetStringValue(annotation, key, None, 0))()
@@ -133,10 +141,12 @@ def _annotations(page: Any) -> Iterator[str]:
     for number in range(raw.FPDFPage_GetAnnotCount(page)):
         annotation = raw.FPDFPage_GetAnnot(page, number)
         kind = raw.FPDFAnnot_GetSubtype(annotation)
-        if kind == raw.FPDF_ANNOT_WIDGET and (value := read(annotation, b"V")) not in ("", "Off"):
-            yield f"{read(annotation, b'TU') or read(annotation, b'T')}: {value}"
-        elif kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP) and (
-            note := read(annotation, b"Contents")
-        ):
-            yield f"Comment: {note}"
+        value = read(annotation, b"V") if kind == raw.FPDF_ANNOT_WIDGET else ""
+        if value not in ("", "Off"):
+            label = read(annotation, b"TU") or read(annotation, b"T")
+            yield f"{label}: {value}"
+        elif kind not in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP):
+            comment = read(annotation, b"Contents")
+            if comment:
+                yield f"Comment: {comment}"
         raw.FPDFPage_CloseAnnot(annotation)
