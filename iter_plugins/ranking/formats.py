@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from iter_plugins.encoders.profiles import Profile
-from iter_plugins.history.records import Turn, origin_of
+from iter_plugins.history.records import Search, Turn, origin_of
 from iter_plugins.text.tokens import Tokens
 
 _EMPTY = "<empty>"
 _DOCUMENT_TOKENS = 64
+"""How many tokens of each opened document the history quotes."""
 _NOTE_TOKENS = 128
+"""The most tokens of the note on each opened document."""
 _FIND_NEW = (
     "retrieve documents relevant to the current sub-query that provide NEW information "
     "not yet found."
@@ -74,6 +76,8 @@ def format_query(
         return prefix + _layout(name, subquery, question, reasoning, history)
 
     def least_cut(size: int, text_after: Callable[[int], str]) -> int:
+        """Return the smallest cut whose text fits the token limit, or `size` if none does."""
+
         def fits(cut: int) -> bool:
             return tokens.count(text_after(cut)) <= profile.query_tokens
 
@@ -82,10 +86,12 @@ def format_query(
     text = write(question, reasoning, history)
     if tokens.count(text) <= profile.query_tokens:
         return text
-    history = history[least_cut(len(history), lambda n: write(question, reasoning, history[n:])) :]
+    cut = least_cut(len(history), lambda n: write(question, reasoning, history[n:]))
+    history = history[cut:]
     if history:
         return write(question, reasoning, history)
-    reasoning = reasoning[least_cut(len(reasoning), lambda n: write(question, reasoning[n:], [])) :]
+    cut = least_cut(len(reasoning), lambda n: write(question, reasoning[n:], []))
+    reasoning = reasoning[cut:]
     if reasoning:
         return write(question, reasoning.lstrip(), [])
     size = len(question)
@@ -94,17 +100,18 @@ def format_query(
 
 
 def prefix_of(profile: Profile) -> str:
-    """What stands before every query, with the instruction filled in."""
+    """Return the text that stands before every query, with the instruction filled in."""
     instruction = profile.instruction or INSTRUCTIONS[profile.query_format]
     return profile.query_prefix.replace("{instruction}", instruction)
 
 
 def reads_question(query_format: str) -> bool:
+    """Return whether queries in this format hold the main question."""
     return query_format not in ("subquery", "reasoning")
 
 
 def format_of(texts: Sequence[str]) -> str:
-    """The name of the format that these queries are written in."""
+    """Return the name of the format that these queries are written in."""
 
     def has_line(start: str) -> bool:
         return any(f"\n{start}" in f"\n{text}" for text in texts)
@@ -115,15 +122,17 @@ def format_of(texts: Sequence[str]) -> str:
         return "question"
     if texts[0].split("\n")[1].startswith("Previous Interactions:"):
         return "history-first"
-    lines = {
+    line_starts = {
         "documents": "Visited Documents: ",
         "notes": "Visited Document Notes: ",
         "reasoning": "Current Reasoning: ",
     }
-    return "+".join(["history", *(name for name, start in lines.items() if has_line(start))])
+    additions = [name for name, start in line_starts.items() if has_line(start)]
+    return "+".join(["history", *additions])
 
 
 def _layout(name: str, subquery: str, question: str, reasoning: str, history: Sequence[str]) -> str:
+    """Return the query's text in the format `name`, without a prefix or a token limit."""
     if name == "reasoning":
         return f"Reasoning: {reasoning or 'Empty'}\n\nQuery: {subquery}"
     lines = [f"Main Question: {question}"]
@@ -139,36 +148,45 @@ def _layout(name: str, subquery: str, question: str, reasoning: str, history: Se
 
 
 def _history(name: str, tokens: Tokens, turns: Sequence[Turn], reasoning: str) -> list[str]:
-    """One entry for each earlier search, oldest first. A call of `find` is none."""
+    """Return an entry for each earlier search, oldest first. Calls of `find` are left out."""
     searches = [search for turn in turns for search in turn.searches if search.pattern is None]
-    if "documents" not in name and "notes" not in name:
+    has_documents = "documents" in name
+    has_notes = "notes" in name
+    if not (has_documents or has_notes):
         return [search.query for search in searches]
+    # Both are keyed by the id() of the search that led to the visit.
     documents: dict[int, list[str]] = defaultdict(list)
     notes: dict[int, list[str]] = defaultdict(list)
     for position, turn in enumerate(turns, 1):
-        afterwards = turns[position].reasoning if position < len(turns) else reasoning
+        next_reasoning = turns[position].reasoning if position < len(turns) else reasoning
         for visit in turn.visits:
-            search = id((origin := origin_of(turns[:position], visit)) and origin.search)
-            documents[search].append(tokens.head(_collapse(visit.titled_text), _DOCUMENT_TOKENS))
-            if note := tokens.head(_findings(afterwards), _NOTE_TOKENS):
-                label = "" if "documents" in name else f"[docs_id:{visit.id}] "
-                notes[search].append(label + note)
-    entries = []
-    for past in searches:
-        lines = [past.query]
-        if "documents" in name:
-            lines.append(f"Visited Documents: {' ; '.join(documents[id(past)]) or _EMPTY}")
-        if "notes" in name:
-            lines.append(f"Visited Document Notes: {' ; '.join(notes[id(past)]) or _EMPTY}")
-        entries.append("\n".join(lines))
-    return entries
+            origin = origin_of(turns[:position], visit)
+            if origin is None:
+                continue
+            key = id(origin.search)
+            documents[key].append(tokens.head(_collapse(visit.titled_text), _DOCUMENT_TOKENS))
+            if note := tokens.head(_findings(next_reasoning), _NOTE_TOKENS):
+                label = "" if has_documents else f"[docs_id:{visit.id}] "
+                notes[key].append(label + note)
+
+    def entry(search: Search) -> str:
+        lines = [search.query]
+        if has_documents:
+            lines.append(f"Visited Documents: {' ; '.join(documents[id(search)]) or _EMPTY}")
+        if has_notes:
+            lines.append(f"Visited Document Notes: {' ; '.join(notes[id(search)]) or _EMPTY}")
+        return "\n".join(lines)
+
+    return [entry(search) for search in searches]
 
 
 def _findings(reasoning: str) -> str:
-    """The sentences that say what was learnt, without planning and tool talk."""
+    """Return the sentences that say what was learnt, without planning and tool talk."""
     sentences = _SENTENCE_END.split(reasoning)
-    return _collapse(" ".join(s for s in sentences if not _PLANNING.search(s)))
+    kept = [sentence for sentence in sentences if not _PLANNING.search(sentence)]
+    return _collapse(" ".join(kept))
 
 
 def _collapse(text: str) -> str:
+    """Return the text with each run of white space as one space, and none at its ends."""
     return " ".join(text.split())

@@ -28,14 +28,19 @@ from iter_plugins.text.mentions import (
 )
 from iter_plugins.text.words import Analyzer, Term
 
-_TURNS, _HITS, _FADING = 6, 3, 0.85
-"""Only the best hits of the latest turns count, and an older turn counts less."""
+_TURNS = 6
+"""How many of the latest turns count."""
+_HITS = 3
+"""How many searches of a turn count, and how many hits of each."""
+_FADING = 0.85
+"""The weight of a turn, as a share of the next one's."""
 _MOST_TERMS = 400
+"""How many of a passage's first terms are searched for mentions."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A passage, as far as it can lead to others."""
+    """A passage that a run has found, with the names by which it can lead to others."""
 
     passage: Passage
     analyzer: Analyzer
@@ -45,39 +50,52 @@ class Finding:
 
     @classmethod
     def of(cls, passage: Passage, pool: Pool, sequence: bytes | None = None) -> Self:
+        """Return the passage's finding. Without a `sequence`, one is made from the text."""
         numbers = np.frombuffer(sequence or term_sequence(passage, pool.analyzer), "<u4")
         return cls(passage, pool.analyzer, pool.corpus, numbers[: HEADER + _MOST_TERMS].copy())
 
     @lazy
     def title(self) -> list[Term]:
-        """Empty if many passages share it."""
-        is_shared = self.corpus and self.corpus.bearers(self.numbers[2:3])[0] > MOST_BEARERS
-        return [] if is_shared else title_terms(self.passage, self.analyzer)
+        """The terms of its title. Empty if many passages share that title."""
+        title_name = self.numbers[2:3]
+        if self.corpus and self.corpus.bearers(title_name)[0] > MOST_BEARERS:
+            return []
+        return title_terms(self.passage, self.analyzer)
 
     @lazy
     def mentions(self) -> KeysView[int]:
-        """Names other than its own, hyperlinks first."""
-        title_length, _, *own = self.numbers[:HEADER].tolist()
+        """The names that it mentions, other than its own, hyperlinks first."""
+        title_length, _, *own_names = self.numbers[:HEADER].tolist()
         phrases = phrases_in(self.numbers[HEADER + title_length :])
         names = np.concatenate([addresses_in(self.passage), phrases])
-        mentions = dict.fromkeys((self.corpus.known(names) if self.corpus else names).tolist())
-        for name in own:
+        if self.corpus:
+            names = self.corpus.known(names)
+        mentions = dict.fromkeys(names.tolist())
+        for name in own_names:
             mentions.pop(name, None)
         return mentions.keys()
 
 
 def findings_at(positions: Sequence[int], pool: Pool, cache: RunCache) -> list[Finding]:
-    """Of the first few candidates. The run keeps them, so their text is not read again."""
-    found = []
+    """Return the findings of the candidates at the first few positions.
+
+    They stay in the run's cache, so their text is not read again.
+    """
+    findings = []
     for at in positions[:_HITS]:
         passage = pool.candidates[at].passage
-        found.append(_kept(passage, cache, partial(Finding.of, passage, pool, pool.sequence(at))))
-    return list(filter(None, found))
+        make = partial(Finding.of, passage, pool, pool.sequence(at))
+        if finding := _cached_finding(passage, cache, make):
+            findings.append(finding)
+    return findings
 
 
-def _kept(passage: Passage, cache: RunCache, make: Callable[[], Finding | None]) -> Finding | None:
-    """Made once for each run."""
-    if (slot := ("finding", passage.key)) not in cache:
+def _cached_finding(
+    passage: Passage, cache: RunCache, make: Callable[[], Finding | None]
+) -> Finding | None:
+    """Return the passage's finding from the run's cache, where `make` puts it the first time."""
+    slot = ("finding", passage.key)
+    if slot not in cache:
         cache[slot] = make()
     finding: Finding | None = cache[slot]
     return finding
@@ -85,42 +103,53 @@ def _kept(passage: Passage, cache: RunCache, make: Callable[[], Finding | None])
 
 @dataclass
 class Trail:
-    """Newest first."""
+    """The passages that a run's latest turns were given or opened, newest first."""
 
     given: list[tuple[Finding, float]] = field(default_factory=list)
-    """Each with how much it counts: an opened passage or a latest first hit counts 1."""
+    """Each finding with its weight: an opened passage or a latest first hit counts 1."""
     leading: list[Finding] = field(default_factory=list)
     """First hits and opened passages."""
     question_mentions: Set[int] = frozenset()
+    """The names that the main question may mention."""
 
     @classmethod
     def of(cls, history: History, pool: Pool, lookup: Callable[[Passage], Passage | None]) -> Self:
-        """`lookup` gives a passage back with its text, which a resumed run has not kept."""
+        """Return the trail of a run's history.
+
+        `lookup` gives a passage back with its text, which a resumed run has not kept.
+        """
         if "question names" not in history.cache:
             terms = pool.analyzer.terms(history.question)
             history.cache["question names"] = set(phrases_in(terms).tolist())
         trail = cls(question_mentions=history.cache["question names"])
 
-        def made(passage: Passage) -> Finding | None:
+        def make_finding(passage: Passage) -> Finding | None:
             whole = lookup(passage)
             return Finding.of(whole, pool) if whole else None
 
-        def note(passages: Sequence[Passage], weight: float) -> None:
+        def add(passages: Sequence[Passage], weight: float) -> None:
             for rank, passage in enumerate(passages[:_HITS], 1):
-                if finding := _kept(passage, history.cache, partial(made, passage)):
+                if finding := _cached_finding(
+                    passage, history.cache, partial(make_finding, passage)
+                ):
                     trail.given.append((finding, weight / rank))
-                    trail.leading += [finding] * (rank == 1)
+                    if rank == 1:
+                        trail.leading.append(finding)
 
         # An agent may spend many turns on other tools, such as a plan or a calculator.
-        ours = (turn for turn in reversed(history.turns) if turn.searches or turn.visits)
-        for age, turn in enumerate(islice(ours, _TURNS)):
-            note([one for visit in turn.visits for one in _first_read(visit)], _FADING**age)
+        retrieving = (turn for turn in reversed(history.turns) if turn.searches or turn.visits)
+        for age, turn in enumerate(islice(retrieving, _TURNS)):
+            opened = [passage for visit in turn.visits for passage in _first_read(visit)]
+            add(opened, _FADING**age)
             for search in turn.searches[-_HITS:]:
-                note(search.hits, _FADING**age)
+                add(search.hits, _FADING**age)
         return trail
 
 
 def _first_read(visit: Visit) -> list[Passage]:
-    """A page of one passage has its text, and others are looked up piece by piece."""
-    pieces = [Passage(id=name, text="", text_digest=own) for name, own in visit.covers[:_HITS]]
-    return pieces or [visit]
+    """Return the first chunks that a visit covers, without text, or the visit if it lists none."""
+    chunks = [
+        Passage(id=chunk_id, text="", text_digest=text_digest)
+        for chunk_id, text_digest in visit.covers[:_HITS]
+    ]
+    return chunks or [visit]

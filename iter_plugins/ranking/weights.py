@@ -17,6 +17,7 @@ SHIPPED = Path(__file__).with_name("weights.json")
 LEARNT_FILE = "ranker.json"
 """In an index's folder: the weights that `learn` has adopted."""
 RankerChoice = str | os.PathLike[str]
+"""Either "auto", "blend", or the path of a weights file."""
 
 
 class Weights(BaseModel):
@@ -24,7 +25,7 @@ class Weights(BaseModel):
 
     version: int = WEIGHTS_VERSION
     weights: dict[str, float]
-    """By signal. One that is missing counts 0, and one that no longer exists is ignored."""
+    """The weight of each signal. A missing signal counts 0, and an unknown one is ignored."""
     previous: Weights | None = None
     """What a rollback returns to."""
 
@@ -35,10 +36,12 @@ class Weights(BaseModel):
         return self
 
     def relative(self, signal: str) -> float:
+        """Return the signal's weight as a multiple of the blend's."""
         return self.weights.get(signal, 0) / self.weights["blend"]
 
     @classmethod
     def read(cls, path: Path) -> Weights:
+        """Load a weights file. Raises InputError if it is invalid, StorageError if too new."""
         try:
             found = cls.model_validate_json(path.read_text("utf-8-sig"))
         except (OSError, UnicodeDecodeError, ValidationError) as error:
@@ -58,15 +61,21 @@ class Weights(BaseModel):
 
 @cache
 def shipped() -> Weights:
+    """Return the default weights, which come with the package."""
     return Weights.read(SHIPPED)
 
 
 def weights_for(ranker: RankerChoice, index_folder: Path | None) -> Weights | None:
-    """None for the blend alone."""
+    """Return the weights that `ranker` names, or None if the blend alone is to rank.
+
+    "auto" takes the weights learnt for the index if there are any, and else the shipped ones.
+    """
     if not isinstance(ranker, str | os.PathLike):
         raise InputError(f'ranker takes "auto", "blend" or the path of a file, not {ranker!r}.')
+    if ranker == "blend":
+        return None
     if ranker != "auto":
-        return None if ranker == "blend" else Weights.read(Path(ranker).expanduser())
+        return Weights.read(Path(ranker).expanduser())
     if index_folder and (index_folder / LEARNT_FILE).exists():
         return Weights.read(index_folder / LEARNT_FILE)
     return shipped()
