@@ -29,6 +29,7 @@ class Access:
     filter: Filter | None = None
     functions: tuple[FilterFunction, ...] = ()
     required: tuple[str, ...] = ()
+    """The fields that every call's filter must restrict."""
     lent: dict[object, frozenset[str]] = field(default_factory=dict, compare=False)
     """The fields of each session's filter that a search may have lost on its way to us.
 
@@ -38,25 +39,34 @@ class Access:
 
     @classmethod
     def of(cls, rule: FilterSpec, required: str | Sequence[str] | None) -> Self:
-        names = () if required is None else [required] if isinstance(required, str) else required
-        if isinstance(names, Mapping) or not (
-            isinstance(names, Collection) and all(name and isinstance(name, str) for name in names)
-        ):
+        """Return the access that the options `filter=` and `require_filter=` describe."""
+        names: Sequence[str]
+        if required is None:
+            names = ()
+        elif isinstance(required, str):
+            names = [required]
+        else:
+            names = required
+        is_list = isinstance(names, Collection) and not isinstance(names, Mapping)
+        if not (is_list and all(name and isinstance(name, str) for name in names)):
             raise InputError(
                 f'require_filter takes the name of a field, such as "tenant", not {required!r}.'
             )
         return cls(all_of(rule), required=tuple(names))
 
     def with_filter(self, rule: FilterSpec) -> Self:
+        """Return a copy that is held to this filter as well."""
         return replace(self, filter=all_of(self.filter, rule))
 
     def with_function(self, function: FilterFunction) -> Self:
+        """Return a copy that is held to this function's filter as well."""
         return replace(self, functions=(*self.functions, function))
 
     def from_config(self, config: Mapping[str, Any], *rivals: Mapping[str, Any]) -> Filter | None:
-        """The filter that the functions make of a call's config. None if there are no functions.
+        """Return the filter that the functions make of a call's config. None without functions.
 
         `rivals` are the configs of other runs, for which a shared worker may really be searching.
+        If one of them gives another filter, this raises FilterError.
         """
         rule = all_of(*(_made_by(function, config) for function in self.functions))
         if any(self.from_config(rival) != rule for rival in rivals):
@@ -67,6 +77,7 @@ class Access:
         return rule
 
     def check_is_live(self, has_ended: bool) -> None:
+        """Raise FilterError if a filter would be made from the config of a run that has ended."""
         if has_ended and self.functions:
             raise FilterError(
                 "The filter is in doubt: this task or thread has the config of a run that has "
@@ -74,7 +85,7 @@ class Access:
             )
 
     def filter_for(self, context: CallContext) -> Filter | None:
-        """All filters of the call together. Raises FilterError if one may have been lost."""
+        """Return all filters of the call together. Raises FilterError if one may have been lost."""
         if self.functions and context.from_config is None:
             raise FilterError(
                 "The retriever makes its filter from a config, and this call has none that gives "
@@ -99,6 +110,7 @@ class Access:
 
 
 def _made_by(function: FilterFunction, config: Mapping[str, Any]) -> Filter:
+    """Return the function's filter for the config. Raises FilterError if it fails or is empty."""
     remedy = "Threads and some chains drop the config: pass it on to the retriever. Or: " + _REMEDY
     try:
         rule = all_of(function(config))

@@ -17,14 +17,19 @@ _CLEARLY_BETTER = 3.0
 
 @dataclass(frozen=True)
 class Demotion:
+    """Moves passages that the run or its job has already had to the end of a ranking."""
+
     k: int
     consumed: Set[PassageKey]
+    """What this run has had, and of which at most a summary is left."""
     elsewhere: Set[PassageKey]
+    """What the job's other sub-agents, and parallel branches of this one, have had."""
     passed_over: set[PassageKey]
     """The passages that would have been this run's hits earlier, had the job not had them."""
 
     @classmethod
     def of(cls, history: History, k: int, *, is_on: bool) -> Demotion:
+        """Return the demotion for a search of k hits. Unless `is_on`, it demotes nothing."""
         if not is_on:
             return cls(k, set(), set(), set())
         passed_over = history.cache.setdefault("passed over", set())
@@ -32,28 +37,35 @@ class Demotion:
 
     @property
     def keys(self) -> Set[PassageKey]:
+        """All passages that may be demoted."""
         return self.consumed | self.elsewhere
 
     def reordered(self, order: list[int], pool: Pool, is_withheld: Sequence[bool]) -> list[int]:
-        """The order with what the job has had at its end, apart from this search's own best."""
+        """Return the order with what the job has had at its end, bar this search's own best."""
         if not (self.consumed or self.elsewhere):
             return order
         keys = [candidate.passage.key for candidate in pool.candidates]
         offered = [at for at in order if not is_withheld[at]]
-        unread = [at for at in offered if keys[at] not in self.consumed]
-        count = max(1, self.k // _HITS_FOR_EACH_KEPT)
-        kept = set(unread[:count])
-        # Alone, it would have had those earlier, and this would be its first hit now.
-        kept.update([at for at in unread if keys[at] not in self.passed_over][:1])
-        if self.k > 1 and unread and offered[0] != unread[0]:
-            scores = pool.counts.bm25(dict.fromkeys(pool.terms.query, 1.0))
-            if scores[offered[0]] > _CLEARLY_BETTER * scores[unread].max():
-                kept.add(offered[0])
+        exempt = self._exempt(offered, keys, pool)
         had = self.keys
-        last = [at for at in offered if keys[at] in had and at not in kept]
+        last = [at for at in offered if keys[at] in had and at not in exempt]
         last.sort(key=lambda at: keys[at] in self.consumed)
         moved = set(last)
         return [at for at in order if at not in moved] + last
+
+    def _exempt(self, offered: list[int], keys: Sequence[PassageKey], pool: Pool) -> set[int]:
+        """Return the positions of the best candidates, which stay in place whoever has had them."""
+        unread = [at for at in offered if keys[at] not in self.consumed]
+        count = max(1, self.k // _HITS_FOR_EACH_KEPT)
+        exempt = set(unread[:count])
+        # Alone, the run would have had those passed over, and this would be its first hit now.
+        not_passed_over = [at for at in unread if keys[at] not in self.passed_over]
+        exempt.update(not_passed_over[:1])
+        if self.k > 1 and unread and offered[0] != unread[0]:
+            scores = pool.counts.bm25(dict.fromkeys(pool.terms.query, 1.0))
+            if scores[offered[0]] > _CLEARLY_BETTER * scores[unread].max():
+                exempt.add(offered[0])
+        return exempt
 
     def note(self, order: Sequence[int], pool: Pool, is_withheld: Sequence[bool]) -> None:
         """Remember which hits the run would have got alone. `order` is that of the scores."""

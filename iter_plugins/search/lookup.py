@@ -20,13 +20,15 @@ from iter_plugins.sources.provider import Provider
 from iter_plugins.system.blocking import off_loop
 
 _REFIND_DEPTH = 100
+"""How many hits are asked for when a query is repeated to find a passage again."""
 
 
 async def open_passage(
     pipeline: Pipeline, context: CallContext, passage_id: object, *, blocking: bool
 ) -> Passage:
-    """The passage, if this call may read it. Nothing is recorded."""
-    wanted, rule = as_id(passage_id), pipeline.filter_for(context)
+    """Return the passage if this call may read it, or raise InputError. Nothing is recorded."""
+    wanted = as_id(passage_id)
+    rule = pipeline.filter_for(context)
     if pipeline.source.has_lookup:
         passage = await off_loop(blocking, pipeline.source.get, wanted)
     else:
@@ -38,11 +40,15 @@ async def open_passage(
 
 
 def no_such_document(wanted: str) -> InputError:
+    """Return the error for an id that is missing, or hidden by the filter."""
     return InputError(f"There is no document with id {wanted!r}. Use an id from a search.")
 
 
 def whole_visit(source: Provider, opened: Passage, rule: Filter | None) -> Visit:
-    """The reading of a passage, or of all the pieces of a document."""
+    """Return the record of reading a passage, or all chunks of a document within the filter.
+
+    Raises InputError if the filter hides every chunk.
+    """
     pieces = source.pieces(opened.id) if source.has_lookup else ()
     allowed = [piece for piece in pieces if matches(rule, piece.metadata)]
     if pieces and not allowed:
@@ -53,7 +59,10 @@ def whole_visit(source: Provider, opened: Passage, rule: Filter | None) -> Visit
 
 
 def visit_under(pipeline: Pipeline, passage_id: object, context: CallContext) -> Visit | None:
-    """What a tool of the user's has read by this name."""
+    """Return the record of what a tool of the user's has read by this id.
+
+    None if there is no such passage, or the call may not read it.
+    """
     with suppress(InputError, FilterError):
         rule = pipeline.filter_for(context)
         opened = pipeline.source.get(as_id(passage_id))
@@ -65,6 +74,7 @@ def visit_under(pipeline: Pipeline, passage_id: object, context: CallContext) ->
 async def _returned_before(
     pipeline: Pipeline, context: CallContext, wanted: str, rule: Filter | None, blocking: bool
 ) -> Passage | None:
+    """Return a passage that an earlier search gave, for a source that cannot look up ids."""
     for search in reversed(context.run.searches):
         for hit in search.openable:
             if hit.id == wanted and hit.text and search.source in ("", pipeline.source.name):
@@ -82,33 +92,33 @@ async def _returned_before(
 
 
 def _whole_page(hit: Passage) -> Passage:
+    """Return the hit with the full text of its page, if the source gave that."""
     return replace(hit, text=hit.full_text or hit.text)
 
 
 def check_citations(
     pipeline: Pipeline, context: CallContext, answer: str, given: Iterable[Given]
 ) -> list[Citation]:
+    """Return the answer's citations, checked against what was given and what the source holds."""
     return check(answer, given, lookup_within(pipeline, context))
 
 
 def lookup_within(pipeline: Pipeline, context: CallContext) -> Lookup:
-    """For checking citations. What the filter now hides looks as if it were gone."""
-    source, rule = pipeline.source, pipeline.filter_for(context)
+    """Return the function by which cited passages are read as they are now.
 
-    def current(name: str) -> Passage | None:
-        found = source.get(name)
-        try:
-            return (
-                whole_visit(source, found, rule)
-                if found and matches(rule, found.metadata)
-                else None
-            )
-        except InputError:
-            return None
+    It gives None for a passage that is gone or that the filter now hides, and raises LookupError
+    for one that this source cannot look up.
+    """
+    source = pipeline.source
+    rule = pipeline.filter_for(context)
 
-    def lookup(one: Given, name: str) -> Passage | None:
-        if not source.has_lookup or one.source not in ("", source.name):
+    def lookup(given: Given, passage_id: str) -> Passage | None:
+        if not source.has_lookup or given.source not in ("", source.name):
             raise LookupError
-        return current(name)
+        found = source.get(passage_id)
+        with suppress(InputError):
+            if found and matches(rule, found.metadata):
+                return whole_visit(source, found, rule)
+        return None
 
     return lookup

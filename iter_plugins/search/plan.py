@@ -20,13 +20,16 @@ from iter_plugins.sources.provider import Plan, Provider
 from iter_plugins.text.tokens import Tokens
 from iter_plugins.text.words import Analyzer
 
-# A sub-query of this many bytes gets the context weight as set; a terser one gets more.
 _USUAL_QUERY_BYTES = 40
-# Where words count too, a passage further down the source's order can still win.
+"""A sub-query of this many bytes gets the context weight as set. A terser one gets more."""
 _EXTRA_CANDIDATES = 40
-# Our index gives the hits and so many more, by vector and again by terms.
-_EXTRA_OF_INDEX, _FEWEST_OF_INDEX = 10, 23
+"""Candidates beyond the hits. Where words count, one further down a source's order can win."""
+_EXTRA_OF_INDEX = 10
+"""Our index gives at least so many candidates beyond the hits, by vector and again by terms."""
+_FEWEST_OF_INDEX = 23
+"""Our index gives at least so many candidates in all, by vector and again by terms."""
 _WHOLE_QUESTION_TERMS = 10
+"""A question with this many distinct terms, apart from chatter, stands alone."""
 
 
 def plan_search(
@@ -41,23 +44,23 @@ def plan_search(
     where: Filter | None,
     analyzer: Analyzer,
 ) -> Plan:
-    question, weight, tokens = history.question, 0.0, source.tokens
-    if question and question != query:
-        terseness = _USUAL_QUERY_BYTES / len(query.encode())
-        weight = min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
-    steers = _is_steered(history.conversation, profile)
-    follow_up, turns = "", []
-    if steers and source.encoded_share() == 1:
-        turns = _earlier_turns(history.conversation, profile, tokens)
-    elif steers and (need := _need_of(question or query, analyzer, source.is_metered)):
-        follow_up = " ".join(
-            [question or query, *topic_words(history.conversation, question, analyzer)]
-        )
-        weight = weight or need
-    if source.backend is not None:
-        extra = max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if profile.lexical_weight else 0
-    else:
-        extra = _EXTRA_CANDIDATES if profile.lexical_weight or weight else 0
+    """Return the plan of one search: its texts, its weights and how many candidates it asks for.
+
+    `wanted` is how many candidates the caller needs: the k hits, and any for leads or a reranker.
+    """
+    question = history.question
+    tokens = source.tokens
+    weight = _context_weight(query, question, profile)
+    follow_up = ""
+    turns: list[tuple[str, float]] = []
+    if _is_steered(history.conversation, profile):
+        if source.encoded_share() == 1:
+            turns = _earlier_turns(history.conversation, profile, tokens)
+        elif need := _dependence(question or query, analyzer, must_refer_back=source.is_metered):
+            topic = topic_words(history.conversation, question, analyzer)
+            follow_up = " ".join([question or query, *topic])
+            weight = weight or need
+    extra = _extra_candidates(source, profile, k, weight)
     return Plan(
         query=query,
         limit=k if source.is_metered else wanted + extra,
@@ -73,7 +76,7 @@ def plan_search(
         lexical_weight=profile.lexical_weight,
         finds_identifiers=profile.finds_identifiers and bool(analyzer.codes(query)),
         earlier_turns=turns,
-        leaning=_need_of(query, analyzer, True) if turns else 0,
+        leaning=_dependence(query, analyzer, must_refer_back=True) if turns else 0,
         follow_up=follow_up,
         filter=rule,
         where=where,
@@ -86,30 +89,54 @@ def plan_search(
 
 def prepare(question: str, conversation: Conversation, profile: Profile, source: Provider) -> None:
     """Start encoding the main question, so that the first search need not wait for it."""
-    if question:
-        texts = [format_query(profile, source.tokens, question)] * bool(profile.context_weight)
-        if _is_steered(conversation, profile):
-            texts += [text for text, _ in _earlier_turns(conversation, profile, source.tokens)]
-        source.prepare(texts, question)
+    if not question:
+        return
+    texts: list[str] = []
+    if profile.context_weight:
+        texts.append(format_query(profile, source.tokens, question))
+    if _is_steered(conversation, profile):
+        texts += [text for text, _ in _earlier_turns(conversation, profile, source.tokens)]
+    source.prepare(texts, question)
+
+
+def _context_weight(query: str, question: str, profile: Profile) -> float:
+    """Return how much the main question counts beside this query: more beside a terse one."""
+    if not question or question == query:
+        return 0.0
+    terseness = _USUAL_QUERY_BYTES / len(query.encode())
+    return min(profile.context_weight * terseness, max(profile.context_weight, 1.0))
+
+
+def _extra_candidates(source: Provider, profile: Profile, k: int, context_weight: float) -> int:
+    """Return how many further candidates are fetched, so that reordering has a choice."""
+    if source.backend is not None:
+        return max(_EXTRA_OF_INDEX, _FEWEST_OF_INDEX - k) if profile.lexical_weight else 0
+    return _EXTRA_CANDIDATES if profile.lexical_weight or context_weight else 0
 
 
 def _is_steered(conversation: Conversation, profile: Profile) -> bool:
-    """A format that holds the question has no weight for it, and no slot for earlier turns."""
+    """Return whether the conversation's earlier turns count in the search.
+
+    They do if the main question counts: by a context weight, or in any format but "subquery".
+    """
     return bool(conversation and (profile.context_weight or profile.query_format != "subquery"))
 
 
 def _earlier_turns(
     conversation: Conversation, profile: Profile, tokens: Tokens
 ) -> list[tuple[str, float]]:
+    """Return the conversation as texts for the encoder, each with its weight."""
     return [
         (format_query(profile, tokens, text), share) for text, share in weighted_texts(conversation)
     ]
 
 
-def _need_of(question: str, analyzer: Analyzer, must_refer_back: bool) -> float:
-    """As far as its words say that a question cannot stand alone."""
+def _dependence(question: str, analyzer: Analyzer, *, must_refer_back: bool) -> float:
+    """Return how much the question depends on earlier turns, from 0 to 1, by how few its terms are.
+
+    With `must_refer_back`, it is 0 unless the question's wording refers back.
+    """
     if must_refer_back and not refers_back(question):
         return 0
-    return max(
-        1 - len(set(analyzer.terms(question)) - chat_terms(analyzer)) / _WHOLE_QUESTION_TERMS, 0
-    )
+    telling = set(analyzer.terms(question)) - chat_terms(analyzer)
+    return max(1 - len(telling) / _WHOLE_QUESTION_TERMS, 0)

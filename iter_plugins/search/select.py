@@ -14,11 +14,12 @@ from iter_plugins.search.copies import CopyFinder
 from iter_plugins.sources.base import Candidate
 
 _DEEPEST_FOR_COPIES = 2_000
+"""A source is asked again for hits to replace copies until it was asked for this many."""
 
 
 @dataclass
 class Selection:
-    """Positions among the candidates, best first."""
+    """What a selector chose, as positions among the candidates, best first."""
 
     finder: CopyFinder | None
     missing: int
@@ -29,13 +30,17 @@ class Selection:
     leads: list[int] = field(default_factory=list)
 
     def is_original(self, at: int, *, notes_copy: bool = True) -> bool:
-        """Whether it repeats nothing so far. If so, later candidates are compared with it."""
+        """Return whether the candidate repeats nothing so far.
+
+        If so, later candidates are compared with it. If not, `notes_copy` adds it to `copies`.
+        """
         if self.finder is None:
             return True
         if not self.finder.is_copy(at):
             self.finder.keep(at)
             return True
-        self.copies += [at] * notes_copy
+        if notes_copy:
+            self.copies.append(at)
         return False
 
 
@@ -52,14 +57,13 @@ class Selector:
         return 0
 
     def deepest(self, chosen: Selection) -> int:
-        """How far a source is searched to fill the places that are missing."""
+        """Return how many candidates are worth asking for to fill the places that are missing."""
         return _DEEPEST_FOR_COPIES
 
     def select(self, pool: Pool, order: Sequence[int], is_withheld: Sequence[bool]) -> Selection:
-        """The best that are new, and the withheld ones among the best k of all."""
-        chosen = Selection(
-            CopyFinder(pool.candidates) if self.folds_copies else None, missing=self.k
-        )
+        """Choose the best new candidates, and note the withheld ones among the best k of all."""
+        finder = CopyFinder(pool.candidates) if self.folds_copies else None
+        chosen = Selection(finder, missing=self.k)
         chosen.already_seen = [at for at in order[: self.k] if is_withheld[at]]
         # A copy ranks beside its original, so the given ones that matter are among the candidates.
         for at in order:
@@ -69,6 +73,7 @@ class Selector:
         return chosen
 
     def take(self, chosen: Selection, new: Sequence[int], pool: Pool) -> None:
+        """Fill `chosen` with hits from the positions in `new`, which are best first."""
         for at in new:
             if not chosen.missing:
                 break
@@ -81,6 +86,7 @@ class Selector:
 
 
 def withheld_keys(seen: Seen, repeats: Repeats) -> set[PassageKey]:
+    """Return the passages that the repeat policy keeps from being hits again."""
     if repeats == "show":
         return set()
     return seen.read | seen.given if repeats == "hide" else set(seen.read)
@@ -89,7 +95,14 @@ def withheld_keys(seen: Seen, repeats: Repeats) -> set[PassageKey]:
 def mark_withheld(
     candidates: Sequence[Candidate], withheld: Set[PassageKey], unrecorded: Sequence[str]
 ) -> list[bool]:
-    """`unrecorded` are tool outputs whose hits are known only by their text."""
+    """Return for each candidate whether it is in `withheld`, or quoted in `unrecorded`.
+
+    `unrecorded` are tool outputs whose hits are known only by their text. A key with an empty
+    digest withholds any text of its id.
+    """
     passages = [candidate.passage for candidate in candidates]
     quoted = {found for output in unrecorded for found in ids_quoted(output, passages)}
-    return [p.key in withheld or (p.id, "") in withheld or p.id in quoted for p in passages]
+    return [
+        passage.key in withheld or (passage.id, "") in withheld or passage.id in quoted
+        for passage in passages
+    ]

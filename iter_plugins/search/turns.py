@@ -17,31 +17,36 @@ _LONGEST_WAIT_SECONDS = 20
 
 
 class _Running(NamedTuple):
+    """A search that has started and not yet ended."""
+
     words: set[str]
     thread: int
     done: Future[None]
+
+    def resembles(self, other: _Running) -> bool:
+        """Return whether the two searches share at least half of all their words."""
+        return 2 * len(self.words & other.words) >= len(self.words | other.words)
 
 
 @asynccontextmanager
 async def one_at_a_time(
     context: CallContext, source: Provider, query: str, *, blocking: bool
 ) -> AsyncIterator[None]:
-    """Waits for the job's running searches that share half of this one's words."""
+    """Wait for the job's similar searches of a metered source. Later ones wait for this one."""
     if not source.is_metered or context.run.job is None:
         yield
         return
     own = _Running(set(query.lower().split()), threading.get_ident(), Future())
     with run_lock:
         running = context.run.job_cache.setdefault(("running", source.name), [])
-        alike = [
-            one for one in running if 2 * len(one.words & own.words) >= len(one.words | own.words)
-        ]
+        alike = [other for other in running if other.resembles(own)]
         running.append(own)
     try:
         if blocking:  # one of this thread's own tasks could not go on meanwhile
-            wait([one.done for one in alike if one.thread != own.thread], _LONGEST_WAIT_SECONDS)
+            of_other_threads = [other.done for other in alike if other.thread != own.thread]
+            wait(of_other_threads, _LONGEST_WAIT_SECONDS)
         elif alike:
-            waiting = [asyncio.wrap_future(one.done) for one in alike]
+            waiting = [asyncio.wrap_future(other.done) for other in alike]
             await asyncio.wait(waiting, timeout=_LONGEST_WAIT_SECONDS)
         yield
     finally:
