@@ -13,16 +13,20 @@ from iter_plugins.core.errors import IterError
 
 _Results = TypeVar("_Results")
 _USUAL_CAPS = (1000, 500, 250, 200, 100, 50, 20, 10)
+"""Numbers of results to try, largest first, after any that an error's message names."""
 _SIZE_WORDS = re.compile(
     r"(?i)(?:results?|top_?[kn]|\bk|size|limit|count|num\w*)\b.{0,80}"
     r"(?:must|exceed|between|at most|max|less than|too (?:large|many|big)|<=)|too many results"
 )
+"""Matches an error message about asking for too many results."""
 _PASSING_WORDS = re.compile(
     r"(?i)rate.?limit|quota|usage|credit|too many requests|\b429\b|timed? ?out"
 )
+"""Matches an error message about a fault that will pass."""
 _TRIES = 3
+"""The most guesses at a cap that are tried after one error."""
 _KEPT_SECONDS = 600
-"""What looked like a cap may have been a passing fault, or a corpus that has grown since."""
+"""How long a learnt cap holds. It may have been a passing fault, or the corpus may have grown."""
 
 
 class ReturnedError(IterError):
@@ -33,43 +37,61 @@ class Cap:
     """Learns how many results a store will give, instead of failing on its limit."""
 
     def __init__(self, max_fetch: int) -> None:
-        self._max_fetch, self._learnt, self._until = max_fetch, max_fetch, -math.inf
+        self._max_fetch = max_fetch
+        self._learnt = max_fetch
+        self._learnt_until = -math.inf
         self._worked = 0
+        """The largest size that has worked since a cap was last learnt."""
 
     @property
     def most(self) -> int:
-        return self._learnt if time.monotonic() < self._until else self._max_fetch
+        """The most results to ask for now: a recently learnt cap, or else `max_fetch`."""
+        return self._learnt if time.monotonic() < self._learnt_until else self._max_fetch
 
     async def ask_within(
         self, size: int, usual: int, ask: Callable[[int], Awaitable[_Results]]
     ) -> _Results:
-        """`usual` is the user's own number. If that fails too, the error is theirs to see."""
+        """Return `ask(size)`, or the results for a smaller size if the store refuses that one.
+
+        `usual` is the user's own number. If that fails too, the error is theirs to see.
+        """
         size = min(size, self.most)
         try:
             results = await ask(size)
         except Exception as error:
-            named = [int(number) for number in re.findall(r"\b\d{1,5}\b", str(error))]
-            is_about_size = _SIZE_WORDS.search(str(error)) and not _PASSING_WORDS.search(str(error))
+            message = str(error)
+            is_about_size = _SIZE_WORDS.search(message) and not _PASSING_WORDS.search(message)
             is_other = is_passing(error) or (isinstance(error, ReturnedError) and not is_about_size)
-            if size <= (safe := max(usual, self._worked)) or is_other:
+            safe = max(usual, self._worked)
+            if size <= safe or is_other:
                 raise
         else:
             self._worked = max(self._worked, size)
             return results
-        results, learnt = await ask(safe), safe
-        if not is_about_size:  # only one that comes again says something of the size
+        results = await ask(safe)
+        if not is_about_size:  # only an error that comes again says something of the size
             with suppress(Exception):
                 return await ask(size)
-        guesses = [n for n in dict.fromkeys([*named, *_USUAL_CAPS]) if safe < n < size]
-        for guess in guesses[:_TRIES]:
+        learnt = safe
+        for guess in _guesses(message, safe, size):
             with suppress(Exception):
-                results, learnt = await ask(guess), guess
+                results = await ask(guess)
+                learnt = guess
                 break
-        self._learnt, self._until = learnt, time.monotonic() + _KEPT_SECONDS
+        self._learnt = learnt
+        self._learnt_until = time.monotonic() + _KEPT_SECONDS
         self._worked = learnt
         return results
 
 
+def _guesses(message: str, safe: int, refused: int) -> list[int]:
+    """Return the likely caps between a safe and a refused size, those in the message first."""
+    named = [int(number) for number in re.findall(r"\b\d{1,5}\b", message)]
+    sizes = dict.fromkeys([*named, *_USUAL_CAPS])
+    return [size for size in sizes if safe < size < refused][:_TRIES]
+
+
 def is_passing(error: Exception) -> bool:
+    """Return whether the error is a transient one: a lost connection, a timeout or an overload."""
     status = getattr(getattr(error, "response", error), "status_code", None)
     return isinstance(error, ConnectionError | TimeoutError) or status in (429, 502, 503, 504)

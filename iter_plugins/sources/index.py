@@ -30,15 +30,24 @@ from iter_plugins.text.mentions import TermStatistics
 from iter_plugins.text.words import Term
 
 _Result = TypeVar("_Result")
-_MOST_AHEAD, _MOST_UNUSED = 128, 16
-_FURTHEST_NEIGHBOUR, _LONGEST_THREAD = 2_000, 32
-
-
+_MOST_AHEAD = 128
+"""How many of the texts that were last encoded ahead of a search are kept."""
+_MOST_UNUSED = 16
+"""Encoding ahead pauses once it was done this many times without a search."""
+_FURTHEST_NEIGHBOUR = 2_000
+"""How many records are looked through for a thread's messages."""
+_LONGEST_THREAD = 32
+"""The most messages of a thread that are given in one direction."""
 _SIMILARITIES = ("similarity", "question", "conversation")
+"""The score names for the rows of `IndexSource._vectors`, from the second on."""
 _SURELY_NAMED = 0.3
+"""How surely a query must name a file, for that file to be searched by itself too."""
 _MOST_FILES_NAMED = 12
-"""The best of so few files are searched by themselves too."""
+"""If more files than this are named equally surely, they are not searched by themselves."""
 _LEAST_TRUST = 0.03
+"""The square root of the least weight that vectors have while passages are still being encoded."""
+_SMALL_CORPUS = 20
+"""In a corpus of fewer passages, the mean similarity is shrunk towards 0."""
 _FEWEST_FOR_A_TREND = 5
 """From so many candidates with vectors, their words' scores predict those of the others."""
 
@@ -56,8 +65,8 @@ class IndexProbe:
     - "found_by_terms": a rough lexical score, 0 if only its vector found it.
     - "named_file": how surely the query names its file among look-alikes, if it names any.
 
-    Without any vectors there is only the last. A passage that still lacks its vector gets the
-    scores that others with as good words have, so that it neither gains nor loses by that.
+    Without any vectors there are only the last two. A passage that still lacks its vector gets
+    the scores that others with as good words have, so that it neither gains nor loses by that.
     """
 
     source: IndexSource
@@ -67,8 +76,9 @@ class IndexProbe:
     encoded_share: float = 1
     sequences: dict[str, bytes] = field(default_factory=dict)
     """The stored term sequence of each candidate."""
-    _best: float = 0
+    _best_cosine: float = 0
     _files: dict[str, float] = field(default_factory=dict)
+    """How surely the query names each file, by path."""
     _found: list[Match] = field(default_factory=list)
 
     def candidates(self, limit: int) -> list[Candidate]:
@@ -100,16 +110,17 @@ class IndexProbe:
 
     @property
     def _query(self) -> Query:
+        """The backend's query. A conversation adds a second vector, steered by its turns."""
         plan = self.plan
         vectors = []
         if self.vectors is not None:
             steered = [self.vectors[0] + conversation for conversation in self.vectors[3:]]
             vectors = [self.vectors[0], *steered]
-        return Query(
-            self.terms, vectors, all_of(plan.filter, plan.where), plan.withheld, plan.cache
-        )
+        rule = all_of(plan.filter, plan.where)
+        return Query(self.terms, vectors, rule, plan.withheld, plan.cache)
 
     def _candidates(self, matches: Sequence[Match]) -> list[Candidate]:
+        """Return the matches as candidates with their scores, and keep their term sequences."""
         self.sequences.update((match.passage.id, match.terms) for match in matches)
         scores = {"found_by_terms": [match.word_score for match in matches]}
         if self._files:
@@ -123,17 +134,19 @@ class IndexProbe:
         ]
 
     def _dense_scores(self, matches: Sequence[Match], probes: Vectors) -> dict[str, list[float]]:
-        """Each score by its name, for all matches."""
+        """Return the scores that come from vectors: by name, a value for each match."""
         backend = self.source.backend
         cosines = _cosines(matches, probes).tolist()
         if self.encoded_share < 1:
             # Until half are there, vectors only order what words cannot tell apart.
             trust = max(2 * self.encoded_share - 1, _LEAST_TRUST) ** 2
-            self._best = self._best or max(cosines[0])
-            cosines[0] = [self._best - trust * (self._best - cosine) for cosine in cosines[0]]
+            self._best_cosine = self._best_cosine or max(cosines[0])
+            best = self._best_cosine
+            cosines[0] = [best - trust * (best - cosine) for cosine in cosines[0]]
         means = (probes @ backend.mean_vector()).tolist()
         # In a corpus of a few passages the mean is the passage itself.
-        shrinking = min(1, self.source.count() / 20) if len(self._found) < 20 else 1
+        may_be_small = len(self._found) < _SMALL_CORPUS
+        shrinking = min(1, self.source.count() / _SMALL_CORPUS) if may_be_small else 1
         scores = {"dense": cosines[0], "dense_mean": [means[0]] * len(matches)}
         for name, column, mean in zip(_SIMILARITIES, cosines[1:], means[1:], strict=False):
             centre = mean * shrinking
@@ -144,11 +157,15 @@ class IndexProbe:
 
 
 def _cosines(matches: Sequence[Match], probes: Vectors) -> Vectors:
-    """By probe and match: that of the best window, or an estimate if the match has no vector."""
+    """Return the cosine of each probe vector (rows) with each match's best window (columns).
+
+    A match without vectors gets an estimate from its lexical score.
+    """
     counts = np.array([len(match.vectors) for match in matches])
     is_encoded = counts > 0
-    windows = probes @ np.concatenate([m.vectors for m in matches if len(m.vectors)]).T
-    known: Vectors = np.maximum.reduceat(windows, (counts.cumsum() - counts)[is_encoded], axis=1)
+    windows = np.concatenate([match.vectors for match in matches if len(match.vectors)])
+    starts = (counts.cumsum() - counts)[is_encoded]
+    known: Vectors = np.maximum.reduceat(probes @ windows.T, starts, axis=1)
     if is_encoded.all():
         return known
     words = np.array([match.word_score for match in matches])
@@ -163,18 +180,19 @@ def _cosines(matches: Sequence[Match], probes: Vectors) -> Vectors:
 
 
 def _trend(known_x: Any, known_y: Any, x: Any) -> Any:
-    """The values at x of the line that fits the known points best. It never falls."""
+    """Return the values at x, at most 1, of the least-squares line. Its slope is never negative."""
     offsets = known_x - known_x.mean()
     slope = max(offsets @ known_y / max(offsets @ offsets, 1e-9), 0)
     return np.minimum(known_y.mean() + slope * (x - known_x.mean()), 1)
 
 
 class IndexSource(Provider):
-    """The pipeline searches it through `probe`."""
+    """An `Index` as a source, which the pipeline searches through `probe`."""
 
     is_local = True
     has_lookup = True
     _ahead: dict[str, Future[dict[str, Vectors]]]
+    """The background job that encodes each text. Replaced and never changed, so needs no lock."""
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
         self.index = index
@@ -201,6 +219,7 @@ class IndexSource(Provider):
         return self.index.backend
 
     def count(self) -> int:
+        """Return the number of passages in the index."""
         return len(self.index)
 
     def encoded_share(self) -> float:
@@ -211,7 +230,7 @@ class IndexSource(Provider):
             return 1 - unencoded / records.count() if unencoded else 1
 
     def profile_for_now(self, profile: Profile) -> Profile:
-        """A ranking by vectors alone would miss the passages that lack them, so words join in."""
+        """Return the profile, with BM25 turned on while some passages still lack their vectors."""
         if profile.lexical_weight or self.encoded_share() == 1:
             return profile
         reads_question = profile.query_format != "subquery"
@@ -219,7 +238,7 @@ class IndexSource(Provider):
         return profile.changed(lexical_weight=LEXICAL_WEIGHT, context_weight=context_weight)
 
     async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Done again if the folder is replaced meanwhile, so that nothing mixes two indexes."""
+        """Do the work, and again if the folder is replaced meanwhile, lest it mix two indexes."""
         while True:
             backend = self.backend
             try:
@@ -233,16 +252,22 @@ class IndexSource(Provider):
 
     @contextmanager
     def probe(self, plan: Plan, terms: Mapping[Term, float]) -> Iterator[IndexProbe]:
-        """Waiting searches share the encoder's pass. After it, only a few go on at a time."""
+        """Encode the plan's texts, and open one search.
+
+        Waiting searches share the encoder's pass. After it, only a few go on at a time.
+        """
         share = self.encoded_share()
         if not (plan.lexical_weight or self.backend.proposes_by_vector):
             terms = {**dict.fromkeys(self.backend.analyzer.terms(plan.query), 1.0), **terms}
-        probe = IndexProbe(self, plan, self._vectors(plan) if share else None, terms, share)
+        vectors = self._vectors(plan) if share else None
+        probe = IndexProbe(self, plan, vectors, terms, share)
         with self._places:
             yield probe
 
     def check_filter(self, rule: Filter | None) -> None:
-        if rule and "section" in fields_named(rule) and (name := self.backend.mixed_piece(rule)):
+        if not rule or "section" not in fields_named(rule):
+            return
+        if name := self.backend.mixed_piece(rule):
             raise FilterError(
                 f"The filter on 'section' cannot be kept, as {name!r} holds several sections. An "
                 "earlier release or a splitter of yours made it. Index its file again, without "
@@ -256,15 +281,16 @@ class IndexSource(Provider):
         return StoredPieces(self.backend, document_id)
 
     def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
-        """Records that follow each other under one title, as if hidden ones were not there."""
+        """Return the neighbours with the passage's title and origin, skipping hidden records."""
         with self.backend.snapshot() as records:
             beside = records.beside(passage.id, step, _FURTHEST_NEIGHBOUR)
-            allowed = (one for one in beside if matches(rule, one.passage.metadata))
+            allowed = (record for record in beside if matches(rule, record.passage.metadata))
             own = next(allowed, None) if passage.title else None
             alike = takewhile(
-                lambda one: own and (one.title, one.origin) == (own.title, own.origin), allowed
+                lambda record: own and (record.title, record.origin) == (own.title, own.origin),
+                allowed,
             )
-            return iter([one.passage for one in islice(alike, _LONGEST_THREAD)])
+            return iter([record.passage for record in islice(alike, _LONGEST_THREAD)])
 
     def question_vector(self, encoded_question: str, cache: RunCache) -> Vectors | None:
         if self.encoder is None or self.encoded_share() < 1:
@@ -283,11 +309,11 @@ class IndexSource(Provider):
         if new and self.encoder and self._unused < _MOST_UNUSED:
             self._unused += 1
             job = in_background(self._prepared, new, question)
-            self._ahead = dict(
-                [*list(self._ahead.items()), *((text, job) for text in new)][-_MOST_AHEAD:]
-            )
+            entries = list(self._ahead.items()) + [(text, job) for text in new]
+            self._ahead = dict(entries[-_MOST_AHEAD:])
 
     def _prepared(self, texts: Sequence[str], question: str) -> dict[str, Vectors]:
+        """Return each text's vector, and warm the caches of the question's terms and their IDF."""
         assert self.encoder is not None
         vectors = self.encoder.encode_queries(texts)
         backend = self.backend
@@ -296,30 +322,45 @@ class IndexSource(Provider):
         return dict(zip(texts, vectors, strict=True))
 
     def _is_ready(self, text: str, cache: RunCache) -> bool:
+        """Return whether the text's vector is cached, after waiting for any job that has it."""
         self._unused = 0
-        if text not in cache and (job := self._ahead.get(text)) and job.exception() is None:
+        if text in cache:
+            return True
+        job = self._ahead.get(text)
+        if job and job.exception() is None:
             cache[text] = job.result()[text]
         return text in cache
 
     def _vectors(self, plan: Plan) -> Vectors:
-        """Rows: the query's with the question's, its own, the question's, the conversation's."""
+        """Return a search's vectors as rows.
+
+        The first is the query's plus the weighted question's, and the second the query's alone. If
+        the plan has a context weight or earlier turns, the question's follows, or the query's in
+        its place. The conversation's comes last, if there are earlier turns.
+        """
         assert self.encoder is not None
-        cache, query, question = plan.cache, plan.encoded_query, plan.encoded_question
-        texts = [question] * bool(plan.context_weight) + [text for text, _ in plan.earlier_turns]
-        if new := [text for text in dict.fromkeys(texts) if not self._is_ready(text, cache)]:
-            own, *vectors = self.encoder.encode_queries([query, *new])
+        cache = plan.cache
+        query = plan.encoded_query
+        question = plan.encoded_question
+        context = [question] if plan.context_weight else []
+        context += [text for text, _ in plan.earlier_turns]
+        if new := [text for text in dict.fromkeys(context) if not self._is_ready(text, cache)]:
+            of_query, *vectors = self.encoder.encode_queries([query, *new])
             cache.update(zip(new, vectors, strict=True))
         elif self._is_ready(query, cache):
-            own = cache[query]
+            of_query = cache[query]
         else:
-            [own] = self.encoder.encode_queries([query], cache)
-        asked = cache[question] if plan.context_weight else own
-        rows = [own + plan.context_weight * asked, own, asked]
+            [of_query] = self.encoder.encode_queries([query], cache)
+        of_question = cache[question] if plan.context_weight else of_query
+        rows = [of_query + plan.context_weight * of_question, of_query]
+        if context:
+            rows.append(of_question)
         if plan.earlier_turns:
             rows.append(unit(sum(share * cache[text] for text, share in plan.earlier_turns)))
-        return np.array(rows if texts else rows[:2], np.float32)
+        return np.array(rows, np.float32)
 
     def _start_anew(self) -> None:
+        """Reset all that involves threads, which a forked child does not inherit."""
         self._ahead = {}
         self._unused = 0
         # More threads than this spend their time handing Python's own lock to each other.
@@ -346,7 +387,8 @@ class StoredPieces(Sequence[Passage]):
     """The pieces of a split document, read one at a time, so that its length does not matter."""
 
     def __init__(self, backend: Backend, document: str) -> None:
-        self._backend, self._document = backend, document
+        self._backend = backend
+        self._document = document
         self._read: dict[int, Passage] = {}
         with backend.snapshot() as records:
             self._numbers = range(1, records.piece_count(document) + 1)
@@ -363,6 +405,7 @@ class StoredPieces(Sequence[Passage]):
         return list(map(self._piece, numbers)) if isinstance(at, slice) else self._piece(numbers)
 
     def _piece(self, number: Any) -> Passage:
+        """Return the chunk of this number, counted from 1. Each is read from the index once."""
         if number not in self._read:
             with self._backend.snapshot() as records:
                 piece = records.passage(f"{self._document}#{number}")

@@ -25,6 +25,7 @@ _Form = TypeVar("_Form")
 # Some stores write a field's name into SQL or a JSON path as it is.
 _PLAIN_FIELD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _MOST_VALUES = 1_000
+"""A condition with more values than this is not passed on to a store."""
 _SIGNS = {"$eq": "==", "$gt": ">", "$gte": ">=", "$lt": "<", "$lte": "<="}
 
 
@@ -37,7 +38,7 @@ class Narrowing:
     """The part that any store can express: `$in` and ranges of numbers, under `$and` and `$or`."""
 
     def accepts(self, key: object, metadata: Mapping[str, Any]) -> bool:
-        """For a store in this process, which can run our own check."""
+        """Return whether a record passes the whole filter, for a store in this process."""
         title = metadata.get("title")
         title = title if isinstance(title, str) else ""
         passage = Passage(id=str(key), title=title, text="", metadata={**metadata})
@@ -46,7 +47,7 @@ class Narrowing:
 
 
 def portable(rule: Filter | None, *, guesses: bool) -> Filter | None:
-    """The part of a filter that can be passed on. None if no part can.
+    """Return the part of a filter that can be passed on to a store, or None if no part can.
 
     Without `guesses`, it passes every passage that the whole filter does. With them, it may miss
     a number that is stored as text, or a value of `where` in unusual capitals.
@@ -69,20 +70,26 @@ def portable(rule: Filter | None, *, guesses: bool) -> Filter | None:
         return None if number is None else Condition(field, rule.operator, (number,))
     values = _spellings(rule)
     is_finite = all(isinstance(value, str) or math.isfinite(value) for value in values)
-    return (
-        Condition(field, "$in", values) if is_finite and 0 < len(values) <= _MOST_VALUES else None
-    )
+    if is_finite and 0 < len(values) <= _MOST_VALUES:
+        return Condition(field, "$in", values)
+    return None
 
 
 def _spellings(rule: Condition) -> tuple[Scalar, ...]:
-    """The values that meet an equality, as stores compare types and capitals strictly."""
+    """Return the values that meet an equality, as stores compare types and capitals strictly.
+
+    A clause with a wildcard has none.
+    """
     values: Iterable[Scalar] = rule.values
     if isinstance(rule, Clause):
         texts = [text.strip() for text in str(rule.values[0]).split("|")]
         if any(sign in text for text in texts for sign in "*?"):
             return ()
         truths = [text.lower() == "true" for text in texts if text.lower() in ("true", "false")]
-        values = [*(form for t in texts for form in (t, t.lower(), t.upper(), t.title())), *truths]
+        cases: list[str] = []
+        for text in texts:
+            cases += [text, text.lower(), text.upper(), text.title()]
+        values = [*cases, *truths]
     return tuple(dict.fromkeys(form for value in values for form in spellings_of(value, False)))
 
 
@@ -91,11 +98,12 @@ def translated(
     compare: Callable[[str, str, Scalar], _Form],
     combine: Callable[[str, list[_Form]], _Form],
 ) -> _Form:
-    """A portable filter in another form.
+    """Return a portable filter in another store's form.
 
     Args:
-        compare: Gets a field, `$eq` or a range's operator, and one value.
-        combine: Gets `$and` or `$or`, and two or more parts.
+        rule: The filter, as `portable` returns it.
+        compare: Makes a condition of a field, `$eq` or a range's operator, and one value.
+        combine: Makes a combination of `$and` or `$or`, and two or more parts.
     """
     if isinstance(rule, Combination):
         return combine(rule.operator, [translated(part, compare, combine) for part in rule.parts])
@@ -105,12 +113,17 @@ def translated(
 
 
 def with_dollars(rule: Filter, theirs: Any) -> dict[str, Any]:
-    """As pgvector and Pinecone take it, together with the user's own."""
-    ours: dict[str, Any] = translated(rule, lambda f, op, v: {f: {op: v}}, _under)
+    """Return the filter as pgvector and Pinecone take it, joined with the user's own."""
+
+    def compare(field: str, operator: str, value: Scalar) -> dict[str, Any]:
+        return {field: {operator: value}}
+
+    ours = translated(rule, compare, _under)
     return _under("$and", [theirs, ours]) if theirs else ours
 
 
 def for_chroma(rule: Filter, theirs: Any) -> dict[str, Any]:
+    """Return the filter as Chroma's `where`, joined with the user's own."""
     has_lists = tuple(map(int, version("chromadb").split(".")[:2])) >= (1, 5)
 
     def compare(field: str, operator: str, value: Scalar) -> dict[str, Any]:
@@ -124,6 +137,7 @@ def for_chroma(rule: Filter, theirs: Any) -> dict[str, Any]:
 
 
 def for_qdrant(rule: Filter, theirs: Any, prefix: str = "") -> Any:
+    """Return a Qdrant filter, joined with the user's own. `prefix` goes before each field."""
     from qdrant_client import models
 
     def compare(field: str, operator: str, value: Any) -> Any:
@@ -141,6 +155,8 @@ def for_qdrant(rule: Filter, theirs: Any, prefix: str = "") -> Any:
 
 
 def for_milvus(rule: Filter, theirs: str | None) -> str:
+    """Return the filter as a Milvus expression, joined with the user's own."""
+
     def compare(field: str, operator: str, value: Scalar) -> str:
         return f"{field} {_SIGNS[operator]} {json.dumps(value, ensure_ascii=False)}"
 
@@ -152,7 +168,7 @@ def for_milvus(rule: Filter, theirs: str | None) -> str:
 
 
 def for_search_engine(rule: Filter) -> dict[str, Any]:
-    """A clause of OpenSearch's and Elasticsearch's DSL, for keyword and text fields alike."""
+    """Return a clause of OpenSearch's and Elasticsearch's DSL, for keyword and text fields."""
 
     def compare(field: str, operator: str, value: Scalar) -> dict[str, Any]:
         if operator != "$eq":
@@ -167,7 +183,7 @@ def for_search_engine(rule: Filter) -> dict[str, Any]:
 
 
 def for_postgres(rule: Filter, column: Any) -> Any:
-    """An SQLAlchemy condition on a JSON column, with every value as a bound parameter."""
+    """Return an SQLAlchemy condition on a JSON column, with every value as a bound parameter."""
     from sqlalchemy import and_, cast, func, or_
     from sqlalchemy.dialects.postgresql import JSONB, JSONPATH
 
@@ -175,9 +191,10 @@ def for_postgres(rule: Filter, column: Any) -> Any:
         path = cast(f"$.{field} {_SIGNS[operator]} $value", JSONPATH)
         return func.jsonb_path_match(cast(column, JSONB), path, cast({"value": value}, JSONB))
 
-    return translated(
-        rule, compare, lambda op, parts: and_(*parts) if op == "$and" else or_(*parts)
-    )
+    def combine(operator: str, parts: list[Any]) -> Any:
+        return and_(*parts) if operator == "$and" else or_(*parts)
+
+    return translated(rule, compare, combine)
 
 
 class FilteredFaiss:
@@ -191,7 +208,7 @@ class FilteredFaiss:
         return getattr(self._index, name)
 
     def search(self, query: Any, count: int) -> tuple[Any, Any]:
-        """The scores and positions of the best `count` for one query, as FAISS gives them."""
+        """Return the scores and positions of the best `count` for one query, as FAISS does."""
         depth = count
         while True:
             scores, positions = self._index.search(query, depth)
@@ -206,7 +223,10 @@ def _under(operator: str, parts: list[Any]) -> dict[str, Any]:
 
 
 def _of_one_type(rule: Filter) -> Filter:
-    """For a store with a schema, which refuses to compare a column with another type."""
+    """Return the filter with only those values of each condition that have its first one's type.
+
+    A store with a schema refuses to compare a column with another type.
+    """
     if isinstance(rule, Combination):
         return Combination(rule.operator, tuple(map(_of_one_type, rule.parts)))
     values = tuple(value for value in rule.values if type(value) is type(rule.values[0]))

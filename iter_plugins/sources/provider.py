@@ -45,7 +45,7 @@ class Plan:
     """How much the main question counts beside this query. 0 is not at all."""
     lexical_weight: float = 0.0
     finds_identifiers: bool = False
-    """As in `Profile`."""
+    """Whether the query's codes are matched exactly even without a lexical weight."""
     earlier_turns: Sequence[tuple[str, float]] = ()
     """With vectors of our own: the conversation as texts for the encoder, each with its weight."""
     leaning: float = 0.0
@@ -55,9 +55,11 @@ class Plan:
     withheld: Set[PassageKey] = frozenset()
     """Passages that will not be hits. A source may add candidates to make up for them."""
     cache: RunCache = field(default_factory=dict)
+    """Shared by the run's searches."""
     job_cache: RunCache = field(default_factory=dict)
+    """Shared by the searches of all runs of the job."""
     responses: RunCache = field(default_factory=dict)
-    """As in `History`."""
+    """What a store has answered in this call, so that a second attempt need not ask again."""
 
 
 class Fetched(NamedTuple):
@@ -77,20 +79,20 @@ class Probe(Protocol):
     """The stored term sequence of each candidate, by id."""
 
     def candidates(self, limit: int) -> list[Candidate]:
-        """The best passages by vector, and the best by terms."""
+        """Return the best passages by vector, and the best by terms."""
 
     def named(self, names: Iterable[int], limit: int) -> list[Candidate]:
-        """Further candidates, which go by one of the names."""
+        """Return further candidates, which go by one of the names."""
 
     def statistics(self) -> TermStatistics | None:
-        """The corpus's word statistics, within the search's filter."""
+        """Return the corpus's term statistics, within the search's filter."""
 
     def get(self, passage_id: str) -> Passage | None:
-        """The passage of this id, whatever the filter."""
+        """Return the passage of this id, whatever the filter."""
 
 
 class Provider:
-    """The pipeline and the tools ask it what it can do, and never what it is.
+    """A source as the pipeline and the tools see it. They ask what it can do, never what it is.
 
     A subclass answers through `fetch`, or through `probe` if it knows its whole corpus.
     """
@@ -100,7 +102,7 @@ class Provider:
     has_lookup: bool = False
     """Whether `get` opens any id. Otherwise only what a conversation was given can be opened."""
     analyzer: Analyzer | None = None
-    """The one that its stored terms were made with."""
+    """The analyzer that its stored terms were made with."""
     profile: Profile = Profile(lexical_weight=0)
     """The default ranking options. An unknown source may be lexical or reranked already."""
     tokens: Tokens = EstimatedTokens()
@@ -112,45 +114,46 @@ class Provider:
 
     @property
     def name(self) -> str:
-        """Tells sources apart in a log. The same in every process."""
+        """The name that tells sources apart in a log. It is the same in every process."""
         raise NotImplementedError
 
     @property
     def backend(self) -> Backend | None:
-        """Answers by pattern and by field. None if the source cannot list all that it holds."""
+        """The backend for queries by pattern and field. None if the source cannot list it all."""
         return None
 
     def encoded_share(self) -> float:
-        """The share of its passages that have a vector which we can search by."""
+        """Return the share of its passages that have a vector which we can search by."""
         return 0
 
     def profile_for_now(self, profile: Profile) -> Profile:
-        """The profile, changed if the source cannot yet rank as that says."""
+        """Return the profile, changed if the source cannot yet rank as that says."""
         return profile
 
     async def fetch(self, plan: Plan, *, blocking: bool) -> Fetched:
+        """Return the candidates for a plan, best first. Only called if `probe` gives None."""
         raise NotImplementedError
 
     def probe(
         self, plan: Plan, terms: Mapping[Term, float]
     ) -> AbstractContextManager[Probe | None]:
-        """Gives None for a source that answers through `fetch`."""
+        """Open one search by the plan and the weighted terms. Gives None if `fetch` answers."""
         return nullcontext()
 
     def prepare(self, texts: Sequence[str], question: str) -> None:
         """Start to encode texts that a run's first search will need."""
 
     def question_vector(self, encoded_question: str, cache: RunCache) -> Vectors | None:
-        """None unless every passage has a vector to compare it with."""
+        """Return the question's vector, or None unless every passage has one to compare with."""
         return None
 
     def get(self, passage_id: str) -> Passage | None:
-        """The passage of this id. Filters are checked afterwards."""
+        """Return the passage of this id, if there is one. Filters are checked afterwards."""
         return None
 
     @property
     def cache_key(self) -> object:
-        """The same for sources that can use each other's work within a run."""
+        """A key that is equal for sources that can use each other's work within a run."""
         return self
 
     async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
@@ -161,16 +164,16 @@ class Provider:
         """Raise FilterError if the source cannot keep to the developer's filter."""
 
     def pieces(self, document_id: str) -> Sequence[Passage]:
-        """The passages that a document was split into, in order."""
+        """Return the chunks that a document was split into, in order."""
         return ()
 
     def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
-        """The messages after this one within the filter, or with a step of -1 those before it."""
+        """Return the messages within the filter after this one, or before it if `step` is -1."""
         return iter(())
 
 
 class UsersSource(Provider):
-    """A subclass of `Source`, which sees only the documented part of a plan."""
+    """Adapts a user's subclass of `Source`, which sees only the documented part of a plan."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

@@ -6,6 +6,7 @@ It is always asked by text and through the user's own object, so their filters a
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,6 @@ from typing import Any, Literal
 from iter_plugins.core.errors import FilterError, InputError, IterError, check_count
 from iter_plugins.core.filters import FilterSpec, all_of, fields_named, matches
 from iter_plugins.core.limits import MAX_K, USUAL_K
-from iter_plugins.core.passages import PassageKey
 from iter_plugins.core.where import passes
 from iter_plugins.encoders.base import Encoder, Vectors
 from iter_plugins.encoders.profiles import Profile
@@ -27,9 +27,15 @@ from iter_plugins.sources.narrowing import Narrowing, portable
 from iter_plugins.sources.provider import Fetched, Plan, Provider
 from iter_plugins.system.blocking import off_loop, side_by_side
 
-_QUESTION_RESULTS, _QUESTION_RESULTS_IF_PLAIN = 30, 100
-# An engine has weighed the words itself, so ours only break near ties. At 0 the ranker is off.
+_QUESTION_RESULTS = 30
+"""How many results are fetched for the main question."""
+_QUESTION_RESULTS_IF_PLAIN = 100
+"""The same for a plain similarity search."""
 _WORDS_OF_ENGINE = 0.01
+"""The lexical weight for an engine, which has weighed the words itself.
+
+Ours only break near ties. At 0 the ranker would be off.
+"""
 _NOTHING_NEW = (
     "{} cannot be asked for more results, so later searches give less, or nothing new. Wrap "
     "something that has a setting such as k, top_k or max_results."
@@ -49,6 +55,7 @@ class Traits:
     size: int | None = None
     """How many results it gives as the user has set it up."""
     can_widen: bool = False
+    """It can be asked for another number of results."""
     is_metered: bool = True
     """It may charge for each result."""
     is_plain: bool = False
@@ -74,7 +81,7 @@ class Store:
     traits: Traits
 
     def divided(self, rule: Any) -> tuple[FilterSpec, dict[str, Any]]:
-        """One call's `filter=`: what we check, and what the store gets."""
+        """Split one call's `filter=` into the filter that we check and the store's arguments."""
         if callable(rule):
             return None, {"filter": _as_predicate(rule)}
         try:
@@ -92,12 +99,15 @@ class Store:
         *,
         blocking: bool,
     ) -> Sequence[Found]:
-        """So many results, or with None as many as the user has set."""
+        """Return `size` results for the text, or with None as many as the user has set."""
         raise NotImplementedError
 
 
 def _as_predicate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a store's own kind of filter. One of ours would be true for every result."""
+    """Wrap a store's filter function so that it raises FilterError if it returns a filter.
+
+    A function that makes one of our filters would otherwise be true for every result.
+    """
 
     def predicate(result: Any) -> Any:
         verdict = function(result)
@@ -112,7 +122,10 @@ def _as_predicate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def call_settings(fixed: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
-    """One call may add to the settings given to `wrap`. Replacing one could widen a filter."""
+    """Return the settings given to `wrap` together with the call's own.
+
+    A call may only add to them, as replacing one could widen a filter.
+    """
     given = plan.arguments if isinstance(plan.arguments, dict) else {}
     if both := sorted(given.keys() & fixed.keys()):
         raise InputError(f"{', '.join(both)} is set in search_kwargs, so a call cannot set it too.")
@@ -120,8 +133,9 @@ def call_settings(fixed: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
 
 
 class StoreSource(Provider):
-    """It has no `get`: a lookup by id would go round the filters that the user set on the store.
+    """A wrapped store as a source.
 
+    It has no `get`: a lookup by id would go round the filters that the user set on the store.
     A candidate's scores are its "rank" for the query and its "question_rank", both from 0.
     """
 
@@ -131,15 +145,18 @@ class StoreSource(Provider):
         self._traits = store.traits
         self._identity = object()
         """Shared with its twins, which may use each other's results for the main question."""
-        self._cap, self._identifier = Cap(max_fetch), Identifier()
+        self._cap = Cap(max_fetch)
+        self._identifier = Identifier()
         self._has_warned = False
         self.subject = store.traits.subject
         self.is_metered = store.traits.is_metered if metered is None else metered
-        words = _WORDS_OF_ENGINE if store.traits.is_engine else 0
-        profile = Profile()
+        self.profile = Profile()
         if encoder := store.traits.encoder:
-            profile, self.tokens = encoder.profile, encoder.tokens
-        self.profile = profile if store.traits.is_plain else profile.changed(lexical_weight=words)
+            self.profile = encoder.profile
+            self.tokens = encoder.tokens
+        if not store.traits.is_plain:
+            lexical_weight = _WORDS_OF_ENGINE if store.traits.is_engine else 0
+            self.profile = self.profile.changed(lexical_weight=lexical_weight)
 
     @property
     def name(self) -> str:
@@ -150,7 +167,7 @@ class StoreSource(Provider):
         return self._traits.name, self._traits.encoder
 
     def through(self, store: Store) -> StoreSource:
-        """This source, with all that it has learnt, for one call that has its own arguments."""
+        """Return a twin that asks another store for one call, and shares all that was learnt."""
         twin = copy.copy(self)
         twin._store = store  # noqa: SLF001
         twin._traits = store.traits  # noqa: SLF001
@@ -158,8 +175,13 @@ class StoreSource(Provider):
 
     @property
     def own_k(self) -> int:
-        """Where the user's number is unknown, all that their object returns is passed on."""
-        return min(self._traits.size or (USUAL_K if self._traits.can_widen else MAX_K), MAX_K)
+        """The default number of hits: as many as the user's object is set to give.
+
+        If that is unknown and cannot be set, all that the object returns is passed on.
+        """
+        if self._traits.size:
+            return min(self._traits.size, MAX_K)
+        return USUAL_K if self._traits.can_widen else MAX_K
 
     async def fetch(self, plan: Plan, *, blocking: bool) -> Fetched:
         # One call's own settings may hold a filter, which the question's results have not passed.
@@ -173,17 +195,12 @@ class StoreSource(Provider):
             fetched, plan.cache[slot] = await side_by_side(jobs, blocking=blocking)
         else:
             fetched = await self._for_query(plan, blocking)
-        found = list(fetched.candidates)
-        scores = {one.passage.key: {"rank": float(rank)} for rank, one in enumerate(found)}
-        for rank, one in enumerate(plan.cache[slot] if asks_question else ()):
-            if one.passage.key not in scores and takes_additions and found:
-                found.append(one)
-                scores[one.passage.key] = {}
-            scores.get(one.passage.key, {})["question_rank"] = rank
-        scored = [replace(one, scores=scores[one.passage.key]) for one in found]
-        return fetched._replace(candidates=scored)
+        for_question = plan.cache[slot] if asks_question else ()
+        ranked = _with_ranks(fetched.candidates, for_question, takes_additions=takes_additions)
+        return fetched._replace(candidates=ranked)
 
     async def _for_question(self, plan: Plan, blocking: bool) -> list[Candidate]:
+        """Return the results for the main question that pass the filter."""
         size = _QUESTION_RESULTS_IF_PLAIN if self._traits.is_plain else _QUESTION_RESULTS
         # What a call passes beside its query may belong to that query, such as its embedding.
         plain = replace(plan, encoded_query="", where=None)
@@ -191,9 +208,10 @@ class StoreSource(Provider):
         found = await self._narrowest(
             plain, lambda narrowing: self._ask(text, size, plain, narrowing, blocking)
         )
-        return [one for one in found if matches(plan.filter, one.passage.metadata)]
+        return _within_filter(found, plan)
 
     async def _for_query(self, plan: Plan, blocking: bool) -> Fetched:
+        """Return the results for the query that pass the filter."""
         text = sent = plan.encoded_query if plan.has_history_format else plan.query
         vector = None
         if self.is_metered and plan.follow_up and plan.query == plan.question:
@@ -212,14 +230,14 @@ class StoreSource(Provider):
         with prepared_query(text, vector):
             found = await self._narrowest(plan, enough)
         if self.is_metered:
-            plan.job_cache.setdefault("responses", []).append({one.passage.key for one in found})
-        kept = [one for one in found if matches(plan.filter, one.passage.metadata)]
-        return Fetched(kept, sent, len(found) if is_cut_off else 0)
+            keys = {candidate.passage.key for candidate in found}
+            plan.job_cache.setdefault("responses", []).append(keys)
+        return Fetched(_within_filter(found, plan), sent, len(found) if is_cut_off else 0)
 
     async def _narrowest(
         self, plan: Plan, search: Callable[[Narrowing | None], Awaitable[list[Candidate]]]
     ) -> list[Candidate]:
-        """The results of a search with as much of the filter inside it as the store takes."""
+        """Return the results of a search with as much of the filter in it as the store takes."""
         whole = all_of(plan.filter, plan.where)
         guessed: list[Candidate] = []
         for narrowing, is_sure in [*self._narrowings(plan), (None, True)]:
@@ -230,18 +248,18 @@ class StoreSource(Provider):
                     raise
                 continue  # such as a store that filters only on indexed fields
             passing = [candidate for candidate in found if passes(whole, candidate.passage)]
-            may_miss = narrowing and narrowing.portable not in (
-                None,
-                portable(whole, guesses=False),
-            )
-            if is_sure or len(passing) >= (plan.k if may_miss and not self.is_metered else 1):
+            passed_on = narrowing.portable if narrowing else None
+            may_miss = passed_on is not None and passed_on != portable(whole, guesses=False)
+            needed = plan.k if may_miss and not self.is_metered else 1
+            if is_sure or len(passing) >= needed:
                 break
             guessed += passing
         found_keys = {candidate.passage.key for candidate in found}
-        return [*found, *(one for one in guessed if one.passage.key not in found_keys)]
+        others = [candidate for candidate in guessed if candidate.passage.key not in found_keys]
+        return [*found, *others]
 
     def _narrowings(self, plan: Plan) -> Iterator[tuple[Narrowing, bool]]:
-        """The filters to try in turn, each with whether it is sure to miss nothing."""
+        """Yield the filters to try in turn, each with whether it is sure to miss nothing."""
         whole = all_of(plan.filter, plan.where)
         filtering = self._traits.filtering
         if whole is None or filtering == "none":
@@ -273,52 +291,59 @@ class StoreSource(Provider):
         if whole is not None and self.is_metered and narrowing is None:
             size = max(size, 2 * plan.limit)  # all of its budget at once
         earlier_count = 0
+        is_cut_off = False
         while True:
             found = await self._ask(text, size, plan, narrowing, blocking)
-            wanted = [one for one in found if passes(whole, one.passage)]
-            new = [one for one in wanted if not _is_withheld(one.passage.key, plan)]
+            wanted = [candidate for candidate in found if passes(whole, candidate.passage)]
+            new = [candidate for candidate in wanted if _is_new(candidate, plan)]
             has_dropped = len(wanted) < len(found)
-            if self.is_metered:
-                is_enough = len(new) >= (plan.limit if has_dropped else 1)
-            else:
-                is_enough = len(new) >= (plan.limit if has_dropped else plan.k)
+            is_enough = len(new) >= self._needed(plan, has_dropped=has_dropped)
             is_users_own = len(new) == len(found) and size == traits.size
-            # A composite may give fewer than it was asked for, and more when asked again.
-            is_spent = len(found) < size if traits.is_plain else len(found) <= earlier_count
             if is_enough or is_users_own or not found:
-                is_cut_off = False
                 break
             if not traits.can_widen or size >= self._cap.most or (self.is_metered and has_dropped):
                 asked = min(size, self._cap.most) if traits.can_widen else traits.size or 0
                 is_cut_off = has_dropped and (len(found) >= asked or traits.is_composite)
                 break
+            # A composite may give fewer than it was asked for, and more when asked again.
+            is_spent = len(found) < size if traits.is_plain else len(found) <= earlier_count
             if is_spent:
-                is_cut_off = False
                 break
             size *= 2 if self.is_metered else 4
             earlier_count = len(found)
         if len(new) < len(wanted) and not traits.can_widen and not self._has_warned:
             self._has_warned = True
             warnings.warn(_NOTHING_NEW.format(self.name), stacklevel=2)
-        if traits.is_composite and not self.is_metered and size != (traits.size or size):
-            own = await self._ask(text, traits.size or size, plan, narrowing, blocking)
-            found = list({one.passage.key: one for one in [*own, *found]}.values())
+        if traits.is_composite and not self.is_metered and traits.size and size != traits.size:
+            # A longer list may start with other results, so the user's own list goes first.
+            own = await self._ask(text, traits.size, plan, narrowing, blocking)
+            by_key = {candidate.passage.key: candidate for candidate in [*own, *found]}
+            found = list(by_key.values())
         return found, is_cut_off
 
+    def _needed(self, plan: Plan, *, has_dropped: bool) -> int:
+        """Return how many new results are enough. `has_dropped` is whether the filter took any."""
+        if has_dropped:
+            return plan.limit
+        return 1 if self.is_metered else plan.k
+
     def _first_size(self, plan: Plan) -> int:
-        seen, k = len(plan.withheld), plan.limit
+        """Return how many results to ask for at first, with room for those that are withheld."""
+        seen = len(plan.withheld)
+        limit = plan.limit
         if not self.is_metered:
-            return k + seen
+            return limit + seen
         # Room for the usual share of repeats, or to get past the most that one response has had.
-        known = max(
-            (len(keys & plan.withheld) for keys in plan.job_cache.get("responses", ())),
-            default=0,
-        )
-        return min(max(k + min(seen, -(-3 * k // 5)), known + max(1, round(0.4 * k))), 4 * k)
+        usual_repeats = min(seen, math.ceil(3 * limit / 5))
+        responses = plan.job_cache.get("responses", ())
+        most_repeats = max((len(keys & plan.withheld) for keys in responses), default=0)
+        past_the_most = most_repeats + max(1, round(0.4 * limit))
+        return min(max(limit + usual_repeats, past_the_most), 4 * limit)
 
     async def _ask(
         self, text: str, size: int, plan: Plan, narrowing: Narrowing | None, blocking: bool
     ) -> list[Candidate]:
+        """Return the store's results as candidates, or this call's earlier ones if those serve."""
         traits = self._traits
 
         async def ask(count: int) -> Sequence[Found]:
@@ -328,7 +353,7 @@ class StoreSource(Provider):
         slot = (text, narrowing)
         known_size, known = plan.responses.get(slot, (0, None))
         # A paid response is used again for as long as anything in it is new.
-        is_fresh = known and any(not _is_withheld(one.passage.key, plan) for one in known)
+        is_fresh = known and any(_is_new(candidate, plan) for candidate in known)
         if known is not None and (known_size == size or (self.is_metered and is_fresh)):
             return list(known)
         if traits.can_widen:
@@ -340,8 +365,33 @@ class StoreSource(Provider):
         return list(candidates)
 
 
-def _is_withheld(key: PassageKey, plan: Plan) -> bool:
-    return key in plan.withheld or (key[0], "") in plan.withheld
+def _with_ranks(
+    for_query: Sequence[Candidate], for_question: Sequence[Candidate], *, takes_additions: bool
+) -> list[Candidate]:
+    """Return the query's results, each with its rank for the query and for the question.
+
+    With `takes_additions`, the question's other results follow, unless the query found nothing.
+    """
+    found = list(for_query)
+    scores = {candidate.passage.key: {"rank": float(rank)} for rank, candidate in enumerate(found)}
+    for rank, candidate in enumerate(for_question):
+        key = candidate.passage.key
+        if key in scores:
+            scores[key]["question_rank"] = rank
+        elif takes_additions and found:
+            found.append(candidate)
+            scores[key] = {"question_rank": rank}
+    return [replace(candidate, scores=scores[candidate.passage.key]) for candidate in found]
+
+
+def _within_filter(found: Sequence[Candidate], plan: Plan) -> list[Candidate]:
+    return [candidate for candidate in found if matches(plan.filter, candidate.passage.metadata)]
+
+
+def _is_new(candidate: Candidate, plan: Plan) -> bool:
+    """Return whether the plan withholds neither this text nor any text of the candidate's id."""
+    key = candidate.passage.key
+    return key not in plan.withheld and (key[0], "") not in plan.withheld
 
 
 _prepared: ContextVar[tuple[str, Vectors | None]] = ContextVar("iter_query", default=("", None))
@@ -349,7 +399,7 @@ _prepared: ContextVar[tuple[str, Vectors | None]] = ContextVar("iter_query", def
 
 @contextmanager
 def prepared_query(text: str, vector: Vectors | None) -> Iterator[None]:
-    """Hands a query's vector, which holds its history, to our embeddings inside the store."""
+    """Hand a query's vector, which holds its history, to our embeddings inside the store."""
     token = _prepared.set((text, vector))
     try:
         yield
@@ -358,5 +408,6 @@ def prepared_query(text: str, vector: Vectors | None) -> Iterator[None]:
 
 
 def prepared_vector(text: str) -> list[float] | None:
+    """Return the vector that `prepared_query` holds for this text, or None if it holds none."""
     query, vector = _prepared.get()
     return None if vector is None or query != text else list(vector.tolist())
