@@ -13,6 +13,8 @@ from iter_plugins.system.processes import in_forked_child
 
 @dataclass
 class Job:
+    """One caller's texts, and their vectors once some thread has encoded them."""
+
     texts: Sequence[str]
     run_cache: RunCache | None
     vectors: Vectors | None = None
@@ -26,13 +28,17 @@ class Batcher:
         in_forked_child(self, Batcher._start)
 
     def _start(self) -> None:
+        """Make new locks and an empty queue, at first and in a forked child."""
         self.model_lock = threading.RLock()
         self._changed = threading.Condition()
         self._waiting: list[Job] = []
         self._busy = False
 
     def encode(self, job: Job, run: Callable[[Sequence[Job]], Vectors]) -> Vectors:
-        """`run` gives the vectors of all texts of the jobs, in order."""
+        """Return the job's vectors, encoded together with those of any other waiting jobs.
+
+        `run` gives the vectors of all texts of the jobs, in order.
+        """
         with self._changed:
             self._waiting.append(job)
             self._changed.wait_for(lambda: job.vectors is not None or not self._busy)
@@ -41,7 +47,8 @@ class Batcher:
             # After another's failure a job is no longer listed, and tries again by itself.
             jobs = [job]
             if any(other is job for other in self._waiting):
-                jobs, self._waiting = self._waiting, []
+                jobs = self._waiting
+                self._waiting = []
             self._busy = True
         try:
             with self.model_lock:
@@ -52,8 +59,11 @@ class Batcher:
                         raise
                     jobs = [job]  # the fault may be another's
                     vectors = run(jobs)
-            for one in jobs:
-                one.vectors, vectors = vectors[: len(one.texts)].copy(), vectors[len(one.texts) :]
+            start = 0
+            for finished in jobs:
+                end = start + len(finished.texts)
+                finished.vectors = vectors[start:end].copy()
+                start = end
         finally:
             with self._changed:
                 self._busy = False

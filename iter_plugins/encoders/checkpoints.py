@@ -14,11 +14,14 @@ from iter_plugins.core.errors import IterError, ModelError
 from iter_plugins.encoders.profiles import ITER_MODEL, SMALL_MODEL
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+"""The patterns of weight files, in order of preference."""
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One version of a model, and the folder that holds its files."""
+
     name: str
     """A hub id, or the absolute path of a folder."""
     revision: str
@@ -27,6 +30,10 @@ class Checkpoint:
 
 
 def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    """Return the checkpoint of a folder, a hub id or "auto", downloading it if need be.
+
+    Raises ModelError if it cannot be had, or if a folder's weights are not those of `revision`.
+    """
     name = _automatic_choice() if model == "auto" else os.fspath(model)
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -45,7 +52,7 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """The libraries underneath fail in many ways; users get one error that keeps the reason."""
+    """Turn the many errors of the libraries underneath into a ModelError that keeps the reason."""
     try:
         yield
     except IterError:
@@ -59,19 +66,23 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _automatic_choice() -> str:
+    """Return the default model, which is ITER's if there is a CUDA GPU, and log the choice."""
     import torch
 
-    chosen, other = SMALL_MODEL, ITER_MODEL
-    if has_gpu := torch.cuda.is_available():
-        chosen, other = other, chosen
+    has_gpu = torch.cuda.is_available()
+    chosen = ITER_MODEL if has_gpu else SMALL_MODEL
+    other = SMALL_MODEL if has_gpu else ITER_MODEL
     logging.getLogger("iter_plugins").warning(
         'Using %s, as torch sees %s CUDA GPU. For the other default, pass model="%s" (--model).',
-        *(chosen, "a" if has_gpu else "no", other),
+        chosen,
+        "a" if has_gpu else "no",
+        other,
     )
     return chosen
 
 
 def _download(name: str, revision: str | None) -> Path:
+    """Download a hub model's settings and one format of its weights, and return their folder."""
     from huggingface_hub import snapshot_download
 
     with loading(name):
@@ -90,9 +101,13 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 def _hash_of_weights(folder: Path) -> str:
+    """Return a hash of the folder's weight files, as long as a commit's."""
     # Module folders are named like 1_Pooling; a trainer's checkpoint folders are no part of it.
     places = [folder, *sorted(folder.glob("[0-9]*_*"))]
-    files = [path for place in places for w in _WEIGHTS for path in sorted(place.glob(w))]
+    files: list[Path] = []
+    for place in places:
+        for pattern in _WEIGHTS:
+            files += sorted(place.glob(pattern))
     if not files:
         raise ModelError(
             f"Cannot load the model {folder}: it has no weights. Give the folder that holds "

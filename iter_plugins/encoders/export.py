@@ -19,8 +19,10 @@ from transformers import PreTrainedModel
 from iter_plugins.encoders.exported import ExportedModel
 
 _MOST_PARAMETERS = 350_000_000
+"""A model with more parameters than this is not exported."""
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 PROBES = ["a", "  Who wrote it?\n", "Wer schrieb «Der Prozeß»? 審判 1925", "A long text. " * 200]
+"""The texts on which an export is compared with the original."""
 # In a process of its own: importing it puts dozens of top-level modules on the user's sys.path.
 _FUSING = """
 import sys
@@ -32,9 +34,13 @@ _logger = logging.getLogger("iter_plugins")
 
 
 class _Positional(torch.nn.Module):
+    """Gives a sentence-transformers model the positional inputs and one output that ONNX needs."""
+
     def __init__(self, model: Any, output: str, names: list[str]) -> None:
         super().__init__()
-        self.model, self.output, self.names = model, output, names
+        self.model = model
+        self.output = output
+        self.names = names
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return self.model(dict(zip(self.names, inputs, strict=True)))[self.output]
@@ -43,14 +49,22 @@ class _Positional(torch.nn.Module):
 def export(
     model: Any, output: str, folder: Path, limit: int, matches: Callable[[ExportedModel], bool]
 ) -> bool:
-    """Whether `folder` now holds a faithful export of a sentence-transformers model."""
+    """Export a sentence-transformers model, and return whether `folder` now holds the export.
+
+    Args:
+        model: The model. It is left as it was.
+        output: The name of the model's output that the export gives.
+        folder: Where the export goes. It appears only once it is whole and faithful.
+        limit: The most tokens of a text while the export is checked.
+        matches: Tells whether an export gives the same results as the model.
+    """
     if sum(weights.numel() for weights in model.parameters()) > _MOST_PARAMETERS:
         return False
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             unfinished = Path(scratch, "export")
-            network = next(one for one in model.modules() if isinstance(one, PreTrainedModel))
+            network = next(part for part in model.modules() if isinstance(part, PreTrainedModel))
             with _plain_attention(network):
                 _write(model, output, unfinished)
 
@@ -68,7 +82,7 @@ def export(
 
 @contextmanager
 def _plain_attention(network: PreTrainedModel) -> Iterator[None]:
-    """ONNX Runtime recognises attention only where it is written out step by step."""
+    """Switch to eager attention, as ONNX Runtime recognises only one written out step by step."""
     network.set_attn_implementation("eager")
     try:
         yield
@@ -77,8 +91,12 @@ def _plain_attention(network: PreTrainedModel) -> Iterator[None]:
 
 
 def _fuse(folder: Path, config: Any, is_faithful: Callable[[str], bool]) -> bool:
-    """Each layer's many small steps become a few, which saves a fifth of a query's time."""
-    plain, fused = folder / "model.onnx", folder / "fused.onnx"
+    """Replace the export with a fused one if that is faithful, and return whether it was.
+
+    Each layer's many small steps become a few, which saves a fifth of a query's time.
+    """
+    plain = folder / "model.onnx"
+    fused = folder / "fused.onnx"
     try:
         arguments = map(str, [plain, fused, config.num_attention_heads, config.hidden_size])
         command = [sys.executable, "-P", "-c", _FUSING, *arguments]
@@ -93,6 +111,7 @@ def _fuse(folder: Path, config: Any, is_faithful: Callable[[str], bool]) -> bool
 
 
 def _write(model: Any, output: str, folder: Path) -> None:
+    """Write the traced model, its tokenizer and its padding id into a new folder."""
     folder.mkdir()
     tokenizer = model.tokenizer
     example = tokenizer(["a", "one with padding after it"], padding=True, return_tensors="pt")

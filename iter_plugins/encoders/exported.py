@@ -26,18 +26,19 @@ from iter_plugins.history.run import RunCache
 from iter_plugins.system.processes import in_forked_child, usable_cpus
 from iter_plugins.text.tokens import ModelTokens, Tokens
 
-# On a CPU, a larger batch only falls out of the cache.
 _TOKENS_PER_PASS = 384
-# Reading the weights takes as long as this many tokens, so less padding beats a second pass.
+"""The most tokens in a batch of several texts. On a CPU, more only fall out of the cache."""
 _COST_OF_A_PASS = 24
+"""Reading the weights takes as long as this many tokens, so less padding beats a second pass."""
 _MOST_THREADS_A_PASS = 4
+"""The most threads that share one pass, unless the user sets `threads`."""
 _ATTENTION_CELLS = 2 * 2048**2
-"""Of all passes that run at once. Each cell takes about 150 bytes in a model of 12 heads."""
+"""The most cells of attention in all passes at once. Each takes about 150 bytes with 12 heads."""
 Texts = Sequence[str] | Sequence[tuple[str, str]]
 
 
 class ExportedModel:
-    """Safe across threads and forks.
+    """An ONNX export with its tokenizer, safe across threads and forks.
 
     With `side_by_side`, each thread makes whole passes. That is slower for one text, and gives
     more texts a second than threads that share every pass.
@@ -52,10 +53,12 @@ class ExportedModel:
         *,
         side_by_side: bool = False,
     ) -> None:
-        self._file, self._threads, self._side_by_side = folder / file, threads, side_by_side
+        self._file = folder / file
+        self._threads = threads
+        self._side_by_side = side_by_side
         self._limit = limit
         self._session: Any = self._new_session()
-        self._inputs = [one.name for one in self._session.get_inputs()]
+        self._inputs = [argument.name for argument in self._session.get_inputs()]
         self._pad_id = json.loads((folder / "export.json").read_bytes())["pad_id"]
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_padding()
@@ -63,12 +66,14 @@ class ExportedModel:
         in_forked_child(self, ExportedModel._abandon_session)
 
     def run(self, texts: Texts) -> Vectors:
+        """Return the model's output for each text or pair of texts, in order and not normalised."""
         self._session = self._session or self._new_session()
-        encodings = [self._tokenizer.encode(*([t] if isinstance(t, str) else t)) for t in texts]
+        encode = self._tokenizer.encode
+        encodings = [encode(text) if isinstance(text, str) else encode(*text) for text in texts]
         if len(encodings) == 1:
             return np.asarray(self._pass(encodings))
-        order = sorted(range(len(texts)), key=lambda n: len(encodings[n]))
-        passes = list(_passes([encodings[n] for n in order]))
+        order = sorted(range(len(texts)), key=lambda at: len(encodings[at]))
+        passes = list(_passes([encodings[at] for at in order]))
         outputs: list[Any] = []
         for workers, group in groupby(passes, self._workers_for):
             if workers > 1 and len(passes) > 1:
@@ -80,9 +85,13 @@ class ExportedModel:
         return result
 
     def _workers_for(self, encodings: Sequence[Any]) -> int:
-        """Attention's memory grows with the square of a text's length."""
-        fitting = _ATTENTION_CELLS // max(len(encodings) * len(encodings[-1]) ** 2, 1)
-        return min(fitting, self._threads or usable_cpus()) if self._side_by_side else 1
+        """Return how many passes like this one fit in memory at once. Below 2, one runs."""
+        if not self._side_by_side:
+            return 1
+        # Attention's memory grows with the square of a text's length.
+        cells = len(encodings) * len(encodings[-1]) ** 2
+        fitting = _ATTENTION_CELLS // max(cells, 1)
+        return min(fitting, self._threads or usable_cpus())
 
     def _new_session(self) -> Any:
         options = onnxruntime.SessionOptions()
@@ -96,11 +105,12 @@ class ExportedModel:
         return onnxruntime.InferenceSession(self._file, options, ["CPUExecutionProvider"])
 
     def _abandon_session(self) -> None:
-        """Freeing it, even at exit, would wait for threads that the child does not have."""
+        """Leak the session in a forked child: freeing it would wait for threads that are gone."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
         self._session = None
 
     def _pass(self, encodings: Sequence[Any]) -> Any:
+        """Run one forward pass over encodings whose longest comes last, and return a row each."""
         for encoding in encodings:
             encoding.pad(len(encodings[-1]), pad_id=self._pad_id)
         columns = {
@@ -116,12 +126,12 @@ class ExportedModel:
 
 
 def _passes(shortest_first: Sequence[Any]) -> Iterator[list[Any]]:
+    """Group encodings into batches that are small and need little padding."""
     batch: list[Any] = []
     for encoding in shortest_first:
         padding = sum(len(encoding) - len(shorter) for shorter in batch)
-        if padding > _COST_OF_A_PASS or (
-            batch and (len(batch) + 1) * len(encoding) > _TOKENS_PER_PASS
-        ):
+        tokens = (len(batch) + 1) * len(encoding)
+        if batch and (padding > _COST_OF_A_PASS or tokens > _TOKENS_PER_PASS):
             yield batch
             batch = []
         batch.append(encoding)
@@ -129,7 +139,11 @@ def _passes(shortest_first: Sequence[Any]) -> Iterator[list[Any]]:
 
 
 class ExportedEncoder:
-    """With int8, only queries use it: stored vectors stay the same on every machine."""
+    """An encoder that runs in ONNX Runtime.
+
+    Only queries use `query_file`, which may be in int8: stored vectors stay the same on every
+    machine.
+    """
 
     def __init__(
         self,
@@ -140,9 +154,13 @@ class ExportedEncoder:
         query_file: str,
         threads: int | None,
     ) -> None:
-        self.name, self.revision, self.profile = name, revision, profile
+        self.name = name
+        self.revision = revision
+        self.profile = profile
         self.tokens: Tokens = ModelTokens((folder / "tokenizer.json").read_text("utf-8"))
-        self._folder, self._threads, self._batcher = folder, threads, Batcher()
+        self._folder = folder
+        self._threads = threads
+        self._batcher = Batcher()
         self._queries = ExportedModel(folder, profile.query_tokens, query_file, threads)
 
     @cached_property
@@ -159,5 +177,6 @@ class ExportedEncoder:
 
     @cached_property
     def _passages(self) -> ExportedModel:
+        """The model for passages, loaded when the first one is encoded."""
         limit = self.profile.passage_tokens
         return ExportedModel(self._folder, limit, threads=self._threads, side_by_side=True)

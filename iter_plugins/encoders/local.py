@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import weakref
@@ -30,23 +31,25 @@ from iter_plugins.text.tokens import ModelTokens, Tokens
 # Left to itself, sentence-transformers wraps text in the tokenizer's chat template.
 _TEXT_ONLY: Any = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
 _WORTH_SHARING = 64
+"""From this many passages on, a batch is spread over all devices."""
 
 
 def best_device() -> str:
+    """Return "cuda" or "mps" if torch can use one, and otherwise "cpu"."""
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def limit_threads(threads: int | None) -> None:
-    """torch has one setting for the whole process, so it is only ever lowered unasked."""
+    """Set torch's number of threads. It holds for the whole process, so None can only lower it."""
     torch.set_num_threads(threads or min(torch.get_num_threads(), openmp_threads()))
     # A forked child would wait for ever for the OpenMP threads of its parent.
     in_forked_child(torch, lambda _: torch.set_num_threads(1))
 
 
 def dtype_for(device: str) -> torch.dtype:
-    """Half precision pays on a GPU only: on most CPUs it is slower than float32."""
+    """Return half precision for CUDA, and otherwise float32, which is faster on most CPUs."""
     if device.startswith("cuda"):
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
@@ -56,6 +59,7 @@ def dtype_for(device: str) -> torch.dtype:
 def load_sentence_transformer(
     checkpoint: Checkpoint, profile: Profile, device: str, dtype: torch.dtype
 ) -> SentenceTransformer:
+    """Return the checkpoint's model in evaluation mode, adding no prompt or chat template."""
     folder = checkpoint.folder
     with loading(checkpoint.name):
         if (folder / "modules.json").is_file():
@@ -71,7 +75,7 @@ def load_sentence_transformer(
 
 
 def _modules(checkpoint: Checkpoint, profile: Profile, dtype: torch.dtype) -> list[Any]:
-    """The modules of a checkpoint that ships without sentence-transformers settings."""
+    """Return the modules for a checkpoint that ships without sentence-transformers settings."""
     transformer = Transformer(
         str(checkpoint.folder),
         model_kwargs={"dtype": dtype},
@@ -85,6 +89,7 @@ def _modules(checkpoint: Checkpoint, profile: Profile, dtype: torch.dtype) -> li
 
 
 def is_decoder(config: Any) -> bool:
+    """Return whether a transformers configuration is that of a model with causal attention."""
     return (
         config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -94,7 +99,7 @@ def is_decoder(config: Any) -> bool:
 
 
 def _reads_last_token(model: Any) -> bool:
-    """Whether the vector is a plain decoder's last state, so that a prefix can be reused."""
+    """Return whether the vector is a plain decoder's last state, so that a prefix can be reused."""
     first, *rest = model
     return (
         isinstance(first, Transformer)
@@ -108,6 +113,8 @@ def _reads_last_token(model: Any) -> bool:
 
 
 class LocalEncoder:
+    """An encoder that runs in torch. `device` may list several, with commas between them."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -118,9 +125,11 @@ class LocalEncoder:
         limit_threads(threads)
         self._devices = (device or best_device()).split(",")
         self._pool: Any = None
-        self._maker = os.getpid()
+        self._loading_pid = os.getpid()
         device = self._devices[0]
-        self.name, self.revision, self.profile = checkpoint.name, checkpoint.revision, profile
+        self.name = checkpoint.name
+        self.revision = checkpoint.revision
+        self.profile = profile
         self.model = load_sentence_transformer(checkpoint, profile, device, dtype_for(device))
         self._batcher = Batcher()
         first: Any = self.model[0]
@@ -134,19 +143,21 @@ class LocalEncoder:
 
     @property
     def _lock(self) -> threading.RLock:
-        """The tokenizer is not safe across threads."""
+        """The lock on the model, whose tokenizer is not safe across threads."""
         return self._batcher.model_lock
 
     def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:
         return self._batcher.encode(Job(texts, run_cache), self._encode_jobs)
 
     def _encode_jobs(self, jobs: Sequence[Job]) -> Vectors:
+        """Return the vectors of all the jobs' queries, in order."""
         # A GPU gains more from one shared pass than from the caches; a CPU pays for every token.
         if self.prefixes is None or (len(jobs) > 1 and self._devices[0] != "cpu"):
             return self._encode(texts_of(jobs), self.profile.query_tokens)
         return np.concatenate([self._encode_after_prefix(job, self.prefixes) for job in jobs])
 
     def _encode_after_prefix(self, job: Job, prefixes: PrefixCache) -> Vectors:
+        """Return a job's vectors. A single query of a run reuses the run's cached prefix."""
         limit = self.profile.query_tokens
         if job.run_cache is None or len(job.texts) > 1:
             return self._encode(list(job.texts), limit)
@@ -161,6 +172,7 @@ class LocalEncoder:
         return self._encode(prefixed, self.profile.passage_tokens)
 
     def _encode_on_all_devices(self, texts: list[str]) -> Vectors:
+        """Return the texts' vectors from a process for each device, started on first use."""
         with self._lock:
             if self._pool is None:
                 self.model.max_seq_length = self.profile.passage_tokens
@@ -168,14 +180,17 @@ class LocalEncoder:
                 weakref.finalize(self, SentenceTransformer.stop_multi_process_pool, self._pool)
                 self.model.to(self._devices[0])  # starting the pool moves it to the CPU
             # Left to itself, the pool makes ten shares for each device, too small to fill a pass.
-            share = -(-len(texts) // len(self._devices))
+            share = math.ceil(len(texts) / len(self._devices))
             return unit(
                 self.model.encode(texts, pool=self._pool, chunk_size=share, show_progress_bar=False)
             )
 
     def _attention(self) -> AbstractContextManager[object]:
-        """cuDNN's attention makes a new plan for each length, and lengths seldom recur."""
-        if self._devices[0] != "cpu" and os.getpid() != self._maker:
+        """Return the context for a forward pass. Raises ModelError for a GPU across a fork.
+
+        It turns off cuDNN's attention, which plans anew for each length, as lengths seldom recur.
+        """
+        if self._devices[0] != "cpu" and os.getpid() != self._loading_pid:
             raise ModelError(
                 f"The model was put on {self._devices[0]} before this process was forked, and a "
                 "GPU cannot be used across a fork. Leave out --preload, or give create_app a "
@@ -187,6 +202,7 @@ class LocalEncoder:
         return cast(AbstractContextManager[object], sdpa_kernel(others))
 
     def _encode(self, texts: list[str], limit: int) -> Vectors:
+        """Return the unit vectors of texts that have their prefix, each cut to `limit` tokens."""
         with self._lock, self._attention():
             if isinstance(self.model[0], Transformer):
                 self.model.max_seq_length = limit

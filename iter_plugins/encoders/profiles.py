@@ -24,10 +24,13 @@ QueryFormat = Literal[
     "history-first",
 ]
 Repeats = Literal["show", "hide-read", "hide"]
+"""Which earlier passages a search withholds: none, the opened ones, or also those given as hits."""
 
 # Chosen on the train splits; docs/results.md has the method.
 CONTEXT_WEIGHT = 0.35
+"""The default weight of the main question beside the query."""
 LEXICAL_WEIGHT = 0.75
+"""The default weight of BM25 beside the source's own relevance."""
 
 
 class Profile(BaseModel):
@@ -40,6 +43,7 @@ class Profile(BaseModel):
     instruction: str | None = None
     """None takes the query format's own."""
     use_reasoning: bool = True
+    """False keeps the agent's reasoning out of a format that has a place for it."""
     passage_prefix: str = ""
     pooling: Literal["mean", "cls", "lasttoken"] | None = None
     """For checkpoints that have no sentence-transformers configuration."""
@@ -55,6 +59,7 @@ class Profile(BaseModel):
 
     @property
     def reads_reasoning(self) -> bool:
+        """True if the encoder gets the agent's reasoning with each query."""
         return "reasoning" in self.query_format and self.use_reasoning
 
     @property
@@ -63,7 +68,7 @@ class Profile(BaseModel):
         return self.repeats == "show" and not self.context_weight and not self.lexical_weight
 
     def changed(self, **changes: Any) -> Profile:
-        """A checked copy. A change of None keeps the present value."""
+        """Return a validated copy with these changes. A change of None keeps the present value."""
         changes = {name: value for name, value in changes.items() if value is not None}
         if "lexical_weight" in changes:
             changes.setdefault("finds_identifiers", False)
@@ -82,6 +87,7 @@ class Profile(BaseModel):
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Profile:
+        """Return the profile of a stored dict. Raises InputError if a newer release wrote it."""
         if stored.get("version", PROFILE_VERSION) > PROFILE_VERSION:
             raise InputError(
                 f"The model's profile has format version {stored['version']}, and this release "
@@ -90,7 +96,11 @@ class Profile(BaseModel):
         return cls(**stored)
 
 
+_LONGEST_DEFAULT = 8192
+"""The most tokens of a text, for a model whose sentence-transformers settings give no limit."""
+
 PROFILE_FILE = "iter_profile.json"
+"""In a model's folder: its own profile."""
 SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ITER_MODEL = "ielabgroup/ITER-Qwen3-Embedding-0.6B"
 
@@ -105,6 +115,7 @@ RANKS_ALONE = {
 """For the papers' models: there is no evidence for blending them with BM25, and some against."""
 
 _PACKAGING = re.compile(r"(?:[-.](?:gguf|latest|b?fp?(?:16|32)|i?q\d\w*))+$", re.IGNORECASE)
+"""Matches the endings that a server adds to a model's name, such as its quantisation."""
 
 # Matched against the last part of the name, so that a local copy or a mirror is recognised.
 _BUILT_IN = {
@@ -125,9 +136,11 @@ _BUILT_IN = {
 
 
 def built_in_profile(name: str) -> Profile | None:
+    """Return the profile of a known model by its hub id, folder or server name, or else None."""
     cached = re.search(r"models--.+?--([^/\\]+)[/\\]snapshots", name)
+    last_part = cached[1] if cached else Path(name).name
     # Ollama writes qwen3-embedding:0.6b-q8_0, and llama.cpp Qwen3-Embedding-0.6B-Q8_0.gguf.
-    bare = _PACKAGING.sub("", (cached[1] if cached else Path(name).name).replace(":", "-"))
+    bare = _PACKAGING.sub("", last_part.replace(":", "-"))
     for pattern, profile in _BUILT_IN.items():
         if re.fullmatch(pattern, bare, re.IGNORECASE):
             return profile
@@ -135,24 +148,23 @@ def built_in_profile(name: str) -> Profile | None:
 
 
 def stored_profile(name: str, stored: dict[str, Any]) -> Profile:
-    """An index's. How the papers' models rank is not its to keep, as no vector depends on that."""
+    """Return the profile that an index has stored, with the present ranking for a paper's model.
+
+    How those models rank is not the index's to keep, as no vector depends on that.
+    """
     profile = Profile.from_stored(stored)
     built_in = built_in_profile(name)
     return profile.changed(**RANKS_ALONE) if built_in and built_in.finds_identifiers else profile
 
 
 def profile_of(name: str, folder: Path) -> Profile:
-    """The model's own profile, else a built-in one, else its sentence-transformers settings."""
+    """Return the model's own profile, else a built-in one, else one made from its settings."""
     if stored := read_config(folder, PROFILE_FILE):
         return Profile.from_stored(stored)
     if profile := built_in_profile(name):
         return profile
     prompts = read_config(folder, "config_sentence_transformers.json").get("prompts") or {}
-    length = read_config(folder, "sentence_bert_config.json").get("max_seq_length") or min(
-        read_config(folder, "tokenizer_config.json").get("model_max_length") or 8192,
-        read_config(folder, "config.json").get("max_position_embeddings") or 8192,
-        8192,
-    )
+    length = _token_limit(folder)
     return Profile(
         query_prefix=prompts.get("query") or "",
         passage_prefix=prompts.get("document") or prompts.get("passage") or "",
@@ -161,6 +173,17 @@ def profile_of(name: str, folder: Path) -> Profile:
     )
 
 
+def _token_limit(folder: Path) -> int:
+    """Return the most tokens of a text, as the model's settings give it."""
+    limit: int | None = read_config(folder, "sentence_bert_config.json").get("max_seq_length")
+    if limit:
+        return limit
+    of_tokenizer = read_config(folder, "tokenizer_config.json").get("model_max_length")
+    of_model = read_config(folder, "config.json").get("max_position_embeddings")
+    return min(of_tokenizer or _LONGEST_DEFAULT, of_model or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+
+
 def read_config(folder: Path, name: str) -> dict[str, Any]:
+    """Return the contents of a JSON file in a model's folder, or an empty dict without it."""
     path = folder / name
     return json.loads(path.read_bytes()) if path.is_file() else {}

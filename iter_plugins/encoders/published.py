@@ -24,10 +24,12 @@ _INSTALL = "pip install 'iter-plugins[torch]'"
 
 @cache
 def has_torch() -> bool:
+    """Return whether the packages of the `torch` extra are installed, without importing them."""
     return all(map(find_spec, ("torch", "sentence_transformers", "onnx")))
 
 
 def check_runs_without_torch(name: str, device: str | None, runtime: str) -> None:
+    """Raise MissingExtraError unless this is the default model, on a CPU, in the "auto" runtime."""
     if name != SMALL_MODEL:
         wanted = f"The model {name}"
     elif device not in (None, "cpu"):
@@ -41,7 +43,7 @@ def check_runs_without_torch(name: str, device: str | None, runtime: str) -> Non
 
 @cache
 def tell_of_unused_gpu() -> None:
-    """Once in a process."""
+    """Log, once in a process, that torch would put the machine's NVIDIA card to use."""
     if shutil.which("nvidia-smi"):
         logging.getLogger("iter_plugins").warning(
             "This machine has an NVIDIA card. With torch, encoding would run on it, and ITER's "
@@ -51,7 +53,7 @@ def tell_of_unused_gpu() -> None:
 
 
 def published_export(cache_folder: Path) -> Path:
-    """A folder that `ExportedModel` can load. Once it is there, the hub is not asked again."""
+    """Return a folder with the export for `ExportedModel`. Only the first call asks the hub."""
     folder = cache_folder / f"published-{_EXPORT_REVISION}"
     if folder.is_dir():
         return folder

@@ -18,23 +18,37 @@ from iter_plugins.encoders.profiles import Profile, built_in_profile, profile_of
 from iter_plugins.history.run import RunCache
 from iter_plugins.text.tokens import CautiousTokens, EstimatedTokens, ModelTokens, Tokens
 
+_OPENAI_MODELS = ("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002")
+_OPENAI_TOKENS = 8191
+"""The most tokens of one text for OpenAI's models."""
+_USUAL_TOKENS = 512
+"""The most tokens of one text for a model of which nothing is known."""
+_OPENAI_BATCH = 2048
+"""The most texts in a request for OpenAI's models."""
+_USUAL_BATCH = 32
+"""The most texts in a request for other models, which is TEI's default limit."""
+_REQUEST_TOKENS = 300_000
+"""The most tokens of all texts in a request."""
+
 
 def connect(base_url: str | None, api_key: str | None = None, retries: int = 4) -> openai.OpenAI:
+    """Return a client for the server. Without `api_key`, it sends `OPENAI_API_KEY` if set."""
     api_key = api_key or os.environ.get("OPENAI_API_KEY")
     return openai.OpenAI(base_url=base_url, api_key=api_key or "none", max_retries=retries)
 
 
 def key_for_stored(base_url: str | None) -> str | None:
-    """An address from a stored index is not the user's choice: it does not get their key."""
+    """Return the `api_key` for `connect`: None for the default address, and else a dummy key.
+
+    An address from a stored index is not the user's choice: it does not get their key.
+    """
     default = os.environ.get("OPENAI_BASE_URL", "https://api.openai.com/v1")
     return None if (base_url or default).rstrip("/") == default.rstrip("/") else "none"
 
 
-_OPENAI_MODELS = ("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002")
-_OPENAI_TOKENS, _OPENAI_BATCH, _REQUEST_TOKENS = 8191, 2048, 300_000
-
-
 class OpenAITokens:
+    """Counts and cuts text with the tokenizer of one of OpenAI's models."""
+
     def __init__(self, model: str) -> None:
         self._encoding = tiktoken.encoding_for_model(model)
 
@@ -46,14 +60,17 @@ class OpenAITokens:
 
 
 class RemoteEncoder:
+    """An encoder that sends its texts to an `EmbeddingServer`."""
+
     def __init__(self, server: EmbeddingServer, profile: Profile | None = None) -> None:
-        self.name, self.revision = server.model, "remote"
+        self.name = server.model
+        self.revision = "remote"
         self._client = connect(server.base_url, server.api_key or key_for_stored(server.base_url))
         self._client.timeout = server.timeout
         # An agent is waiting for a query, so it is tried only twice.
         self._query_client = self._client.with_options(max_retries=1)
         is_openai = server.model in _OPENAI_MODELS
-        self._batch_size = server.batch_size or (_OPENAI_BATCH if is_openai else 32)
+        self._batch_size = server.batch_size or (_OPENAI_BATCH if is_openai else _USUAL_BATCH)
         check_count("batch_size", self._batch_size)
         folder = None
         with loading(server.tokenizer or server.model):
@@ -64,12 +81,7 @@ class RemoteEncoder:
         if not server.tokenizer and _is_of_qwen(self.name):
             self.tokens = _qwen_tokens(self.name, is_limit_strict=server.max_tokens is not None)
         if profile is None:
-            longest = server.max_tokens or (_OPENAI_TOKENS if is_openai else 512)
-            profile = built_in_profile(self.name) or (
-                profile_of(self.name, folder)
-                if folder
-                else Profile(query_tokens=longest, passage_tokens=longest)
-            )
+            profile = _profile_for(server, folder)
         self.profile = profile.changed(
             query_tokens=min(profile.query_tokens, server.max_tokens or profile.query_tokens),
             passage_tokens=min(profile.passage_tokens, server.max_tokens or profile.passage_tokens),
@@ -87,6 +99,7 @@ class RemoteEncoder:
         return self._encode(prefixed, self.profile.passage_tokens, self._client)
 
     def _encode(self, texts: Sequence[str], limit: int, client: openai.OpenAI) -> Vectors:
+        """Return the unit vectors of texts that have their prefix, each cut to `limit` tokens."""
         room = limit - self.tokens.count("")
         vectors: list[list[float]] = []
         for batch in self._batches([self.tokens.head(text, room) for text in texts]):
@@ -104,6 +117,7 @@ class RemoteEncoder:
         return unit(vectors)
 
     def _batches(self, texts: Sequence[str]) -> Iterator[list[str]]:
+        """Group the texts in order into requests that keep to the limits on texts and tokens."""
         batch: list[str] = []
         tokens = 0
         for text in texts:
@@ -111,19 +125,34 @@ class RemoteEncoder:
             size = max(self.tokens.count(text), EstimatedTokens().count(text))
             if len(batch) == self._batch_size or (batch and tokens + size > _REQUEST_TOKENS):
                 yield batch
-                batch, tokens = [], 0
+                batch = []
+                tokens = 0
             batch.append(text)
             tokens += size
         yield batch
 
 
+def _profile_for(server: EmbeddingServer, settings_folder: Path | None) -> Profile:
+    """Return the model's built-in profile, else one from its settings, else a plain one."""
+    if profile := built_in_profile(server.model):
+        return profile
+    if settings_folder:
+        return profile_of(server.model, settings_folder)
+    usual = _OPENAI_TOKENS if server.model in _OPENAI_MODELS else _USUAL_TOKENS
+    longest = server.max_tokens or usual
+    return Profile(query_tokens=longest, passage_tokens=longest)
+
+
 def _is_of_qwen(model: str) -> bool:
+    """Return whether it is a known model of the Qwen3-Embedding family."""
     profile = built_in_profile(model)
     return profile is not None and profile.pooling == "lasttoken"
 
 
 def _qwen_tokens(model: str, *, is_limit_strict: bool) -> Tokens:
-    """The model's own tokenizer. If that cannot be had, an estimate that is right on average.
+    """Return the model's own tokenizer, or an estimate if that cannot be had.
+
+    The estimate is right on average, or errs on the high side if `is_limit_strict`.
 
     These models' servers take far more than a passage's limit, so a low estimate is not refused.
     """
@@ -134,8 +163,9 @@ def _qwen_tokens(model: str, *, is_limit_strict: bool) -> Tokens:
 
 
 def _settings_of(model: str) -> Path:
+    """Return a folder with the model's JSON files, which are downloaded for a hub id."""
     from huggingface_hub import snapshot_download
 
-    return Path(
-        model if Path(model).is_dir() else snapshot_download(model, allow_patterns="*.json")
-    )
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(snapshot_download(model, allow_patterns="*.json"))

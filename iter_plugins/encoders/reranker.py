@@ -20,6 +20,8 @@ from iter_plugins.encoders.local import best_device, dtype_for, limit_threads
 
 
 class Reranker:
+    """Scores passages for a query with a cross-encoder, given by name or as a loaded model."""
+
     def __init__(self, model: str | os.PathLike[str] | CrossEncoder) -> None:
         limit_threads(None)
         self._lock = threading.Lock()
@@ -32,23 +34,23 @@ class Reranker:
             raise ModelError(f"The reranker {model} must give one score for a query and a passage.")
 
     def __call__(self, query: str, texts: Sequence[str]) -> list[float]:
-        """Logits, one for each text."""
+        """Return the model's logit for the query with each text."""
         pairs = [(query, text) for text in texts]
         scores = self._exported.run(pairs) if self._exported else self._in_torch(pairs)
         return list(np.ravel(scores).tolist())
 
     def _load(self, name: str | os.PathLike[str]) -> None:
-        checkpoint, device = find_checkpoint(name), best_device()
+        """Load the model, and on a CPU its ONNX export too, if it can be exported."""
+        checkpoint = find_checkpoint(name)
+        device = best_device()
         with loading(checkpoint.name):
             self._model = CrossEncoder(
                 str(checkpoint.folder), device=device, model_kwargs={"dtype": dtype_for(device)}
             )
         if device != "cpu":
             return
-        folder, limit = (
-            export_folder(checkpoint.revision, "reranker"),
-            self._model.max_seq_length or 512,
-        )
+        folder = export_folder(checkpoint.revision, "reranker")
+        limit = self._model.max_seq_length or 512
         pairs = [(PROBES[1], text) for text in PROBES]
 
         def matches(exported: ExportedModel) -> bool:
@@ -58,6 +60,7 @@ class Reranker:
             self._exported = ExportedModel(folder, limit)
 
     def _in_torch(self, pairs: list[tuple[str, str]]) -> Any:
+        """Return the logits of (query, text) pairs from the original model."""
         with self._lock:
             return self._model.predict(
                 pairs, activation_fn=torch.nn.Identity(), show_progress_bar=False
