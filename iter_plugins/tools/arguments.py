@@ -12,22 +12,25 @@ from pydantic import BaseModel, BeforeValidator, Field, create_model
 from iter_plugins.core.passages import well_formed
 
 _NOTHING = ("", "null", "None", "undefined", "[]", "{}")
+"""What models send for an argument that they mean to leave out."""
 
 
 def is_blank(value: Any) -> bool:
+    """Return whether an argument is empty, or is a word such as "null" that stands for nothing."""
     return str(value).strip() in _NOTHING
 
 
 def _text_of(value: Any) -> Any:
+    """Return a string or a JSON value as well-formed text, and anything else as it is."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    is_json = isinstance(value, int | float | dict | list)
-    value = json.dumps(value, ensure_ascii=False) if is_json else value
+    if isinstance(value, int | float | dict | list):
+        value = json.dumps(value, ensure_ascii=False)
     return well_formed(value) if isinstance(value, str) else value
 
 
 def _decoded(value: Any, *openings: str) -> Any:
-    """Some models and clients send a list as JSON text."""
+    """Decode JSON text that starts with one of the openings, as some models send lists so."""
     if isinstance(value, str) and "".join(value[:20].split()).startswith(openings):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -35,11 +38,13 @@ def _decoded(value: Any, *openings: str) -> Any:
 
 
 def _listed(value: Any) -> list[Any]:
+    """Return one value or several as a list of texts, without those that are None."""
     values = value if isinstance(value, list | tuple) else [value]
-    return [_text_of(one) for one in values if one is not None]
+    return [_text_of(item) for item in values if item is not None]
 
 
 def as_queries(value: Any) -> list[Any]:
+    """Return a query, a list of queries or the JSON text of such a list, as a list."""
     return _listed(_decoded(value, '["'))
 
 
@@ -48,23 +53,27 @@ def _as_ids(value: Any) -> list[Any]:
 
 
 def _as_conditions(value: Any) -> list[Any]:
+    """Return the conditions as a list of texts, in which {"a": [1, 2]} becomes "a=1|2"."""
     value = _decoded(value, "[", "{", '"')
+    items = value if isinstance(value, list | tuple) else [value]
     conditions = []
-    for one in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(one, dict):
-            conditions += [f"{name}={'|'.join(_listed(wanted))}" for name, wanted in one.items()]
-        elif not is_blank(one):
-            conditions.append(_text_of(one))
+    for item in items:
+        if isinstance(item, dict):
+            conditions += [f"{name}={'|'.join(_listed(wanted))}" for name, wanted in item.items()]
+        elif not is_blank(item):
+            conditions.append(_text_of(item))
     return conditions
 
 
 def _as_text(value: Any) -> str:
-    """Several patterns, or words, are alternatives."""
+    """Return the value as one text, in which several patterns or words become alternatives."""
     return "|".join(map(str, as_queries(value)))
 
 
 def _as_number(value: Any) -> Any:
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    """Return the value for pydantic to read as a number: a list's only item, and 0 for a blank."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
     return 0 if is_blank(value) else value
 
 
@@ -77,7 +86,10 @@ Number = Annotated[int, BeforeValidator(_as_number)]
 
 @lru_cache(maxsize=64)
 def naming_fields(arguments: type[BaseModel], fields: tuple[str, ...]) -> type[BaseModel]:
-    """The same, with the fields in the description of `where`. Their values depend on the run."""
+    """Return the arguments' model with the names of the fields in the description of `where`.
+
+    Their values are not listed, as those depend on the run.
+    """
     if "where" not in arguments.model_fields:
         return arguments
     described = Field(

@@ -23,7 +23,10 @@ from iter_plugins.tools.text import artifact, shown_id
 
 _LISTED = re.compile(r"^- (.+?)(?: \(.*?\))?: ", re.MULTILINE)
 Interface = Literal["snippets", "paper"]
-CHARACTERS_A_TOKEN, _REPLY_TOKENS = 4, 1_000
+CHARACTERS_A_TOKEN = 4
+"""The estimate by which a budget in tokens becomes one in characters."""
+_REPLY_TOKENS = 1_000
+"""The budget of one reply by default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,17 +48,18 @@ class Style:
         if self.leads not in (0, None):
             check_count("leads", self.leads, MAX_K)
         fields = self.metadata or []
-        if isinstance(fields, str | Mapping) or not all(isinstance(one, str) for one in fields):
+        if isinstance(fields, str | Mapping) or not all(isinstance(name, str) for name in fields):
             raise InputError(f'metadata takes a list of names such as ["page"], not {fields!r}.')
 
     @property
     def room(self) -> int:
-        """For one reply, in characters."""
-        return CHARACTERS_A_TOKEN * (self.reply_tokens or _REPLY_TOKENS)
+        """The budget of one reply, in characters."""
+        tokens = self.reply_tokens or _REPLY_TOKENS
+        return CHARACTERS_A_TOKEN * tokens
 
     @property
     def stretch(self) -> float:
-        """How far a reply may outgrow the usual budget, if it is then complete."""
+        """The factor by which a reply may outgrow its budget, if it is then complete."""
         return 1 if self.reply_tokens else 1.4
 
     @property
@@ -75,14 +79,17 @@ class ToolCall:
     names: Mapping[str, str]
     """What the model calls each tool, by the tool's key."""
     blocking: bool
+    """Whether slow work may run in the caller's thread, as it may for a synchronous caller."""
     most_characters: int | None = None
     """Where a reply is cut, if its way to the model has a limit."""
 
 
 @dataclass(frozen=True)
 class ToolResult:
+    """A tool's reply, with the searches and visits that it shows."""
+
     text: str
-    """For the model."""
+    """The reply that the model reads."""
     searches: Sequence[Search] = ()
     visits: Sequence[Visit] = ()
     artifact: Mapping[str, Any] = field(default_factory=dict)
@@ -90,7 +97,7 @@ class ToolResult:
 
     @property
     def record(self) -> Json:
-        """For the history."""
+        """The JSON from which the history reads this call's searches and visits."""
         return tool_record(self.text, self.searches, self.visits)
 
     @property
@@ -98,7 +105,7 @@ class ToolResult:
         return [hit for search in self.searches for hit in search.hits]
 
     def cut_to(self, most: int | None) -> ToolResult:
-        """The result within so many characters, with a record of only what is left of it."""
+        """Return the result cut to `most` characters, with a record of only what is left of it."""
         if most is None or len(self.text) <= most:
             return self
         text = self.text[:most]
@@ -109,7 +116,7 @@ class ToolResult:
             visits = [visit for visit in self.visits if shown_id(visit.id) in ids_in(text)]
         else:  # one page fills the reply
             shown = text.partition("\n")[2]
-            visits = [replace(one, text=shown, covers=(), listed=()) for one in self.visits[:1]]
+            visits = [replace(visit, text=shown, covers=(), listed=()) for visit in self.visits[:1]]
         named = {*ids_in(text), *_LISTED.findall(text)}
         searches = []
         for search in self.searches:
@@ -122,6 +129,8 @@ class ToolResult:
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool's name, description and arguments, and the function that runs it."""
+
     key: str
     """The options KEY_name and KEY_description replace the next two."""
     name: str
@@ -132,7 +141,10 @@ class Tool:
     """Set for a tool that searches. The others open what a search gave."""
 
     def query_in(self, arguments: Mapping[str, Any]) -> str | None:
-        """For tracers, and to tell whose call it is."""
+        """Return a call's queries, one to a line, or None if the tool does not search.
+
+        They are used for tracing, and to tell whose call it is.
+        """
         if self.query_argument is None:
             return None
         return "\n".join(map(str, as_queries(arguments.get(self.query_argument))))

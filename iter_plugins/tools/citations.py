@@ -20,11 +20,14 @@ class AnswerArguments(BaseModel):
 
 
 async def check(call: ToolCall, arguments: AnswerArguments) -> ToolResult:
-    context, answer = call.context, arguments.answer
+    """Record the answer, and return it with footnotes and a count of the citations that hold."""
+    context = call.context
+    answer = arguments.answer
     given = given_in(context.run.searches, context.run.visits)
     found = await off_loop(call.blocking, check_citations, call.pipeline, context, answer, given)
     context.add_answer(answer)
-    verdict = f"{sum(one.holds for one in found)} of {len(found)} citations hold."
+    holding = sum(citation.holds for citation in found)
+    verdict = f"{holding} of {len(found)} citations hold."
     artifact = {"citations": list(map(asdict, found))}
     return ToolResult(f"{verdict}\n\n{with_footnotes(answer, found)}", artifact=artifact)
 

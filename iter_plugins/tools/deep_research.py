@@ -16,6 +16,7 @@ from iter_plugins.tools.base import Tool, ToolCall, ToolResult
 from iter_plugins.tools.text import section_of, title_of
 
 _FETCHED_TOKENS = 8_000
+"""The length of the page that `fetch` returns by default."""
 
 
 class SearchArguments(BaseModel):
@@ -27,9 +28,9 @@ class FetchArguments(BaseModel):
 
 
 async def _search(call: ToolCall, asked: SearchArguments) -> ToolResult:
-    found = await search.search(
-        replace(call, k=int(call.k)), search.SearchArguments(query=[asked.query])
-    )
+    """Search for one query, and reply with the hits and their snippets as JSON."""
+    call = replace(call, k=int(call.k))  # a plain int, so that the usual k counts as chosen
+    found = await search.search(call, search.SearchArguments(query=[asked.query]))
     [only] = found.searches
     results = [
         _described(hit) | {"text": shown.text}
@@ -39,6 +40,7 @@ async def _search(call: ToolCall, asked: SearchArguments) -> ToolResult:
 
 
 async def _fetch(call: ToolCall, asked: FetchArguments) -> ToolResult:
+    """Read one document, and reply with its text and metadata as JSON."""
     style = replace(call.style, page_tokens=call.style.page_tokens or _FETCHED_TOKENS)
     read = await document.get_document(
         replace(call, style=style), document.DocumentArguments(docid=[asked.id])
@@ -48,14 +50,12 @@ async def _fetch(call: ToolCall, asked: FetchArguments) -> ToolResult:
         "Ask for page 2 to go on, or give a query.", "Fetch a later part by its id."
     )
     fields = {name: str(value) for name, value in citation(visit, style.metadata).items()}
-    return replace(
-        read,
-        text=json.dumps(_described(visit) | {"text": text, "metadata": fields}, ensure_ascii=False),
-    )
+    fetched = _described(visit) | {"text": text, "metadata": fields}
+    return replace(read, text=json.dumps(fetched, ensure_ascii=False))
 
 
 def _described(passage: Passage) -> dict[str, Any]:
-    """It cites only what has a url."""
+    """Return a passage's id, title and url. Deep research cites only what has a url."""
     url = citation(passage).get("source") if locations_in(passage.metadata) else None
     title = " > ".join(filter(None, [title_of(passage), section_of(passage)]))
     return {"id": passage.id, "title": title or passage.id, "url": url or passage.id}

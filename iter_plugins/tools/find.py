@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -41,14 +41,36 @@ from iter_plugins.tools.text import (
 
 _NO_MATCHES = "No matches."
 _RANKED = 100
-"""So many come in order of relevance, whatever the offset, and the rest in that of the index."""
+"""So many passages come in order of relevance, and the rest in the order of the index."""
 _MOST_NAMESAKES = 5
 """More messages than this under one title are a thread, whose title matches once."""
-_FEW_MATCHES, _WIDE, _NARROW, _NARROWEST, _REMINDER = 8, 520, 200, 150, 60
-"""How much of a line is shown: more if there are few, and less if all matches then fit."""
-_BROAD, _SHARE_IF_BROAD = 3, 0.5
-"""Where so many replies would not hold everything, the model narrows the call after a sample."""
-_SHORTEST_ENTRY, _FOR_NOTES, _PLACES_NAMED, _MOST_NAMED = 20, 220, 3, 24
+_FEW_MATCHES = 8
+"""Up to this many matches are shown at the width `_WIDE`."""
+_WIDE = 520
+"""The characters shown of a line where there are few matches, and of a table's row."""
+_NARROW = 200
+"""The characters shown of a line as a rule."""
+_NARROWEST = 150
+"""The characters shown of a line where all matches then fit in one reply."""
+_REMINDER = 60
+"""The characters shown of a passage that the model has read whole."""
+_BROAD = 3
+"""A call is broad if so many replies would not hold everything. It gets only a sample."""
+_SHARE_IF_BROAD = 0.5
+"""The share of the room that a broad call's sample takes."""
+_SHORTEST_ENTRY = 20
+"""The fewest characters that an entry is taken to need, which bounds how many are read."""
+_FOR_NOTES = 220
+"""The characters that are set aside for the reply's first and last lines."""
+_PLACES_NAMED = 3
+"""How many documents or threads are named as holding most of the further matches."""
+_MOST_NAMED = 24
+"""The most matched ids whose titles are looked up for one reply."""
+
+_Line = tuple[str, str]
+"""A matching line, and the text in it that matched."""
+_Groups = dict[int, dict[int, str]]
+"""The texts to show, by their document or thread and then by their row in the index."""
 
 
 class FindArguments(BaseModel):
@@ -71,8 +93,10 @@ class FindArguments(BaseModel):
 
 
 async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
+    """List or count the matches of the model's pattern, and record in its run what is shown."""
     pattern = Pattern.of(asked.pattern if asked.pattern.strip() else "")
-    conditions, show = Where.parse(asked.where, call.style.exposed), asked.show.strip() or "lines"
+    conditions = Where.parse(asked.where, call.style.exposed)
+    show = asked.show.strip() or "lines"
     try:
         show = field_named(show, ("lines", "titles", "matches", *call.style.exposed))
     except InputError as error:
@@ -96,10 +120,14 @@ async def find(call: ToolCall, asked: FindArguments) -> ToolResult:
             with backend.scan(pattern, within) as scan:
                 reply = Reply(call, scan, rule, asked.offset, _read_whole(history, call))
                 text = reply.text(show, history)
-        words = _plain_words(asked.pattern) or " ".join(one.value for one in conditions)
-        search = Search(words or history.question or "*", reply.hits, call=call.context.position)
-        search.leads, search.snippets, search.excerpts = reply.leads, reply.snippets, reply.excerpts
-        search.pattern, search.where = asked.pattern, [one.text for one in conditions]
+        values = " ".join(condition.value for condition in conditions)
+        query = _plain_words(asked.pattern) or values or history.question or "*"
+        search = Search(query, reply.hits, call=call.context.position)
+        search.leads = reply.leads
+        search.snippets = reply.snippets
+        search.excerpts = reply.excerpts
+        search.pattern = asked.pattern
+        search.where = [condition.text for condition in conditions]
         result = ToolResult(text, [search], artifact=artifact([search], call.style.metadata))
         result = result.cut_to(call.most_characters)
         return result, list(result.searches)
@@ -119,12 +147,13 @@ FIND = Tool(
 
 
 def _plain_words(pattern: str) -> str:
-    """What an encoder can be trained on."""
-    return " ".join(re.findall(r"\w[\w-]+", re.sub(r"\\\w|\[.*?\]|\{.*?\}|\(\?\w+", " ", pattern)))
+    """Return a pattern's words without its syntax, as a query that an encoder can be trained on."""
+    without_syntax = re.sub(r"\\\w|\[.*?\]|\{.*?\}|\(\?\w+", " ", pattern)
+    return " ".join(re.findall(r"\w[\w-]+", without_syntax))
 
 
 def _relevance_to(history: History, call: ToolCall) -> Query:
-    """The main question as terms and, once every passage has one, as a vector."""
+    """Return the main question to rank by: as terms, and as a vector once all passages have one."""
     pipeline = call.pipeline
     question = format_query(pipeline.profile, pipeline.source.tokens, history.question)
     vector = pipeline.source.question_vector(question, history.cache)
@@ -133,36 +162,113 @@ def _relevance_to(history: History, call: ToolCall) -> Query:
 
 
 def _read_whole(history: History, call: ToolCall) -> set[PassageKey]:
-    """A search's hit may have been a snippet."""
-    found = {
-        h.key for t in history.turns for s in t.searches if s.pattern is not None for h in s.hits
-    }
+    """Return the withheld passages that `find` showed whole, as a search may not have."""
+    searches = (search for turn in history.turns for search in turn.searches)
+    found = {hit.key for search in searches if search.pattern is not None for hit in search.hits}
     return found & withheld_keys(history.seen, call.pipeline.profile.repeats)
 
 
 def _place_of(line: str, text: str, start: int) -> int:
-    """Where the line is from `start` on, preferably as a whole one. `start` if it is not there."""
+    """Return the line's offset from `start` on, preferably as a whole line, or else `start`."""
     whole = f"\n{text}\n".find(f"\n{line}\n", start)
     return max(whole if whole >= 0 else text.find(line, start), start)
 
 
 def _whole_word(line: str, match: str) -> str:
+    """Return the match with the rest of the word in which it ends."""
     rest = re.match(r"[\w-]*", line[line.find(match) + len(match) :][:100])
     return match + (rest[0] if rest else "")
 
 
-def _numbered(passage: Passage, lines: Sequence[Any], room: float, width: int) -> tuple[str, int]:
-    """Lines of code under their definition's name, and how many of them fit."""
-    own, first = folded(passage.text).split("\n"), passage.metadata.get("line")
-    parts, at = [".".join(passage.part.headings[-2:] if passage.part else ())], -1
+def _code_excerpt(
+    passage: Passage, lines: Sequence[_Line], room: float, width: int
+) -> tuple[str, int]:
+    """Return numbered lines of code under their definition's name, and how many of them fit."""
+    own_lines = folded(passage.text).split("\n")
+    first_number = passage.metadata.get("line")
+    name = ".".join(passage.part.headings[-2:]) if passage.part else ""
+    parts: list[str] = []
+    at = -1
     for line, match in lines:
-        at = next((n for n in range(at + 1, len(own)) if line.strip() in own[n]), at)
-        number = f"{first + at}: " if isinstance(first, int) else ""
-        part = "  " + number + gist(line.strip(), match, width, is_message=False)
-        if (room := room - len(part) - 1) < 0 and parts[1:]:
+        bare = line.strip()
+        at = next((n for n in range(at + 1, len(own_lines)) if bare in own_lines[n]), at)
+        number = f"{first_number + at}: " if isinstance(first_number, int) else ""
+        part = f"  {number}{gist(bare, match, width, is_message=False)}"
+        room -= len(part) + 1
+        if room < 0 and parts:
             break
         parts.append(part)
-    return defused("\n".join(parts)), len(parts) - 1
+    return defused("\n".join([name, *parts])), len(parts)
+
+
+def _prose_excerpt(
+    passage: Passage, lines: Sequence[_Line], room: float, width: int
+) -> tuple[str, int]:
+    """Return the matching lines of prose or tables as one text, and how many of them fit."""
+    if len(lines) > 1:
+        width = max(width // 2, _NARROWEST)
+    parts: list[str] = []
+    for part in _prose_parts(passage, lines, width):
+        room -= len(part) + len(" ... ")
+        if room < 0 and parts:
+            break
+        parts.append(part)
+    joined = re.sub(r" (?:\.\.\. )?(?=\n)", "", " ... ".join(parts))
+    return defused(re.sub(r"(?: \.\.\.){2,3} ", " ... ", joined)), len(parts)
+
+
+def _prose_parts(passage: Passage, lines: Sequence[_Line], width: int) -> Iterator[str]:
+    """Yield the text for each matching line, behind its section and table header if new."""
+    text = folded(passage.text)
+    is_message = _is_one_line_message(passage)
+    at = 0
+    section = ""
+    last_header = None
+    for number, (line, match) in enumerate(lines):
+        at = _place_of(line, text, at)
+        if passage.is_markdown and (title := HEADING.match(line)):  # the answer is under it
+            section = title[1]
+            under = text[at + len(line) :].lstrip().partition("\n")[0]
+            is_next_match = number + 1 < len(lines) and lines[number + 1][0] == under
+            answer = "" if is_next_match else one_line(plain(under), width // 2)
+            yield f"{section}: {answer}".strip()
+            continue
+
+        part = " ".join(gist(line, match, width, is_message=is_message).split())
+        header = table_header_at(text, at) if passage.is_markdown else None
+        if header is not None:
+            rows = header.split("\n") if header != last_header else []
+            rows.append(gist(line, match, _WIDE, is_message=False))
+            part = "".join(f"\n  {' '.join(row.split())}" for row in rows)
+        elif last_header is not None:
+            part = f"\n  {part}"
+        last_header = header
+        above = _section_at(passage, text, at)
+        if above not in (section, "", passage.title):
+            section = above
+            part = f"{one_line(section, 40)}: {part}"
+        yield part
+
+
+def _section_at(passage: Passage, text: str, offset: int) -> str:
+    """Return the heading shortly before an offset in the passage's text, or else its section."""
+    if passage.is_markdown:
+        headings: list[str] = HEADING.findall(text, max(0, offset - MESSAGE_CHARS), offset)
+        if headings:
+            return headings[-1]
+    return section_of(passage)
+
+
+def _is_one_line_message(passage: Passage) -> bool:
+    return passage.is_message and "\n" not in passage.text.strip()
+
+
+def _count_line(matches: int, documents: int) -> str:
+    """Return the first line of a list of matches, such as "12 matches in 3 records:"."""
+    line = f"{matches:,} {'match' if matches == 1 else 'matches'}"
+    if documents < matches:
+        line += f" in {documents:,} {'record' if documents == 1 else 'records'}"
+    return f"{line}:"
 
 
 class Listing:
@@ -171,7 +277,7 @@ class Listing:
     def __init__(self, call: ToolCall, records: Records, rule: Filter | None, offset: int) -> None:
         self.call = call
         self.rule = rule
-        """The run's, without `where`."""
+        """The run's filter, without `where`."""
         self.offset = offset
         self.hits: list[Hit] = []
         """Passages that were shown whole, and so are given."""
@@ -179,63 +285,71 @@ class Listing:
         self.leads: list[Hit] = []
         """Those of which only a line or the title was shown."""
         self.excerpts: dict[str, str] = {}
+        """What was shown of the leads, by id."""
         self._records = records
         self._room = max(call.style.room - _FOR_NOTES, _NARROWEST)
         self._most = self._room // _SHORTEST_ENTRY + 1
+        """The most entries that could fit in the reply."""
 
     def by_field(self, field: str, documents: int, tally: Sequence[tuple[Scalar, int]]) -> str:
+        """Return the reply that counts the matching records by the values of a field."""
         if not documents:
             return _NO_MATCHES
         opening = f"{documents:,} records match, with {len(tally):,} values of {field}:"
         return self._counts(opening, tally, len(tally))
 
     def _counts(self, opening: str, tally: Sequence[tuple[Scalar, int]], total: int) -> str:
+        """Return `opening`, then a line for each of the tally's `total` values that fits."""
         window = tally[self.offset :][: self._most]
         named = self._records_named([str(value) for value, _ in window])
-        lines = [
-            f"{count:,} {one_line(value)}"
-            + (f" ({named[str(value)]})" if str(value) in named else "")
-            for value, count in window
-        ]
+        lines = []
+        for value, count in window:
+            line = f"{count:,} {one_line(value)}"
+            if str(value) in named:
+                line += f" ({named[str(value)]})"
+            lines.append(line)
         lines = self._fitting(lines, total)
         return "\n".join([opening, *lines]) + self._rest(total, len(lines))
 
     def _records_named(self, texts: Sequence[str]) -> dict[str, str]:
-        """The title for each text that is the id of a further record, which spares a look-up."""
+        """Return the title for each text that is another record's id, and make it a lead.
+
+        That spares the model a look-up.
+        """
         shown = {hit.id for hit in (*self.hits, *self.leads)}
+        analyzer = self.call.pipeline.analyzer
         codes = [
-            one
-            for one in dict.fromkeys(texts)
-            if one not in shown and self.call.pipeline.analyzer.codes(one)
+            text for text in dict.fromkeys(texts) if text not in shown and analyzer.codes(text)
         ]
         named = {}
         for code in codes[:_MOST_NAMED]:
-            if (
-                (record := self._records.passage(code))
-                and title_of(record)
-                and passes(self.rule, record)
-            ):
+            record = self._records.passage(code)
+            if record and title_of(record) and passes(self.rule, record):
                 named[code] = one_line(title_of(record), 40)
                 self.leads.append(Hit(**vars(record)))
         return named
 
     def _fitting(self, lines: list[str], total: int) -> list[str]:
+        """Return the first lines of a list of `total`, as many as fit and at least one."""
         ends = np.cumsum([len(line) + 1 for line in lines])
-        is_broad = self._is_broad(total, int(ends.searchsorted(self._room, "right")))
-        room = self._room * (_SHARE_IF_BROAD if is_broad else 1)
+        room = self._room_for(total, fitting=int(ends.searchsorted(self._room, "right")))
         return lines[: max(1, int(ends.searchsorted(room, "right")))]
 
-    def _is_broad(self, total: int, fitting: int) -> bool:
-        return total > _BROAD * fitting and not (self.offset or self.call.style.reply_tokens)
+    def _room_for(self, total: int, fitting: int) -> float:
+        """Return the room to fill where `fitting` of `total` entries fit: less if broad."""
+        is_broad = total > _BROAD * fitting and not (self.offset or self.call.style.reply_tokens)
+        return self._room * _SHARE_IF_BROAD if is_broad else self._room
 
     def _rest(self, total: int, shown: int, places: str = "") -> str:
-        if (done := self.offset + shown) >= total:
+        """Return the note on how many more entries there are and how to get them, or ""."""
+        done = self.offset + shown
+        if done >= total:
             return ""
         return f"\n({total - done:,} more{places}. Narrow it, or give offset={done}.)"
 
 
 class Reply(Listing):
-    """The matches of one scan."""
+    """The reply that lists the matches of one scan."""
 
     def __init__(
         self, call: ToolCall, scan: Scan, rule: Filter | None, offset: int, given: Set[PassageKey]
@@ -252,7 +366,7 @@ class Reply(Listing):
             self._count_names_once()
 
     def _count_names_once(self) -> None:
-        """A title or an id matches once for its document or thread, and only if no line does."""
+        """Keep a match of a title or id once for its document or thread, if no line matches."""
         found = self.found
         _, group, sizes = np.unique(found.groups, return_inverse=True, return_counts=True)
         is_thread = found.by_title & (sizes[group] > _MOST_NAMESAKES)
@@ -267,150 +381,141 @@ class Reply(Listing):
         self.found = found.at(is_name | (found.lines > 0))
 
     def rank(self, question: Query) -> None:
+        """Move the matches that are most relevant to the question to the front."""
         rows = self.found.rows
         best = rows.searchsorted(self.scan.best(rows, question, _RANKED))
         self.found = self.found.at(np.concatenate([best, np.delete(np.arange(len(rows)), best)]))
 
     def lines(self) -> str:
+        """Return the reply for show="lines": the matches from the offset on, under their titles."""
         found = self.found
-        counts = np.maximum(found.lines, 1)
+        counts = np.maximum(found.lines, 1)  # a title or an id is one match
         ends = counts.cumsum()
-        first, total = int(ends.searchsorted(self.offset, "right")), int(ends[-1])
+        total = int(ends[-1])
+        first = int(ends.searchsorted(self.offset, "right"))
         if first == len(ends):
             raise InputError(f"The offset is past the end: there are {total:,} matches.")
-        window = found.at(slice(first, int(ends.searchsorted(self.offset + self._most)) + 1))
-        skip, lines = (
-            self.offset - int(ends[first] - counts[first]),
-            defaultdict[int, list[Any]](list),
-        )
-        if matched := window.rows[window.lines > 0].tolist():
-            for row, *line in self.scan.lines.read(matched, skip, self._most):
-                lines[row].append(line)
-        shortest = [
-            sum(min(len(line), _NARROWEST // 2) for line, _ in lines[row][:1]) + _SHORTEST_ENTRY
-            for row in window.rows.tolist()
-        ]
-        window = window.at(slice(int(np.cumsum(shortest).searchsorted(2 * self._room)) + 1))
+        last = int(ends.searchsorted(self.offset + self._most))
+        skip = self.offset - int(ends[first] - counts[first])
+        window, lines = self._read(found.at(slice(first, last + 1)), skip)
         passages = self.scan.records.passages_at(window.rows.tolist())
-        fill, left = partial(self._filled, window, passages, lines, skip), total - self.offset
-        is_broad = self._is_broad(total, self._room // _NARROW)
-        groups, shown = fill(
-            self._room * (_SHARE_IF_BROAD if is_broad else 1),
-            _WIDE if total <= _FEW_MATCHES else _NARROW,
-        )
+
+        fill = partial(self._fill, window, passages, lines, skip)
+        room = self._room_for(total, fitting=self._room // _NARROW)
+        groups, shown = fill(room, _WIDE if total <= _FEW_MATCHES else _NARROW)
         # Finishing a list costs no more text than its second page would, and saves the call.
-        for width in (_NARROW, _NARROWEST) if shown < left < 2 * shown else ():
-            if (whole := fill(self._room * self.call.style.stretch, width))[1] == left:
-                groups, shown = whole
-                break
+        left = total - self.offset
+        if shown < left < 2 * shown:
+            for width in (_NARROW, _NARROWEST):
+                all_groups, count = fill(self._room * self.call.style.stretch, width)
+                if count == left:
+                    groups = all_groups
+                    shown = count
+                    break
+
         blocks = [
-            self._group(texts, passages, is_first=not n) for n, texts in enumerate(groups.values())
+            self._group(texts, passages, is_first=number == 0)
+            for number, texts in enumerate(groups.values())
         ]
-        documents = len(np.unique(found.documents))
-        opening = f"{total:,} {'match' if total == 1 else 'matches'}"
-        opening += (
-            f" in {documents:,} {'record' if documents == 1 else 'records'}:"
-            if documents < total
-            else ":"
-        )
-        rest = found.at(slice(int(ends.searchsorted(self.offset + shown, "right")), None))
-        matched = [
-            _whole_word(*one) for texts in groups.values() for row in texts for one in lines[row]
-        ]
-        # They are not in the budget, so one that the developer has set must have room left.
+        # The ids' titles are not in the budget, so one that the developer has set must have room.
         is_full = self.call.style.reply_tokens and sum(map(len, blocks)) > self._room / 2
-        if named := self._records_named([] if is_full else matched):
-            blocks.append(
-                "Ids: " + "; ".join(f"{name} is {title}" for name, title in named.items())
-            )
+        if not is_full and (ids := self._ids_line(groups, lines)):
+            blocks.append(ids)
+        opening = _count_line(total, len(np.unique(found.documents)))
+        rest = found.at(slice(int(ends.searchsorted(self.offset + shown, "right")), None))
         return "\n".join([opening, *blocks]) + self._rest(total, shown, self._places(rest))
 
-    def _filled(
+    def _read(self, window: Matches, skip: int) -> tuple[Matches, dict[int, list[_Line]]]:
+        """Return as much of the window as could fit, and its matching lines by row.
+
+        The first `skip` lines are left out.
+        """
+        lines: defaultdict[int, list[_Line]] = defaultdict(list)
+        if matched := window.rows[window.lines > 0].tolist():
+            for row, line, match in self.scan.lines.read(matched, skip, self._most):
+                lines[row].append((line, match))
+        least_sizes = []
+        for row in window.rows.tolist():
+            first_line = lines[row][0][0] if lines[row] else ""
+            least_sizes.append(min(len(first_line), _NARROWEST // 2) + _SHORTEST_ENTRY)
+        last = int(np.cumsum(least_sizes).searchsorted(2 * self._room))
+        return window.at(slice(last + 1)), lines
+
+    def _ids_line(self, groups: _Groups, lines: dict[int, list[_Line]]) -> str:
+        """Return the line that gives the titles of the records whose ids matched, or ""."""
+        rows = [row for texts in groups.values() for row in texts]
+        words = [_whole_word(line, match) for row in rows for line, match in lines[row]]
+        named = self._records_named(words)
+        if not named:
+            return ""
+        return "Ids: " + "; ".join(f"{name} is {title}" for name, title in named.items())
+
+    def _fill(
         self,
         window: Matches,
         passages: dict[int, Passage],
-        lines: dict[int, list[Any]],
+        lines: dict[int, list[_Line]],
         skip: int,
         room: float,
         width: int,
-    ) -> tuple[dict[int, dict[int, str]], int]:
-        """The texts that fit, by group and row, and how many matches they show."""
-        groups, shown, sizing = dict[int, dict[int, str]](), 0, Entries(self.call.style.metadata)
-        for row, count, _, group, _ in zip(*(column.tolist() for column in window), strict=True):
+    ) -> tuple[_Groups, int]:
+        """Return the texts that fit in `room` characters, and how many matches they show."""
+        groups: _Groups = {}
+        shown = 0
+        sizing = Entries(self.call.style.metadata)
+        columns = (window.rows.tolist(), window.lines.tolist(), window.groups.tolist())
+        for row, count, group in zip(*columns, strict=True):
             passage = passages[row]
-            room -= (group not in groups) * len(passage.title[:200])
+            if group not in groups:
+                room -= len(passage.title[:200])
             text, taken = self._excerpt(row, passage, lines[row], room - len(passage.id), width)
             room -= len(sizing.line(passage, text)) - len(text) + 1
             if (count and not lines[row]) or (shown and len(text) > room):
                 break
             groups.setdefault(group, {})[row] = text
-            room, shown = room - len(text), shown + taken
-            if taken < count - skip * (row == window.rows[0]):
+            room -= len(text)
+            shown += taken
+            due = count - skip if row == window.rows[0] else count
+            if taken < due:
                 break
         return groups, shown
 
     def _excerpt(
-        self, row: int, passage: Passage, lines: Sequence[Any], room: float, width: int
+        self, row: int, passage: Passage, lines: Sequence[_Line], room: float, width: int
     ) -> tuple[str, int]:
-        """Its text, and how many matches that shows."""
+        """Return the text to show for a passage, and how many matches that shows."""
         if row in self._threads:
             return f"(the first of {self._threads[row]:,} records with this title)", 1
         if passage.key in self.given and len(passage.text) > 2 * _REMINDER:
             return f"{one_line(passage.text, _REMINDER)} (seen)", max(len(lines), 1)
-        is_line = passage.is_message and "\n" not in passage.text.strip()
+        is_line = _is_one_line_message(passage)
         is_short = len(passage.text) <= width and not TABLE_RULE.search(passage.text)
         if passage.is_message and is_short and not is_line:
             return one_line(passage.text, width), max(len(lines), 1)
         if not lines:
             return one_line(passage.text, width if is_line else width // 3), 1
         if passage.is_code:
-            return _numbered(passage, lines, room, width)
-        width = width if len(lines) < 2 else max(width // 2, _NARROWEST)
-        parts, text, at, section = list[str](), folded(passage.text), 0, ""
-        last_header = None
-        for number, (line, match) in enumerate(lines):
-            at = _place_of(line, text, at)
-            if passage.is_markdown and (title := HEADING.match(line)):  # the answer is under it
-                under = text[at + len(line) :].lstrip().partition("\n")[0]
-                is_next = any(one == under for one, _ in lines[number + 1 : number + 2])
-                section = title[1]
-                part = f"{section}: {'' if is_next else one_line(plain(under), width // 2)}".strip()
-            else:
-                part = " ".join(gist(line, match, width, is_message=is_line).split())
-                header = table_header_at(text, at) if passage.is_markdown else None
-                if header is not None:
-                    new_header = header.split("\n") if header != last_header else []
-                    shown = [*new_header, gist(line, match, _WIDE, is_message=False)]
-                    part = "".join(f"\n  {' '.join(row.split())}" for row in shown)
-                elif last_header is not None:
-                    part = f"\n  {part}"
-                last_header = header
-                above = HEADING.findall(text, max(0, at - MESSAGE_CHARS), at) * passage.is_markdown
-                above = above or [section_of(passage)]
-                if above[-1] not in (section, "", passage.title):
-                    part, section = f"{one_line(above[-1], 40)}: {part}", above[-1]
-            if (room := room - len(part) - 5) < 0 and parts:
-                break
-            parts.append(part)
-        joined = re.sub(r" (?:\.\.\. )?(?=\n)", "", " ... ".join(parts))
-        return defused(re.sub(r"(?: \.\.\.){2,3} ", " ... ", joined)), len(parts)
+            return _code_excerpt(passage, lines, room, width)
+        return _prose_excerpt(passage, lines, room, width)
 
     def _group(self, texts: dict[int, str], passages: dict[int, Passage], is_first: bool) -> str:
-        """Under their title and in their own order, but with the best match of all in front."""
+        """Return the entries of one document or thread under its title, and record them as shown.
+
+        They are in their own order, but the first group has the best match of all in front.
+        """
         rows = list(texts)
-        rows = rows[:is_first] + sorted(rows[is_first:])
+        rows = [rows[0], *sorted(rows[1:])] if is_first else sorted(rows)
         for row in rows:
             self._note(passages[row], texts[row])
         last_header: dict[str, str] = {}
-        lines = [
-            self._entries.line(
-                passages[row], without_repeated_header(texts[row], passages[row], last_header)
-            )
-            for row in rows
-        ]
+        lines = []
+        for row in rows:
+            text = without_repeated_header(texts[row], passages[row], last_header)
+            lines.append(self._entries.line(passages[row], text))
         return "\n".join(filter(None, [title_of(passages[rows[0]]), *lines]))
 
     def _note(self, passage: Passage, shown: str) -> None:
+        """Record a passage as a hit if all of it is shown, and otherwise as a lead."""
         if folded(shown).split() == folded(passage.text).split():
             self.hits.append(Hit(**vars(passage)))
             self.snippets.append(Snippet("", shown))
@@ -419,27 +524,30 @@ class Reply(Listing):
             self.excerpts[passage.id] = shown
 
     def titles(self) -> str:
+        """Return the reply for show="titles": a line for each matching document or thread."""
         found = self.found
         _, group, sizes = np.unique(found.groups, return_inverse=True, return_counts=True)
         unit = np.where(sizes[group] > _MOST_NAMESAKES, found.groups, found.documents)
         _, firsts, which = np.unique(unit, return_index=True, return_inverse=True)
-        counts = np.bincount(
-            which,
-            found.lines if self.scan.lines.pattern.wanted else found.groups != found.documents,
-        )
+        has_pattern = self.scan.lines.pattern.wanted
+        weights = found.lines if has_pattern else found.groups != found.documents
+        counts = np.bincount(which, weights)
         window = firsts.argsort()[self.offset :][: self._most]
         rows = found.rows[firsts[window]].tolist()
-        passages, lines = self.scan.records.passages_at(rows), []
+        passages = self.scan.records.passages_at(rows)
+        lines = []
         for row, count in zip(rows, counts[window].astype(int).tolist(), strict=True):
             count = self._threads.get(row, count)
             title = title_of(passages[row]) or opening_words(passages[row])
-            lines.append(f"- {shown_id(passages[row].id)}: {title}" + f" ({count:,})" * (count > 1))
+            line = f"- {shown_id(passages[row].id)}: {title}"
+            lines.append(f"{line} ({count:,})" if count > 1 else line)
         lines = self._fitting(lines, len(firsts))
         self.leads += [Hit(**vars(passages[row])) for row in rows[: len(lines)]]
         opening = f"{len(firsts):,} documents or threads, with their matches:"
         return "\n".join([opening, *lines]) + self._rest(len(firsts), len(lines))
 
     def text(self, show: str, history: History) -> str:
+        """Return the reply in the form that `show` asks for."""
         if not len(self.found.rows):
             return _NO_MATCHES
         if show == "matches":
@@ -453,13 +561,14 @@ class Reply(Listing):
         return self.lines() if show == "lines" else self.titles()
 
     def _places(self, rest: Matches) -> str:
-        """Where most of the rest are."""
+        """Return the words that say which documents hold most of the further matches, or ""."""
         if len(rest.rows) < 2:
             return ""
         _, firsts, group = np.unique(rest.groups, return_index=True, return_inverse=True)
         sizes = np.bincount(group, np.maximum(rest.lines, 1)).astype(int)
         largest = np.lexsort((firsts, -sizes))[:_PLACES_NAMED]
-        passages = self.scan.records.passages_at(rows := rest.rows[firsts[largest]].tolist())
+        rows = rest.rows[firsts[largest]].tolist()
+        passages = self.scan.records.passages_at(rows)
         names = [one_line(title_of(passages[row]) or passages[row].document_id, 45) for row in rows]
         return ", most in " + ", ".join(
             f"{name} ({size:,})" for name, size in zip(names, sizes[largest], strict=True)

@@ -13,9 +13,16 @@ from iter_plugins.text.markup import HEADING
 from iter_plugins.text.tokens import Tokens
 
 _SLACK = 0.4
-"""How far back a page's end may move to a boundary. A last page shorter than that is none."""
+"""The share of a page by which its end may move back to a boundary.
+
+A last page that is shorter than half of this joins the one before it.
+"""
 _ONE_PAGE = 1.5
-_PAGE_CHARACTERS, _MOST_TOKENS = 5_000, 2_000
+"""A text of up to this many times a page's size is one page."""
+_PAGE_CHARACTERS = 5_000
+"""The size of a page by default."""
+_MOST_TOKENS = 2_000
+"""A page of the default size is made smaller where it would hold more tokens than this."""
 _BOUNDARIES = [
     re.compile(pattern)
     for pattern in (
@@ -26,10 +33,15 @@ _BOUNDARIES = [
         r"\s",
     )
 ]
+"""The places at which a page may end, best first."""
 
 
 class Pages:
-    """Of the pieces of a split document, or of one passage. Filtered pieces read as blank."""
+    """The pages of a split document's pieces, or of one passage.
+
+    Pages count from 1, and offsets are in characters of the whole document. Pieces that the filter
+    rules out read as blank.
+    """
 
     def __init__(
         self,
@@ -38,34 +50,42 @@ class Pages:
         tokens: Tokens,
         page_tokens: int | None,
     ) -> None:
-        self.pieces, self._rule = pieces, rule
+        self.pieces = pieces
+        self._rule = rule
         self.length = self.start_of(pieces[-1]) + len(self._own(pieces[-1]))
-        sample = self._own(pieces[0])[:2_000].ljust(1)
-        per_token = len(sample) / max(tokens.count(sample) - tokens.count(""), 1)
-        per_token = min(per_token if len(sample) > 50 else 4, 6)
+        per_token = _characters_per_token(self._own(pieces[0]), tokens)
         usual = min(_PAGE_CHARACTERS, _MOST_TOKENS * per_token)
         self._size = max(1, int(page_tokens * per_token if page_tokens else usual))
 
     def resize(self, characters: int) -> None:
+        """Make the pages smaller, if they are larger than so many characters."""
         self._size = min(self._size, characters)
 
     def count(self, origin: int = 0) -> int:
-        """The pages from an offset on."""
+        """Return the number of pages from the offset `origin` on."""
         if self.length - origin <= _ONE_PAGE * self._size:
             return 1
         return max(1, int((self.length - origin) / self._size + 1 - _SLACK / 2))
 
     def span(self, page: int, origin: int = 0) -> tuple[int, int]:
+        """Return the offsets at which a page starts and ends, where page 1 starts at `origin`."""
         start = self._boundary(origin + (page - 1) * self._size) if page > 1 else origin
-        is_last = page == self.count(origin)
-        return start, self.length if is_last else self._boundary(origin + page * self._size)
+        if page == self.count(origin):
+            return start, self.length
+        return start, self._boundary(origin + page * self._size)
 
     def page_at(self, offset: int) -> int:
+        """Return the number of the page that holds this offset."""
         page = min(offset // self._size + 1, self.count())
-        return page + (offset >= self.span(page)[1] and page < self.count())
+        if offset >= self.span(page)[1] and page < self.count():
+            return page + 1
+        return page
 
     def origin_for(self, piece: Passage) -> int:
-        """Its start, or an earlier piece's where the rest of the document fills no page."""
+        """Return the offset at which page 1 starts when this piece is opened.
+
+        That is its own start, or an earlier piece's if the rest of the document fills no page.
+        """
         start = self.start_of(piece)
         earliest = self.length - self._size
         if self.count() == 1:
@@ -73,6 +93,7 @@ class Pages:
         return min([start, *(at for at in self._starts(earliest, start) if at >= earliest)])
 
     def text(self, start: int, end: int) -> str:
+        """Return the text between two offsets, with line breaks in place of filtered pieces."""
         shares = []
         for piece in self.overlapping(start, end):
             at = self.start_of(piece)
@@ -81,21 +102,29 @@ class Pages:
         return "".join(shares)
 
     def read(self, start: int, end: int) -> list[Passage]:
-        """The pieces that count as read on a page: those whose middle is on it, or else one."""
-        touched = list(filter(self.allows, self.overlapping(start, end))) * self.is_split
-        read = [p for p in touched if start <= self.start_of(p) + len(p.text) / 2 < end]
+        """Return the pieces that count as read: those whose middle is on the page, or else one."""
+        if not self.is_split:
+            return []
+        touched = list(filter(self.allows, self.overlapping(start, end)))
+        read = [
+            piece for piece in touched if start <= self.start_of(piece) + len(piece.text) / 2 < end
+        ]
         return read or touched[:1]
 
     def overlapping(self, start: int, end: int) -> Sequence[Passage]:
+        """Return the pieces that have text between two offsets, whatever the filter says."""
         return self.pieces[self.position(start) : self.position(max(start, end - 1)) + 1]
 
     def position(self, offset: int) -> int:
+        """Return the index of the piece that holds this offset."""
         return max(bisect_right(self.pieces, offset, key=self.start_of) - 1, 0)
 
     def allows(self, piece: Passage) -> bool:
+        """Return whether the run's filter lets the piece through."""
         return matches(self._rule, piece.metadata)
 
     def start_of(self, piece: Passage) -> int:
+        """Return the offset at which the piece's share of the document starts."""
         return piece.part.start - len(piece.part.before) if piece.part and self.is_split else 0
 
     @property
@@ -103,13 +132,15 @@ class Pages:
         return len(self.pieces) > 1
 
     def _own(self, piece: Passage) -> str:
+        """Return the piece's share of the document."""
         return own_text(piece) if self.is_split else piece.text
 
     def _starts(self, start: int, end: int) -> list[int]:
+        """Return the start of each piece that has text between two offsets, both included."""
         return [self.start_of(piece) for piece in self.overlapping(max(start, 0), end + 1)]
 
     def _boundary(self, offset: int) -> int:
-        """The best place to break at or before an offset. A heading is never left behind."""
+        """Return the best place to break at or before an offset, but never just after a heading."""
         earliest = offset - int(_SLACK * self._size)
         if starts := [at for at in self._starts(earliest, offset) if earliest < at <= offset]:
             return starts[-1]
@@ -120,3 +151,10 @@ class Pages:
                 if not HEADING.match(text, text.rfind("\n", 0, found.start()) + 1):
                     return text_start + found.end()
         return offset
+
+
+def _characters_per_token(text: str, tokens: Tokens) -> float:
+    """Estimate the length of a token from the text's start: at most 6, and 4 for a short text."""
+    sample = text[:2_000].ljust(1)
+    measured = len(sample) / max(tokens.count(sample) - tokens.count(""), 1)
+    return min(measured, 6) if len(sample) > 50 else 4

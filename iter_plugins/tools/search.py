@@ -30,7 +30,7 @@ from iter_plugins.tools.arguments import Conditions, Queries
 from iter_plugins.tools.base import CHARACTERS_A_TOKEN, Tool, ToolCall, ToolResult
 from iter_plugins.tools.hints import check_candidates, checked_in_index, rule_of, settled_by
 from iter_plugins.tools.leads import ByDocument
-from iter_plugins.tools.snippets import SNIPPET_TOKENS, snippet
+from iter_plugins.tools.snippets import SNIPPET_TOKENS, match_score, snippet
 from iter_plugins.tools.text import (
     artifact,
     defused,
@@ -45,16 +45,40 @@ from iter_plugins.tools.text import (
 )
 
 _MOST_LISTED_PASSED = 24
+"""The most further candidates that are fetched to make up for earlier leads that come up again."""
 _MOST_NAMED = 8
-COPIES_NAMED, _SEEN_NAMED = 3, 4
+"""The most words that the note on words which no passage holds names."""
+COPIES_NAMED = 3
+"""The most folded copies that a reply names."""
+_SEEN_NAMED = 4
+"""The most passages that a reply names as already seen."""
 _REMINDER_TOKENS = 28
-# Unless the developer has chosen; docs/results.md has the trial behind them.
-_HITS, _LEADS, _SHARE_OF_HITS, _ROOM_OF_A_QUERY = 6, 5, 0.72, 1_750
-_SHORTEST_TOKENS, _SHORT_TOKENS, _WHOLE_TOKENS, _WHOLE_HITS = 16, 48, 170, 1
+"""The length of the snippet of a best match that was already seen."""
+
+# These four hold unless the developer has chosen; docs/results.md has the trial behind them.
+_HITS = 6
+"""The hits for each query."""
+_LEADS = 5
+"""The leads for each query."""
+_SHARE_OF_HITS = 0.72
+"""The share of a query's room that its hits may take, where there are leads to list."""
+_ROOM_OF_A_QUERY = 1_750
+"""The characters for a call with one query. The room grows with the square root of their number."""
+
+_SHORTEST_TOKENS = 16
+"""The least length of the best hit's snippet, and the length of a lead's."""
+_SHORT_TOKENS = 48
+"""The length of the snippets of the later hits."""
+_WHOLE_TOKENS = 170
+"""The greatest length of the snippets of the first `_WHOLE_HITS` hits."""
+_WHOLE_HITS = 1
+"""How many of the best hits may get a long snippet."""
 _LEAST_ROOM = 120
+"""With fewer characters left than this, the call's further queries are not run."""
 _NEARLY_ALL = 0.8
-"""Of the weight of the query's words."""
+"""The share of the weight of the query's words with which a hit counts as having all of them."""
 _NEAR_THE_BEST = 0.85
+"""The share of the first hit's weight of query words with which another keeps up with it."""
 _AS_ABOVE = "(as above)"
 
 
@@ -67,60 +91,79 @@ class SearchArguments(PaperArguments):
 
 
 async def search(call: ToolCall, arguments: PaperArguments) -> ToolResult:
+    """Search for each of the model's queries, and record in its run what the reply shows."""
     check_count("k", call.k, MAX_K)
     queries = [query for query in arguments.query if query.strip()] or [""]
     if len(queries) > MAX_QUERIES_PER_CALL:
         raise InputError(f"Give 1 to {MAX_QUERIES_PER_CALL} queries, not {len(queries)}.")
     queries = list(dict.fromkeys(map(checked_query, queries)))
     asked = Where.parse(getattr(arguments, "where", []), call.style.exposed)
-    source = call.pipeline.source
 
     async def work(
         history: History, rule: Filter | None, blocking: bool
     ) -> tuple[ToolResult, list[Search]]:
-        backend = source.backend
-        conditions = checked_in_index(backend, rule, asked) if backend else asked
-        texts, searches, room = [], list[Search](), call.style.room
-        if isinstance(call.k, UsualK) and not (
-            call.style.reply_tokens or call.style.snippet_tokens
-        ):
-            room = min(room, int(_ROOM_OF_A_QUERY * len(queries) ** 0.5))
-        for number, query in enumerate(queries):
-            if searches and room < _LEAST_ROOM and _may_drop(call):
-                texts.append(f"No room for {len(queries) - number} more queries. Ask them again.")
-                break
-            # A later query of the call has the earlier ones as history, and never their hits.
-            turns = [*history.turns, Turn("", searches=searches)] if searches else history.turns
-            so_far, taken = replace(history, turns=turns), {h.key for s in searches for h in s.hits}
-            selector = _selector(call, history, searches)
-            rank = partial(
-                call.pipeline.rank, query, so_far, rule, selector, taken, blocking=blocking
-            )
-            result, pool = await rank(where=rule_of(conditions))
-            if conditions and not backend:
-                settled = settled_by(_passages_of(pool), conditions)
-                if any(is_in_doubt(rule_of(conditions), one) for one in _passages_of(pool)):
-                    conditions = settled
-                    result, pool = await rank(where=rule_of(conditions))
-            if not pool.candidates and not searches:
-                check_candidates(_passages_of(pool), conditions)
-            if call.style.interface == "paper":
-                text, search = _as_in_the_papers(call, query, result)
-            else:
-                opening = [f"Results for {_quoted(query, 50)}:"] * (len(queries) > 1)
-                opening += _notes(call, result, pool, rule)
-                share = room // (len(queries) - number)
-                text, search = _within(share, opening, call, query, result, pool)
-            searches.append(replace(search, where=[one.text for one in conditions]))
-            texts.append(text)
-            room -= len(text) + 2
-        cited = artifact(searches, call.style.metadata)
-        reply = ToolResult("\n\n".join(texts), searches, artifact=cited).cut_to(
-            call.most_characters
-        )
+        reply = await _search_all(call, queries, asked, history, rule, blocking=blocking)
+        reply = reply.cut_to(call.most_characters)
         return reply, list(reply.searches)
 
     return await call.pipeline.record(call.context, work, blocking=call.blocking)
+
+
+async def _search_all(
+    call: ToolCall,
+    queries: Sequence[str],
+    conditions: list[Where],
+    history: History,
+    rule: Filter | None,
+    *,
+    blocking: bool,
+) -> ToolResult:
+    """Run the queries one after another, and return their replies within one budget."""
+    backend = call.pipeline.source.backend
+    if backend:
+        conditions = checked_in_index(backend, rule, conditions)
+    texts: list[str] = []
+    searches: list[Search] = []
+    room = _room_for(call, len(queries))
+    for number, query in enumerate(queries):
+        remaining = len(queries) - number
+        if searches and room < _LEAST_ROOM and _may_drop(call):
+            texts.append(f"No room for {remaining} more queries. Ask them again.")
+            break
+        # A later query of the call has the earlier ones as history, and never their hits.
+        turns = [*history.turns, Turn("", searches=searches)] if searches else history.turns
+        so_far = replace(history, turns=turns)
+        taken = {hit.key for earlier in searches for hit in earlier.hits}
+        selector = _selector(call, history, searches)
+        rank = partial(call.pipeline.rank, query, so_far, rule, selector, taken, blocking=blocking)
+        result, pool = await rank(where=rule_of(conditions))
+        if conditions and not backend:
+            passages = _passages_of(pool)
+            settled = settled_by(passages, conditions)
+            if any(is_in_doubt(rule_of(conditions), passage) for passage in passages):
+                conditions = settled
+                result, pool = await rank(where=rule_of(conditions))
+        if not pool.candidates and not searches:
+            check_candidates(_passages_of(pool), conditions)
+        if call.style.interface == "paper":
+            text, search = _paper_reply(call, query, result)
+        else:
+            opening = [f"Results for {_quoted(query, 50)}:"] if len(queries) > 1 else []
+            opening += _notes(call, result, pool, rule)
+            text, search = _reply_within(room // remaining, opening, call, query, result, pool)
+        searches.append(replace(search, where=[condition.text for condition in conditions]))
+        texts.append(text)
+        room -= len(text) + 2
+    cited = artifact(searches, call.style.metadata)
+    return ToolResult("\n\n".join(texts), searches, artifact=cited)
+
+
+def _room_for(call: ToolCall, query_count: int) -> int:
+    """Return the characters that the call's queries share."""
+    style = call.style
+    if isinstance(call.k, UsualK) and not (style.reply_tokens or style.snippet_tokens):
+        return min(style.room, int(_ROOM_OF_A_QUERY * query_count**0.5))
+    return style.room
 
 
 BY_MEANING = "Search the knowledge base by meaning, when you do not know its exact words."
@@ -128,6 +171,7 @@ BY_WORDS = "Search the knowledge base by keywords, with the best matches first."
 
 
 def description_of(subject: str, *, hides_repeats: bool = True, has_leads: bool = True) -> str:
+    """Return the search tool's description, which starts with the sentence `subject`."""
     new = " that you have not seen yet" if hides_repeats else ""
     leads = ", and further leads" if has_leads else ""
     return f"{subject} Give all your queries at once. Returns excerpts{new}{leads}."
@@ -144,25 +188,32 @@ SEARCH = Tool(
 
 
 def _passages_of(pool: Pool) -> list[Hit]:
-    """All that the source gave within the filter, whatever `where` says."""
+    """Return all that the source gave within the run's filter, whatever `where` says."""
     candidates = [*pool.candidates, *pool.ruled_out]
-    return [Hit(**vars(one.passage) | {"original": one.original}) for one in candidates]
+    return [
+        Hit(**vars(candidate.passage) | {"original": candidate.original})
+        for candidate in candidates
+    ]
 
 
 def _may_drop(call: ToolCall) -> bool:
-    """A k of the developer's holds against the usual budget, but not against one of theirs."""
+    """Return whether hits and queries may be left out to keep within the budget.
+
+    A k of the developer's holds against the usual budget, but not against one of theirs.
+    """
     is_free = isinstance(call.k, UsualK) or call.style.reply_tokens is not None
     return is_free and call.style.interface != "paper"
 
 
 def _selector(call: ToolCall, history: History, own: Sequence[Search]) -> Selector:
-    """`own` are the call's earlier searches."""
+    """Return what selects the next query's hits and leads. `own` are the call's searches so far."""
     if call.style.interface == "paper":
         return Selector(call.k, folds_copies=False)
     withheld = withheld_keys(history.seen, call.pipeline.profile.repeats)
-    hits = [hit for turn in history.turns for s in turn.searches for hit in s.hits]
-    shown = [*(hit for hit in hits if hit.key in withheld), *(h for s in own for h in s.hits)]
-    listed = history.seen.listed | {lead.document_id for s in own for lead in s.leads}
+    past = [search for turn in history.turns for search in turn.searches]
+    shown = [hit for search in past for hit in search.hits if hit.key in withheld]
+    shown += [hit for search in own for hit in search.hits]
+    listed = history.seen.listed | {lead.document_id for search in own for lead in search.leads}
     return ByDocument(
         _HITS if isinstance(call.k, UsualK) else call.k,
         leads=_LEADS if call.style.leads is None else call.style.leads,
@@ -172,7 +223,8 @@ def _selector(call: ToolCall, history: History, own: Sequence[Search]) -> Select
     )
 
 
-def _as_in_the_papers(call: ToolCall, query: str, result: SearchResult) -> tuple[str, Search]:
+def _paper_reply(call: ToolCall, query: str, result: SearchResult) -> tuple[str, Search]:
+    """Return the text for one query as the papers' agents saw it, and its record."""
     search = result.as_search(query, call.context.position)
     size = call.style.snippet_tokens or SNIPPET_TOKENS
     search.snippets = [_opening(hit, call.pipeline.source.tokens, size) for hit in result.hits]
@@ -180,67 +232,104 @@ def _as_in_the_papers(call: ToolCall, query: str, result: SearchResult) -> tuple
         f"{heading(hit, {})}\n{defused(shown.text)}".rstrip()
         for hit, shown in zip(result.hits, search.snippets, strict=True)
     ]
-    opening = (
-        f"{'Results' if blocks else 'No results'} for {json.dumps(query, ensure_ascii=False)}:"
-    )
+    outcome = "Results" if blocks else "No results"
+    opening = f"{outcome} for {json.dumps(query, ensure_ascii=False)}:"
     if result.already_seen:
         seen = [entry(hit, hit.title) for hit in result.already_seen]
-        blocks.append(
-            "\n".join([f"Already seen, and still readable with {call.names['document']}:", *seen])
-        )
+        note = f"Already seen, and still readable with {call.names['document']}:"
+        blocks.append("\n".join([note, *seen]))
     return "\n\n".join([opening, *blocks]), search
 
 
-def _within(
+def _reply_within(
     room: int, opening: list[str], call: ToolCall, query: str, result: SearchResult, pool: Pool
 ) -> tuple[str, Search]:
-    """The text for one query. Hits that do not fit become leads, and only what fits is recorded."""
-    style, focus = call.style, pool.focus
-    reminders = _reminders(result, focus)
-    left, for_leads = room - sum(map(len, opening + reminders)), int(room * (1 - _SHARE_OF_HITS))
-    for_leads *= any(style.leads or not _is_in_thread(lead, pool) for lead in result.leads)
-    blocks, snippets = list[str](), list[Snippet]()
+    """Return the text for one query in about `room` characters, and the record of what it shows.
+
+    `opening` are the lines above the hits. Hits that do not fit become leads.
+    """
+    style = call.style
+    reminders = _reminders(result, pool.focus)
+    left = room - sum(map(len, opening + reminders))
+    has_leads = any(style.leads or not _is_in_thread(lead, pool) for lead in result.leads)
+    for_leads = int(room * (1 - _SHARE_OF_HITS)) if has_leads else 0
+    first_weak = _far_behind(result.hits, pool.focus) if _may_drop(call) else None
+    blocks, snippets = _hit_blocks(call, result.hits[:first_weak], pool.focus, left - for_leads)
+    left -= sum(len(block) + 2 for block in blocks)
+
+    hits = result.hits[: len(blocks)]
+    wanted = [*result.hits[len(blocks) :], *result.leads][: style.leads]
+    if first_weak is not None and style.leads is None:
+        wanted = wanted[:_LEADS]
+    leads, lines = _lead_lines(call, wanted, pool, left)
+
+    search = replace(result, hits=hits, leads=leads).as_search(query, call.context.position)
+    search.snippets = snippets
+    closing = ["Leads:", *lines, *reminders] if lines else reminders
+    return "\n\n".join(filter(None, ["\n".join(opening), *blocks, "\n".join(closing)])), search
+
+
+def _hit_blocks(
+    call: ToolCall, hits: Sequence[Hit], focus: Focus, room: int
+) -> tuple[list[str], list[Snippet]]:
+    """Return the text and the snippet of each hit, as far as they fit in `room` characters.
+
+    The first is always shown, and so are all if none may be dropped.
+    """
+    may_drop = _may_drop(call)
+    blocks: list[str] = []
+    snippets: list[Snippet] = []
     last_header: dict[str, str] = {}
-    weak = _far_behind(result.hits, focus) if _may_drop(call) else None
-    for rank, hit in enumerate(result.hits[:weak]):
-        places = 2 if _may_drop(call) else len(result.hits) - rank
-        tokens = (left - for_leads) // (places + 1) // CHARACTERS_A_TOKEN
-        most = _WHOLE_TOKENS if rank < _WHOLE_HITS else _SHORT_TOKENS
-        least = _SHORT_TOKENS if rank else min(max(tokens, _SHORTEST_TOKENS), _SHORT_TOKENS)
-        shown = snippet(hit, focus, style.snippet_tokens or max(least, min(tokens, most)))
+    for rank, hit in enumerate(hits):
+        places = 2 if may_drop else len(hits) - rank
+        tokens = call.style.snippet_tokens or _snippet_tokens(rank, room // (places + 1))
+        shown = snippet(hit, focus, tokens)
         bare = shown._replace(text=without_repeated_header(shown.text, hit, last_header))
-        block = _block(hit, bare, style.metadata, result.hits[rank - 1] if rank else None)
-        if blocks and len(block) > left - for_leads and _may_drop(call):
+        block = _block(hit, bare, call.style.metadata, hits[rank - 1] if rank else None)
+        if blocks and len(block) > room and may_drop:
             break
         blocks.append(block)
         snippets.append(shown)
-        left -= len(block) + 2
-    hits, leads, lines = result.hits[: len(blocks)], list[Hit](), list[str]()
-    wanted = [*result.hits[len(blocks) :], *result.leads][: style.leads]
-    if weak is not None and style.leads is None:
-        wanted = wanted[:_LEADS]
-    labels = Counter(map(_label_of, wanted))
+        room -= len(block) + 2
+    return blocks, snippets
+
+
+def _snippet_tokens(rank: int, characters: int) -> int:
+    """Return the length of the snippet of the hit at this rank, given its share of the room."""
+    least = _SHORT_TOKENS if rank else _SHORTEST_TOKENS
+    most = _WHOLE_TOKENS if rank < _WHOLE_HITS else _SHORT_TOKENS
+    return max(least, min(characters // CHARACTERS_A_TOKEN, most))
+
+
+def _lead_lines(
+    call: ToolCall, wanted: Sequence[Hit], pool: Pool, room: int
+) -> tuple[list[Hit], list[str]]:
+    """Return the wanted leads that are listed in `room` characters, and a line for each."""
+    style = call.style
+    leads: list[Hit] = []
+    lines: list[str] = []
+    label_counts = Counter(map(_label_of, wanted))
     for lead in wanted:
-        if _is_in_thread(lead, pool) and style.leads is None:
+        is_in_thread = _is_in_thread(lead, pool)
+        if is_in_thread and style.leads is None:
             continue  # a thread's title says nothing of one message
-        label = _label_of(lead)
-        is_told_apart = label[0] and labels[label] == 1 and not _is_in_thread(lead, pool)
-        line = entry(lead, *label, "" if is_told_apart else _matching_words(lead, focus))
-        if len(line) > left and (style.leads is None or style.reply_tokens):
+        title, section = _label_of(lead)
+        is_told_apart = title and label_counts[title, section] == 1 and not is_in_thread
+        words = "" if is_told_apart else _matching_words(lead, pool.focus)
+        line = entry(lead, title, section, words)
+        if len(line) > room and (style.leads is None or style.reply_tokens):
             break
         leads.append(lead)
         lines.append(line)
-        left -= len(line) + 1
-    search = replace(result, hits=hits, leads=leads).as_search(query, call.context.position)
-    search.snippets = snippets
-    lists = ["Leads:"] * bool(lines) + lines + reminders
-    return "\n\n".join(filter(None, ["\n".join(opening), *blocks, "\n".join(lists)])), search
+        room -= len(line) + 1
+    return leads, lines
 
 
 def _far_behind(hits: Sequence[Hit], focus: Focus) -> int | None:
-    """The place from which no hit has nearly as much of the query as the first.
+    """Return the rank from which no hit has nearly as much of the query as the first.
 
-    None unless the first has nearly all of it. The rest are then worth a lead, but no excerpt.
+    The hits from there on are worth a lead, but no excerpt. The result is None unless the first
+    has nearly all of the query.
     """
     weights = {term: focus.weights[term] for term in focus.held_by(focus.query)}
     total = sum(weights.values()) or 1
@@ -252,9 +341,11 @@ def _far_behind(hits: Sequence[Hit], focus: Focus) -> int | None:
 
 
 def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None) -> list[str]:
-    source, lacking = call.pipeline.source, set[Term]()
-    is_held = pool.counts.counts(pool.terms.query).sum((0, 1))
-    unheld = [term for term, held in zip(pool.terms.query, is_held, strict=True) if not held]
+    """Return the notes above a query's hits: no results, a cut-off, or words that nothing holds."""
+    source = call.pipeline.source
+    lacking: Collection[Term] = ()
+    counts = pool.counts.counts(pool.terms.query).sum((0, 1))
+    unheld = [term for term, count in zip(pool.terms.query, counts, strict=True) if not count]
     if unheld and source.backend:
         lacking = source.backend.lacking(unheld, rule)
     notes = []
@@ -268,56 +359,65 @@ def _notes(call: ToolCall, result: SearchResult, pool: Pool, rule: Filter | None
             f"Only the best {result.cut_off_at:,} results could be checked against the conditions, "
             "so there may be more. Put what you need into the query."
         )
-    if words := _spelt(pool, lacking):
+    if words := _lacking_words(pool, lacking):
         notes.append(f"No passage holds: {one_line(', '.join(words), 400)}")
     return notes
 
 
 def _quoted(query: str, most: int) -> str:
+    """Return the query in quotation marks, cut at about `most` characters."""
     return json.dumps(one_line(query, most), ensure_ascii=False)
 
 
-def _spelt(pool: Pool, lacking: Collection[Term]) -> list[str]:
-    """The lacking words as the query has them. A code is lacking if it is as a whole."""
+def _lacking_words(pool: Pool, lacking: Collection[Term]) -> list[str]:
+    """Return the query's words whose terms are all lacking. A code counts only as a whole."""
+    if not lacking:
+        return []
     found = []
-    for word in pool.terms.text.split() if lacking else ():
+    for word in pool.terms.text.split():
         terms = pool.analyzer.codes(word) or pool.analyzer.terms(word)
         if terms and all(term in lacking for term in terms):
             bare = word.strip("\"'?!,.;:()[]")[:80]
             # It may be the start of a longer name.
-            if not any(bare.lower() in one.passage.titled_text.lower() for one in pool.candidates):
+            texts = (candidate.passage.titled_text.lower() for candidate in pool.candidates)
+            if not any(bare.lower() in text for text in texts):
                 found.append(bare)
     return list(dict.fromkeys(found))[:_MOST_NAMED]
 
 
 def _is_in_thread(hit: Hit, pool: Pool) -> bool:
-    return hit.is_message and sum(one.passage.title == hit.title for one in pool.candidates) > 1
+    """Return whether the hit is a message whose title another candidate shares."""
+    if not hit.is_message:
+        return False
+    return sum(candidate.passage.title == hit.title for candidate in pool.candidates) > 1
 
 
 def _label_of(lead: Hit) -> tuple[str, str]:
-    return title_of(lead), section_of(lead) if _is_later(lead) else ""
+    """Return the title and the section by which a lead is listed."""
+    # A document's first section seldom says more than its title.
+    is_first = lead.id.endswith("#1")
+    return title_of(lead), "" if is_first else section_of(lead)
 
 
 def _matching_words(lead: Hit, focus: Focus) -> str:
-    """Of a row, only the words: its figures would lack their header."""
+    """Return a lead's best line. A row loses its figures, which would lack their header."""
     lines = snippet(lead, focus, _SHORTEST_TOKENS).text.split("\n")
-    best = max(lines, key=lambda line: sum(focus.weights[t] for t in focus.held_by(line)))
+    best = max(lines, key=lambda line: match_score(line, focus))
     if table_header_at(lead.text, lead.text.find(best.strip(". "))) is not None:
         return " ".join(word for word in best.split() if re.search(r"[^\W\d]", word))
     return best
 
 
-def _is_later(piece: Hit) -> bool:
-    """A document's first section seldom says more than its title."""
-    return not piece.id.endswith("#1")
-
-
 def _reminders(result: SearchResult, focus: Focus) -> list[str]:
-    """If the best match of all was given before, it shows why, as it may not have then."""
+    """Return the lines that name the folded copies and the passages already seen.
+
+    If the best match of all was seen before, they show why it matches, as it may not have then.
+    """
     lines = []
     if copies := result.copies:
         count = f"{len(copies)} {'copy' if len(copies) == 1 else 'copies'}"
-        lines.append(f"{count} folded: {', '.join(shown_id(c.id) for c in copies[:COPIES_NAMED])}")
+        ids = ", ".join(shown_id(copy.id) for copy in copies[:COPIES_NAMED])
+        lines.append(f"{count} folded: {ids}")
     if seen := result.already_seen[:_SEEN_NAMED]:
         names = [shown_id(hit.id) for hit in seen]
         if focus.weights and all(hit.score < seen[0].score for hit in result.hits):
@@ -326,28 +426,33 @@ def _reminders(result: SearchResult, focus: Focus) -> list[str]:
     return lines
 
 
-def _block(hit: Hit, snippet: Snippet, fields: Sequence[str] | None, above: Hit | None) -> str:
-    """Its heading, then the section that the snippet is from, then the snippet."""
-    cited, title = untold(hit, citation(hit, fields), snippet.text), None
+def _block(hit: Hit, shown: Snippet, fields: Sequence[str] | None, above: Hit | None) -> str:
+    """Return a hit's text: its heading, the section that the snippet is from, and the snippet.
+
+    The title and fields that it shares with the hit `above` it are not repeated.
+    """
+    cited = untold(hit, citation(hit, fields), shown.text)
     path = str(cited.pop("section", "")).split(" > ")
-    if snippet.heading and snippet.heading not in path[-1] and snippet.heading not in hit.title:
-        path = [snippet.heading]  # a later section of the same piece
+    if shown.heading and shown.heading not in path[-1] and shown.heading not in hit.title:
+        path = [shown.heading]  # a later section of the same piece
+    title = None
     if above and len(title_of(hit)) > len(_AS_ABOVE) and hit.title == above.title:
-        known, title = citation(above, fields), _AS_ABOVE
+        title = _AS_ABOVE
+        known = citation(above, fields)
         cited = {name: value for name, value in cited.items() if known.get(name) != value}
-    section = one_line(" > ".join(path[-2:]))
-    separator = (
-        ":\n"
-        if hit.is_code
-        or table_header_at(hit.text, len(hit.text)) is not None
-        or snippet.text.startswith("|")
-        else ": "
-    )
-    text = defused(section + separator + snippet.text if section else snippet.text)
-    return f"{heading(hit, cited, title)}\n{text}".rstrip()
+    text = shown.text
+    if section := one_line(" > ".join(path[-2:])):
+        needs_own_line = (
+            hit.is_code
+            or table_header_at(hit.text, len(hit.text)) is not None
+            or text.startswith("|")
+        )
+        text = f"{section}:\n{text}" if needs_own_line else f"{section}: {text}"
+    return f"{heading(hit, cited, title)}\n{defused(text)}".rstrip()
 
 
 def _opening(hit: Hit, tokens: Tokens, size: int) -> Snippet:
+    """Return the hit's first `size` tokens as its snippet."""
     text = " ".join(hit.text[: size * 32].split())
     start = tokens.head(text, size)
-    return Snippet("", start + " ..." * (len(start) < len(text)))
+    return Snippet("", f"{start} ..." if len(start) < len(text) else start)

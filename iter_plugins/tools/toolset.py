@@ -26,38 +26,55 @@ TOOLS = (SEARCH, GET_DOCUMENT, FIND)
 
 
 class ToolOptions(TypedDict, total=False):
-    """The options of `get_tools` and `to_tool_list`."""
+    """The keyword options of `get_tools` and `to_tool_list`. Each may be left out."""
 
     find: bool
-    """True adds the tool `find`, which lists and counts exact matches. It needs an `Index`."""
+    """True adds the tool `find`, which lists and counts exact matches. It needs an `Index`.
+
+    It is off by default, except in an MCP server.
+    """
     reply_tokens: int
-    """The length of one reply, which all queries of a call share. Default 1,000."""
+    """The budget of one reply, which all queries or ids of a call share.
+
+    A token counts as four characters. The default is 1,000, of which a search with a few queries
+    uses only a part unless `k` or `snippet_tokens` is set.
+    """
     search_name: str
-    """Default "search". Rename the tools to give one agent two retrievers."""
+    """The search tool's name, "search" by default. Rename tools to give an agent two retrievers."""
     search_description: str
     """What the model is told of the search tool. Say here what your corpus holds."""
     document_name: str
-    """Default "get_document"."""
+    """The name of the tool that opens a document, "get_document" by default."""
     document_description: str
     """What the model is told of the tool that opens a document."""
     find_name: str
-    """Default "find"."""
+    """The name of the tool that lists matches, "find" by default."""
     find_description: str
     """What the model is told of the tool that lists matches."""
     snippet_tokens: int
-    """The length of each hit's snippet. By default, the best hits are longer than the rest."""
+    """The length of each hit's snippet. By default, the best hit's is longer than the rest."""
     page_tokens: int
-    """The length of a page of a document. By default, about 5,000 characters."""
+    """The length of a page of a document. By default, a page has about 5,000 characters."""
     leads: int
-    """How many further documents each query lists by id and title. By default, as fit."""
+    """The most further documents that each query lists by id and title.
+
+    0 lists none. By default, a few are listed as far as they fit in the reply.
+    """
     metadata: Sequence[str] | None
-    """What hits show and `where` can use. By default: source, section, page and line."""
+    """The metadata fields that hits show. By default: source, section, page and line.
+
+    The model's `where` can use these fields, and always id, title and the default ones.
+    """
     interface: Interface
-    """"paper" is what ITER's and LRAT's agents saw: each passage's start, and no leads or notes."""
+    """How the tools write their replies: "snippets", the default, or "paper".
+
+    "snippets" shows the lines that match, with leads and notes. "paper" is what ITER's and LRAT's
+    agents saw: each passage's start, and no leads or notes.
+    """
 
 
 def configured(table: Sequence[Tool], options: Mapping[str, Any]) -> tuple[list[Tool], Style]:
-    """The tools as a model is told of them. This needs no index and no encoder."""
+    """Return the tools as a model is told of them, and their style. No index is needed."""
     rest = dict(options)
     tools = [
         replace(
@@ -81,7 +98,7 @@ def configured(table: Sequence[Tool], options: Mapping[str, Any]) -> tuple[list[
 
 
 def _search_description(pipeline: Pipeline, options: ToolOptions) -> str:
-    """What is true of the search tool with these settings."""
+    """Return the search tool's default description, as it is true of this source and options."""
     source = pipeline.source
     has_no_model = source.backend is not None and source.backend.settings["model"] is None
     return description_of(
@@ -97,13 +114,14 @@ class Toolset:
     def __init__(
         self, pipeline: Pipeline, table: Sequence[Tool] = TOOLS, /, **options: Unpack[ToolOptions]
     ) -> None:
-        if options.get("find") and (backend := pipeline.source.backend):
+        if options.get("find"):
+            backend = pipeline.source.backend
+            if not backend:
+                raise InputError(
+                    f"find=True needs an Index, as {pipeline.source.name} cannot list all that it "
+                    "holds. Leave find out: where works on search too."
+                )
             backend.prepare_for_scans()
-        elif options.get("find"):
-            raise InputError(
-                f"find=True needs an Index, as {pipeline.source.name} cannot list all that it "
-                "holds. Leave find out: where works on search too."
-            )
         self.pipeline = pipeline
         if SEARCH in table:
             options.setdefault("search_description", _search_description(pipeline, options))
@@ -122,8 +140,8 @@ class Toolset:
         blocking: bool,
         most_characters: int | None = None,
     ) -> ToolResult:
-        """A model's mistakes are answered in words, so that they do not end its run."""
-        names = {one.key: one.name for one in self}
+        """Run one call of a tool. A model's mistakes are answered in words, so its run goes on."""
+        names = {member.key: member.name for member in self}
         call = ToolCall(self.pipeline, context, k, self._style, names, blocking, most_characters)
         try:
             return await tool.run(call, tool.arguments.model_validate(arguments))
@@ -135,7 +153,7 @@ class Toolset:
     def function(
         self, tool: Tool, context: Callable[[], CallContext], k: Callable[[], int], blocking: bool
     ) -> Callable[..., Any]:
-        """The tool as a plain typed function, which agent SDKs turn into a tool themselves."""
+        """Return the tool as a plain typed function, from which agent SDKs make their own."""
 
         async def asynchronous(*values: Any, **named: Any) -> str:
             arguments = named_arguments(tool, values, named)
@@ -147,18 +165,24 @@ class Toolset:
         # SDKs read the name, the docstring and the signature.
         function: Any = synchronous if blocking else asynchronous
         function.__name__ = function.__qualname__ = tool.name
-        function.__doc__, parameters = tool.description, _parameters_of(tool)
-        function.__annotations__ = {one.name: one.annotation for one in parameters} | {
-            "return": str
-        }
+        function.__doc__ = tool.description
+        parameters = _parameters_of(tool)
+        annotations = {parameter.name: parameter.annotation for parameter in parameters}
+        function.__annotations__ = annotations | {"return": str}
         # google-genai checks values against the signature, and cannot read Annotated there.
-        bare = [one.replace(annotation=get_args(one.annotation)[0]) for one in parameters]
+        bare = [
+            parameter.replace(annotation=get_args(parameter.annotation)[0])
+            for parameter in parameters
+        ]
         function.__signature__ = Signature(bare, return_annotation=str)
         return cast(Callable[..., Any], function)
 
 
 class ToolList(list[_Tool]):
-    """Frameworks let one tool replace another of its name without a word. Adding lists does not."""
+    """A list of tools that refuses to be added to another with a tool of the same name.
+
+    Frameworks would let one of the two replace the other without a word.
+    """
 
     def __add__(self, others: list[Any]) -> Any:
         if isinstance(others, ToolList):
@@ -167,12 +191,13 @@ class ToolList(list[_Tool]):
 
 
 def name_of(tool: Any) -> str:
-    """Of a framework's tool or a function."""
+    """Return the name of a framework's tool or of a function."""
     names = [getattr(tool, "name", None), getattr(getattr(tool, "metadata", None), "name", None)]
     return str(next(filter(None, names), getattr(tool, "__name__", id(tool))))
 
 
 def refuse_namesakes(names: Iterable[str]) -> None:
+    """Raise `InputError` if two tools have the same name."""
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(
             f"Two tools are named {twice[0]!r}, so the model can call only one. Give them other "
@@ -181,15 +206,18 @@ def refuse_namesakes(names: Iterable[str]) -> None:
 
 
 def argument_error(error: ValidationError) -> str:
+    """Return the reply that tells a model which of its arguments is wrong."""
     problem = error.errors()[0]
     return f'{ERROR_PREFIX}"{problem["loc"][0]}": {problem["msg"]}. Call the tool again.'
 
 
 def named_arguments(tool: Tool, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's positional and keyword arguments together, by name."""
     return {**dict(zip(tool.arguments.model_fields, values, strict=False)), **named}
 
 
 def _parameters_of(tool: Tool) -> list[Parameter]:
+    """Return the tool's arguments as a function's parameters, with their descriptions."""
     return [
         Parameter(
             name,
