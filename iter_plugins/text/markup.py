@@ -27,16 +27,21 @@ _ESCAPE = re.compile(r"\\([_*#\[\]<>.-])")
 
 
 def plain(markdown: str) -> str:
-    """Without link targets, fences, rules and the marks for headings, bold and code."""
-    text = LINK.sub(r"\2", markdown) if "](" in markdown else markdown
-    text = TABLE_RULE.sub("", text) if "|" in text else text
+    """Return the text without link targets, fences, rules and marks for headings, bold and code."""
+    text = markdown
+    if "](" in text:
+        text = LINK.sub(r"\2", text)
+    if "|" in text:
+        text = TABLE_RULE.sub("", text)
     if any(map(text.__contains__, _DECORATING)):
         text = _DECORATION.sub(r"\1", text)
-    return _ESCAPE.sub(r"\1", text) if "\\" in text else text
+    if "\\" in text:
+        text = _ESCAPE.sub(r"\1", text)
+    return text
 
 
 def table_header_at(markdown: str, offset: int) -> str | None:
-    """The header lines of the table that has a row at this offset. None if there is no row.
+    """Return the header lines of the table that has a row at this offset, or None.
 
     A table goes on to the next blank line or heading.
     """
@@ -53,6 +58,6 @@ def table_header_at(markdown: str, offset: int) -> str | None:
 
 
 def bracketed(term: str) -> str:
-    """For a part of a formula in one line."""
+    """Return a part of a formula on one line, in brackets unless it is a single number or word."""
     term = " ".join(term.split())
     return term if re.fullmatch(r"-?[\d.]*|[^\W\d_]+|\([^()]*\)|.", term) else f"({term})"

@@ -19,10 +19,17 @@ from iter_plugins.text.words import Analyzer, Term
 
 Names = NDArray[np.uint32]
 NAME_SLOTS = 4
+"""How many names `names_of` gives for each passage."""
 MOST_BEARERS = 3
 """A name that more passages share, such as a channel's, points to none of them."""
+TITLE_WEIGHT = 0.25
+"""What a term of the title or heading adds to its BM25 in the whole text."""
+HEADER = 2 + NAME_SLOTS
+"""The numbers in front of a sequence's terms: the title's and heading's lengths, and the names."""
 _LONGEST_NAME = 8
+"""The most terms in a title that counts as a name."""
 _FACTOR = 0x9E3779B1
+"""The multiplier of the rolling hash that makes one name of several terms."""
 _QUALIFIER = re.compile(r" \([^()]{1,60}\)$")
 _OPENING_LINE = re.compile(r"(?:#+ )?([^\n]{1,100})(?<![.:,])\n")
 NUMBERED_PART = re.compile(
@@ -33,87 +40,98 @@ _URL = re.compile(r"https?://[^\s<>\"')\]]{1,500}(?<![.,;:!?])")
 
 
 def title_terms(passage: Passage, analyzer: Analyzer) -> list[Term]:
-    """As other texts would write it: "Mercury (planet)" is mentioned as Mercury."""
+    """Return the terms by which other texts would mention the passage's title, or none if many.
+
+    "Mercury (planet)" is mentioned as Mercury. A short first line stands in for a missing title.
+    """
     line = None if passage.title else _OPENING_LINE.match(passage.text)
     terms = analyzer.terms(_QUALIFIER.sub("", line[1] if line else passage.title))
     return terms if len(terms) <= _LONGEST_NAME else []
 
 
 def names_of(passage: Passage, analyzer: Analyzer) -> list[int]:
-    """Its title, its address, its anchor's address, and its identifier. 0 stands for none."""
-    metadata, part = passage.metadata, passage.part
+    """Return a passage's names: its title, address, anchor's address and identifier. 0 is none."""
+    metadata = passage.metadata
+    part = passage.part
     is_first = part is None or not part.start or bool(part.before)
     address = next(iter(locations_in(metadata)), passage.document_id)
-    label = passage.document_id if is_first else ""
-    if part and part.headings and passage.opens_section:
-        label = part.headings[-1].partition(" ")[0]
-    codes = analyzer.codes(label) if " " not in label else []
-    if part and part.opens and passage.is_code:
-        codes = [definition_name(part.headings[-1])]
-    elif part and part.headings and passage.opens_section and not codes:
-        codes = [
-            part_name(*found)
-            for found in NUMBERED_PART.findall(part.headings[-1])[:1]
-            if part.headings[-1].startswith(found[0])
-        ]
     opens_anchor = "anchor" in metadata and (is_first or passage.text.startswith("#"))
     return [
         _hashed(title_terms(passage, analyzer)) if is_first else 0,
         _address(address) if is_first else 0,
         _address(f"{address}#{metadata['anchor']}") if opens_anchor else 0,
-        codes[0] if len(codes) == 1 else 0,
+        _identifier(passage, analyzer, is_first),
     ]
 
 
+def _identifier(passage: Passage, analyzer: Analyzer, is_first: bool) -> int:
+    """Return the name of the definition, code or numbered part that a passage opens, or 0.
+
+    `is_first` says that it starts its document, whose id may be such a code.
+    """
+    part = passage.part
+    if part and part.opens and passage.is_code:
+        return definition_name(part.headings[-1])
+    heading = ""
+    label = passage.document_id if is_first else ""
+    if part and part.headings and passage.opens_section:
+        heading = part.headings[-1]
+        label = heading.partition(" ")[0]
+    codes = analyzer.codes(label) if " " not in label else []
+    if codes:
+        return codes[0] if len(codes) == 1 else 0
+    numbered = NUMBERED_PART.search(heading)
+    if numbered and heading.startswith(numbered[1]):
+        return part_name(numbered[1], numbered[2])
+    return 0
+
+
 def phrases_in(terms: Sequence[Term] | Names) -> Names:
-    """Every run of neighbouring terms that could be a name."""
-    found = [sequence := np.asarray(terms, np.uint32)]
+    """Return the hash of every run of neighbouring terms that could be a name."""
+    sequence = np.asarray(terms, np.uint32)
+    found = [sequence]
     for length in range(1, min(_LONGEST_NAME, len(sequence))):
         found.append(found[-1][:-1] * np.uint32(_FACTOR) + sequence[length:])
     return np.concatenate(found)
 
 
 def addresses_in(passage: Passage) -> Names:
-    """Where its hyperlinks lead: to an anchor, or else to the page."""
-    links = passage.metadata.get("links")
-    links = [
-        *(passage.part.links if passage.part else ()),
-        *(links if isinstance(links, list) else ()),
-    ]
-    links += _URL.findall(passage.text) if "://" in passage.text else []
+    """Return the names of the anchors and pages to which the passage links."""
+    links = list(passage.part.links) if passage.part else []
+    listed = passage.metadata.get("links")
+    if isinstance(listed, list):
+        links += listed
+    if "://" in passage.text:
+        links += _URL.findall(passage.text)
     return np.array([_address(str(link)) for link in links], np.uint32)
 
 
 def definition_name(symbol: str) -> int:
+    """Return the name of the passage that defines this symbol in code."""
     return _address(f"={symbol}")
 
 
 def part_name(label: str, number: str) -> int:
-    """Of a part such as "Article 12"."""
+    """Return the name of a numbered part, such as "Article 12"."""
     return _address(f"{label} {number}".lower())
 
 
 def _address(text: str) -> int:
-    """Marked, so that it is never the same as a term."""
+    """Return the hash of an address without its scheme, marked to differ from a term's."""
     bare = text.removeprefix("https://").removeprefix("http://").rstrip("/")
     return crc32(f"://{bare}".encode(errors="replace"))
 
 
 def _hashed(terms: Sequence[Term]) -> int:
+    """Return one name for a run of terms, the same that `phrases_in` gives it."""
     name = 0
     for term in terms:
         name = (name * _FACTOR + term) & 0xFFFFFFFF
     return name
 
 
-TITLE_WEIGHT = 0.25
-"""What a term of the title or heading adds to its BM25 in the whole text."""
-HEADER = 2 + NAME_SLOTS
-"""A sequence starts with the count of the title's terms, that of the heading's, and its names."""
-
-
 def term_sequence(passage: Passage, analyzer: Analyzer) -> bytes:
-    """Little-endian 32-bit numbers."""
+    """Return a passage as stored for BM25: its header and terms, as little-endian uint32."""
     title, heading, outer, body = map(analyzer.terms, passage.indexed_parts)
     path = passage.metadata.get("source")
     if isinstance(path, str) and passage.document_id.startswith(path) and path != passage.title:
@@ -123,7 +141,7 @@ def term_sequence(passage: Passage, analyzer: Analyzer) -> bytes:
 
 
 def idf(holders: int, passages: int) -> float:
-    """BM25's inverse document frequency of a term that so many of the passages hold."""
+    """Return BM25's inverse document frequency of a term that so many of the passages hold."""
     return math.log1p(max(passages - holders + 0.5, 0.5) / (holders + 0.5))
 
 
@@ -144,15 +162,15 @@ class TermStatistics:
 
 
 class Sample:
-    """The terms of some passages."""
+    """The terms of some passages, from which to tell how rare a term is among them."""
 
     def __init__(self, sequences: Collection[bytes]) -> None:
         self._size = len(sequences)
-        held = [np.unique(np.frombuffer(one, "<u4")[HEADER:]) for one in sequences]
+        held = [np.unique(np.frombuffer(sequence, "<u4")[HEADER:]) for sequence in sequences]
         self._terms = np.sort(np.concatenate([np.empty(0, np.uint32), *held]))
 
     def rarity(self, terms: Iterable[Term]) -> float:
-        """Of all together, where 1 is that of a term which no passage holds."""
+        """Return the sum of the terms' IDFs, where 1 is that of a term which no passage holds."""
         wanted = np.fromiter(terms, np.uint32)
         holders = self._terms.searchsorted(wanted, "right") - self._terms.searchsorted(wanted)
         each = np.log1p((self._size - holders + 0.5) / (holders + 0.5))

@@ -9,15 +9,17 @@ from typing import Protocol
 
 
 class Tokens(Protocol):
+    """Counts and cuts text in the tokens of an encoder."""
+
     def count(self, text: str) -> int:
-        """How many tokens the encoder would read, its special tokens included."""
+        """Return how many tokens the encoder would read, its special tokens included."""
 
     def head(self, text: str, limit: int) -> str:
-        """The start of the text, up to `limit` tokens."""
+        """Return the start of the text, up to `limit` tokens."""
 
 
 class EstimatedTokens:
-    """For sources whose tokenizer we cannot see: four bytes of UTF-8 are about one token."""
+    """Takes four bytes of UTF-8 as one token, for sources whose tokenizer we cannot see."""
 
     def count(self, text: str) -> int:
         return -(-len(text.encode()) // 4)
@@ -28,10 +30,11 @@ class EstimatedTokens:
 
 
 class CautiousTokens:
-    """For a server that refuses a text that is too long: digits and marks are a token each."""
+    """Counts high, for a server that refuses a long text: digits and marks are a token each."""
 
     _TOKEN = re.compile(r"[A-Z]?[a-z]{1,3}|\n|\S")
     _SPECIAL = 2
+    """The special tokens that a model is taken to add."""
 
     def count(self, text: str) -> int:
         return len(self._TOKEN.findall(text)) + self._SPECIAL
@@ -42,6 +45,8 @@ class CautiousTokens:
 
 
 class ModelTokens:
+    """Counts exactly, with the model's own tokenizer."""
+
     def __init__(self, tokenizer_json: str) -> None:
         from tokenizers import Tokenizer
 
@@ -54,7 +59,7 @@ class ModelTokens:
         return len(self.tokenizer.encode(text))
 
     def as_truncated(self, text: str, limit: int) -> str:
-        """What a model with this limit reads of the text, which may end within a word."""
+        """Return what a model with this limit reads of the text, which may end within a word."""
         room = limit - self.count("")
         offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
         return text if len(offsets) <= room else text[: offsets[room][0]]
@@ -90,4 +95,5 @@ class WordwiseTokens:
         return self._tokens.head(text, limit)
 
     def _count_alone(self, word: str) -> int:
+        """Return the tokens of a word after a space, without the special tokens."""
         return self._tokens.count(f" {word}") - self._special

@@ -9,7 +9,7 @@ _TRACKING = re.compile(r"utm_.*|[fg]b?clid|msclkid|srsltid|mc_[ce]id|ref_src|igs
 
 
 def canonical_url(url: str) -> str:
-    """One spelling for a page: no `www.`, tracking, fragment or final slash, and always https."""
+    """Return one spelling for a page: https, with no `www.`, tracking, anchor or final slash."""
     try:
         parts = urlsplit(url.strip())
         port = "" if parts.port in (None, 80, 443) else f":{parts.port}"
@@ -17,9 +17,8 @@ def canonical_url(url: str) -> str:
         return url
     host = re.sub(r"^(?:www\.|m\.)(?=.*\.)|(?<=\.)m\.(?=.*\.)", "", parts.hostname or "")
     path = re.sub(r"/(?:index\.html?)?$", "", quote(unquote(parts.path), safe="/()@,:+~!'"))
-    asked = sorted(
-        pair for pair in parse_qsl(parts.query, True) if not _TRACKING.fullmatch(pair[0])
-    )
+    parameters = parse_qsl(parts.query, keep_blank_values=True)
+    asked = sorted((name, value) for name, value in parameters if not _TRACKING.fullmatch(name))
     route = f"#{parts.fragment}" if parts.fragment.startswith(("/", "!")) else ""
     query = f"?{urlencode(asked)}" if asked else ""
     return f"https://{host}{port}{path}{query}{route}"

@@ -22,6 +22,7 @@ Language = Literal[
     "turkish",
 ]  # fmt: skip
 _LONGEST_WORD = 80
+"""A word of more characters than this gets no stem, and its terms are not cached."""
 # Korean has spaces, but attaches its particles.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+"
@@ -57,7 +58,7 @@ _OWN_STEMMERS = regex.compile(
 
 
 class Analyzer:
-    """Get one from `analyzer_for`. Safe across threads."""
+    """Turns text into terms. Get one from `analyzer_for`. It is safe across threads."""
 
     def __init__(self, language: str) -> None:
         self.language = language
@@ -67,44 +68,56 @@ class Analyzer:
         return analyzer_for, (self.language,)
 
     def terms(self, text: str) -> list[Term]:
-        """In the order of the text, without stop words. A name gives its parts, then itself."""
+        """Return the text's terms in order, without stop words.
+
+        A compound name gives its parts, and then itself.
+        """
         words = text.split()
         if len(text) > _LONGEST_WORD and max(map(len, words), default=0) > _LONGEST_WORD:
-            found = [self._terms_of(w) if w[_LONGEST_WORD:] else self._remembered(w) for w in words]
+            found = [
+                self._terms_of(word) if len(word) > _LONGEST_WORD else self._remembered(word)
+                for word in words
+            ]
             return list(chain.from_iterable(found))
         return list(chain.from_iterable(map(self._remembered, words)))
 
     def codes(self, text: str) -> list[Term]:
-        """The terms for whole identifiers, codes and dotted numbers, such as `work_mem`."""
+        """Return the terms for whole identifiers, codes and dotted numbers, such as `work_mem`."""
         text = " ".join(filterfalse(_NO_CODE.fullmatch, text.split()))
         names = [name for _, name in _RUN.findall(_normalised(text)) if _CODE.search(name)]
         return [term for name in names for term in self._remembered(name)[-1:]]
 
     def _terms_of(self, word: str) -> tuple[Term, ...]:
+        """Return the terms of a word without spaces, by a short cut if it is a usual one."""
         if usual := _USUAL_WORD.fullmatch(word):
             stems = _filters(self.language).both.analyze(usual[1].lower()) if usual[1] else ()
             return (crc32(stems[0].encode()),) if stems else ()
         return self._terms_of_any(word)
 
     def _terms_of_any(self, word: str) -> tuple[Term, ...]:
+        """Return the terms of a word without spaces, in any script and with any punctuation."""
         spellings: list[str] = []
         for unspaced, name in _RUN.findall(_normalised(word)):
             spellings += _pairs(unspaced) if unspaced else self._spellings(name)
         return tuple(crc32(spelling.encode()) for spelling in spellings)
 
     def _spellings(self, name: str) -> Iterator[str]:
+        """Yield the stems of a name's parts, then the compound names in it, then all of it."""
         for part in _JOINER.split(name):
             humps = _HUMP.split(part)
-            for word in [*humps, part] if len(humps) > 1 else humps:
+            words = [*humps, part] if len(humps) > 1 else humps
+            for word in words:
                 yield from self._stems(word.casefold())
         if _JOINER.search(name) and len(name) <= 4 * _LONGEST_WORD:
             name = _folded(name.casefold())
             inner = [found for pattern in _INNER_NAMES for found in pattern.findall(name)]
-            yield from (one for one in dict.fromkeys(inner) if one != name and _JOINER.search(one))
+            for inner_name in dict.fromkeys(inner):
+                if inner_name != name and _JOINER.search(inner_name):
+                    yield inner_name
             yield name
 
     def _stems(self, word: str) -> Iterator[str]:
-        """A word in a script that has a stemmer of its own gets that one."""
+        """Yield a word's stems, by its script's own stemmer if any. A stop word has none."""
         script = None if word.isascii() else _OWN_STEMMERS.match(word)
         stop_words, stemmer, _ = _filters(str(script.lastgroup) if script else self.language)
         if 0 < len(word) <= _LONGEST_WORD and stop_words.analyze(word):
@@ -115,6 +128,7 @@ class Analyzer:
 
 @cache
 def analyzer_for(language: str = "english") -> Analyzer:
+    """Return the process's one analyzer for a language."""
     check_choice("language", language, get_args(Language))
     return Analyzer(language)
 
@@ -128,11 +142,14 @@ class _Filters(NamedTuple):
 
 @cache
 def _filters(language: str) -> _Filters:
+    """Return tantivy's stop word filter and stemmer for a language."""
+
     def chained(*filters: Any) -> tantivy.TextAnalyzer:
         builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.raw())
         return reduce(tantivy.TextAnalyzerBuilder.filter, filters, builder).build()
 
-    stop_words, stemmer = [tantivy.Filter.stopword(language)], tantivy.Filter.stemmer(language)
+    stop_words = [tantivy.Filter.stopword(language)]
+    stemmer = tantivy.Filter.stemmer(language)
     try:
         chained(*stop_words)
     except ValueError:  # not every language has a list
@@ -145,6 +162,7 @@ def _filters(language: str) -> _Filters:
 
 
 def _normalised(text: str) -> str:
+    """Return the text in NFKC, with ASCII digits and hyphens and no invisible characters."""
     if text.isascii():
         return text
     text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text).translate(_DASHES))
@@ -152,12 +170,16 @@ def _normalised(text: str) -> str:
 
 
 def _folded(word: str) -> str:
+    """Return the word without its accents."""
     if word.isascii():
         return word
     return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", word)))
 
 
 def _pairs(run: str) -> list[str]:
-    """Without a dictionary, neighbouring characters stand in for words. Some are words alone."""
-    singles = _HAN.findall(run) or [run[0]] * (len(run) == 1 or "가" <= run[0] <= "힣")
+    """Return what stands in for the words of unspaced text: some characters, and all pairs."""
+    singles = _HAN.findall(run)
+    is_korean = "가" <= run[0] <= "힣"
+    if not singles and (len(run) == 1 or is_korean):
+        singles = [run[0]]
     return [*singles, *map(str.__add__, run, run[1:])]
