@@ -13,35 +13,38 @@ from iter_plugins.history.context import CallContext
 from iter_plugins.search.access import Access
 
 _SHORTEST_TOKEN = 16
+"""The fewest characters in a bearer token."""
 
 
 @dataclass
 class Client:
+    """The holder of one token, with its fixed filter and its rate limit."""
+
     name: str
     """A hash of its token, which is not kept."""
     rule: FilterSpec
     calls_a_minute: int
     _spent: float = 0
+    """The recent calls, which drain away at the allowed rate."""
     _checked: float = field(default_factory=time.monotonic)
 
     def may_call(self) -> bool:
+        """Return whether the rate limit allows another call now, and count that call if so."""
         now = time.monotonic()
         self._spent = max(0, self._spent - (now - self._checked) * self.calls_a_minute / 60)
         self._checked = now
-        is_allowed = self._spent + 1 <= self.calls_a_minute
-        self._spent += is_allowed
-        return is_allowed
+        if self._spent + 1 > self.calls_a_minute:
+            return False
+        self._spent += 1
+        return True
 
 
 class Clients:
-    """Without tokens there is one client, which needs none."""
+    """The clients that may call. Without tokens there is one, which needs none."""
 
     def __init__(self, tokens: Mapping[str, FilterSpec] | None, calls_a_minute: int) -> None:
         self.needs_token = tokens is not None
-        if tokens is not None and not (
-            tokens
-            and all(len(t) >= _SHORTEST_TOKEN and t.isascii() and " " not in t for t in tokens)
-        ):
+        if tokens is not None and not (tokens and all(map(_is_valid, tokens))):
             raise InputError(
                 f"Give at least one token, each of {_SHORTEST_TOKEN} or more ASCII characters "
                 "without spaces. `openssl rand -hex 24` makes one."
@@ -55,15 +58,22 @@ class Clients:
         return iter(self._by_name.values())
 
     def check(self, access: Access) -> None:
-        """Refuses a token that lacks a required filter."""
+        """Raise an error if a token lacks a filter that the searcher requires."""
         for client in self:
             access.with_filter(client.rule).filter_for(CallContext())
 
     def of(self, headers: Mapping[str, str] | None) -> Client | None:
-        scheme, _, token = (headers or {}).get("authorization", "").partition(" ")
+        """Return the client whose token is in a request's headers, or None if it is unknown."""
         if not self.needs_token:
             return self._by_name[_hashed("")]
-        return self._by_name.get(_hashed(token.strip())) if scheme.lower() == "bearer" else None
+        scheme, _, token = (headers or {}).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        return self._by_name.get(_hashed(token.strip()))
+
+
+def _is_valid(token: str) -> bool:
+    return len(token) >= _SHORTEST_TOKEN and token.isascii() and " " not in token
 
 
 def _hashed(token: str) -> str:

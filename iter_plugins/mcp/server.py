@@ -41,52 +41,69 @@ _RUN_ARGUMENTS = {
 }
 _HOW = " Give `question` in your first search, and the `handle` that it returns in later calls."
 _READS_ONLY = types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
-_HEAD_START, _LONGEST_WAIT = 0.3, 45
-"""Loading holds Python's lock for long stretches, and most clients give a call 60 seconds."""
+_HEAD_START = 0.3
+"""The seconds before the first loading starts, as that holds Python's lock for long stretches."""
+_LONGEST_WAIT = 45
+"""The seconds for which a call waits for loading. Most clients give a call 60."""
+_REASONING_CHARACTERS = 4_000
+"""How much of the end of a call's `reasoning` is kept."""
 _logger = logging.getLogger("iter_plugins")
 
 
 class ServerOptions(ToolOptions, total=False):
-    """The options of `create_app`, beside the tools'."""
+    """The keyword options of `create_app`, beside those of the tools. Each may be left out."""
 
     tokens: Mapping[str, FilterSpec] | None
-    """Each bearer token with its fixed filter. Without any, only this machine is served."""
+    """The bearer tokens that may call, each with the filter for all its calls, or None for none.
+
+    A token has at least 16 ASCII characters and no spaces. Without this option, only this machine
+    is served.
+    """
     history: str | os.PathLike[str] | None
-    """A SQLite file or a redis:// URL. By default, a file in the user's cache."""
+    """Where the runs behind handles are kept: a SQLite file or a redis:// URL.
+
+    By default, it is a file in the user's cache. All workers must have the same.
+    """
     expiry: int
-    """Seconds for which a handle lives after its last use. Default 3600."""
+    """The seconds for which a handle lives after its last use. The default is 3600."""
     rate: int
-    """Calls a minute for each token and worker. Default 1200."""
+    """The most calls a minute for each token, counted in each worker. The default is 1200."""
     origins: Sequence[str]
-    """Web pages that may call, such as "https://app.example", beside this machine's."""
+    """The origins of web pages that may call beside this machine's, as in "https://app.example"."""
     citations: bool
-    """True adds the tool `check_citations`."""
+    """True adds the tool `check_citations`, with which a model checks its answer."""
     deep_research: bool
-    """True gives only `search` and `fetch`, as OpenAI's deep research needs. It has no history."""
+    """True serves only `search` and `fetch`, with no history, as OpenAI's deep research needs."""
 
 
 class Service(MCPServer):
-    """`searcher` may be a function that makes one. The tools are listed while that runs."""
+    """The MCP server for one searcher.
+
+    `searcher` may be a function that makes one. The tools are listed while that runs.
+    """
 
     def __init__(
         self, searcher: Searcher | Callable[[], Searcher], **options: Unpack[ServerOptions]
     ) -> None:
         super().__init__("iter-plugins", version=version("iter-plugins"), log_level="WARNING")
         rest: dict[str, Any] = dict(options)
-        check_count("expiry", expiry := rest.pop("expiry", 3600))
-        check_count("rate", rate := rest.pop("rate", 1200))
-        self.clients, self.origins = (
-            Clients(rest.pop("tokens", None), rate),
-            rest.pop("origins", ()),
-        )
-        self._rate = rate
+        expiry = rest.pop("expiry", 3600)
+        check_count("expiry", expiry)
+        self._rate = rest.pop("rate", 1200)
+        check_count("rate", self._rate)
+        self.clients = Clients(rest.pop("tokens", None), self._rate)
+        self.origins = rest.pop("origins", ())
         place = rest.pop("history", None) or cache_folder() / "history.sqlite"
-        self._table: Sequence[Tool] = (*TOOLS, *[CHECK_CITATIONS] * rest.pop("citations", False))
+        self._table: Sequence[Tool] = TOOLS
+        if rest.pop("citations", False):
+            self._table = (*TOOLS, CHECK_CITATIONS)
         self._has_history = not rest.pop("deep_research", False)
-        self._table = self._table if self._has_history else DEEP_RESEARCH
+        if not self._has_history:
+            self._table = DEEP_RESEARCH
         has_index = callable(searcher) or searcher.index is not None
         rest.setdefault("find", has_index and rest.get("interface") != "paper")
-        self._options, self._tools = rest, configured(self._table, rest)[0]
+        self._options = rest
+        self._tools, _ = configured(self._table, rest)
         self._make = searcher if callable(searcher) else None
         self._loading: Future[None] | None = None
         self._searchers: dict[str, Searcher] = {}
@@ -96,20 +113,26 @@ class Service(MCPServer):
         self.handles = Handles(open_saved_runs(place, expiry))
 
     def start_loading(self) -> Future[None] | None:
-        """Also after a failure, and when the index's folder has been replaced."""
+        """Start making the searcher in the background if due, and return the last attempt.
+
+        It is due at first, after a failure, and when the index's folder has been replaced.
+        """
         is_idle = self._loading is None or self._loading.done()
         if self._make and is_idle and (not self._searchers or self._is_replaced()):
             self._loading = in_background(self._load, self._make)
         return self._loading
 
     async def check_health(self) -> None:
+        """Raise an `IterError` unless the index is loaded, and it and the history can be read."""
         self.start_loading()
         if not self._searchers:
             raise StorageError("The index is not loaded yet.")
         await self.handles.store.get("health")
-        await asyncio.to_thread(next(iter(self._searchers.values())).pipeline.source.get, "health")
+        await asyncio.to_thread(self._any_searcher().pipeline.source.get, "health")
 
     async def list_tools(self) -> list[types.Tool]:
+        """Return the tools, with the arguments that name a run added to their schemas."""
+
         def listed(tool: Tool) -> types.Tool:
             schema = tool.arguments.model_json_schema()
             schema["properties"] |= {
@@ -117,7 +140,7 @@ class Service(MCPServer):
                 for name, text in _RUN_ARGUMENTS.items()
                 if self._has_history and (tool.query_argument or name == "handle")
             }
-            description = tool.description + _HOW * bool(tool.query_argument)
+            description = tool.description + _HOW if tool.query_argument else tool.description
             return types.Tool(
                 name=tool.name,
                 description=description,
@@ -130,11 +153,12 @@ class Service(MCPServer):
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Any = None
     ) -> types.CallToolResult:
-        """In place of the SDK's, which decodes text that looks like JSON and refuses null."""
+        """Answer a call, in place of the SDK, which decodes JSON-like text and refuses null."""
         try:
             result, note = await self._answer(name, arguments, context and context.headers)
         except IterError as error:
-            result, note = ToolResult(f"{ERROR_PREFIX}{error}"), ""
+            result = ToolResult(f"{ERROR_PREFIX}{error}")
+            note = ""
         is_error = result.text.startswith(ERROR_PREFIX)
         # One block, as some clients show only the first.
         text = f"{result.text}\n\n{note}\n" if note else result.text
@@ -148,25 +172,18 @@ class Service(MCPServer):
     async def _answer(
         self, name: str, arguments: dict[str, Any], headers: Mapping[str, str] | None
     ) -> tuple[ToolResult, str]:
-        if (client := self.clients.of(headers)) is None or not client.may_call():
+        """Check a call against the limits, run it, and return its result and any note."""
+        client = self.clients.of(headers)
+        if client is None or not client.may_call():
             raise IterError(f"The limit is {self._rate:,} calls a minute. Wait, and call again.")
-        if (
-            len(json.dumps(arguments, ensure_ascii=False).encode(errors="replace"))
-            > MAX_REQUEST_BYTES
-        ):
+        size = len(json.dumps(arguments, ensure_ascii=False).encode(errors="replace"))
+        if size > MAX_REQUEST_BYTES:
             raise IterError(
                 f"The arguments are over the limit of {MAX_REQUEST_BYTES:,} bytes. Shorten them."
             )
-        if (tool := next((one for one in self._tools if one.name == name), None)) is None:
-            raise IterError(
-                f"There is no tool {name[:80]!r}. Use {', '.join(one.name for one in self._tools)}."
-            )
+        tool = self._tool_named(name)
         searcher = await self._searcher_of(client.name)
         tools = Toolset(searcher.pipeline, self._table, **self._options)
-        question, handle, reasoning = (
-            "" if is_blank(value) else str(value).strip()
-            for value in map(arguments.get, _RUN_ARGUMENTS)
-        )
 
         async def action(context: CallContext) -> ToolResult:
             most = MAX_REPLY_CHARS if self._has_history else None  # JSON cannot be cut
@@ -178,14 +195,29 @@ class Service(MCPServer):
 
         if not self._has_history:
             return await action(CallContext()), ""
-        question *= bool(tool.query_argument)
+        question = _text_argument(arguments, "question") if tool.query_argument else ""
+        handle = _text_argument(arguments, "handle")
+        reasoning = _text_argument(arguments, "reasoning")[-_REASONING_CHARACTERS:]
         return await self.handles.call(
-            HandleCall(client.name, searcher, handle, question, reasoning[-4000:], action)
+            HandleCall(client.name, searcher, handle, question, reasoning, action)
         )
 
+    def _tool_named(self, name: str) -> Tool:
+        for tool in self._tools:
+            if tool.name == name:
+                return tool
+        names = ", ".join(tool.name for tool in self._tools)
+        raise IterError(f"There is no tool {name[:80]!r}. Use {names}.")
+
+    def _any_searcher(self) -> Searcher:
+        return next(iter(self._searchers.values()))
+
     async def _searcher_of(self, client: str) -> Searcher:
-        if (loading := self.start_loading()) and (not loading.done() or not self._searchers):
-            await asyncio.wait([waiting := asyncio.wrap_future(loading)], timeout=_LONGEST_WAIT)
+        """Return the searcher with this client's filter, waiting a while if it is being made."""
+        loading = self.start_loading()
+        if loading and (not loading.done() or not self._searchers):
+            waiting = asyncio.wrap_future(loading)
+            await asyncio.wait([waiting], timeout=_LONGEST_WAIT)
             problem = (
                 waiting.exception() if waiting.done() else "It is still being prepared. Call again."
             )
@@ -194,16 +226,20 @@ class Service(MCPServer):
         return self._searchers[client]
 
     def _load(self, make: Callable[[], Searcher]) -> None:
-        time.sleep(_HEAD_START * (not self._searchers))
+        """Make the searcher and start serving it. A failure is logged and raised."""
+        if not self._searchers:
+            time.sleep(_HEAD_START)
         try:
-            self._adopt(searcher := make())
+            searcher = make()
+            self._adopt(searcher)
             if searcher.index is not None:  # so that the first call need not open its files
-                next(iter(self._searchers.values())).search("ready")
+                self._any_searcher().search("ready")
         except Exception as error:
             _logger.error("%s", error)
             raise
 
     def _adopt(self, searcher: Searcher) -> None:
+        """Check the searcher against the options and tokens, and serve it from now on."""
         Toolset(searcher.pipeline, self._table, **self._options)  # refuses find on another source
         self.clients.check(searcher.pipeline.access)
         self._made_from = searcher.pipeline.source.backend
@@ -212,4 +248,11 @@ class Service(MCPServer):
         }
 
     def _is_replaced(self) -> bool:
+        """Return whether another index has taken the place of the one that is served."""
         return self._made_from is not None and self._made_from.is_replaced()
+
+
+def _text_argument(arguments: Mapping[str, Any], name: str) -> str:
+    """Return an argument as stripped text, which is empty if it is missing or blank."""
+    value = arguments.get(name)
+    return "" if is_blank(value) else str(value).strip()

@@ -23,15 +23,27 @@ from iter_plugins.searcher import Searcher
 def create_app(
     searcher: Searcher | Callable[[], Searcher], **options: Unpack[ServerOptions]
 ) -> ASGIApp:
-    """An ASGI application for uvicorn or gunicorn, with MCP at /mcp and a check at /health.
+    """Return an ASGI application that serves the searcher's tools over MCP.
 
-    A function that makes the searcher is called in each worker, once that has started.
-    `ServerOptions` describes the options.
+    Run it with uvicorn or gunicorn. It has MCP at `/mcp`, and a health check at `/health`.
+
+    Args:
+        searcher: The searcher to serve, or a function that makes it. The function is called in
+            the background in each worker, once that has started. It is called again after a
+            failure, and when the index has been replaced.
+        **options: The server's options `tokens`, `history`, `expiry`, `rate`, `origins`,
+            `citations` and `deep_research`, which `ServerOptions` describes, and the tools'
+            options, which `ToolOptions` describes. Here `find` is on by default, unless the
+            interface is "paper" or `searcher` is a searcher with no `Index`.
+
+    Raises:
+        InputError: If an option has a value that cannot be used, such as too short a token.
     """
     return app_of(Service(searcher, **options))
 
 
 def app_of(service: Service) -> ASGIApp:
+    """Return the service as an ASGI application, behind the checks of who may call."""
     needs_token = service.clients.needs_token
     # Without tokens, the SDK's check of the Host header keeps web pages from calling us.
     unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
@@ -41,41 +53,21 @@ def app_of(service: Service) -> ASGIApp:
         max_request_body_size=MAX_REQUEST_BYTES,
         transport_security=unchecked if needs_token else None,
     )
-    origins = {one.lower().rstrip("/") for one in service.origins}
-
-    async def health() -> JSONResponse:
-        try:
-            await service.check_health()
-        except IterError:
-            return JSONResponse({"status": "failing"}, 503)
-        return JSONResponse({"status": "ok"})
+    origins = {origin.lower().rstrip("/") for origin in service.origins}
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             service.start_loading()
             return await inner(scope, receive, send)
-        answer: ASGIApp = inner
-        headers = Headers(scope=scope)
-        origin = headers.get("origin", "").lower()
-        host = re.sub(r"^https?://\[?|\]?(:\d+)?$", "", origin)
+        answer: ASGIApp
         if scope["path"] == "/health":
-            answer = await health()
-        elif origin and origin not in origins and not is_loopback(host):
-            answer = JSONResponse({"error": "This Origin may not call. See --allow-origin."}, 403)
-        elif service.clients.of(headers) is None:
-            refusal = {"error": "Send a known token as 'Authorization: Bearer TOKEN'."}
-            answer = JSONResponse(refusal, 401, {"WWW-Authenticate": "Bearer"})
-        elif not needs_token and not is_loopback((scope.get("client") or ["localhost"])[0]):
-            answer = JSONResponse({"error": "Without tokens, only this machine is served."}, 403)
-        elif int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
-            message = f"The request is over the limit of {MAX_REQUEST_BYTES:,} bytes. Shorten it."
-            error = {"code": types.INVALID_REQUEST, "message": message}
-            answer = JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 413)
-        checked = [header for header in scope["headers"] if header[0] != b"origin"]
+            answer = await _health(service)
+        else:
+            answer = _refusal(scope, service, origins) or inner
+        headers = [header for header in scope["headers"] if header[0] != b"origin"]
         # Many clients do not follow the redirect that a final slash would get.
-        return await answer(
-            {**scope, "path": scope["path"].rstrip("/") or "/", "headers": checked}, receive, send
-        )
+        path = scope["path"].rstrip("/") or "/"
+        return await answer({**scope, "path": path, "headers": headers}, receive, send)
 
     if not origins:
         return app
@@ -89,7 +81,37 @@ def app_of(service: Service) -> ASGIApp:
     )
 
 
+async def _health(service: Service) -> JSONResponse:
+    """Return the response to a health check, with the status 200 or 503."""
+    try:
+        await service.check_health()
+    except IterError:
+        return JSONResponse({"status": "failing"}, 503)
+    return JSONResponse({"status": "ok"})
+
+
+def _refusal(scope: Scope, service: Service, origins: set[str]) -> JSONResponse | None:
+    """Return the response that refuses a request for its origin, token, address or size, if any."""
+    headers = Headers(scope=scope)
+    origin = headers.get("origin", "").lower()
+    host = re.sub(r"^https?://\[?|\]?(:\d+)?$", "", origin)
+    if origin and origin not in origins and not is_loopback(host):
+        return JSONResponse({"error": "This Origin may not call. See --allow-origin."}, 403)
+    if service.clients.of(headers) is None:
+        refusal = {"error": "Send a known token as 'Authorization: Bearer TOKEN'."}
+        return JSONResponse(refusal, 401, {"WWW-Authenticate": "Bearer"})
+    caller = scope["client"][0] if scope.get("client") else "localhost"
+    if not service.clients.needs_token and not is_loopback(caller):
+        return JSONResponse({"error": "Without tokens, only this machine is served."}, 403)
+    if int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        message = f"The request is over the limit of {MAX_REQUEST_BYTES:,} bytes. Shorten it."
+        error = {"code": types.INVALID_REQUEST, "message": message}
+        return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 413)
+    return None
+
+
 def is_loopback(host: str) -> bool:
+    """Return whether a host name or IP address is that of this machine itself."""
     try:
         return ip_address(host).is_loopback
     except ValueError:
