@@ -68,7 +68,7 @@ async def test_a_list_of_queries_gives_no_duplicates(driver):
 
 async def test_filters_apply_together_to_search_and_reading(driver):
     steps = [search("Kestrel Bridge closure"), call("get_document", docid="closure")]
-    found, read = await driver(filter={"n": {"$lt": 9}}).play(QUESTION, steps, {"tenant": "a"})
+    found, read = await driver(k=9, filter={"n": {"$lt": 9}}).play(QUESTION, steps, {"tenant": "a"})
     allowed = [p["id"] for p, m in zip(CORPUS, METADATA, strict=True) if m["n"] in (0, 2, 4, 6, 8)]
     assert sorted(ids_in(found)) == sorted(allowed)
     assert read.startswith("Error: There is no document")

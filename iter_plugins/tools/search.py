@@ -259,8 +259,6 @@ def _reply_within(
 
     hits = result.hits[: len(blocks)]
     wanted = [*result.hits[len(blocks) :], *result.leads][: style.leads]
-    if first_weak is not None and style.leads is None:
-        wanted = wanted[:_LEADS]
     leads, lines = _lead_lines(call, wanted, pool, left)
 
     search = replace(result, hits=hits, leads=leads).as_search(query, call.context.position)
