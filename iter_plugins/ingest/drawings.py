@@ -111,7 +111,9 @@ def text_of(element: Element) -> str:
     if name == "t":
         baseline = attribute(element.getparent().find("{*}rPr"), "baseline")
         text = element.text or ""
-        is_raised = baseline and baseline[0] in "123456789" and text[:1] in "-0123456789"
+        is_raised = (
+            baseline and baseline[0] in "123456789" and text.startswith(tuple("-0123456789"))
+        )
         return f"^{text}" if is_raised else text
     if name in ("br", "tab", "cr"):
         return " "

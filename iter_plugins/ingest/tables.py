@@ -268,7 +268,7 @@ def parquet_records(path: Path) -> Records:
 def _find_header(path: Path, text_fields: Sequence[str], encoding: str | None) -> _Header | None:
     """Find the first line that names a text column. Return None if no early line does.
 
-    The delimiter is the one that splits this line into the most cells, one of them that name.
+    The delimiter is a tab, or else what splits this line into most cells, one of them that name.
     The rows have no say, as the punctuation of their texts can pass for a delimiter.
     """
     csv.field_size_limit(MAX_LINE_CHARS)
@@ -280,6 +280,8 @@ def _find_header(path: Path, text_fields: Sequence[str], encoding: str | None) -
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if any(name.strip().lower() in text_fields for name in names):
                 widths[delimiter] = len(names)
+        if widths.get("\t", 0) > 1:  # names hold commas, but never tabs
+            return _Header(number, "\t")
         if widths:
             return _Header(number, max(widths, key=widths.__getitem__))
     return None

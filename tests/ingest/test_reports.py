@@ -276,3 +276,9 @@ def test_a_hit_with_the_whole_query_is_not_padded_with_excerpts():
     search = Searcher(index).session("Who?").tools()[0]
     excerpts, _, leads = search("Ellen Preis").partition("Leads:")
     assert (excerpts.count("[docid"), leads.count("\n- ")) == (1, 3)
+
+
+def test_a_comma_in_a_name_does_not_make_a_tsv_file_csv(indexed):
+    index = indexed({"a.tsv": "text\tsubject, content\nOne, two\tBirds\n"})
+    [listed] = index.ls()
+    assert index.get(listed["id"]).text == "One, two"
