@@ -12,7 +12,7 @@ from typing import Any
 from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.limits import MAX_K, MAX_QUERY_CHARS
 from iter_plugins.search.pipeline import Pipeline, SearchResult
-from iter_plugins.sources.caps import ReturnedError
+from iter_plugins.sources.caps import ReturnedError, TextlessResultError
 from iter_plugins.sources.functions import (
     SIZE_NAMES,
     found_nothing,
@@ -247,10 +247,10 @@ class _Call(Store):
         inner = self._own_part(response)
         try:
             found = results_in(inner, name)
-        except ReturnedError as error:
-            if "failed: " in str(error):
-                raise _UnchangedError(response) from None
+        except TextlessResultError as error:
             raise _cannot_serve(name, "results that have no text") from error
+        except ReturnedError:
+            raise _UnchangedError(response) from None
         except IterError as error:
             raise _cannot_serve(name, "no list of results") from error
         if isinstance(inner, str) and not inner.lstrip().startswith(("[", "{")):

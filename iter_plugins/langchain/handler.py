@@ -205,7 +205,8 @@ def _has_tag(event: dict[str, Any], prefix: str) -> bool:
 
 def _is_handoff(error: BaseException) -> bool:
     """Return whether the exception passes control on, as LangGraph's `ParentCommand` does."""
-    return type(error).__name__.endswith("Command")
+    errors = sys.modules.get("langgraph.errors")  # it is loaded if it has raised this
+    return errors is not None and isinstance(error, errors.ParentCommand)
 
 
 def _tool_succeeded(node: TraceNode, output: Any) -> None:

@@ -33,6 +33,10 @@ class ReturnedError(IterError):
     """The user's object gave an error in place of results."""
 
 
+class TextlessResultError(ReturnedError):
+    """The user's object gave a result in which no text can be found."""
+
+
 class Cap:
     """Learns how many results a store will give, instead of failing on its limit."""
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from iter_plugins.core.errors import InputError, IterError
 from iter_plugins.core.passages import TEXT_FIELDS, URL_FIELDS
-from iter_plugins.sources.caps import ReturnedError
+from iter_plugins.sources.caps import ReturnedError, TextlessResultError
 from iter_plugins.sources.identity import Found
 from iter_plugins.sources.narrowing import Narrowing
 from iter_plugins.sources.provider import Plan
@@ -222,7 +222,7 @@ def _found_in_record(result: Any, name: str) -> Found:
     text_key = next(text_keys, None)
     url = next(filter(None, map(fields.get, URL_FIELDS)), None)
     if text_key is None and not url and fields.keys().isdisjoint(_TEXT_KEYS):
-        raise ReturnedError(
+        raise TextlessResultError(
             f"{name} returned {result!r:.200}. A result is a document, a string, or a dict with "
             'its text under "content" or "text".'
         )
