@@ -52,7 +52,7 @@ def _headings_of_pieces(pages: Pages, start: int, end: int) -> Iterator[_Heading
     for piece in pieces:
         path = piece.part.headings if piece.part and pages.allows(piece) else above
         if path != above and not start <= pages.start_of(piece) < end:
-            changed = (n for n, name in enumerate(path) if [name] != above[n : n + 1])
+            changed = (n for n, name in enumerate(path) if name not in above[n : n + 1])
             depth = next(changed, 0)
             yield _Heading(depth, piece.id, entry(piece, *path[depth : depth + 2]))
         above = path

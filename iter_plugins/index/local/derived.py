@@ -61,7 +61,7 @@ class NameTable:
         names = names[among(names, self.names)]
         if allowed is None:
             return names
-        return names[np.array(self.bearers(names, allowed), bool)]
+        return np.compress(np.array(self.bearers(names, allowed), bool), names)
 
     def bearers(self, names: Iterable[int], allowed: Rows | None = None) -> list[int]:
         """Return, for each name, how many allowed passages go by it."""

@@ -120,7 +120,8 @@ class ClusterBackend:
                 total = np.zeros(self.settings["dimension"], np.float32)
                 for source in sources:
                     total += records.vectors_in(source)[0]
-                self._mean = (len(sources), total / np.float32(max(len(sources), 1)))
+                total /= max(len(sources), 1)
+                self._mean = (len(sources), total)
         return self._mean[1]
 
     def statistics(self, rule: Filter | None) -> TermStatistics:
