@@ -5,13 +5,20 @@ TORCH ?= torch==2.13.0
 
 DEVICE ?= cuda
 
-.PHONY: demo test examples lint test-benchmarks test-gpu test-servers test-lowest
+.PHONY: demo test test-all docs examples lint test-benchmarks test-gpu test-servers test-lowest
 
 demo: .venv/demo-installed
 	$(BIN)/iter-plugins demo
 
+# For each commit.
 test: .venv/dev-installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -q -n 2 -m slow
+
+docs: .venv/dev-installed
+	$(BIN)/mkdocs build --strict
 
 # Runs the notebooks and the README's code.
 examples: .venv/dev-installed

@@ -74,6 +74,7 @@ def test_the_prefix_cache_gives_the_vectors_of_whole_queries(model, device):
     assert_alike(cached, plain_transformers(model, queries), device)
 
 
+@pytest.mark.slow
 def test_a_pool_of_devices_gives_the_same_vectors_in_order(model, device, expected):
     count = torch.cuda.device_count()
     several = [f"cuda:{n}" for n in range(count)] if device != "cpu" and count > 1 else [device] * 2

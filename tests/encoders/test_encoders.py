@@ -32,10 +32,10 @@ def test_older_pooling_settings_do_not_bring_the_chat_template_back(tiny_qwen, t
     np.testing.assert_allclose(vectors, plain_transformers(tiny_qwen, TEXTS), atol=1e-5)
 
 
-def test_iter_gets_history_as_text_and_shows_repeats(tiny_qwen):
+def test_iter_gets_history_as_text_and_ranks_by_its_vectors_alone(tiny_qwen):
     index = Index.create(None, tiny_qwen, device="cpu")
     index.add(CORPUS[:3])
-    with Searcher(index).session(QUESTION) as session:
+    with Searcher(index, repeats="show").session(QUESTION) as session:
         session.search("one")
         result = session.search("two", reasoning="Because.")
     assert result.encoded_query.endswith("Previous SubQuery 1: one")

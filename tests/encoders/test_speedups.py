@@ -63,6 +63,7 @@ def test_long_passages_are_not_encoded_side_by_side(monkeypatch, tokens, at_once
     assert len(threads) == at_once
 
 
+@pytest.mark.slow
 def test_an_export_is_kept_only_if_it_matches(tmp_path, caplog):
     model = load_encoder(SMALL_MODEL, device="cpu", runtime="torch").model
     assert not export(model, "sentence_embedding", tmp_path / "export", 256, lambda _: False)
@@ -70,6 +71,7 @@ def test_an_export_is_kept_only_if_it_matches(tmp_path, caplog):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_an_export_is_fused_where_that_matches_and_leaves_the_model_alone(tmp_path):
     model = load_encoder(SMALL_MODEL, device="cpu", runtime="torch").model
 
@@ -103,7 +105,7 @@ def test_a_cached_prefix_gives_the_same_vector_and_goes_with_its_run(tiny_qwen, 
     index.add(CORPUS[:1])
     encoder, lengths = index.encoder, []
     [passage] = encoder.encode_passages([index.get("bridge").titled_text])
-    with Searcher(index, query_format=query_format).session(QUESTION) as session:
+    with Searcher(index, query_format=query_format, repeats="show").session(QUESTION) as session:
         for query in ["one", "one", "two words", "three"]:
             with encoder.model[0].model.embed_tokens.register_forward_hook(
                 lambda module, inputs, output: lengths.append(inputs[0].shape[1])

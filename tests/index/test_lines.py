@@ -154,6 +154,7 @@ def test_the_lines_live_in_the_folder_and_survive_what_happens_to_them(
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_find_beside_a_writer(empty_index):
     def write():
         for number in range(25):

@@ -35,6 +35,7 @@ else:
 
 
 @pytest.mark.parametrize("runtime", ["auto", "torch"])
+@pytest.mark.slow
 def test_a_forked_child_writes_searches_and_exits(index, runtime):
     command = [sys.executable, "-c", FORKING, index.model, runtime]
     printed = subprocess.check_output(command, text=True, timeout=200)

@@ -254,17 +254,17 @@ def test_concurrent_runs_never_mix_and_leave_nothing_behind(index, log):
 
 async def test_a_slow_search_does_not_block_the_loop(index, monkeypatch):
     retriever = IterRetriever(index, k=2)
-    source, ticks = retriever._searcher.pipeline.source, []
-    real = source.search
+    ticks = []
+    real = index.backend.search
 
-    def once_the_loop_has_turned(request):
+    def once_the_loop_has_turned(query, limit):
         deadline = time.monotonic() + 10
         while not ticks and time.monotonic() < deadline:
             time.sleep(0.01)
         assert ticks
-        return real(request)
+        return real(query, limit)
 
-    monkeypatch.setattr(source, "search", once_the_loop_has_turned)
+    monkeypatch.setattr(index.backend, "search", once_the_loop_has_turned)
     asyncio.get_running_loop().call_later(0.1, ticks.append, 1)
     assert len(await retriever.ainvoke("bridge", k=1)) == 1
 

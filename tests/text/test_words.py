@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iter_plugins import Index, IterError, Searcher
+from iter_plugins.index.backend import Query
 from iter_plugins.text.words import Language, analyzer_for
 
 
@@ -46,7 +47,7 @@ def test_an_index_keeps_its_language(tmp_path, index):
     german = Index.create(tmp_path / "kb", index.model, language="german")
     german.add([{"id": "a", "text": "Die Häuser"}, {"id": "b", "text": "Die Bäume"}])
     reader = Index.open(german.path).backend
-    found = reader.search(None, dict.fromkeys(reader.analyzer.terms("Haus"), 1.0), 5)
+    found = reader.search(Query(dict.fromkeys(reader.analyzer.terms("Haus"), 1.0)), 5)
     assert ids(match.passage for match in found) == ["a"]
     with pytest.raises(IterError, match="built for german"):
         Searcher(german, language="french")

@@ -64,6 +64,7 @@ def test_gradient_caching_changes_no_gradient(tiny_qwen):
         torch.testing.assert_close(parameter.grad, gradient, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_two_towers_learn_and_the_folder_just_works(cli, groups, tiny_qwen, tmp_path):
     def found_by(model):
         index = Index.create(None, model)
@@ -98,6 +99,7 @@ def assert_same_weights(one, other, start):
     assert (first - second).norm() < 0.02 * (first - before).norm()
 
 
+@pytest.mark.slow
 def test_two_processes_and_a_resumed_run_agree_with_one(cli, groups, tiny_qwen, tmp_path):
     arguments = ["train", groups, "--model", tiny_qwen, "--epochs", 4, "--save-steps", 1, *FAST]
     cli(*arguments, "--out", tmp_path / "one")
@@ -132,6 +134,7 @@ def untrained(tiny_qwen, tmp_path, log):
     return index
 
 
+@pytest.mark.slow
 def test_learn_refuses_then_adopts_then_goes_back(cli, untrained, log, index):
     def in_use():
         return Searcher(Index.open(untrained.path)).pipeline.source.encoder.name
@@ -195,6 +198,7 @@ def test_a_group_has_three_of_each_strong_tier_and_weak_ones_for_the_rest():
 @pytest.mark.parametrize(
     ("preset", "used", "steps", "rate"), [("small", 2, 3, 3e-5), ("paper", 33, 4, 1e-6)]
 )
+@pytest.mark.slow
 def test_the_presets(cli, tiny_qwen, tmp_path, preset, used, steps, rate):
     one = Group("Q", [], "", "falcon", PASSAGES[0], {"weak": PASSAGES[1:3]}, 0)
     write_lines(tmp_path / "g.jsonl", [as_record(one)] * 33)
@@ -209,6 +213,7 @@ def test_the_presets(cli, tiny_qwen, tmp_path, preset, used, steps, rate):
     assert moved == pytest.approx(rate * (steps + 1) / 2, rel=0.15)
 
 
+@pytest.mark.slow
 def test_learn_never_trains_on_the_questions_that_it_compares_on(cli, untrained, log, monkeypatch):
     from iter_plugins.training import flywheel, trainer
 
