@@ -20,8 +20,7 @@ from iter_plugins import Index, langchain, llama_index
 from iter_plugins.evaluation.questions import read_runs
 from iter_plugins.system.processes import usable_cpus
 
-K, THINKING = 10, 0.05
-"""A model thinks before its first search, for far longer than these seconds."""
+K = 10
 ALONE = """
 import sys, time
 from iter_plugins import Index
@@ -36,8 +35,12 @@ print(len(texts) / (time.perf_counter() - start))
 """
 options = parser(__doc__)
 options.add_argument("--only", help="Part of one peer's name.")
+options.add_argument("--pause", type=float, default=0.05, help="Seconds before a first search.")
+options.add_argument("--apart", action="store_true", help="Give each side runs of its own.")
 arguments = options.parse_args()
-index, runs = index_for(arguments), read_runs(arguments.data / "test.jsonl")[:120]
+index = index_for(arguments)
+all_runs = read_runs(arguments.data / "test.jsonl")
+runs_by_side = (all_runs[:120], all_runs[-120:] if arguments.apart else all_runs[:120])
 passages, vectors = stored(index)
 INDEXED = min(len(passages), 1_000)
 folder = tempfile.TemporaryDirectory()
@@ -78,7 +81,7 @@ PAIRS = {
 def play(search, session, run):
     seconds = []
     with session(run.question):
-        time.sleep(THINKING)
+        time.sleep(arguments.pause)
         for step in run.searches:
             start = time.perf_counter()
             search(step.query)
@@ -93,8 +96,8 @@ def measure(pair, agents, block):
     """
     seconds, elapsed, busy = ([], []), [0.0, 0.0], [0.0, 0.0]
     with ThreadPoolExecutor(agents) as pool:
-        for first in range(0, len(runs), block):
-            for side, retriever in enumerate(pair):
+        for first in range(0, len(runs_by_side[0]), block):
+            for side, (retriever, runs) in enumerate(zip(pair, runs_by_side, strict=True)):
                 play(*retriever, runs[first - 1])  # the other's threads go to sleep meanwhile
                 start, used = time.perf_counter(), time.process_time()
                 for of_run in pool.map(partial(play, *retriever), runs[first : first + block]):

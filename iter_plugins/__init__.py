@@ -24,6 +24,7 @@ from iter_plugins.search.pipeline import SearchResult
 from iter_plugins.searcher import Searcher
 from iter_plugins.session import Session
 from iter_plugins.sources.base import Candidate, Request, Source
+from iter_plugins.tools.toolset import ToolOptions
 
 __all__ = [
     "Candidate",
@@ -50,6 +51,7 @@ __all__ = [
     "Skipped",
     "Source",
     "StorageError",
+    "ToolOptions",
     "Turn",
     "add_verdict",
     "evaluate",
