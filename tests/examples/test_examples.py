@@ -9,6 +9,7 @@ from conftest import DEMO, QUESTION
 from drivers import langchain_store
 from nbclient import NotebookClient
 from scripted import Scripted, search
+from tavily import TavilyClient
 
 from iter_plugins import read_log
 
@@ -33,6 +34,7 @@ def test_the_readmes_code(tmp_path, monkeypatch):
     (tmp_path / "docs" / "corpus.jsonl").write_bytes((DEMO / "corpus.jsonl").read_bytes())
     names = {
         "vector_store": langchain_store(),
+        "tavily": TavilyClient("no key"),
         "llm": Scripted(script=iter([search("cables")] * 2)),
     }
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
