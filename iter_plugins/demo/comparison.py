@@ -94,7 +94,7 @@ def _tool_text(retriever: IterRetriever, run: RecordedRun) -> str:
 
 
 def _searches(retriever: BaseRetriever, run: RecordedRun) -> Iterator[list[Returned]]:
-    """Run the agent with the retriever, and yield the hits of each search."""
+    """Run the agent with the retriever, and yield the title and status of each search's hits."""
     tool = create_retriever_tool(
         retriever, "search", "Search the archive.", response_format="content_and_artifact"
     )

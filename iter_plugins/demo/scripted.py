@@ -25,9 +25,11 @@ class ScriptedChatModel(BaseChatModel):
         return "scripted"
 
     def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> Self:
+        """Return this model unchanged: the script calls `tool_name`, whatever is offered."""
         return self
 
     def _generate(self, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> ChatResult:
+        """Return the next recorded search for the last user message, or else the run's answer."""
         asked = max(n for n, message in enumerate(messages) if isinstance(message, HumanMessage))
         run = self.runs[messages[asked].text]
         done = sum(isinstance(message, AIMessage) for message in messages[asked:])

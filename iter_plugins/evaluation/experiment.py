@@ -129,6 +129,7 @@ class _Runs:
         return bool(run["status"] != "failed")
 
     def save(self, question: Question, run: dict[str, Any]) -> None:
+        """Write the question's run file, with the settings, in place of any earlier one."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with replacing(self._path(question)) as unfinished:
             unfinished.write_text(json.dumps({"metadata": self._settings} | run, indent=1))
@@ -139,6 +140,7 @@ class _Runs:
         return RunSummary.of(trajectory_of(run, question.id), run["usage"])
 
     def _read(self, question: Question) -> dict[str, Any]:
+        """Return the JSON of the question's run file, or raise `StorageError` if it is damaged."""
         try:
             return dict(json.loads(self._path(question).read_bytes()))
         except (ValueError, TypeError):
@@ -157,10 +159,13 @@ def _run_all(
     concurrency: int,
     progress: Callable[[int, int], object] | None,
 ) -> None:
-    """Put each waiting question to the agent named with it, in threads, and save the runs."""
+    """Put each waiting question to the agent named with it, in threads, and save the runs.
+
+    Failed runs are saved too. Too many of them in a row stop the rest with a `ModelError`.
+    """
 
     def run_and_save(name: str, question: Question) -> str | None:
-        """Return the run's error, or None if it succeeded."""
+        """Run the agent, save its run file, and return its error, or None if it succeeded."""
         result = attempt(agents[name], question.text, loop)
         run = Run(question.id, question.text, result.turns, result.answer)
         run.gold = question.answer or None
@@ -207,9 +212,11 @@ class Attempt:
     """The total length of the tools' replies."""
 
     def count_read(self, output: str) -> None:
+        """Add the length of a tool's reply to `characters`."""
         self.characters = (self.characters or 0) + len(output)
 
     def count_tokens(self, tokens: int | None) -> None:
+        """Add to `tokens`, unless the count is None."""
         if tokens is not None:
             self.tokens = (self.tokens or 0) + tokens
 

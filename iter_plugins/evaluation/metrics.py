@@ -20,6 +20,7 @@ _RESAMPLES = 2_000
 
 
 def results_of(run: Run) -> Results:
+    """Return the ids of the hits of each of the run's searches."""
     return [[hit.id for hit in search.hits] for search in run.searches]
 
 
@@ -75,7 +76,8 @@ def mean_by_group(
 ) -> Estimate:
     """Return sum(values) / sum(counts) with its interval. Without `counts`, that is the mean.
 
-    The bootstrap resamples whole groups, as the runs of a group are not independent.
+    The bootstrap resamples whole groups, as the runs of a group are not independent. A single group
+    gives no interval, and counts that sum to 0 divide as 1.
     """
     _, members = np.unique(groups, return_inverse=True)
     sums = np.bincount(members, np.asarray(values, float))

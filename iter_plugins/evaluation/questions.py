@@ -44,7 +44,10 @@ class RecordedRun(BaseModel):
 
     @classmethod
     def of(cls, run: Run, evidence: list[list[str]], group: str = "") -> RecordedRun:
-        """Return a logged run in the form that can be replayed. `evidence` may be empty."""
+        """Return a logged run in the form that can be replayed, without its visits and answer.
+
+        Nothing is validated, so `evidence` may be empty.
+        """
         searches = [
             RecordedSearch(query=search.query, reasoning=turn.reasoning)
             for turn in run.turns
@@ -79,7 +82,10 @@ def holds_recorded_runs(path: Path) -> bool:
 
 
 def read_runs(path: Path) -> list[RecordedRun]:
-    """Read and validate the runs of a replay set. A run without a group is its own group."""
+    """Read and validate the runs of a replay set, and raise if it has none.
+
+    A run without a group is its own group, and one without searches gets its question as one.
+    """
     runs = []
     for place, record in json_lines(path):
         with located(place):
@@ -151,12 +157,16 @@ def read_questions(paths: Sequence[Path], qrels: Path | None = None) -> list[Que
 
 
 def normalised(answer: str) -> str:
-    """Return the text without case, punctuation and articles, as exact match compares it."""
+    """Return the text without case, punctuation and articles, as exact match compares it.
+
+    A text of nothing but articles keeps them.
+    """
     words = re.sub(r"[^\w\s]", "", unicodedata.normalize("NFKC", answer).casefold()).split()
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words)
 
 
 def _from_runs(path: Path) -> Iterator[Question]:
+    """Yield the question of each run in a replay set."""
     for run in read_runs(path):
         yield Question(run.id, run.question, run.answer, run.evidence, run.group)
 

@@ -59,7 +59,10 @@ def hits_of(searcher: Searcher, run: RecordedRun) -> list[list[Hit]]:
 
 
 def play_with_tool(searcher: Searcher, run: RecordedRun) -> tuple[list[Hit], list[str]]:
-    """Replay the run through the search tool, and return the passages it listed and its texts."""
+    """Replay the run through the search tool, and return the passages it listed and its texts.
+
+    The passages are the hits, the leads and the named copies of all searches, in one list.
+    """
     tools = Toolset(searcher.pipeline)
     texts: list[str] = []
     with searcher.session(run.question, conversation=run.turns) as session:
@@ -74,7 +77,10 @@ def play_with_tool(searcher: Searcher, run: RecordedRun) -> tuple[list[Hit], lis
 
 
 def simulate(searcher: Searcher, run: RecordedRun) -> None:
-    """Log a run in which a reader opens, after each search, the best evidence not yet read."""
+    """Log a run in which a reader opens, after each search, the best evidence not yet read.
+
+    Only evidence that a search has listed is opened. The answer is "" if a fact stays unread.
+    """
     unread = list(run.evidence)
     shown: list[str] = []
     with searcher.session(run.question, conversation=run.turns) as session:
@@ -93,7 +99,10 @@ def simulate(searcher: Searcher, run: RecordedRun) -> None:
 def score(
     runs: Sequence[RecordedRun], results: Mapping[str, Sequence[list[list[Hit]]]]
 ) -> list[Replayed]:
-    """Return each setting's figures, given its hits by run and by search."""
+    """Return each setting's figures, given its hits by run and by search.
+
+    Gains are against the first setting. `listed` and `characters` stay None.
+    """
     groups = [run.group for run in runs]
     rows: list[Replayed] = []
     baseline: list[float] = []
@@ -144,7 +153,7 @@ def without_history(index: Index) -> dict[str, Any]:
 
 
 def _ablations(profile: Profile, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return, by the name of its row, the options that add each part to plain dense search."""
+    """Return, by row name, the options that add one or more parts to plain dense search."""
     hidden = {"repeats": "hide"}
     question = {"context_weight": profile.context_weight or CONTEXT_WEIGHT}
     lexical: dict[str, Any] = {"lexical_weight": profile.lexical_weight or LEXICAL_WEIGHT}
@@ -171,10 +180,11 @@ def replay(
     with_parts: bool = True,
     judge: Ask | None = None,
 ) -> list[Replayed]:
-    """Return the figures of plain dense search, of each part alone, and of the default.
+    """Return the figures of plain dense search, of its additions if `with_parts`, and the default.
 
-    The default comes last, and has `options` applied. `advance` is called after each run.
-    With a judge, the evidence is what it accepts of all that the settings returned.
+    The default comes last, has `options` applied, and alone has the search tool's figures.
+    `advance` is called after each run. With a judge, the evidence is what it accepts of all that
+    the settings returned, and runs of which it accepts nothing are left out.
     """
     options = dict(options or {})
     default = Searcher(index, k, **options)

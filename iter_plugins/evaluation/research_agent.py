@@ -91,6 +91,7 @@ class ResearchAgent:
     _was_reached: bool = False
 
     def __post_init__(self) -> None:
+        """Check the options, build the tools, and register them with a new tracker."""
         check_count("max_turns", self.max_turns)
         check_choice("api", self.api, ("auto", "chat", "responses"))
         self._tracker = self.searcher.tracker()
@@ -140,7 +141,8 @@ class ResearchAgent:
     ) -> tuple[Message, bool]:
         """Return the model's next message, and whether it was told to answer now.
 
-        While the conversation overflows the model's context, `messages` is shortened in place.
+        While the conversation overflows the model's context, `messages` is shortened in place. If
+        that is not enough, its older turns are deleted and the model is told to answer now.
         """
         while True:
             try:
@@ -160,7 +162,11 @@ class ResearchAgent:
                 is_last = True
 
     def _complete(self, messages: list[Message], attempt: Attempt, is_last: bool) -> Message:
-        """Make one request, count its tokens, and return the reply. The last offers no tools."""
+        """Make one request, count its tokens, and return the reply with its `prompt_tokens`.
+
+        The last offers no tools and asks for the answer. A refused key, an unknown model or a
+        server that was never reached raises `ModelError`.
+        """
         if is_last:
             sent = [*messages, {"role": "user", "content": _ANSWER_NOW}]
             body = dict(self.request)
@@ -182,7 +188,10 @@ class ResearchAgent:
         return reply | {"prompt_tokens": usage.get("prompt_tokens")}
 
     def _ask(self, messages: Any, body: Mapping[str, Any]) -> tuple[Message, Mapping[str, Any]]:
-        """Call the server's API, and return the reply and the server's counts of tokens."""
+        """Call the server's API, and return the reply and the server's counts of tokens.
+
+        With "auto", a server that demands the Responses API switches `api` to it for good.
+        """
         if self.api == "responses":
             return respond(self.client, self.model, messages, body)
         try:
@@ -277,7 +286,10 @@ def _reasoning_fields(reply: Message, thinking: str) -> Message:
 
 
 def _answer(call: Call, tools: Toolset, k: int, context: CallContext) -> None:
-    """Run the call, and give it its output."""
+    """Run the tool call, and store its output and its record in `call`.
+
+    The output for an unknown tool is an error message.
+    """
     named = {tool.name: tool for tool in tools}
     # Models trained on the papers' agents call it "visit".
     if tool := named.get("get_document" if call.name == "visit" else call.name):

@@ -15,7 +15,10 @@ REASONING_ITEMS = "reasoning_items"
 def respond(
     client: openai.OpenAI, model: str, messages: Sequence[Message], body: Mapping[str, Any]
 ) -> tuple[Message, Mapping[str, int]]:
-    """Send the messages, and return the reply and its usage in the Chat Completions format."""
+    """Send the messages, and return the reply and its usage in the Chat Completions format.
+
+    The usage has only `total_tokens`. A response with the status "failed" raises.
+    """
     items: Any = [item for message in messages for item in _items_of(message)]
     response = client.responses.create(
         model=model,

@@ -36,7 +36,8 @@ _HIT = re.compile(r"^(?:DocID:\s*(\S+)\n(?:\[(.*)\]\n)?|\[docid: (.+?)\] ?(.*)\n
 def read_trajectories(paths: Sequence[Path], on_problem: OnProblem = refuse) -> Iterator[Run]:
     """Yield the runs in logs, run files and replay sets.
 
-    A folder gives every .jsonl log and .json run file in it.
+    A folder gives every log and .json run file below it; a replay set must be named itself. What is
+    unreadable in a log or a run file goes to `on_problem`, which raises by default.
     """
     for path in paths:
         if not path.exists():
@@ -59,7 +60,7 @@ def read_trajectories(paths: Sequence[Path], on_problem: OnProblem = refuse) -> 
 
 
 def _with_whole_reads(run: Run) -> Run:
-    """Merge the run's visits to consecutive pieces of one document, and return the run.
+    """Merge, in place, the visits to consecutive pieces of one document, and return the run.
 
     Release 0.2 wrote a visit for each piece of a page. Neighbours in one turn were one read.
     """
@@ -88,9 +89,10 @@ def _merged(pieces: list[Visit]) -> Visit:
 def run_file_of(
     run: Run, tokens: int | None, error: str | None, characters: int | None
 ) -> dict[str, Any]:
-    """Return the run as the JSON of a BrowseComp-Plus run file.
+    """Return the run as the JSON of a BrowseComp-Plus run file, with the hits' texts cut short.
 
-    Further fields keep what that format has no place for, such as turns.
+    Further fields keep what that format has no place for, such as turns. The status is "failed"
+    with an `error`, and else "incomplete" without an answer.
     """
     items: list[dict[str, Any]] = []
     for number, turn in enumerate(run.turns):
@@ -211,7 +213,10 @@ def _question_of(run: dict[str, Any]) -> str:
 
 
 def _add_call(turn: Turn, item: dict[str, Any], output: str) -> None:
-    """Add a run file's tool call to the turn, if it is a search or a visit that succeeded."""
+    """Add a run file's tool call to the turn, if it is a search or a visit that succeeded.
+
+    Of a list of queries or of ids, only the first is taken.
+    """
     tool = item["tool_name"] or ""
     arguments = item.get("arguments", "")
     with suppress(ValueError, TypeError):

@@ -51,6 +51,7 @@ class RunSummary:
 
     @classmethod
     def of(cls, run: Run, usage: Mapping[str, int | None]) -> RunSummary:
+        """Return the run's summary. `usage` is the field of that name in its run file."""
         hits = {hit.id: hit for search in run.searches for hit in search.hits}
         documents = {hit.document_id for hit in hits.values()}
         visited = [label for visit in run.visits for label in visit.labels]
@@ -111,7 +112,10 @@ def final_answer(response: str) -> str:
 
 
 def holds_answer(response: str, right: str) -> bool:
-    """Return whether the final answer contains the right one, as ITER's script counts it."""
+    """Return whether the final answer contains the right one, as ITER's script counts it.
+
+    Both are normalised, and a right answer in ASCII must match as whole words.
+    """
     given = normalised(final_answer(response))
     expected = normalised(right)
     # Other scripts may have no spaces round a word.
@@ -158,7 +162,10 @@ def score(
 def _recall(
     pairs: Sequence[tuple[Question, RunSummary]], ids_of: Callable[[RunSummary], list[str]]
 ) -> Estimate | None:
-    """Return the mean share of each question's evidence that is among `ids_of` its run."""
+    """Return the mean share of each question's evidence that is among `ids_of` its run.
+
+    It is None if no run searched, or no question has evidence.
+    """
     # An agent that never reached our retriever has an unknown recall, not one of zero.
     if not any(run.searched for _, run in pairs):
         return None
@@ -171,7 +178,10 @@ def _recall(
 
 
 def _verdicts(pairs: Sequence[tuple[Question, RunSummary]], judge: Ask | None) -> list[bool | None]:
-    """Return whether each answer is right. The judge decides those that do not match as text."""
+    """Return whether each answer is right. The judge decides those that do not match as text.
+
+    None means that the judge gave no verdict. Without a judge, those answers are wrong.
+    """
     verdicts: list[bool | None] = [
         run.answer is not None and holds_answer(run.answer, question.answer)
         for question, run in pairs

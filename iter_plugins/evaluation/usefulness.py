@@ -60,7 +60,10 @@ def every_visit(cases: Sequence[Case]) -> list[bool | None]:
 
 
 def evidence_judge(labels: Labels) -> Judge:
-    """Return a judge that finds a passage useful if it is evidence for the run's question."""
+    """Return a judge that finds a passage useful if it is evidence for the run's question.
+
+    Its verdict is None where the question is not among the labels, or has no evidence.
+    """
 
     def verdict(case: Case) -> bool | None:
         question = labels.of(case.run)
@@ -73,7 +76,11 @@ def evidence_judge(labels: Labels) -> Judge:
 
 
 def model_judge(ask: Callable[[Sequence[str]], Sequence[bool | None]]) -> Judge:
-    """Return a judge that asks a model whether the agent's notes show a passage to be useful."""
+    """Return a judge that asks a model whether the agent's notes show a passage to be useful.
+
+    An opened passage passes unless the notes reject it. One only shown must be used in them or in
+    the answer.
+    """
 
     def prompt(case: Case) -> str:
         notes = case.afterwards[:_SHOWN_CHARS]
@@ -102,7 +109,10 @@ Does the passage give a fact that is needed to answer the question? End with the
 
 
 def cited_in_answer(run: Run) -> list[Passage]:
-    """Return the hits whose id, URL, title or opening words are in the answer."""
+    """Return `cited_by_id`, then the hits whose id, URL, title or opening words are in the answer.
+
+    A passage may be listed more than once. A run without an answer gives none.
+    """
     hits = list({hit.id: hit for search in run.searches for hit in search.hits}.values())
     if not run.answer:
         return []
@@ -115,7 +125,10 @@ def cited_in_answer(run: Run) -> list[Passage]:
 
 
 def cited_by_id(run: Run) -> list[Hit]:
-    """Return the hits and the leads shown by `find` that have a citation which holds."""
+    """Return the hits and the leads shown by `find` that have a citation which holds.
+
+    It may name the passage, its document or its location, in the run's answer or in its job's.
+    """
     citations = [*run.cited(), *run.for_the_user().cited()]
     cited = {citation["id"] for citation in citations if citation["holds"]}
     shown: list[Hit] = []

@@ -29,7 +29,10 @@ _MOST_FAILURES_IN_A_ROW = 20
 
 
 def verdict_in(reply: str) -> bool | None:
-    """Return the reply's yes or no, ignoring its thinking, or None if it is unclear."""
+    """Return the reply's yes or no, ignoring its thinking, or None if it is unclear.
+
+    It must follow "Verdict" or stand alone at the start. Verdicts that disagree are unclear.
+    """
     if "<think>" in reply and "</think>" not in reply:
         return None
     text = split_thinking(reply)[1]
@@ -51,9 +54,10 @@ class Verdicts:
     _failures: int = 0
 
     def ask(self, prompts: Sequence[str]) -> list[bool | None]:
-        """Return the verdict on each prompt.
+        """Return the verdict on each prompt, asking the model for those not yet in the cache.
 
-        A failed or unclear verdict is None, and is asked again the next time.
+        A failed or unclear verdict is None, and is asked again the next time. An unusable endpoint,
+        or twenty failures in a row, raise `ModelError`.
         """
         check_count("concurrency", self.concurrency)
         keys = [digest(self.model, prompt) for prompt in prompts]
@@ -72,7 +76,10 @@ class Verdicts:
             raise StorageError(f"Cannot use the judge's cache {self.cache}: {error}.") from None
 
     def _fill(self, cache: sqlite3.Connection, prompts: dict[str, str]) -> None:
-        """Ask the model the prompts, given by cache key, and store each clear verdict."""
+        """Ask the model the prompts, given by cache key, and store each clear verdict.
+
+        Raise `ModelError` after a fatal error or too many failures in a row.
+        """
         client = connect(self.base_url, self.api_key, retries=2)
         stopped_by: BaseException | None = None
 

@@ -78,7 +78,10 @@ def charts(settings: Sequence[Diagnostics]) -> Iterator[Chart]:
 
 
 def _new_results(settings: Sequence[Diagnostics]) -> str | None:
-    """Return a line chart of the share of new results by search number, or None without data."""
+    """Return a line chart of the share of new results by search number, as a data URL.
+
+    It is None without data.
+    """
     axes = _axes("Search number", as_shares=True)
     for setting, colour in zip(settings, COLOURS, strict=False):
         numbers = sorted(n for n in setting.results_by_search if n <= _SEARCHES_SHOWN)

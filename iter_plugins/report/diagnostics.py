@@ -38,6 +38,7 @@ class Diagnostics:
     _jobs: set[str] = field(default_factory=set)
 
     def add(self, run: Run) -> None:
+        """Add the run's searches, hits, visits, citations and query overlaps to the counts."""
         self.totals.update(runs=1, searches=len(run.searches), visits=len(run.visits))
         self.totals["simulated_runs"] += 1 if run.simulated else 0
         self._add_citations(run)
@@ -90,7 +91,10 @@ class Diagnostics:
         self.totals.update(visited=len(visited), came_back=len(came_back))
 
     def _add_visits(self, run: Run) -> None:
-        """Count the run's first visits: their delays, their ranks, and the searches behind them."""
+        """Count the run's first visits: their delays, their ranks, and the searches behind them.
+
+        A visit that no search of an earlier turn led to is left out.
+        """
         opened: set[str] = set()
         led_to: Counter[int] = Counter()
         for at, turn in enumerate(run.turns):
@@ -117,4 +121,5 @@ def _overlap(earlier: Search, later: Search) -> float:
 
 
 def _share(part: float, whole: float) -> float | None:
+    """Return `part / whole` to four decimals, or None if `whole` is 0."""
     return round(part / whole, 4) if whole else None

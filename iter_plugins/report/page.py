@@ -24,7 +24,10 @@ from iter_plugins.report.diagnostics import Diagnostics
 def write_report(
     paths: Sequence[Path], out: Path, read: Callable[[Sequence[Path]], Iterable[Run]]
 ) -> dict[str, Any]:
-    """Write the page, and return its figures: of all runs together, and of each setting."""
+    """Write the page to `out`, and return all runs' figures, with each setting's in "settings".
+
+    `read` gives the runs in one setting's paths. A setting without runs raises.
+    """
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is a web page: give {out} a name that ends in .html.")
     sources = _settings_in(paths)
@@ -58,9 +61,10 @@ def write_report(
 
 
 def _settings_in(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    """Return the paths of each setting, by its name.
+    """Return the paths of each setting, by its name, or by its path where names clash.
 
-    A log or a folder is a setting, and so is each folder in the output of `evaluate`.
+    A log or a folder is a setting, and so are the run files given from one folder. A folder with
+    subfolders but no runs of its own, as `evaluate` writes, gives a setting for each subfolder.
     """
     found: dict[Path, list[Path]] = {}
     for path in paths:

@@ -48,6 +48,7 @@ class Examples(TrainerCallback):
         return Dataset.from_dict(columns).with_transform(self._rows)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Note the epoch, which seeds the drawing of negatives."""
         self._epoch = int(state.epoch or 0)
 
     def _rows(self, batch: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -56,7 +57,7 @@ class Examples(TrainerCallback):
         return {name: [row[name] for row in rows] for name in batch} if rows else dict(batch)
 
     def _row(self, place: int) -> dict[str, Any]:
-        """Return this epoch's row for a group: its query, its passages' texts and its label."""
+        """Return a group's row for this epoch: query, label and, if `has_texts`, the passages."""
         group = self.groups[place]
         # Seeded by itself, so that every process and a resumed run draw the same.
         rng = random.Random(f"{self.settings.seed} {self._epoch} {place}")

@@ -71,7 +71,8 @@ def learn(
 ) -> Comparison:
     """Train a query encoder, and adopt it if its gain on held-out runs is surely above zero.
 
-    `runs` is called twice, so that the logs need not fit in memory.
+    The model stays in the index's learning folder either way. Too few held-out questions raise
+    before training. `runs` is called twice, so that the logs need not fit in memory.
     """
     from iter_plugins.training.trainer import train
 

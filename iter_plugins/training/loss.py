@@ -56,6 +56,7 @@ class TrajectoryLoss(CachedLossMixin, nn.Module):
         """Return the loss, given each column's embeddings by mini-batch.
 
         The passages of all processes are negatives too, except padding and copies of the positive.
+        `with_backward` also back-propagates it.
         """
         assert labels is not None
         queries, *columns = (_unit(torch.cat(parts)) for parts in reps)

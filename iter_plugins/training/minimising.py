@@ -19,9 +19,10 @@ _MOST_HALVINGS = 40
 def minimum_of(
     loss: Callable[[Floats], tuple[float, Floats]], start: Floats, low: Floats, high: Floats
 ) -> Floats:
-    """Return the weights of a local minimum. `loss` gives its value and its gradient.
+    """Return the weights of a local minimum within the bounds, or the last if the steps run out.
 
-    This is projected gradient descent with Barzilai and Borwein's step lengths.
+    `loss` gives its value and its gradient. This is projected gradient descent with Barzilai and
+    Borwein's step lengths.
     """
     weights = np.clip(start, low, high)
     value, gradient = loss(weights)

@@ -69,12 +69,13 @@ class Miner:
     dropped: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
+        """Check the recipe. "lrat-no-judge" replaces the given judge with `every_visit`."""
         check_choice("recipe", self.recipe, RECIPES)
         if self.recipe == "lrat-no-judge":
             self.judge = every_visit
 
     def records(self, runs: Iterable[Run]) -> Iterator[dict[str, Any]]:
-        """Yield the runs' training groups as records, with their weights.
+        """Yield the runs' training groups as weighted records, or raise if there is none.
 
         The groups wait on disk, as the weights need the median of them all.
         """
@@ -93,7 +94,11 @@ class Miner:
                 yield json.loads(line) | {"weight": weight}
 
     def judged(self, runs: Iterable[Run]) -> Iterator[tuple[Run, list[JudgedVisit]]]:
-        """Yield each wanted run with its judged visits."""
+        """Yield each run that `_is_wanted` with its judged visits, and update the counts.
+
+        Cited passages count as visits, and so do all hits of a run without visits, unless the judge
+        finds them useless.
+        """
         wanted = filter(self._is_wanted, runs)
         while batch := list(islice(wanted, _RUNS_JUDGED_TOGETHER)):
             cases = [list(self._cases(run)) for run in batch]
@@ -119,7 +124,11 @@ class Miner:
                 self.dropped["run without a main question (give --questions)"] += 1
 
     def _is_wanted(self, run: Run) -> bool:
-        """Count the run, and return whether its verdict and `only_correct` let it be used."""
+        """Count the run, and return whether its verdict and `only_correct` let it be used.
+
+        The user's verdict decides if there is one. `only_correct` also drops a run whose right
+        answer is unknown.
+        """
         self.found.update(runs=1, searches=len(run.searches), visits=len(run.visits))
         self.found["simulated_runs"] += 1 if run.simulated else 0
         if run.verdict is False:
@@ -137,7 +146,10 @@ class Miner:
         return False
 
     def _cases(self, run: Run) -> Iterator[tuple[int, Case, Search | None]]:
-        """Yield each passage to judge once: the turn of its reading, its case, and its search."""
+        """Yield each passage to judge once: the turn of its reading, its case, and its search.
+
+        These are the opened and the cited passages and, in a run without visits, all hits.
+        """
         has_visits = bool(run.visits)
         met: set[str] = set()
         read = {label for visit in run.visits for label in visit.labels}
@@ -165,7 +177,10 @@ class Miner:
                     yield number + 1, case, search
 
     def _groups(self, run: Run, judged: Sequence[JudgedVisit]) -> Iterator[Group]:
-        """Yield a group for each useful visit that can be trained on, and count the others."""
+        """Yield a group for each useful visit that can be trained on, and count the others.
+
+        ITER's recipes pair a delayed visit with the latest search, not the one that returned it.
+        """
         for visit in judged:
             if not visit.useful:
                 unclear = visit.useful is None
@@ -185,7 +200,7 @@ class Miner:
     def _group(
         self, run: Run, search: Search, visit: JudgedVisit, judged: Sequence[JudgedVisit]
     ) -> Group:
-        """Return the group with the search as its query and the visited passage as its positive."""
+        """Count and return the group with the search as its query and the visit as its positive."""
         at = next(
             number
             for number, turn in enumerate(run.turns)
@@ -234,7 +249,10 @@ class Miner:
         }
 
     def _whole(self, passage: Passage) -> Passage:
-        """Return the passage with its full text from `lookup`, or its own if that finds none."""
+        """Return a plain copy of the passage with its full text from `lookup`, or else its own.
+
+        Of the metadata only the extras stay, and a passage without text loses its title.
+        """
         found = self.lookup(passage.id) or passage
         title = found.title if found.text else ""
         extras = {key: value for key, value in found.metadata.items() if key == EXTRAS_KEY}
@@ -292,7 +310,11 @@ def _queries_before(turn: Turn, search: Search) -> list[Search]:
 
 
 def _as_history(turns: Sequence[Turn], same_call: Sequence[Search]) -> list[Turn]:
-    """Return the turns cut to what a query format can read, so that groups stay small."""
+    """Return the latest turns cut to what a query format can read, so that groups stay small.
+
+    `same_call` is added as a last turn. Searches by pattern are dropped, and the others keep only
+    the ids of the hits that were opened.
+    """
     turns = turns[-_HISTORY_TURNS:]
     led_to: defaultdict[int, list[Hit]] = defaultdict(list)
     for at, turn in enumerate(turns, 1):

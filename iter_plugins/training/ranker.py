@@ -48,7 +48,10 @@ class Example:
 
     @classmethod
     def of(cls, searches: Iterable[Search], facts: Facts, group: str) -> Self:
-        """Return a run's example, from its searches with both useful and other candidates."""
+        """Return a run's example, from its searches with both useful and other candidates.
+
+        Once a search has returned a fact, its passages count as other candidates in later ones.
+        """
         example = cls([], [], len(facts), group)
         missing = {name: number for number, fact in enumerate(facts) for name in fact}
         for search in searches:
@@ -99,7 +102,8 @@ def fit(
 ) -> dict[str, float]:
     """Return the weights under which each fact most likely beats the others in some search.
 
-    Each set counts alike. `stiffness` holds the weights near `start`, and none goes below 0.
+    Each set counts alike. `stiffness` holds all weights but the blend's near `start`. They stay
+    from 0 (the blend's from 1) to 20. Without any search, `start` is returned.
     """
     searches: list[tuple[Floats, NDArray[np.int64]]] = []
     shares: list[float] = []  # each fact's share of the loss, with facts numbered across examples
@@ -160,6 +164,7 @@ def learn(
 ) -> Comparison:
     """Fit the ranker, and write its weights to `path` if their gain is surely above zero.
 
+    Otherwise, without an index, a missing `path` gets the shipped weights. Too few questions raise.
     Fitting is quick, so the gain is cross-validated: every question is held out once.
     """
     current = Weights.read(path) if path.exists() else shipped()
@@ -192,7 +197,10 @@ def learn(
 
 
 def roll_back(path: Path, *, is_in_index: bool) -> None:
-    """Restore the weights that were in use before the last adoption."""
+    """Restore the weights that were in use before the last adoption, or raise if there was none.
+
+    In an index, undoing the first adoption deletes the file, so that the shipped weights apply.
+    """
     previous = Weights.read(path).previous if path.exists() else None
     if previous is None:
         raise InputError(f"{path} holds no learnt weights: there is nothing to roll back.")
@@ -203,9 +211,10 @@ def roll_back(path: Path, *, is_in_index: bool) -> None:
 
 
 def _examples(runs: Iterable[Run], miner: Miner, index: Index | None, k: int) -> Iterator[Example]:
-    """Yield an example for each wanted run.
+    """Yield an example for each wanted run, an empty one if nothing in it was useful.
 
-    A log that lacks the candidates, such as example of release 0.1, is played again on the index.
+    A run that lacks the candidates, such as one of release 0.1, is played again on the index, if
+    there is one.
     """
     searcher = None
     for run, visits in miner.judged(runs):

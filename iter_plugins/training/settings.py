@@ -55,7 +55,10 @@ class Settings:
         return replace(self, **missing)
 
     def profile_from(self, base: Profile, groups: Sequence[Group]) -> Profile:
-        """Return the profile of the model that this training makes."""
+        """Return the profile of the model that this training makes: `base` with its query format.
+
+        The preset "paper", if chosen by name, also sets the papers' prefix and `RANKS_ALONE`.
+        """
         profile = base.changed(query_format=self.query_format or self._format_for(base, groups))
         if self.preset != "paper":
             return profile

@@ -51,10 +51,11 @@ def train(
     *,
     resume: bool = False,
 ) -> dict[str, Any]:
-    """Train a model into `out`, and return the run's figures.
+    """Train a model into `out`, and return the groups used, the steps, the loss and the seconds.
 
-    With an index as `base`, its passage vectors stay frozen and only the query side learns.
-    With a model's name, both towers do.
+    With an index as `base`, its passage vectors stay frozen and only the query side learns. With a
+    model's name, both towers do. Groups are left out if they lack a question that the format needs,
+    exceed `most_uses`, or have a positive that the index lacks.
     """
     settings = settings or Settings()
     _check_unused(out, resume)
@@ -129,7 +130,10 @@ def _mini_batch_size(examples: Examples) -> int:
 def _training_arguments(
     settings: Settings, group_count: int, checkpoints: Path
 ) -> SentenceTransformerTrainingArguments:
-    """Return the trainer's arguments for these settings, on the best device there is."""
+    """Return the trainer's arguments for these settings, on the best device there is.
+
+    Raise if the processes cannot share a batch. Without torchrun, warn and use only one GPU.
+    """
     assert settings.epochs and settings.learning_rate  # noqa: PT018
     processes = int(os.environ.get("WORLD_SIZE", 1))
     if settings.batch_size % processes or (processes > 1 and group_count < settings.batch_size):
@@ -171,7 +175,10 @@ def _run(
     *,
     resume: bool,
 ) -> dict[str, Any]:
-    """Train the loss's model, save it in `out`, and return the steps, the loss and the seconds."""
+    """Train the loss's model, save it in `out`, and return the steps, the loss and the seconds.
+
+    If no weight has changed, delete the checkpoints and raise instead.
+    """
     model = loss.model
     profile = examples.profile
     rows = examples.dataset()
@@ -205,7 +212,8 @@ def _fingerprint(model: SentenceTransformer) -> list[int]:
 def _with_questions(groups: list[Group], profile: Profile) -> list[Group]:
     """Return the groups, without those that lack a main question if the format needs one.
 
-    The sub-query must not stand in for a missing question: the model would learn that.
+    It warns of those, and raises if none is left. The sub-query must not stand in for a missing
+    question: the model would learn that.
     """
     if not reads_question(profile.query_format):
         return groups
@@ -243,7 +251,10 @@ def _limited(groups: list[Group], most_uses: int | None, rng: random.Random) -> 
 def _frozen_vectors(
     index: Index, ids: set[str], rng: random.Random
 ) -> tuple[np.ndarray, dict[str, int]]:
-    """Return the vectors of `ids` and of a sample of the index, and each id's row among them."""
+    """Return the vectors of `ids` and of a sample of the index, and each id's row among them.
+
+    Passages without a vector are first encoded into the index. Ids that it lacks are left out.
+    """
     index.encode()
     others = [passage.row for passage in index.backend.listing(None)]
     sample = rng.sample(others, min(len(others), _MOST_FROZEN_PASSAGES))
