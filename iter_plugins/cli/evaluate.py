@@ -130,7 +130,10 @@ def evaluate(
 
 
 def _parsed(text: str) -> tuple[str, dict[str, Any]]:
-    """Return the name and the options in a `--retriever` value: NAME or NAME:option=value,..."""
+    """Return the name and the options in a `--retriever` value: NAME or NAME:option=value,...
+
+    Raises `InputError` for an unknown option, or for a bare name that is not built in.
+    """
     name, _, listed = text.partition(":")
     if not listed:
         check_choice("retriever", name, [*_BUILT_IN, "NAME:option=value,..."])
@@ -165,6 +168,7 @@ def _searcher(name: str, index: Index, chosen: dict[str, Any]) -> Searcher:
 
 
 def _print(scores: dict[str, Scores], out: Path) -> None:
+    """Print the table of each retriever's scores, and the command that reports on `out`."""
     first = next(iter(scores))
     say(f"{scores[first].runs} questions. 95% intervals; McNemar's p is against {first}.\n")
     rows = []

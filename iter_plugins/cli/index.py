@@ -245,7 +245,10 @@ def _say_missed(result: Mapping[str, Any]) -> None:
 def add_with_progress(
     index: Index, sources: Sequence[Path], *, encode: bool = True, **options: Any
 ) -> Changes:
-    """Add the files, then encode them if asked, with a bar for each step. Return the changes."""
+    """Add the files, then encode them if asked, with a bar for each step. Return the changes.
+
+    Encoding covers every passage that lacks a vector, and is skipped if the index has no model.
+    """
     with progress("Reading") as advance:
         changes = index.add_files(*sources, **options, progress=advance, encode="later")
     if index.model is not None and encode:

@@ -64,6 +64,7 @@ app = typer.Typer(
 
 
 def _print_version(is_asked: bool) -> None:
+    """Print the version and exit, if it is asked for."""
     if is_asked:
         say(f"iter-plugins {version('iter-plugins')}")
         raise typer.Exit

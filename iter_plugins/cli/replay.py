@@ -139,7 +139,11 @@ def _say_figures(rows: list[replaying.Replayed]) -> None:
 
 
 def _logged_runs(log: Path, *, needs_useful: bool) -> list[RecordedRun]:
-    """Return the log's runs that can be replayed, with what was opened or cited as evidence."""
+    """Return the log's runs that searched, with what was opened or cited as evidence.
+
+    Runs with a bad verdict are left out, and with `needs_useful` so are those with no evidence.
+    Raises `InputError` if none is left.
+    """
     runs: list[RecordedRun] = []
     for run in read_reporting([log], []):
         if run.verdict is False:

@@ -78,6 +78,8 @@ def _say_result(query: str, result: SearchResult) -> None:
 
 
 def _as_json(query: str, result: SearchResult) -> dict[str, Any]:
+    """Return a query's result as the dict that `--json` prints."""
+
     def shown(hit: Hit) -> dict[str, Any]:
         fields = {name: getattr(hit, name) for name in _HIT_FIELDS}
         return fields | {"snippet": snippet(hit, result.focus).text, "citation": citation(hit)}

@@ -159,7 +159,10 @@ def _index_and_follow(
     device: str | None,
     threads: int | None,
 ) -> Index:
-    """Return the cached index of a folder of files, which a thread keeps up to date until exit."""
+    """Index a folder of files in the user's cache, and return that index.
+
+    A thread keeps it up to date until exit.
+    """
     chosen = options.model_named(model or "auto")
     served = cached_index(folder, chosen, walking, device=device, threads=threads)
     stop = threading.Event()

@@ -129,7 +129,10 @@ def make_judge(
 
 
 def verdicts(model: str, url: str | None, cache: Path, concurrency: int = 8) -> Verdicts:
-    """Return the chat model as a judge. It needs the openai extra."""
+    """Return the chat model as a judge whose verdicts are kept in the file `cache`.
+
+    It needs the openai extra.
+    """
     with needs_extra("openai"):
         from iter_plugins.evaluation.verdicts import Verdicts
     return Verdicts(model, cache, url, concurrency=concurrency)

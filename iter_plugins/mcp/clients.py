@@ -43,6 +43,7 @@ class Clients:
     """The clients that may call. Without tokens there is one, which needs none."""
 
     def __init__(self, tokens: Mapping[str, FilterSpec] | None, calls_a_minute: int) -> None:
+        """Make a client for each token. Raise `InputError` if `tokens` is empty or one is unfit."""
         self.needs_token = tokens is not None
         if tokens is not None and not (tokens and all(map(_is_valid, tokens))):
             raise InputError(
@@ -63,7 +64,10 @@ class Clients:
             access.with_filter(client.rule).filter_for(CallContext())
 
     def of(self, headers: Mapping[str, str] | None) -> Client | None:
-        """Return the client whose token is in a request's headers, or None if it is unknown."""
+        """Return the client whose token is in a request's headers, or None if it is unknown.
+
+        If no tokens are needed, it is the only client, whatever the headers say.
+        """
         if not self.needs_token:
             return self._by_name[_hashed("")]
         scheme, _, token = (headers or {}).get("authorization", "").partition(" ")

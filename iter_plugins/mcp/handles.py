@@ -65,7 +65,11 @@ class Handles:
     _locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     async def call(self, call: HandleCall) -> tuple[ToolResult, str]:
-        """Run the call, and return its result with a note on the handle if the model needs one."""
+        """Run the call, and return its result with a note on the handle, which may be empty.
+
+        A new question starts a session with a new handle. The call runs with no history if it has
+        no usable handle and can start no session, or if the store is out of reach.
+        """
         cause = "No handle was given"
         earlier: Conversation | None = None
         try:
@@ -112,7 +116,8 @@ class Handles:
     ) -> tuple[ToolResult, str]:
         """Run the call in a new session, and return its result with a note that gives the handle.
 
-        `cause` says why the call's own handle, if it had one, could not be used.
+        `cause` says why the call's own handle, if it had one, could not be used. If the session
+        cannot be saved, the note says so instead.
         """
         handle = secrets.token_urlsafe(16)
         session = call.searcher.session(call.question, conversation=earlier)
@@ -127,7 +132,10 @@ class Handles:
         return result, note
 
     async def _saved(self, call: HandleCall, key: str) -> tuple[str, Session] | None:
-        """Return the state stored under the key and its session, or None if there is none."""
+        """Return the state stored under the key and its session, or None if there is none.
+
+        The session is taken out of this worker's cache, to which `_step` returns it.
+        """
         state = await self.store.get(key)
         if not state:
             return None
@@ -167,7 +175,7 @@ class Handles:
 
 
 def _followed_up(run: Run, question: str) -> Conversation | None:
-    """Return the conversation so far if the question is a new one, and otherwise None.
+    """Return the conversation so far if a question is given and is not the run's, or else None.
 
     What was read stands in for an answer that is not known.
     """

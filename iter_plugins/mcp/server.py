@@ -85,6 +85,10 @@ class Service(MCPServer):
     def __init__(
         self, searcher: Searcher | Callable[[], Searcher], **options: Unpack[ServerOptions]
     ) -> None:
+        """Check the options and open the store of histories, by default in the user's cache.
+
+        A function that makes the searcher is not called until `start_loading`.
+        """
         super().__init__("iter-plugins", version=version("iter-plugins"), log_level="WARNING")
         rest: dict[str, Any] = dict(options)
         expiry = rest.pop("expiry", 3600)
@@ -115,7 +119,8 @@ class Service(MCPServer):
     def start_loading(self) -> Future[None] | None:
         """Start making the searcher in the background if due, and return the last attempt.
 
-        It is due at first, after a failure, and when the index's folder has been replaced.
+        It is due at first, after a failure, and when the index's folder has been replaced. The
+        result is None if the service was given a finished searcher.
         """
         is_idle = self._loading is None or self._loading.done()
         if self._make and is_idle and (not self._searchers or self._is_replaced()):
@@ -123,7 +128,10 @@ class Service(MCPServer):
         return self._loading
 
     async def check_health(self) -> None:
-        """Raise an `IterError` unless the index is loaded, and it and the history can be read."""
+        """Raise an `IterError` unless the index is loaded, and it and the history can be read.
+
+        It also starts loading if that is due, without waiting for it.
+        """
         self.start_loading()
         if not self._searchers:
             raise StorageError("The index is not loaded yet.")
@@ -131,7 +139,7 @@ class Service(MCPServer):
         await asyncio.to_thread(self._any_searcher().pipeline.source.get, "health")
 
     async def list_tools(self) -> list[types.Tool]:
-        """Return the tools, with the arguments that name a run added to their schemas."""
+        """Return the tools, with the arguments that name a run added if history is kept."""
 
         def listed(tool: Tool) -> types.Tool:
             schema = tool.arguments.model_json_schema()
@@ -153,7 +161,10 @@ class Service(MCPServer):
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Any = None
     ) -> types.CallToolResult:
-        """Answer a call, in place of the SDK, which decodes JSON-like text and refuses null."""
+        """Answer a call, in place of the SDK, which decodes JSON-like text and refuses null.
+
+        An `IterError` is not raised, but becomes a result that is marked as an error.
+        """
         try:
             result, note = await self._answer(name, arguments, context and context.headers)
         except IterError as error:
@@ -172,7 +183,10 @@ class Service(MCPServer):
     async def _answer(
         self, name: str, arguments: dict[str, Any], headers: Mapping[str, str] | None
     ) -> tuple[ToolResult, str]:
-        """Check a call against the limits, run it, and return its result and any note."""
+        """Check a call against the limits, run it, and return its result and any note.
+
+        Raises `IterError` if it is refused. An unknown token gets the rate limit's message.
+        """
         client = self.clients.of(headers)
         if client is None or not client.may_call():
             raise IterError(f"The limit is {self._rate:,} calls a minute. Wait, and call again.")
@@ -213,7 +227,10 @@ class Service(MCPServer):
         return next(iter(self._searchers.values()))
 
     async def _searcher_of(self, client: str) -> Searcher:
-        """Return the searcher with this client's filter, waiting a while if it is being made."""
+        """Return the searcher with this client's filter, waiting a while if it is being made.
+
+        Loading is started if due. Raises `IterError` if there is still no searcher after the wait.
+        """
         loading = self.start_loading()
         if loading and (not loading.done() or not self._searchers):
             waiting = asyncio.wrap_future(loading)

@@ -43,7 +43,10 @@ def create_app(
 
 
 def app_of(service: Service) -> ASGIApp:
-    """Return the service as an ASGI application, behind the checks of who may call."""
+    """Return the service as an ASGI application, behind the checks of who may call.
+
+    `/health` is open to anyone. Loading starts when the application does.
+    """
     needs_token = service.clients.needs_token
     # Without tokens, the SDK's check of the Host header keeps web pages from calling us.
     unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
@@ -111,7 +114,7 @@ def _refusal(scope: Scope, service: Service, origins: set[str]) -> JSONResponse 
 
 
 def is_loopback(host: str) -> bool:
-    """Return whether a host name or IP address is that of this machine itself."""
+    """Return whether the host is "localhost" or a loopback IP address. No name is resolved."""
     try:
         return ip_address(host).is_loopback
     except ValueError:

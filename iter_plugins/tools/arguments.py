@@ -30,7 +30,10 @@ def _text_of(value: Any) -> Any:
 
 
 def _decoded(value: Any, *openings: str) -> Any:
-    """Decode JSON text that starts with one of the openings, as some models send lists so."""
+    """Decode JSON text that starts with one of the openings, as some models send lists so.
+
+    Anything else, invalid JSON included, is returned as it is.
+    """
     if isinstance(value, str) and "".join(value[:20].split()).startswith(openings):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -49,6 +52,7 @@ def as_queries(value: Any) -> list[Any]:
 
 
 def _as_ids(value: Any) -> list[Any]:
+    """Return an id, a list of ids or the JSON text of such a list, as a list."""
     return _listed(_decoded(value, "["))
 
 
@@ -86,9 +90,10 @@ Number = Annotated[int, BeforeValidator(_as_number)]
 
 @lru_cache(maxsize=64)
 def naming_fields(arguments: type[BaseModel], fields: tuple[str, ...]) -> type[BaseModel]:
-    """Return the arguments' model with the names of the fields in the description of `where`.
+    """Return a subclass of the arguments' model whose description of `where` names the fields.
 
-    Their values are not listed, as those depend on the run.
+    Their values are not listed, as those depend on the run. A model without `where` is returned as
+    it is.
     """
     if "where" not in arguments.model_fields:
         return arguments

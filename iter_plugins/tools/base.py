@@ -59,7 +59,10 @@ class Style:
 
     @property
     def stretch(self) -> float:
-        """The factor by which a reply may outgrow its budget, if it is then complete."""
+        """The factor by which a reply may outgrow its budget, if it is then complete.
+
+        It is 1 if the developer has set `reply_tokens`.
+        """
         return 1 if self.reply_tokens else 1.4
 
     @property
@@ -105,7 +108,10 @@ class ToolResult:
         return [hit for search in self.searches for hit in search.hits]
 
     def cut_to(self, most: int | None) -> ToolResult:
-        """Return the result cut to `most` characters, with a record of only what is left of it."""
+        """Return the result cut to `most` characters, with a record of only what is left of it.
+
+        The cut falls between entries where it can. A note on it is added, beyond `most`.
+        """
         if most is None or len(self.text) <= most:
             return self
         text = self.text[:most]

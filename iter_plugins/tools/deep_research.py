@@ -40,7 +40,7 @@ async def _search(call: ToolCall, asked: SearchArguments) -> ToolResult:
 
 
 async def _fetch(call: ToolCall, asked: FetchArguments) -> ToolResult:
-    """Read one document, and reply with its text and metadata as JSON."""
+    """Read one long page at the id, and reply with its text and metadata as JSON."""
     style = replace(call.style, page_tokens=call.style.page_tokens or _FETCHED_TOKENS)
     read = await document.get_document(
         replace(call, style=style), document.DocumentArguments(docid=[asked.id])
@@ -55,7 +55,10 @@ async def _fetch(call: ToolCall, asked: FetchArguments) -> ToolResult:
 
 
 def _described(passage: Passage) -> dict[str, Any]:
-    """Return a passage's id, title and url. Deep research cites only what has a url."""
+    """Return a passage's id, title with section, and url. The id stands in for a missing one.
+
+    Deep research cites only what has a url.
+    """
     url = citation(passage).get("source") if locations_in(passage.metadata) else None
     title = " > ".join(filter(None, [title_of(passage), section_of(passage)]))
     return {"id": passage.id, "title": title or passage.id, "url": url or passage.id}

@@ -48,7 +48,10 @@ async def get_document(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
 
 
 async def _read_all(call: ToolCall, wanted: DocumentArguments) -> ToolResult:
-    """Return the reply for all the ids. One that fails gets a note, unless all of them fail."""
+    """Return the reply for the ids, with a note for each that fails or finds no room.
+
+    Raises `InputError` if all of them fail, or if there are none or too many.
+    """
     names = list(dict.fromkeys(filter(None, map(as_id, wanted.docid))))
     if not 0 < len(names) <= MAX_IDS_PER_CALL:
         raise InputError(f"Give 1 to {MAX_IDS_PER_CALL} ids, not {len(names)}.")
@@ -131,7 +134,11 @@ def _share(sizes: Sequence[int], room: int) -> int | None:
 
 
 async def _look_up(call: ToolCall, name: str) -> _Found:
-    """Return the id's passage, unless it names a split document, and the document's pieces."""
+    """Return the id's passage, or None if it names a split document, and the document's pieces.
+
+    The pieces are not filtered. With the "paper" interface, a piece comes without the others.
+    Raises `InputError` if the passage is missing or the filter hides it.
+    """
     source = call.pipeline.source
     if pieces := await off_loop(call.blocking, source.pieces, name):
         return None, pieces

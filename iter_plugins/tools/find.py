@@ -153,7 +153,10 @@ def _plain_words(pattern: str) -> str:
 
 
 def _relevance_to(history: History, call: ToolCall) -> Query:
-    """Return the main question to rank by: as terms, and as a vector once all passages have one."""
+    """Return the main question to rank by: as terms, and as a vector once all passages have one.
+
+    This may run the encoder.
+    """
     pipeline = call.pipeline
     question = format_query(pipeline.profile, pipeline.source.tokens, history.question)
     vector = pipeline.source.question_vector(question, history.cache)
@@ -183,7 +186,10 @@ def _whole_word(line: str, match: str) -> str:
 def _code_excerpt(
     passage: Passage, lines: Sequence[_Line], room: float, width: int
 ) -> tuple[str, int]:
-    """Return numbered lines of code under their definition's name, and how many of them fit."""
+    """Return numbered lines of code under their definition's name, and how many of them fit.
+
+    The first is shown even if it does not fit.
+    """
     own_lines = folded(passage.text).split("\n")
     first_number = passage.metadata.get("line")
     name = ".".join(passage.part.headings[-2:]) if passage.part else ""
@@ -204,7 +210,10 @@ def _code_excerpt(
 def _prose_excerpt(
     passage: Passage, lines: Sequence[_Line], room: float, width: int
 ) -> tuple[str, int]:
-    """Return the matching lines of prose or tables as one text, and how many of them fit."""
+    """Return the matching lines of prose or tables as one text, and how many of them fit.
+
+    The first is shown even if it does not fit.
+    """
     if len(lines) > 1:
         width = max(width // 2, _NARROWEST)
     parts: list[str] = []
@@ -218,7 +227,10 @@ def _prose_excerpt(
 
 
 def _prose_parts(passage: Passage, lines: Sequence[_Line], width: int) -> Iterator[str]:
-    """Yield the text for each matching line, behind its section and table header if new."""
+    """Yield the text for each matching line, behind its section and table header if new.
+
+    A heading that matches comes with the line under it.
+    """
     text = folded(passage.text)
     is_message = _is_one_line_message(passage)
     at = 0
@@ -292,14 +304,20 @@ class Listing:
         """The most entries that could fit in the reply."""
 
     def by_field(self, field: str, documents: int, tally: Sequence[tuple[Scalar, int]]) -> str:
-        """Return the reply that counts the matching records by the values of a field."""
+        """Return the reply that counts the matching records by the values of a field.
+
+        A value that is a record's id is shown with its title, and that record is added to `leads`.
+        """
         if not documents:
             return _NO_MATCHES
         opening = f"{documents:,} records match, with {len(tally):,} values of {field}:"
         return self._counts(opening, tally, len(tally))
 
     def _counts(self, opening: str, tally: Sequence[tuple[Scalar, int]], total: int) -> str:
-        """Return `opening`, then a line for each of the tally's `total` values that fits."""
+        """Return `opening`, the tally's lines that fit from the offset on, and a note on the rest.
+
+        `total` counts all values. Records that the values name by id are added to `leads`.
+        """
         window = tally[self.offset :][: self._most]
         named = self._records_named([str(value) for value, _ in window])
         lines = []
@@ -312,9 +330,10 @@ class Listing:
         return "\n".join([opening, *lines]) + self._rest(total, len(lines))
 
     def _records_named(self, texts: Sequence[str]) -> dict[str, str]:
-        """Return the title for each text that is another record's id, and make it a lead.
+        """Return the title for each text that is a record's id, and add that record to `leads`.
 
-        That spares the model a look-up.
+        That spares the model a look-up. Only texts with a code in them are tried, and records that
+        are shown already or that the filter hides are left out.
         """
         shown = {hit.id for hit in (*self.hits, *self.leads)}
         analyzer = self.call.pipeline.analyzer
@@ -354,6 +373,7 @@ class Reply(Listing):
     def __init__(
         self, call: ToolCall, scan: Scan, rule: Filter | None, offset: int, given: Set[PassageKey]
     ) -> None:
+        """Run the scan, and keep its matches in `found`."""
         super().__init__(call, scan.records, rule, offset)
         self.scan = scan
         self.found = scan.lines.scan()
@@ -366,7 +386,10 @@ class Reply(Listing):
             self._count_names_once()
 
     def _count_names_once(self) -> None:
-        """Keep a match of a title or id once for its document or thread, if no line matches."""
+        """Thin out the matches in `found` that are only of a title or id, and set `_threads`.
+
+        A document or thread keeps one of them if none of its lines match, and otherwise none.
+        """
         found = self.found
         _, group, sizes = np.unique(found.groups, return_inverse=True, return_counts=True)
         is_thread = found.by_title & (sizes[group] > _MOST_NAMESAKES)
@@ -387,7 +410,11 @@ class Reply(Listing):
         self.found = self.found.at(np.concatenate([best, np.delete(np.arange(len(rows)), best)]))
 
     def lines(self) -> str:
-        """Return the reply for show="lines": the matches from the offset on, under their titles."""
+        """Return the reply for show="lines": the matches from the offset on, under their titles.
+
+        What is shown is added to `hits` and `leads`. Raises `InputError` if the offset is past the
+        end.
+        """
         found = self.found
         counts = np.maximum(found.lines, 1)  # a title or an id is one match
         ends = counts.cumsum()
@@ -442,7 +469,10 @@ class Reply(Listing):
         return window.at(slice(last + 1)), lines
 
     def _ids_line(self, groups: _Groups, lines: dict[int, list[_Line]]) -> str:
-        """Return the line that gives the titles of the records whose ids matched, or ""."""
+        """Return the line that gives the titles of the records whose ids matched, or "".
+
+        Those records are added to `leads`.
+        """
         rows = [row for texts in groups.values() for row in texts]
         words = [_whole_word(line, match) for row in rows for line, match in lines[row]]
         named = self._records_named(words)
@@ -459,7 +489,10 @@ class Reply(Listing):
         room: float,
         width: int,
     ) -> tuple[_Groups, int]:
-        """Return the texts that fit in `room` characters, and how many matches they show."""
+        """Return the texts that fit in `room` characters, by group, and how many matches they show.
+
+        The first is taken even if it does not fit.
+        """
         groups: _Groups = {}
         shown = 0
         sizing = Entries(self.call.style.metadata)
@@ -524,7 +557,10 @@ class Reply(Listing):
             self.excerpts[passage.id] = shown
 
     def titles(self) -> str:
-        """Return the reply for show="titles": a line for each matching document or thread."""
+        """Return the reply for show="titles": a line for each matching document or thread.
+
+        As many as fit from the offset on are listed, and added to `leads`.
+        """
         found = self.found
         _, group, sizes = np.unique(found.groups, return_inverse=True, return_counts=True)
         unit = np.where(sizes[group] > _MOST_NAMESAKES, found.groups, found.documents)
@@ -547,7 +583,10 @@ class Reply(Listing):
         return "\n".join([opening, *lines]) + self._rest(len(firsts), len(lines))
 
     def text(self, show: str, history: History) -> str:
-        """Return the reply in the form that `show` asks for."""
+        """Return the reply in the form that `show` asks for, and fill `hits` and `leads` from it.
+
+        Lines and titles are first ranked by the main question, if there is one.
+        """
         if not len(self.found.rows):
             return _NO_MATCHES
         if show == "matches":

@@ -29,7 +29,7 @@ def rule_of(conditions: Sequence[Where]) -> Filter | None:
 def checked_in_index(backend: Backend, rule: Filter | None, asked: Sequence[Where]) -> list[Where]:
     """Return the conditions, read to suit the values that the index has within the run's filter.
 
-    Raises `InputError` if one is in doubt or lets nothing through.
+    Raises `InputError` if one is in doubt, or if together they let nothing through.
     """
     if not asked:
         return []

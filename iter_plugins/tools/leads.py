@@ -34,13 +34,19 @@ class ByDocument(Selector):
 
     @property
     def further(self) -> int:
+        """How many candidates it needs beyond the hits, which is 0 if no leads are wanted."""
         return self.leads + self.spare if self.leads else 0
 
     def deepest(self, chosen: Selection) -> int:
+        """Return how many candidates are worth asking for, which is more if copies were folded."""
         return super().deepest(chosen) if chosen.copies else _DEEPEST_FOR_DOCUMENTS
 
     def take(self, chosen: Selection, new: Sequence[int], pool: Pool) -> None:
-        """Add hits and leads to `chosen` from `new`, the new candidates' positions, best first."""
+        """Add hits and leads to `chosen` from `new`, the new candidates' positions, best first.
+
+        A document's second part is a hit if it ranks high and holds as much of the query as any. A
+        hit from a document in `shown` may come on top of the k.
+        """
         documents = [candidate.passage.document_id for candidate in pool.candidates]
         taken: set[str] = set()
         passed_over: list[int] = []
@@ -90,7 +96,10 @@ class ByDocument(Selector):
     def _take_further_parts(
         self, chosen: Selection, passed_over: list[int], documents: list[str], taken: set[str]
     ) -> None:
-        """Give the places that are left to the passages passed over, as with few documents."""
+        """Give the places that are left to the passages passed over, as with few documents.
+
+        One becomes a hit only if its document has none yet. The others may become leads.
+        """
         places = len(chosen.hits) + chosen.missing
         most_leads = min(self.leads, 2 * chosen.missing)
         for at in passed_over:

@@ -24,10 +24,10 @@ class _Heading(NamedTuple):
 
 
 def outline(pages: Pages, start: int, end: int) -> dict[str, str]:
-    """Return a line for each heading outside the text that is shown, from `start` to `end`.
+    """Return a line for each heading outside the shown text, which is from `start` to `end`.
 
-    In a split document, the keys are the ids of the pieces to jump to. Where the outline would be
-    too long, the deepest headings are left out, or else every second one.
+    The keys are the ids of the pieces to jump to, or offsets in an unsplit document. Where the
+    outline would be too long, the deepest headings are left out, or else every second one.
     """
     find_headings = _headings_of_pieces if pages.is_split else _headings_in_text
     headings = list(find_headings(pages, start, end))
@@ -44,7 +44,10 @@ def outline(pages: Pages, start: int, end: int) -> dict[str, str]:
 
 
 def _headings_of_pieces(pages: Pages, start: int, end: int) -> Iterator[_Heading]:
-    """Yield a heading for each piece outside `start` to `end` at which the section changes."""
+    """Yield a heading for each piece outside `start` to `end` at which the section changes.
+
+    Of a very long document, only evenly spaced pieces are looked at.
+    """
     pieces = pages.pieces
     if len(pieces) > _MOST_OUTLINED:
         pieces = pieces[:: len(pieces) // _MOST_OUTLINED + 1]

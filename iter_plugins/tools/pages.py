@@ -62,7 +62,10 @@ class Pages:
         self._size = min(self._size, characters)
 
     def count(self, origin: int = 0) -> int:
-        """Return the number of pages from the offset `origin` on."""
+        """Return the number of pages from the offset `origin` on.
+
+        A text of up to one and a half pages is one, and a short last page joins the one before.
+        """
         if self.length - origin <= _ONE_PAGE * self._size:
             return 1
         return max(1, int((self.length - origin) / self._size + 1 - _SLACK / 2))
@@ -84,7 +87,8 @@ class Pages:
     def origin_for(self, piece: Passage) -> int:
         """Return the offset at which page 1 starts when this piece is opened.
 
-        That is its own start, or an earlier piece's if the rest of the document fills no page.
+        That is its own start, or an earlier piece's if the rest of the document fills no page. It
+        is 0 in a document of one page.
         """
         start = self.start_of(piece)
         earliest = self.length - self._size
@@ -102,7 +106,10 @@ class Pages:
         return "".join(shares)
 
     def read(self, start: int, end: int) -> list[Passage]:
-        """Return the pieces that count as read: those whose middle is on the page, or else one."""
+        """Return the allowed pieces whose middle is between two offsets, or else the first there.
+
+        These count as read. The list is empty for an unsplit document.
+        """
         if not self.is_split:
             return []
         touched = list(filter(self.allows, self.overlapping(start, end)))
@@ -129,6 +136,7 @@ class Pages:
 
     @property
     def is_split(self) -> bool:
+        """Whether there are several pieces. A document's only piece counts as unsplit."""
         return len(self.pieces) > 1
 
     def _own(self, piece: Passage) -> str:

@@ -69,7 +69,10 @@ class PageReader:
     def read(
         self, opened: Passage | None, pieces: Sequence[Passage], name: str
     ) -> tuple[str, Visit]:
-        """Return the text for one id, which is empty if this call has shown it, and its visit."""
+        """Return the text for one id and its visit. It is empty for a passage this call has shown.
+
+        Raises `InputError` if the page does not exist, or the filter hides all of it.
+        """
         if self.is_paper and not (self.page or self.query):
             return self._read_opening(opened, pieces, name)
         pages = self._pages(pieces)
@@ -100,10 +103,10 @@ class PageReader:
     def _read_page(
         self, opened: Passage | None, pages: Pages, name: str, *, is_cut: bool
     ) -> tuple[str, Visit]:
-        """Return one page with its notes and outline, and its visit.
+        """Return one page with its notes and outline, and its visit, and note its pieces as shown.
 
-        If a piece was opened, the pages count from there. `is_cut` says that they were made
-        smaller to share the reply.
+        If a piece was opened, the pages count from there. `is_cut` says that they were made smaller
+        to share the reply.
         """
         subject = opened or whole_of(pages.pieces[0])
         if opened and pages.is_split:
@@ -145,7 +148,11 @@ class PageReader:
         return "\n".join(lines), Visit.of(subject, read, text=text, listed=listed)
 
     def _read_file_page(self, opened: Passage | None, pages: Pages, name: str) -> tuple[str, Visit]:
-        """Return a page of a file that has pages of its own, such as a PDF, and its visit."""
+        """Return a page of a file that has pages of its own, such as a PDF, and its visit.
+
+        Unless a page was asked for, short pages come several at once and a long one is cut. The
+        pieces are noted as shown.
+        """
         pieces = pages.pieces
         last = _page_number(pieces[-1])
         anchor = self._anchor(opened, pages)
@@ -221,7 +228,11 @@ class PageReader:
         return f"{heading(subject, {})}\n{defused(text)}", visit
 
     def _read_definition(self, opened: Passage, pages: Pages) -> tuple[str, Visit] | None:
-        """Return all of the function or class that a piece of code is in, if it fits a page."""
+        """Return all of the function or class that a piece of code is in, and its visit.
+
+        Its pieces are noted as shown. The result is None if the piece is in no definition, or if
+        that is much longer than the room or partly hidden by the filter.
+        """
         if not (opened.is_code and opened.part and opened.part.headings):
             return None
         page_size = pages.span(1)[1]
@@ -240,7 +251,10 @@ class PageReader:
         return Pages(pieces, self.rule, self.pipeline.source.tokens, self.page_tokens)
 
     def _outline_once(self, document: str, pages: Pages, start: int, end: int) -> dict[str, str]:
-        """Return the document's outline on the run's first visit to it, and nothing after that."""
+        """Return the document's outline on the run's first visit to it, and nothing after that.
+
+        The document is noted as outlined. The "paper" interface never gets an outline.
+        """
         known = self._outlined | {visit.document_id for visit in self.run.visits}
         self._outlined.add(document)
         if self.is_paper or document in known:
@@ -248,7 +262,7 @@ class PageReader:
         return outline(pages, start, end)
 
     def _page_for(self, pages: Pages, document: str) -> int:
-        """Return the page of the query's best match, or else that which the run's search hit."""
+        """Return the page of the query's best match, or else that which a search hit, or else 1."""
         if pages.count() == 1:
             return 1
         query = self.query
@@ -263,7 +277,10 @@ class PageReader:
         return pages.page_at(self._offset_of(query, pages)) if query else 1
 
     def _offset_of(self, query: str, pages: Pages) -> int:
-        """Return the offset in the document at which the query matches best."""
+        """Return the offset in the document at which the query matches best.
+
+        This reads the whole document, and leaves all its pieces loaded in `pages`.
+        """
         pages.pieces = list(pages.pieces)
         analyzer = self.pipeline.analyzer
         weights = dict.fromkeys(analyzer.terms(query), 1.0)

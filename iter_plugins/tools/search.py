@@ -118,7 +118,11 @@ async def _search_all(
     *,
     blocking: bool,
 ) -> ToolResult:
-    """Run the queries one after another, and return their replies within one budget."""
+    """Run the queries one after another, and return their replies within one budget.
+
+    Later queries may be left out for lack of room, with a note. Raises `InputError` if the
+    conditions are in doubt or let nothing through.
+    """
     backend = call.pipeline.source.backend
     if backend:
         conditions = checked_in_index(backend, rule, conditions)
@@ -199,7 +203,7 @@ def _passages_of(pool: Pool) -> list[Hit]:
 def _may_drop(call: ToolCall) -> bool:
     """Return whether hits and queries may be left out to keep within the budget.
 
-    A k of the developer's holds against the usual budget, but not against one of theirs.
+    They may not with the "paper" interface, nor if the developer set k but not `reply_tokens`.
     """
     is_free = isinstance(call.k, UsualK) or call.style.reply_tokens is not None
     return is_free and call.style.interface != "paper"
@@ -246,7 +250,8 @@ def _reply_within(
 ) -> tuple[str, Search]:
     """Return the text for one query in about `room` characters, and the record of what it shows.
 
-    `opening` are the lines above the hits. Hits that do not fit become leads.
+    `opening` are the lines above the hits. Where hits may be dropped, those that do not fit or are
+    far behind the first become leads.
     """
     style = call.style
     reminders = _reminders(result, pool.focus)
@@ -302,7 +307,11 @@ def _snippet_tokens(rank: int, characters: int) -> int:
 def _lead_lines(
     call: ToolCall, wanted: Sequence[Hit], pool: Pool, room: int
 ) -> tuple[list[Hit], list[str]]:
-    """Return the wanted leads that are listed in `room` characters, and a line for each."""
+    """Return the wanted leads that are listed in `room` characters, and a line for each.
+
+    If the developer has set `leads`, the room binds only with `reply_tokens`. If not, messages in
+    threads are left out.
+    """
     style = call.style
     leads: list[Hit] = []
     lines: list[str] = []
@@ -368,7 +377,10 @@ def _quoted(query: str, most: int) -> str:
 
 
 def _lacking_words(pool: Pool, lacking: Collection[Term]) -> list[str]:
-    """Return the query's words whose terms are all lacking. A code counts only as a whole."""
+    """Return the first few of the query's words whose terms are all lacking.
+
+    A code counts only as a whole, and a word that is part of a candidate's text is left out.
+    """
     if not lacking:
         return []
     found = []
@@ -391,7 +403,7 @@ def _is_in_thread(hit: Hit, pool: Pool) -> bool:
 
 
 def _label_of(lead: Hit) -> tuple[str, str]:
-    """Return the title and the section by which a lead is listed."""
+    """Return the title and the section by which a lead is listed. A first piece has section ""."""
     # A document's first section seldom says more than its title.
     is_first = lead.id.endswith("#1")
     return title_of(lead), "" if is_first else section_of(lead)
@@ -407,7 +419,7 @@ def _matching_words(lead: Hit, focus: Focus) -> str:
 
 
 def _reminders(result: SearchResult, focus: Focus) -> list[str]:
-    """Return the lines that name the folded copies and the passages already seen.
+    """Return the lines that name the first few folded copies and passages already seen.
 
     If the best match of all was seen before, they show why it matches, as it may not have then.
     """

@@ -82,7 +82,10 @@ class _Unit:
 
 
 def snippet(passage: Passage, focus: Focus, tokens: int = SNIPPET_TOKENS) -> Snippet:
-    """Return about so many tokens of the passage that best match the search, with their heading."""
+    """Return about so many tokens of the passage that best match the search, with their heading.
+
+    Code comes as whole lines with no heading. A heading that matches best may be all the text.
+    """
     text = passage.text
     room = int(tokens * _BYTES_A_TOKEN)
     if passage.is_code and len(text) <= _LONG_TEXT:
@@ -131,7 +134,10 @@ def _span_to_read(text: str, focus: Focus, room: int) -> tuple[int, int]:
 
 
 def _heading_to_show(text: str, units: Sequence[_Unit], passage: Passage, focus: Focus) -> str:
-    """Return the heading that matches better than any unit, or "" if a label will show it."""
+    """Return a Markdown heading that matches better than any unit, or "" if there is none.
+
+    Short headings do not count, nor do those that the title or a label will show.
+    """
     if not passage.is_markdown:
         return ""
     headings = [" ".join(plain(line).split()) for line in HEADING.findall(text)]
@@ -262,7 +268,10 @@ def _stems_of(focus: Focus) -> dict[str, float]:
 
 
 def _region(text: str, start: int, end: int) -> str:
-    """Return the text from the first boundary after `start`, under its heading and table header."""
+    """Return the text from the first boundary after `start`, under its heading and table header.
+
+    For a `start` of 0, it is just the text up to `end`.
+    """
     if not start:
         return text[:end]
     if boundary := re.search(r"\n|[.!?] |$", text[start : start + _REGION // 2]):
@@ -342,6 +351,7 @@ class _Chooser:
     def __init__(
         self, units: Sequence[_Unit], weights: Mapping[Term, float], focus: Focus, room: int
     ) -> None:
+        """Score the units, and set `best` to the position of the one that matches best."""
         self._units = units
         self._room = room
         """The bytes that are left."""
@@ -357,7 +367,10 @@ class _Chooser:
         self._chosen = [self.best]
 
     def choose(self, opens_document: bool) -> list[int]:
-        """Return the best unit, its context and what else fits, in the order of the text."""
+        """Return the sorted positions of the best unit, its context and what else fits.
+
+        The context may overrun the room. Call it only once, as it uses up the room and weights.
+        """
         best = self._units[self.best]
         least_gain = _WORTH_A_GAP * self._score(self.best)
         self._room -= best.size + min(len(best.header), self._room // 2)
@@ -375,7 +388,7 @@ class _Chooser:
         return sum(map(self._weights.__getitem__, self._units[at].terms))
 
     def _score(self, at: int) -> float:
-        """Return how well the unit matches together with its heading."""
+        """Return how well the unit matches with its heading, with a bonus if it has a figure."""
         unit = self._units[at]
         own_terms = unit.terms - self._heading_terms[unit.heading]
         in_body = sum(map(self._weights.__getitem__, own_terms))

@@ -86,7 +86,10 @@ class Entries:
         self._above: dict[str, Any] = {}
 
     def line(self, passage: Passage, text: str) -> str:
-        """Return the list's next line: the passage's id, the fields that changed, and the text."""
+        """Return the list's next line: the passage's id, the fields that changed, and the text.
+
+        Its fields are remembered, to compare the next line's with. Times are cut to their dates.
+        """
         all_cited = citation(passage, self._fields)
         cited = untold(passage, all_cited, text)
         # A piece holds several sections and lines.
@@ -114,7 +117,7 @@ def entry(passage: Passage, *names: str) -> str:
 def without_repeated_header(text: str, passage: Passage, shown: dict[str, str]) -> str:
     """Return the text without a table header that the reply has just shown for this document.
 
-    `shown` holds the last header that was shown, by its document's id, and is kept up to date.
+    `shown` holds only the last header that was shown, by its document's id, and is changed here.
     """
     headers = {rule.strip() for rule in _HEADER_LINE.findall(passage.text)}
     lines = []
@@ -182,7 +185,10 @@ def shown_id(passage_id: str) -> str:
 
 
 def spans_of(snippet: str, text: str) -> list[list[int]]:
-    """Return the start and end in `text` of each stretch between a snippet's gaps and breaks."""
+    """Return the start and end in `text` of each stretch between a snippet's gaps and breaks.
+
+    A stretch that is not found in `text` is left out.
+    """
     spans = []
     at = 0
     for part in filter(None, map(str.strip, re.split(r"\.\.\.|\n", snippet))):
@@ -198,7 +204,10 @@ def spans_of(snippet: str, text: str) -> list[list[int]]:
 
 
 def artifact(searches: Sequence[Search], fields: Sequence[str] | None) -> dict[str, Any]:
-    """Return the searches' hits and leads as plain JSON for the application, with citations."""
+    """Return the searches' hits and leads as plain JSON for the application, with citations.
+
+    Hits also have their snippets, and all of their metadata whatever `fields` says.
+    """
 
     def cited(hit: Hit) -> dict[str, Any]:
         where = citation(hit, fields)

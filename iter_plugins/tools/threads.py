@@ -70,6 +70,7 @@ class Thread:
     """A message with its neighbours, to be read once."""
 
     def __init__(self, pipeline: Pipeline, opened: Passage, rule: Filter | None) -> None:
+        """Fetch from the source the neighbours that the filter lets through."""
         self._opened = opened
         # One more than is shown, so that the reply can name what comes next.
         self._before = _Side(opened, _neighbours(pipeline, opened, rule, -1, _MOST_BEFORE + 1))
@@ -77,6 +78,7 @@ class Thread:
 
     @property
     def has_neighbours(self) -> bool:
+        """Whether any neighbour was fetched, even one of another conversation."""
         return bool(self._before.neighbours or self._after.neighbours)
 
     def read(self, room: int, fields: Sequence[str] | None, shown: set[str]) -> tuple[str, Visit]:

@@ -74,7 +74,11 @@ class ToolOptions(TypedDict, total=False):
 
 
 def configured(table: Sequence[Tool], options: Mapping[str, Any]) -> tuple[list[Tool], Style]:
-    """Return the tools as a model is told of them, and their style. No index is needed."""
+    """Return the tools as a model is told of them, and their style. No index is needed.
+
+    `find` is left out unless the options ask for it. Raises `InputError` for a bad style, or for
+    two tools of one name.
+    """
     rest = dict(options)
     tools = [
         replace(
@@ -114,6 +118,10 @@ class Toolset:
     def __init__(
         self, pipeline: Pipeline, table: Sequence[Tool] = TOOLS, /, **options: Unpack[ToolOptions]
     ) -> None:
+        """Check the options. With `find`, start preparing the index for scans in the background.
+
+        Raises `InputError` for a bad value, or for `find` on a source that is no `Index`.
+        """
         if options.get("find"):
             backend = pipeline.source.backend
             if not backend:
@@ -153,7 +161,11 @@ class Toolset:
     def function(
         self, tool: Tool, context: Callable[[], CallContext], k: Callable[[], int], blocking: bool
     ) -> Callable[..., Any]:
-        """Return the tool as a plain typed function, from which agent SDKs make their own."""
+        """Return the tool as a plain typed function, from which agent SDKs make their own.
+
+        It returns the reply's text, and is async unless `blocking`. It asks `context` and `k` anew
+        in each call.
+        """
 
         async def asynchronous(*values: Any, **named: Any) -> str:
             arguments = named_arguments(tool, values, named)
@@ -191,7 +203,7 @@ class ToolList(list[_Tool]):
 
 
 def name_of(tool: Any) -> str:
-    """Return the name of a framework's tool or of a function."""
+    """Return the name of a framework's tool or of a function, or its `id()` if it has none."""
     names = [getattr(tool, "name", None), getattr(getattr(tool, "metadata", None), "name", None)]
     return str(next(filter(None, names), getattr(tool, "__name__", id(tool))))
 
