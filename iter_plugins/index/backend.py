@@ -90,7 +90,10 @@ class Records(Protocol):
         """Announce the ids that `first_entry` will get, so that a remote engine can batch them."""
 
     def first_entry(self, record_id: str) -> Entry | None:
-        """Return the entry with this id, or a piece of the document with this id, or None."""
+        """Return the entry with this id, or a piece of the document with this id, or None.
+
+        Its `terms` may be empty.
+        """
 
     def entries_of(self, ids: Sequence[str]) -> dict[int, Entry]:
         """Return, by row, the entries that have one of these ids or were split from one."""
@@ -227,12 +230,16 @@ class Backend(Protocol):
         """Encode up to `most` passages that lack vectors, store those, and return how many."""
 
     def search(self, query: Query, limit: int) -> list[Match]:
-        """Return the best `limit` matches by each query vector, and then as many by the terms."""
+        """Return the best `limit` matches by each query vector, and then as many by the terms.
+
+        A passage that several of these find comes once. Withheld ones come on top of the limit.
+        """
 
     def named(self, names: Iterable[int], query: Query, limit: int, known: Set[int]) -> list[Match]:
         """Return up to `limit` passages that go by these hashed names, such as their titles.
 
-        The query's filter applies. Its withheld passages and the `known` rows are left out.
+        The query's filter applies. Its withheld passages and the `known` rows are left out. So are
+        names that many passages share.
         """
 
     def mean_vector(self) -> Vectors:

@@ -68,7 +68,8 @@ def documents(
 def _stored_as(records: Records, ids: set[str], within: set[str]) -> set[str]:
     """Return the stored ids, such as `1~b`, of the renamed records that came with these ids.
 
-    Only records in `within` count, and an id that is itself in `within` is not looked up.
+    Only records in `within` count, and an id that is itself in `within` is not looked up. Raise
+    InputError if an id may mean several records.
     """
     found: dict[str, str] = {}
     for stored, given in records.given_ids().items():

@@ -20,7 +20,8 @@ _BATCH_PASSAGES = 4_096
 def copy_index(source: Index, target: engines.Location, progress: Progress | None = None) -> int:
     """Copy an index to a new location, and return the number of passages.
 
-    A copy that fails is removed again.
+    The source's writers wait meanwhile. A learnt ranker and query models are not copied. A copy
+    that fails is removed again.
     """
     engines.check_unused(target, None)
     # The turn of a writer keeps the source as it is.
@@ -43,6 +44,7 @@ def copy_index(source: Index, target: engines.Location, progress: Progress | Non
 def _copy_passages(
     source: Backend, records: Records, writes: Writes, progress: Progress | None
 ) -> None:
+    """Copy all entries with the vectors that they have, in batches of whole documents."""
     sizes = Counter(passage.document for passage in source.listing(None))
     done = 0
     for documents in batches(sizes, _BATCH_PASSAGES, weight=sizes.__getitem__):
@@ -57,7 +59,10 @@ def _copy_passages(
 
 
 def _copy_files(records: Records, writes: Writes) -> None:
-    """Copy the list of imported files, and each tenant's notes on them."""
+    """Copy the list of imported files, and the notes.
+
+    A note goes to the last tenant listed for its file, or to no tenant if the file is not listed.
+    """
     files = records.files()
     writes.save_files(files, [])
     tenants = {file.origin: file.tenant for file in files}

@@ -41,6 +41,7 @@ def encode_missing(
     encoded = 0
 
     def vectors_of(entries: Sequence[Entry]) -> list[Vectors]:
+        """Return each entry's stored vectors or else encode it, and count the encoded texts."""
         nonlocal encoded
         with backend.snapshot() as records:
             known = records.vectors_by_digest([entry.digest for entry in entries])
@@ -87,7 +88,7 @@ def windows_of(passage: Passage, capacity: Capacity) -> Iterator[str]:
 
 
 def _encoded(passages: Sequence[Passage], encoder: Encoder, has_windows: bool) -> list[Vectors]:
-    """Return a matrix for each passage, with a vector for each of its windows."""
+    """Return a matrix for each passage: a vector for each window, or one without `has_windows`."""
     capacity = Capacity.of(encoder)
     if has_windows:
         windows = [list(windows_of(passage, capacity)) for passage in passages]
@@ -113,7 +114,7 @@ class BackgroundEncoding:
         self._has_more = False
 
     def start(self, work: Callable[[Callable[[], bool]], object]) -> None:
-        """Run `work` in the thread. If the thread is already running, it runs once more.
+        """Run `work` in a new thread. A thread that is already running repeats its own instead.
 
         `work` gets a function that returns whether it should stop.
         """
@@ -125,12 +126,13 @@ class BackgroundEncoding:
                 self._thread.start()
 
     def stop(self) -> None:
-        """Stop the thread, and wait until it has finished its current batch."""
+        """Tell this and all later runs to stop, and wait until the current batch is finished."""
         self._stopping.set()
         if (thread := self._thread) is not None:
             thread.join()
 
     def _run(self, work: Callable[[Callable[[], bool]], object]) -> None:
+        """Run `work` until no more runs are requested. An error ends that, and is only logged."""
         try:
             while self._takes_turn():
                 work(self._stopping.is_set)

@@ -45,7 +45,10 @@ def check_unused(location: Location, connection: Connection) -> None:
 def create_backend(
     location: Location, settings: dict[str, Any], encoder: Encoder | None, connection: Connection
 ) -> None:
-    """Make an empty index with these settings, in a folder or on a cluster."""
+    """Make an empty index with these settings, in a folder or on a cluster.
+
+    On a cluster, raise ModelError if `encoder` needs a search by vector that it lacks.
+    """
     if not is_cluster(location):
         create_folder(Path(location).expanduser(), settings)
         return
@@ -57,6 +60,10 @@ def create_backend(
 
 
 def open_backend(location: Location, device: str | None, connection: Connection) -> Backend:
+    """Return the backend of an existing index. Raise StorageError if there is none.
+
+    `device` is used only for a folder, and `connection` is refused for one.
+    """
     if is_cluster(location):
         backend: Backend = _opensearch().ClusterBackend(os.fspath(location), connection)
         return backend

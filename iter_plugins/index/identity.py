@@ -173,7 +173,9 @@ class ImportPlanner:
     def _read_again(self, origin: str, earlier: dict[str, list[Stored]]) -> Iterator[Heading]:
         """Match a file's records with those that it gave before, and yield the new ones.
 
-        Matched records keep their stored ids. Stored records without a match are dropped.
+        Matched records keep their stored ids. Stored records without a match are dropped, unless
+        the file was read only in part. Raise InputError if many would go without `prune`, or as
+        `_check_tags` does.
         """
         stored = earlier.get(origin, [])
         self._check_tags(origin, stored)
@@ -201,7 +203,11 @@ class ImportPlanner:
             )
 
     def _settle_unread(self, places: dict[str, str]) -> None:
-        """Drop or count the stored files under the roots that this import did not read."""
+        """With `prune`, plan to drop the stored files under the roots that were not read.
+
+        Spared files and those of emptied folders stay, and a root that looks unmounted raises
+        InputError. Without `prune`, only count the files that are gone from disk.
+        """
         is_ours = lying_under(self._roots)
         is_spared = lying_under(self._files.spared)
         unread = {
@@ -249,7 +255,10 @@ class ImportPlanner:
         return emptied
 
     def _check_tags(self, origin: str, stored: Sequence[Stored]) -> None:
-        """Raise InputError if `metadata=` would change a stored value, unless `replace` is set."""
+        """Raise InputError if `metadata=` would change a stored value, unless `replace` is set.
+
+        Nothing is checked in an index with a tenant field.
+        """
         if not self._replace and (name := self._other_tag(stored)) is not None:
             raise InputError(
                 f"{origin} was indexed with another value of {name!r}. Nothing was changed. If "
@@ -357,7 +366,10 @@ class ImportPlanner:
         )
 
     def _likeness(self, old: str, new: str) -> float:
-        """Return the share, from 0 to 1, of the file `old`'s stored texts that `new` holds."""
+        """Return the share, from 0 to 1, of the file `old`'s stored texts that `new` holds.
+
+        It is 0 if this import does not read `new`, or `_other_tag` finds a changed field.
+        """
         records = self._own_records(old)
         if new not in self._headings or self._other_tag(records) is not None:
             return 0
@@ -373,7 +385,11 @@ class ImportPlanner:
         return sum(digest(passage.text) in texts for passage in stored) / len(records)
 
     def _name(self, heading: Heading) -> None:
-        """Give a record that is new an id which no other file has."""
+        """Reserve an id for a new record, adding its tenant, folders or file name if it is taken.
+
+        If the user chose the id, and its holder is of this tenant and not from the same imported
+        folder, raise InputError. With `replace`, take the id over instead, unless a piece has it.
+        """
         root = self._files.read[heading.origin].root
         path = Path(heading.origin)
         given = stored = heading.id

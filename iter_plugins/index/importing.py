@@ -96,6 +96,7 @@ class Import:
     progress: Callable[[int, int], object] | None = None
 
     def __post_init__(self) -> None:
+        """Read which files this tenant has imported before."""
         self._tenant = json.dumps(tenant_of(self.files.reading.metadata, self.writer.tenant_field))
         with self.writer.writes.snapshot() as records:
             self._stored_files = [file for file in records.files() if file.tenant == self._tenant]
@@ -158,7 +159,11 @@ class Import:
                 self.progress(done, total)
 
     def _batches(self, jobs: Iterator[Prepared], plan: ImportPlan) -> Iterator[list[list[Entry]]]:
-        """Yield the jobs' records in batches to store, and collect the jobs' notes and errors."""
+        """Yield the jobs' records in batches to store, and collect the jobs' notes.
+
+        An unreadable file raises its error unless it is forgiven. A file without text changes the
+        plan, as in `_settle_textless`.
+        """
         batch: list[list[Entry]] = []
         size = 0
         due = time.monotonic() + 1
@@ -179,7 +184,10 @@ class Import:
             yield batch
 
     def _settle_textless(self, file: DocumentFile, plan: ImportPlan, *, has_failed: bool) -> None:
-        """Keep the stored records of an unreadable file, and drop those of an emptied one."""
+        """Change the plan to keep an unreadable file's stored records, or drop an emptied one's.
+
+        An unreadable file also gets no new stamp.
+        """
         earlier = {record.id for record in plan.earlier.get(file.origin, ())}
         if has_failed:
             plan.dropped -= earlier
@@ -230,6 +238,7 @@ def _cause_of_no_text(causes: Sequence[str]) -> str:
 
 
 def _size_of(path: Path) -> int:
+    """Return a file's size in bytes, or 0 if that cannot be read."""
     try:
         return path.stat().st_size
     except OSError:

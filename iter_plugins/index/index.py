@@ -186,8 +186,8 @@ class Index:
     def backend(self) -> Backend:
         """The backend that stores the index.
 
-        It is opened again once another index has replaced this one at its path. Until the new
-        index is whole, the old one serves.
+        It is opened again once another index has replaced this one at its path. Until the new index
+        is whole, the old one serves. If it has another model or language, this raises ModelError.
         """
         old = self._backend
         if not self._is_closed and old.is_replaced():
@@ -484,7 +484,10 @@ class Index:
         return writer.changes.removed
 
     def close(self) -> None:
-        """Release the files and the memory now, without waiting for garbage collection."""
+        """Release the files and the memory now, without waiting for garbage collection.
+
+        Background encoding is stopped first, after its current batch.
+        """
         self._background.stop()
         self._is_closed = True
         self._backend.close()
@@ -505,7 +508,11 @@ class Index:
 
     @cached_property
     def encoder(self) -> Encoder:
-        """The encoder of the index's model, loaded on first use. The index must have a model."""
+        """The encoder of the index's model, loaded on first use. The index must have a model.
+
+        Raise ModelError if a stand-in, such as the `model=` folder, gives other vectors than the
+        stored ones.
+        """
         assert self.model is not None
         profile = stored_profile(self.model, self.backend.settings["profile"])
         settings = (profile, self._device, self._runtime, self._threads)
@@ -527,7 +534,10 @@ class Index:
         return encoder
 
     def _gives_stored_vectors(self, encoder: Encoder) -> bool:
-        """Return whether an encoder reproduces the index's vectors, judged by one passage."""
+        """Return whether an encoder reproduces the index's vectors, judged by one passage.
+
+        While no passage is encoded, only the dimension is compared.
+        """
         if encoder.dimension != self.backend.settings["dimension"]:
             return False
         with self.backend.snapshot() as records:
@@ -567,7 +577,10 @@ class Index:
         )
 
     def _with_vectors(self, changes: Changes, when: Encode) -> Changes:
-        """Encode the new passages now, in the background or not at all, and return `changes`."""
+        """Encode all passages that lack vectors now, in the background or not at all.
+
+        Return `changes`, whose `encoded` is set for "now". Without a model, nothing is encoded.
+        """
         if self.model is not None and when == "now":
             changes.encoded = self.encode()
         elif self.model is not None and when == "background":
@@ -689,7 +702,10 @@ def _store(writer: Writer, records: Iterable[list[Entry]], vectors: Any) -> None
 
 
 def _settings_of(model: Model | None, encoder: Encoder | None) -> dict[str, Any]:
-    """Return the settings in which an index stores its model."""
+    """Return the settings in which an index stores its model.
+
+    Raise ModelError if the model was trained for queries only.
+    """
     if encoder is None:
         return {"model": None, "revision": None, "dimension": 0, "profile": None}
     if encoder.profile.passage_revision:

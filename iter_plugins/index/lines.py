@@ -72,7 +72,10 @@ class Matchable(NamedTuple):
 
     @classmethod
     def of(cls, piece: PieceText, section: int) -> Matchable:
-        """Return a piece with its title and text folded. `section` is its section's first row."""
+        """Return a piece with its title and text folded. `section` is its section's first row.
+
+        The text of a section's first piece gets a newline in front.
+        """
         is_record = piece.id == piece.document
         is_message = is_record and bool(piece.title) and len(piece.text) <= MESSAGE_CHARS
         # A line goes on into the next piece, but never into another section.
@@ -138,7 +141,10 @@ class LineSearch:
         return list(self._match("read", rows, skip, most))
 
     def tally(self, most: int) -> tuple[int, list[tuple[str, int]]]:
-        """Return how many different texts match, and the `most` commonest with their counts."""
+        """Return how many different texts match, and the `most` commonest with their counts.
+
+        Texts that differ only in case count as one.
+        """
         count, commonest = self._match("tally", most)
         return count, commonest
 
@@ -147,7 +153,10 @@ class LineSearch:
         return [(branch.wanted, branch.unwanted) for branch in self.pattern.branches]
 
     def _match(self, job: str, *arguments: object) -> Any:
-        """Run the job "scan", "read" or "tally" in a helper with a time limit, for its result."""
+        """Run the job "scan", "read" or "tally" in a helper with a time limit, for its result.
+
+        Raise InputError if the time runs out or the pattern is invalid.
+        """
         folder = self.segments.folder
         size = sum(self.segments.sizes.values())
         seconds = MAX_PATTERN_SECONDS * max(1, size / _PASSAGES_IN_THE_LIMIT)
@@ -195,6 +204,7 @@ class Matcher:
     """One process of `matcher.py`. It ends with this object, or with our process."""
 
     def __init__(self) -> None:
+        """Start the process."""
         command = [sys.executable, "-P", str(Path(__file__).with_name("matcher.py"))]
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -250,6 +260,7 @@ class _Pool:
         in_forked_child(self, _Pool.start)
 
     def start(self) -> None:
+        """Reset the pool to empty. No process is started or ended."""
         self.idle: list[Matcher] = []
         self.preparing: Future[None] | None = None
         self.places = threading.Semaphore(_MOST_MATCHERS)
@@ -264,7 +275,10 @@ def prepare_in_background(preload: Callable[[], None]) -> None:
 
 
 def with_matcher(work: Callable[[Matcher], Any]) -> Any:
-    """Return the result of `work` on an idle helper, or on a new one if none is idle or alive."""
+    """Return the result of `work` on an idle helper, or on a new one if none is idle or alive.
+
+    If the helper dies, `work` runs again on a new one. A second death raises StorageError.
+    """
     with _pool.places:
         for may_be_old in (True, False):
             try:

@@ -139,7 +139,12 @@ class Segment:
         return title.filter(is_new), is_new.to_numpy().cumsum() - 1
 
     def scan(self, branches: Branches) -> tuple[Flags, Flags, Flags]:
-        """Return three masks: passages that match, those that do by title, and lines to show."""
+        """Return three masks: passages that match by name, those by title, and lines to show.
+
+        A branch is judged by whole sections, with their ids and titles. The first mask has only the
+        passages that match by id or title, or by a branch that wants nothing: one that matches in
+        its lines alone shows only in the third.
+        """
         titles, title_of = self.titles
         is_match, is_titled = np.zeros((2, len(self.rows)), bool)
         is_shown = np.zeros(len(self.lines), bool)
@@ -275,7 +280,10 @@ def read(
 
 
 def tally(segments: Sequence[Segment], branches: Branches, most: int) -> tuple[int, list[Any]]:
-    """Return how many different texts match, and the `most` commonest with their counts."""
+    """Return how many different texts match, and the `most` commonest with their counts.
+
+    Texts that differ only in case count as one, and matches in titles count too.
+    """
     pattern = _any_wanted(branches)
     texts = _matching_texts(segments, branches)
     text = pl.col("text")
@@ -359,7 +367,10 @@ def save(folder: str, name: str, columns: Sequence[tuple[Any, ...]]) -> None:
 
 
 def _loaded(folder: str | None, name: str) -> Segment | None:
-    """Read a segment from its files. Return None if one is missing, damaged or just replaced."""
+    """Read a segment from its files. Return None if one is missing, damaged or just replaced.
+
+    A file with a wrong checksum is deleted.
+    """
     if folder is None:
         return None
     tables = []
@@ -378,6 +389,7 @@ class Clock:
     """Ends the process when a match has used too much processor time, however busy the machine."""
 
     def __init__(self) -> None:
+        """Start the thread that watches the time."""
         self._deadline = 0.0
         self._is_running = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -393,6 +405,7 @@ class Clock:
             self._is_running.clear()
 
     def _watch(self) -> None:
+        """Poll for ever, and end the process once a limited block is past its deadline."""
         while self._is_running.wait():
             time.sleep(0.05)
             if self._is_running.is_set() and time.process_time() > self._deadline:
@@ -406,12 +419,14 @@ def main() -> None:
     clock = Clock()
 
     def match(name: str, folder: str, rows: Any, seconds: float, *arguments: Any) -> Any:
+        """Return the result of the job `name` on a folder's loaded segments, with a time limit."""
         work: Any = {"scan": scan, "read": read, "tally": tally}[name]
         segments = shelf.within(folder, rows)
         with clock.limit(seconds):
             return work(segments, *arguments)
 
     def check(branches: Branches) -> None:
+        """Raise if any expression of the branches is invalid."""
         for wanted, unwanted in branches:
             for pattern in (*wanted, *unwanted):
                 _backtracking(pattern)

@@ -26,9 +26,11 @@ from iter_plugins.index.writer import Changes
 def open_or_create(
     path: str | os.PathLike[str] | None, model: Model | None = "auto", **options: Any
 ) -> Iterator[Index]:
-    """Yield the index at `path`, which is made if there is none.
+    """Yield the index at `path`, which is made if there is none. It stays open after the block.
 
-    An index that was made here is removed again if the block fails and leaves it empty.
+    A `path` of None makes a temporary one. An existing index must fit `model` and `language`, and
+    of the other options takes only `device`, `threads` and `tenant_field`. An index that was made
+    here is removed again if the block fails and leaves it empty.
     """
     if path is not None and has_index(path):
         yield _open_existing(path, model, options)
@@ -49,7 +51,10 @@ def open_or_create(
 def _open_existing(
     path: str | os.PathLike[str], model: Model | None, options: Mapping[str, Any]
 ) -> Index:
-    """Open an index, and check that it has the model and the language that were asked for."""
+    """Open an index, and check that it has the model and the language that were asked for.
+
+    A `model` that is a server or another folder stands in for the index's own.
+    """
     server = model if isinstance(model, EmbeddingServer) else None
     opening: dict[str, Any] = {
         name: options.get(name) for name in ("device", "threads", "tenant_field")
@@ -79,7 +84,8 @@ def cached_index(
 ) -> Index:
     """Return an up-to-date index of a folder's files, which is kept in the user's cache.
 
-    Its passages are encoded in the background. `walking` has further options for `add_files`.
+    Its passages are encoded in the background. `walking` has further options for `add_files`. Raise
+    InputError if the folder has no text.
     """
     folder = folder.expanduser().resolve()
     path = cache_folder() / "indexes" / f"{folder.name[:40]}-{digest(folder, model, walking)}"
@@ -96,7 +102,10 @@ def cached_index(
 
 
 def follow(index: Index, folder: Path, walking: Mapping[str, Any], stop: threading.Event) -> None:
-    """Keep the index up to date with the folder, until `stop` is set."""
+    """Block until `stop` is set, and keep the index up to date with the folder.
+
+    Deleted files are pruned. An update's IterError is logged, and the watch goes on.
+    """
     from watchfiles import watch
 
     logging.getLogger("watchfiles").setLevel(logging.WARNING)
@@ -119,5 +128,8 @@ def follow(index: Index, folder: Path, walking: Mapping[str, Any], stop: threadi
 
 
 def _update(index: Index, folder: Path, walking: Mapping[str, Any]) -> Changes:
-    """Import the folder's changes into the index, and start encoding them in the background."""
+    """Import the folder's changes into the index, and start encoding them in the background.
+
+    Deleted files are pruned, and bad ones are skipped.
+    """
     return index.add_files(folder, prune=True, on_error="skip", encode="background", **walking)

@@ -69,7 +69,10 @@ class Pattern:
 
     @classmethod
     def of(cls, text: str) -> Self:
-        """Parse a pattern as a model wrote it. Raise InputError if it is too long."""
+        """Parse a pattern as a model wrote it, and make it lenient about case, quotes and spaces.
+
+        Raise InputError if it is too long. Its syntax is not checked here.
+        """
         if len(text) > MAX_PATTERN_CHARS:
             raise InputError(f"The pattern is longer than {MAX_PATTERN_CHARS:,} characters.")
         text = folded(well_formed(text))

@@ -59,8 +59,9 @@ class Writer:
     def claim(self, passage: Passage) -> Passage:
         """Reserve an id for the passage's tenant, and return the passage under that id.
 
-        If another tenant has the id, this tenant's name is appended. A record that was once
-        renamed keeps that name, even when the plain id has become free.
+        If another tenant has the id, this tenant's name is appended. A record that was once renamed
+        keeps that name, even when the plain id has become free. Without a tenant field, the passage
+        is returned as it is and nothing is reserved.
         """
         if not self.tenant_field:
             return passage
@@ -93,7 +94,9 @@ class Writer:
     def put(self, records: Sequence[Sequence[Entry]], vectors: Vectors | None = None) -> None:
         """Store records, each a passage or all pieces of a document, replacing those of equal id.
 
-        `vectors` has one row for each record, if they were computed elsewhere.
+        Unchanged records are not written. `vectors` has one row for each record, if they were
+        computed elsewhere. Otherwise a known text keeps its vectors, and nothing is encoded. Raise
+        InputError if a record and a piece would share an id.
         """
         # Of several records with one id, the last wins.
         positions = {record[0].owner: position for position, record in enumerate(records)}

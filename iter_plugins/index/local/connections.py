@@ -22,6 +22,10 @@ class Connections:
     """Lends connections to one database file, each to one thread at a time."""
 
     def __init__(self, path: Path) -> None:
+        """Open a first connection, which upgrades a database of format 1.
+
+        If that database is read-only, warn and upgrade a temporary copy instead.
+        """
         self._path = path
         self._is_closed = False
         self.identity = identity_of(path)
@@ -70,6 +74,7 @@ class Connections:
                 self._idle.append(database)
 
     def close(self) -> None:
+        """Close the idle connections and refuse new snapshots. Lent ones close on their return."""
         self._is_closed = True
         self._close_idle()
 

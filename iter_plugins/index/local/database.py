@@ -65,6 +65,11 @@ class Database:
     """One connection, which implements `Records`. The caller keeps threads apart."""
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        """Connect to the file, and upgrade it in place if it is of format 1.
+
+        With `read_only`, that format raises NeedsUpgradeError. One that is too new raises
+        StorageError.
+        """
         self.path = path
         self.identity = identity_of(path)
         # Without its log beside it, SQLite can open a read-only folder's database only as frozen.
@@ -114,7 +119,10 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[None]:
-        """Run the block on one state of the database, and write all of it or nothing."""
+        """Run the block on one state of the database, and write all of it or nothing.
+
+        SQLite's errors become StorageError.
+        """
         with _explained(self.path), self._db:
             self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield
@@ -123,6 +131,7 @@ class Database:
         return dict(json.loads(self._info("settings")))
 
     def save_settings(self, settings: dict[str, Any]) -> None:
+        """Replace all the settings. A changed dimension also resets the sum of the vectors."""
         self._set_info("settings", json.dumps(settings))
         if settings["dimension"] != self._dimension():  # it has just been given a model
             self._set_info("vector_sum", np.zeros(settings["dimension"]).tobytes())
@@ -169,7 +178,7 @@ class Database:
         return np.setdiff1d(rows, self._rows("SELECT row FROM unencoded", []), assume_unique=True)
 
     def unencoded(self, most: int) -> dict[int, Entry]:
-        """Return, by row, the first `most` entries that have no vector."""
+        """Return, by row, the first `most` entries that have no vector, without their terms."""
         rows = "SELECT row FROM unencoded ORDER BY row LIMIT ?"
         found = self._db.execute(f"SELECT * FROM passages WHERE row IN ({rows})", [most])
         return {row: Entry(*columns) for row, *columns in found}
@@ -222,7 +231,10 @@ class Database:
         return int(self._db.execute(query, [document]).fetchone()[0])
 
     def beside(self, passage_id: str, step: int, most: int) -> Iterator[Entry]:
-        """Yield a passage's entry, and then those after it or, with a step of -1, before it."""
+        """Yield a passage's entry, and then those after it or, with a step of -1, before it.
+
+        At most `most` are yielded in all, without their terms.
+        """
         sign, order = (">=", "ASC") if step > 0 else ("<=", "DESC")
         own = "SELECT row FROM passages WHERE id = ?"
         query = f"SELECT * FROM passages WHERE row {sign} ({own}) ORDER BY row {order} LIMIT ?"
@@ -240,7 +252,7 @@ class Database:
             yield row, stored_passage(key, document, None, "", metadata, title, "", part)
 
     def row_ranges(self, length: int) -> list[tuple[int, int, int]]:
-        """Return the number, the count and the last row of each non-empty range of so many rows."""
+        """Return each non-empty range of `length` rows as its number, row count and last row."""
         query = "SELECT count(*), max(row) FROM names WHERE row >= ? AND row < ?"
         ranges = []
         for number in range(self.version().rows // length + 1):
@@ -251,7 +263,10 @@ class Database:
         return ranges
 
     def texts_of_range(self, start: int, stop: int) -> Iterator[PieceText]:
-        """Yield the pieces, in order, of each document whose first row is in the range."""
+        """Yield the pieces, in order, of each document or record whose first row is in the range.
+
+        A piece's text is its own share of the document, without what it repeats.
+        """
         own_text = (
             "iif(part IS NULL, text, coalesce(json_extract(part, '$.before'), '') || "
             "substr(text, 1 + coalesce(json_extract(part, '$.repeated'), 0)) || "
@@ -283,13 +298,19 @@ class Database:
         return int(self._db.execute(query, [json.dumps(rows.tolist())]).fetchone()[0])
 
     def first_entry(self, record_id: str) -> Entry | None:
-        """Return the entry with this id, or a piece of the document with this id, or None."""
+        """Return the entry with this id, or a piece of the document with this id, or None.
+
+        Its `terms` are empty.
+        """
         query = "SELECT * FROM passages WHERE id = ?1 OR document = ?1 LIMIT 1"
         found = self._db.execute(query, [record_id]).fetchone()
         return Entry(*found[1:]) if found else None
 
     def rows_of(self, keys: Collection[PassageKey]) -> dict[PassageKey, int]:
-        """Return the row of each passage key, or 0 for a passage that is gone or has changed."""
+        """Return the row of each passage key, or 0 for a passage that is gone or has changed.
+
+        A key with an empty digest goes by the id alone.
+        """
         query = f"SELECT row, id, digest FROM passages WHERE id {_AMONG}"
         found = self._db.execute(query, [json.dumps([passage_id for passage_id, _ in keys])])
         rows = {(key, known): row for row, key, digest in found for known in (digest, "")}
@@ -428,6 +449,7 @@ class Database:
         return self._rows("SELECT row FROM removals WHERE number > ?", [removal])
 
     def all_rows(self) -> Rows:
+        """Return the rows of all passages, in ascending order."""
         return self._rows("SELECT row FROM passages INDEXED BY by_digest", [])
 
     def rows_with(self, field: str, test: str, *values: object) -> Rows:
@@ -476,7 +498,7 @@ class Database:
     def tally(self, field: str, rows: Rows) -> list[tuple[Scalar, int]]:
         """Return a field's values in these rows with their document counts, highest first.
 
-        Times are counted by their day.
+        Times are counted by their day, and the empty text is left out.
         """
         day = "iif(value GLOB '[0-9][0-9][0-9][0-9]-??-??[T ]*', substr(value, 1, 10), value)"
         query = (
@@ -514,7 +536,7 @@ class Database:
         return row, listed
 
     def insert(self, entries: Sequence[Entry]) -> range:
-        """Store entries without their vectors, and return their rows."""
+        """Store entries without their vectors, and return their rows. Their ids must be free."""
         first = self.version().rows + 1
         rows = range(first, first + len(entries))
         by_row = list(zip(rows, entries, strict=True))
@@ -571,7 +593,7 @@ class Database:
         self._db.execute("UPDATE info SET value = value + ? WHERE key = ?", [amount, key])
 
     def _insert_terms(self, sequences: Mapping[int, bytes]) -> None:
-        """Store each row's term sequence, and a copy of the names in its header."""
+        """Store each row's term sequence and a copy of its names, and add to the count of terms."""
         self._db.executemany("INSERT INTO terms VALUES (?, ?)", sequences.items())
         names = ((row, terms[8 : 4 * HEADER]) for row, terms in sequences.items())
         self._db.executemany("INSERT INTO names VALUES (?, ?)", names)
@@ -625,7 +647,7 @@ class Database:
             yield row, stored_passage(*columns)
 
     def _in_one_step(self, query: str, rows: Sequence[int]) -> list[Any]:
-        """Run a query that aggregates these rows into one, and return its JSON and its blobs.
+        """Run a query that aggregates these rows into one, and return its parsed JSON and blobs.
 
         Python gives up its lock for every row that it fetches, which stalls other searches.
         """
@@ -642,6 +664,7 @@ class Database:
         return self._db.execute("SELECT value FROM info WHERE key = ?", [key]).fetchone()[0]
 
     def _set_info(self, key: str, value: object) -> None:
+        """Change the value of an existing key. An unknown key is ignored."""
         self._db.execute("UPDATE info SET value = ? WHERE key = ?", [value, key])
 
 

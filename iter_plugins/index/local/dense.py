@@ -92,7 +92,10 @@ class DenseIndex:
         self._build: Build | None = None
 
     def update(self, database: Database) -> bool:
-        """Catch up with the database, and return whether the index had to be built anew."""
+        """Catch up with the database in memory, and return whether the index was built anew.
+
+        A suitable saved file is loaded instead of building. FAISS's threads are capped as well.
+        """
         faiss.omp_set_num_threads(min(faiss.omp_get_max_threads(), openmp_threads()))
         if not self._suits(self._build, database):
             self._load(database)
@@ -110,7 +113,7 @@ class DenseIndex:
     def save_is_due(self, database: Database) -> bool:
         """Return whether the saved file is missing, unsuitable or more than a tenth behind.
 
-        Readers catch up with fewer new rows by themselves.
+        Readers catch up with fewer new rows by themselves. An exact index on a GPU is never due.
         """
         if self._gpu is not None and self._structure(database.encoded_count()) == "exact":
             return False  # it lives on the GPU alone, and is never saved
@@ -177,7 +180,8 @@ class DenseIndex:
     def _suits(self, build: Build | None, database: Database) -> bool:
         """Return whether a build can be brought up to date, instead of being made anew.
 
-        It cannot once the corpus has outgrown it, or a quarter of it has been removed.
+        It cannot if it is None, another index's or ahead of the database, or once the corpus has
+        outgrown it, or a quarter of it has been removed.
         """
         if build is None or build.index_id != self._settings["id"]:
             return False
@@ -200,7 +204,10 @@ class DenseIndex:
         return None
 
     def _load(self, database: Database) -> None:
-        """Drop the index in memory, and read the saved one if it is suitable and undamaged."""
+        """Drop the index in memory, and read the saved one if it is suitable and undamaged.
+
+        An exact index for a GPU is never read.
+        """
         self._faiss = None
         self._build = None
         build = self._saved(database)
@@ -225,7 +232,10 @@ class DenseIndex:
         self._build = Build(self._settings["id"], structure, count, 0, 0)
 
     def _structure(self, count: int) -> str:
-        """Return the structure to use for so many passages: "exact", "compressed" or "ivf"."""
+        """Return the structure to use for so many passages: "exact", "compressed" or "ivf".
+
+        A tiny corpus is "exact" whatever the settings say.
+        """
         if count < _FEWEST_TO_TRAIN_ON:
             return "exact"
         wanted = self._settings["structure"]
@@ -237,6 +247,7 @@ class DenseIndex:
         return "compressed" if count < _IVF_FROM else "ivf"
 
     def _is_on_gpu(self) -> bool:
+        """Return whether the current build lives on a GPU, as only an exact one does."""
         return self._gpu is not None and bool(self._build and self._build.structure == "exact")
 
     def _padded(self, vectors: Vectors) -> Vectors:
@@ -246,7 +257,10 @@ class DenseIndex:
 
 
 def _scan(database: Database, vector: Vectors, limit: int, rows: Rows) -> list[int]:
-    """Return the best `limit` of the rows by their stored vectors, read a batch at a time."""
+    """Return the best `limit` of the rows by their stored vectors, read a batch at a time.
+
+    A row ranks by its best window. Rows without vectors are left out.
+    """
     owners: list[Rows] = []
     scores = []
     for start in range(0, len(rows), _ROWS_READ_AT_ONCE):
@@ -261,7 +275,10 @@ def _scan(database: Database, vector: Vectors, limit: int, rows: Rows) -> list[i
 
 
 def gpu_named(device: str | None) -> int | None:
-    """Return the number of the first GPU that `device` names, or None if FAISS cannot use it."""
+    """Return the number of the first GPU that `device` names, or None if FAISS cannot use it.
+
+    No `device` means GPU 0.
+    """
     first_device = (device or "cuda").split(",")[0]
     kind, _, number = first_device.partition(":")
     # On Apple silicon, a build without the GPU classes can report a GPU.

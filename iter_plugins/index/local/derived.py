@@ -137,7 +137,11 @@ class Derived:
                 self._changed.notify_all()
 
     def refresh_terms(self, version: Version) -> None:
-        """Bring the lexical index, the names and the statistics up to at least this version."""
+        """Bring the lexical index, the names and the statistics up to at least this version.
+
+        This may write the lexical files, or a scratch copy of them. If a writer holds the lock for
+        too long, they stay at an older version.
+        """
         if self._statistics_of is not None and self._statistics_of >= version:
             return
         with self._terms_lock, self._connections.snapshot() as database:
@@ -204,6 +208,7 @@ class Derived:
         self.lexical = LexicalIndex(folder / "lexical", self._settings["id"])
 
     def _refresh_dense(self) -> None:
+        """Run `_catch_up` if the database's latest state is not that of the dense index."""
         with self._connections.snapshot() as database:
             if (database.version(), database.encoded_row()) != self._dense_of:
                 self._catch_up(database)

@@ -59,6 +59,7 @@ class FolderBackend:
     proposes_by_vector = True
 
     def __init__(self, folder: Path, device: str | None) -> None:
+        """Open the database and read its settings. Format 1 is upgraded, as in `Connections`."""
         self._device = device
         self._folder = folder
         self.location: Path | str = folder
@@ -75,12 +76,14 @@ class FolderBackend:
             self.analyzer = database.analyzer()
 
     def is_replaced(self) -> bool:
+        """Return whether another database file is now in the folder. A missing one gives False."""
         return identity_of(self._folder / DATABASE) not in (self._connections.identity, None)
 
     def reopened(self) -> FolderBackend:
         return FolderBackend(self._folder, self._device)
 
     def discard(self) -> None:
+        """Close the index and delete everything in its folder. The empty folder stays."""
         self.close()
         for made in self._folder.iterdir():
             if made.is_dir():
@@ -89,6 +92,7 @@ class FolderBackend:
                 made.unlink()
 
     def size(self) -> int:
+        """Return the size of all files in the folder, in bytes."""
         return sum(path.stat().st_size for path in self._folder.rglob("*") if path.is_file())
 
     def snapshot(self) -> AbstractContextManager[Database]:
@@ -103,9 +107,14 @@ class FolderBackend:
         return fill_vectors(self._folder, most, encode, self._device)
 
     def mean_vector(self) -> Vectors:
+        """Return the mean vector as of the latest search by vector, which must have come first."""
         return self._derived.mean
 
     def statistics(self, rule: Filter | None) -> TermStatistics | None:
+        """Return the statistics for BM25 as of the latest search by terms, or None before any.
+
+        With a filter, names are counted within it, and `own_rarity` comes from a sample of it.
+        """
         whole = self._derived.statistics
         names = self._derived.names
         if rule is None or whole is None:
@@ -137,6 +146,11 @@ class FolderBackend:
         vars(self).pop("_derived", None)
 
     def search(self, query: Query, limit: int) -> list[Match]:
+        """Return the best `limit` matches by each query vector, and then as many by the terms.
+
+        Each passage comes once, and withheld ones come on top of the limit. The derived indexes
+        first catch up with the database, which may write their files.
+        """
         with self.snapshot() as database:
             version = database.version()
             allowed = self.allowed(database, query.rule, version)
@@ -153,6 +167,11 @@ class FolderBackend:
             return _matches(database, list(dict.fromkeys([*rows, *by_terms])), by_terms)
 
     def named(self, names: Iterable[int], query: Query, limit: int, known: Set[int]) -> list[Match]:
+        """Return up to `limit` passages that go by these names, as of the latest search by terms.
+
+        The query's filter applies. Its withheld passages, the `known` rows and names that many
+        passages share are left out.
+        """
         with self.snapshot() as database:
             version = database.version()
             allowed = self.allowed(database, query.rule, version)
@@ -172,6 +191,8 @@ class FolderBackend:
             yield FolderScan(self, database, lines)
 
     def prepare_for_scans(self) -> None:
+        """Start loading the lines into a helper process in the background, on the first call."""
+
         def preload() -> None:
             with self.snapshot() as database:
                 self._segments_of(database).preload()
@@ -205,6 +226,11 @@ class FolderBackend:
             return [passage for passage in database.listing() if passage.row in rows]
 
     def file_names(self, rule: Filter | None) -> FileNames:
+        """Return the values of the `source` field within the filter, as file names.
+
+        Without a filter, the result is empty if there are more than `MOST_FILE_NAMES`.
+        """
+
         def read() -> FileNames:
             allowed = self.allowed(database, rule, version)
             if allowed is None:
@@ -237,6 +263,7 @@ class FolderBackend:
             return has_unusual_text(database, key)
 
     def mixed_piece(self, rule: Filter) -> str | None:
+        """Return the id of a piece within the filter that spans several sections, or None."""
         from iter_plugins.ingest.blocks import is_mixed
 
         with self.snapshot() as database:
@@ -254,6 +281,7 @@ class FolderBackend:
         return None
 
     def lacking(self, terms: Sequence[Term], rule: Filter | None) -> set[Term]:
+        """Return those of the terms that no passage within the filter holds."""
         from iter_plugins.index.local.lexical import lexical_query
 
         with self.snapshot() as database:
@@ -348,7 +376,8 @@ def _matches(database: Database, rows: Sequence[int], scores: Mapping[int, float
 def _tally(database: Database, field: str, rows: Rows) -> list[tuple[Scalar, int]]:
     """Return a field's values in these rows with their document counts, highest first.
 
-    Each row counts under the first of the field's keys that it has and does not hide.
+    Each row counts under the first of the field's keys that it has and does not hide. Times are
+    counted by their day, and the empty text is left out.
     """
     counts: Counter[Scalar] = Counter()
     for key in keys_of(field):

@@ -52,6 +52,7 @@ class LexicalIndex:
     """The Tantivy index of the stored terms. Only the holder of the write lock may `update` it."""
 
     def __init__(self, folder: Path, index_id: str) -> None:
+        """Open nothing yet: the index is empty until `load` or `update`."""
         self._folder = folder
         self._manifest = folder.with_suffix(".json")
         self._index_id = f"{index_id}/{_FORMAT}"
@@ -61,7 +62,10 @@ class LexicalIndex:
         """The state of the database that it reflects. None while there is no sound index."""
 
     def load(self) -> None:
-        """Open the files on disk, unless they are damaged, another index's or already open."""
+        """Open the files on disk, unless they are damaged, another index's or already open.
+
+        A failure raises nothing, and leaves what was open before.
+        """
         try:
             manifest = json.loads(self._manifest.read_bytes())
             version = Version(*manifest["version"])

@@ -34,7 +34,10 @@ def among(rows: NDArray[np.integer], ascending: NDArray[np.integer]) -> NDArray[
 
 
 def best_rows(ranked: Sequence[int], limit: int, skipped: Set[int]) -> list[int]:
-    """Return the first `limit` rows, and one more that is not skipped for each of them that is."""
+    """Return the first `limit` rows, including any that are in `skipped`.
+
+    For each skipped one among them, the next row that is not skipped is appended.
+    """
     first = list(ranked[:limit])
     missing = len(skipped & set(first))
     return first + [row for row in ranked[limit:] if row not in skipped][:missing]
@@ -173,7 +176,10 @@ def _tests(database: Database, rule: Condition, excluding: bool) -> list[Test]:
 
 
 def has_unusual_text(database: Database, key: str) -> bool:
-    """Return whether a field may hold text that is not an ISO date. This takes a few look-ups."""
+    """Return whether a field may hold text that is not an ISO date. This takes a few look-ups.
+
+    A field with too many values to check gives True.
+    """
     texts = database.few_values(key, "", _FEW, skips_dates=True)
     return texts is None or not all(ISO_DATE.match(str(text)) for text in texts)
 

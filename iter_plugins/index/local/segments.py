@@ -38,7 +38,11 @@ def segments_of(database: Database, sizes: dict[str, int]) -> Segments:
 
 
 def save_lines(database: Database, index_id: str, changed_rows: int) -> None:
-    """Bring the files up to date, so that no deleted text stays in them. Needs the write lock."""
+    """Delete the files of outdated segments, so that no deleted text stays, and save new ones.
+
+    Small segments are not saved, nor is the last one if `changed_rows` is small. It needs the write
+    lock.
+    """
     segments = segments_of(database, segment_names(database, index_id))
     folder = database.path.parent / "lines"
     saved = []

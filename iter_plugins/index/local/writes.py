@@ -27,6 +27,7 @@ class FolderWrites:
     """Implements `Writes`. Its maker holds the write lock."""
 
     def __init__(self, database: Database) -> None:
+        """Upgrade the database to the current format, if it is older."""
         from iter_plugins.index.local.lexical import LexicalIndex
 
         self._database = database
@@ -45,6 +46,7 @@ class FolderWrites:
     def replace(
         self, old: Mapping[int, Entry], new: Sequence[Entry], vectors: Sequence[Vectors | None]
     ) -> None:
+        """Swap the entries in one transaction, and then update the lexical index."""
         with self._database.transaction(write=True):
             self._database.remove(old)
             by_row = zip(self._database.insert(new), vectors, strict=True)
@@ -71,7 +73,7 @@ class FolderWrites:
             self._database.save_settings(self._database.settings() | changed)
 
     def finish(self, device: str | None) -> None:
-        """Bring all derived files up to date."""
+        """Update the lexical index and the filters' aids, and save the lines and FAISS if due."""
         self._update_words()
         with self._database.transaction(write=True):
             self._database.prepare_for_filters()
@@ -88,7 +90,7 @@ class FolderWrites:
 
 @contextmanager
 def writing(folder: Path, wait: float, device: str | None) -> Iterator[FolderWrites]:
-    """Hold the folder's write lock for the block, and then update the derived files.
+    """Hold the folder's write lock for the block, and update the derived files if it succeeds.
 
     Raise StorageError if another writer still has the lock after `wait` seconds.
     """
@@ -113,7 +115,8 @@ def fill_vectors(
 ) -> int:
     """Encode up to `most` passages that lack vectors, store those, and return how many.
 
-    Encoders take turns with each other, but a writer never waits for one.
+    Encoders take turns with each other, but a writer never waits for one. The FAISS file is saved
+    too if that is due and no writer is at work.
     """
     with _acquired(folder / _ENCODE_LOCK, -1), closing(Database(folder / DATABASE)) as database:
         with database.transaction():
@@ -133,7 +136,10 @@ def fill_vectors(
 
 
 def _acquired(lock: Path, wait: float) -> Any:
-    """Take a file lock within `wait` seconds (-1 for no limit), and return its context manager."""
+    """Take a file lock within `wait` seconds (-1 for no limit), and return its context manager.
+
+    Raise Timeout if it stays taken, and StorageError if it cannot be written.
+    """
     try:
         return FileLock(lock).acquire(timeout=wait)
     except Timeout:
