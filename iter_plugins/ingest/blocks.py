@@ -107,6 +107,7 @@ class _Position:
         return location
 
     def _close_from(self, level: int) -> None:
+        """Close the open headings of this level and deeper."""
         self.open_headings = [heading for heading in self.open_headings if heading.level < level]
 
 
@@ -143,7 +144,10 @@ def _mark_captions(text: str, blocks: Sequence[Block]) -> None:
 
 
 def is_mixed(passage: Passage) -> bool:
-    """Return whether it is a piece with text of several sections, so no filter on one holds."""
+    """Return whether it is a piece with text of several sections, so no filter on one holds.
+
+    A whole document and a piece of code never count as mixed.
+    """
     return passage.part is not None and not passage.is_code and holds_two_sections(passage.text)
 
 

@@ -52,6 +52,7 @@ def code_document(path: Path, encoding: str | None = None) -> StructuredText:
 
 @cache
 def _grammar(language: str) -> Any:
+    """Load tree-sitter's grammar for the language, which needs the `code` extra."""
     with needs_extra("code"):
         import tree_sitter
 

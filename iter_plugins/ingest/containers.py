@@ -44,7 +44,10 @@ def notebook_document(path: Path) -> StructuredText:
 
 
 def _cells(notebook: Any, left_out: list[LeftOut]) -> Iterator[str]:
-    """Yield each cell and each output as Markdown, adding to `left_out` what is not kept."""
+    """Yield each cell and each output as Markdown, adding to `left_out` what is not kept.
+
+    An output with an image is left out whole, and long plain output is cut.
+    """
     language = notebook.metadata.get("language_info", {}).get("name", "")
     for cell in notebook.cells:
         yield cell.source if cell.cell_type == "markdown" else _fenced(cell.source, language)
@@ -72,7 +75,10 @@ def _fenced(text: str, language: str = "") -> str:
 
 
 def mail_document(path: Path, read_attachment: ReadAttachment) -> StructuredText:
-    """Read an e-mail with its attachments. Its addresses and its date become metadata."""
+    """Read an e-mail with its attachments. Its addresses and its date become metadata.
+
+    An attachment that cannot be read is listed in `left_out`.
+    """
     data = read_bytes(path, MAX_JSON_BYTES).removeprefix(b"\xef\xbb\xbf")
     message = email.message_from_bytes(data, policy=email.policy.default)
     left_out: list[LeftOut] = []
@@ -91,7 +97,11 @@ def mail_document(path: Path, read_attachment: ReadAttachment) -> StructuredText
 def _mail_parts(
     part: Any, read_attachment: ReadAttachment, left_out: list[LeftOut]
 ) -> Iterator[str]:
-    """Yield the headers and the text of a part, with forwarded messages and attachments."""
+    """Yield the headers and the text of a part, with forwarded messages and attachments.
+
+    Of alternatives, only the last readable one counts. Attachments that cannot be read are added to
+    `left_out`.
+    """
     yield "\n".join(
         f"{name}: {part[name]}" for name in ("From", "To", "Cc", "Date", "Subject") if part[name]
     )
@@ -150,6 +160,7 @@ def book_document(path: Path) -> StructuredText:
 
 
 def _from_html(markup: str) -> StructuredText:
+    """Convert HTML to Markdown, without removing navigation."""
     from iter_plugins.ingest.html import from_markup
 
     return from_markup(markup, is_web_page=False)

@@ -43,7 +43,8 @@ def text_document(path: Path, encoding: str | None = None) -> StructuredText:
 def markdown_document(path: Path, encoding: str | None = None) -> StructuredText:
     """Read a Markdown file, taking its title and metadata from its front matter.
 
-    A file whose front matter cannot be read is refused.
+    Front matter that cannot be read raises InputError. If a field is too long for metadata, all the
+    front matter also stays in the text.
     """
     text = read_text(path, encoding)
     block = _FRONT_MATTER.match(text)
@@ -72,7 +73,10 @@ def markdown_document(path: Path, encoding: str | None = None) -> StructuredText
 
 
 def without_embedded_data(document: StructuredText) -> StructuredText:
-    """Return the document with base64 data replaced by "...". Its line numbers stay valid."""
+    """Return the document with base64 data replaced by "..." and listed in `left_out`.
+
+    Its marks and line numbers stay valid.
+    """
     spans = [match.span() for match in _EMBEDDED.finditer(document.text)]
     if not spans:
         return document
@@ -109,7 +113,10 @@ def _titled(text: str) -> StructuredText:
 
 
 def _front_matter(fence: str, block: str, path: Path) -> dict[Any, Any] | None:
-    """Return the block's fields, or None if it is ordinary text between two rules."""
+    """Return the block's fields, or None if it is ordinary text between two rules.
+
+    Raise InputError if it looks like fields but cannot be parsed.
+    """
     try:
         if len(block) > _MOST_FRONT_MATTER_CHARS:
             raise ValueError(f"it is longer than {_MOST_FRONT_MATTER_CHARS:,} characters")
@@ -128,7 +135,10 @@ def _front_matter(fence: str, block: str, path: Path) -> dict[Any, Any] | None:
 
 
 def _yaml_fields(block: str) -> Any:
-    """Parse YAML front matter, forgiving unquoted values but not a field that is named twice."""
+    """Parse YAML front matter, forgiving unquoted values.
+
+    A field that is named twice, or too many aliases, raises ValueError.
+    """
     block = _BARE_FIELD.sub(_as_meant, block)
     events = list(yaml.parse(block))
     # A few lines of aliases can unfold into gigabytes.

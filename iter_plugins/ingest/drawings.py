@@ -31,13 +31,17 @@ class Package:
     """A zip of XML parts. Names are matched without their namespace, which has two spellings."""
 
     def __init__(self, data: bytes) -> None:
+        """Open the bytes as a zip. Raise ValueError if it unpacks to too much."""
         self.file = io.BytesIO(data)
         self.zip = zipfile.ZipFile(self.file)
         if sum(part.file_size for part in self.zip.infolist()) > MAX_UNPACKED_BYTES:
             raise ValueError(f"it unpacks to over {MAX_UNPACKED_BYTES:,} bytes")
 
     def xml(self, name: str) -> Element:
-        """Return the root element of a part, or an empty element if the part is missing."""
+        """Return the root element of a part, or an empty element if the part is missing.
+
+        The part is parsed anew each time, without the fallbacks that repeat other content.
+        """
         if name not in self.zip.NameToInfo:
             return etree.Element("missing")
         parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)

@@ -70,7 +70,10 @@ class Fields:
         return [self.text.lower()] if self.text else TEXT_FIELDS
 
     def passage_of(self, record: Any) -> Passage:
-        """Return a record as a passage, taking its id, text and title from the named fields."""
+        """Return a record as a passage, taking its id, text and title from the named fields.
+
+        A record that lacks the named id or text field raises InputError.
+        """
         named = {ours: theirs for ours, theirs in vars(self).items() if theirs}
         if not named or not isinstance(record, Mapping):
             return as_passage(record)
@@ -129,6 +132,7 @@ class Reading:
     ocr: bool = False
 
     def __post_init__(self) -> None:
+        """Raise InputError if the encoding is unknown."""
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except (LookupError, TypeError):
@@ -157,9 +161,10 @@ class Reading:
         return replace(record, marks=document.marks, syntax=document.syntax, named_by="path"), notes
 
     def tagged(self, passage: Passage) -> Passage:
-        """Return the passage with the caller's metadata added.
+        """Return the passage with the caller's metadata added, which wins in any spelling.
 
-        The caller's metadata wins in any spelling, so that a file cannot name its own tenant.
+        A file cannot name its own tenant: if it does and the caller names none, InputError is
+        raised.
         """
         fixed = {*self.metadata, *(name for name, _ in field_values(self.metadata))}
         if self.tenant_field not in fixed and tenant_of(passage.metadata, self.tenant_field):
@@ -198,7 +203,11 @@ class FileReader:
     """A table file that holds records (under True), and one that does not (under False)."""
 
     def stage(self, roots: Sequence[Path], staged: StagedRecords) -> None:
-        """Read the given files and folders, and add their records to `staged`."""
+        """Read the given files and folders, and add their records to `staged`.
+
+        Unchanged files are not read, and if `documents` is set, documents are only listed there.
+        What became of each file is kept in this reader's fields.
+        """
         walk = Walk(
             kinds=_KINDS,
             include=globs("include", self.include),
@@ -285,7 +294,10 @@ class FileReader:
         return digest(state, is_named, vars(self.reading), self.options_digest, READERS_VERSION)
 
     def _holds_records(self, root: Path, path: Path) -> bool:
-        """Return whether the file is read as records, as a table that is named itself always is."""
+        """Return whether the file is read as records, and remember a table in `_tables`.
+
+        A table that is named itself always is, unless it is blank.
+        """
         kind = kind_of(path)
         if kind not in _TABLES or (kind != ".parquet" and self._is_blank(path)):
             return False
@@ -302,7 +314,11 @@ class FileReader:
     def _read_records(
         self, root: Path, path: Path, add: Callable[[str, Record], None], forgives: bool
     ) -> None:
-        """Pass each record of a table file to `add`. With `forgives`, bad ones are only noted."""
+        """Pass each record of a table file to `add`.
+
+        With `forgives`, a bad one is noted and the file spared from pruning. A CSV row without text
+        is always only noted.
+        """
         reading = self.reading
         fields = reading.fields
         origin = str(_origin(root, path))
@@ -325,7 +341,11 @@ class FileReader:
     def _take_document(
         self, root: Path, path: Path, add: Callable[[str, Record], None], is_forgiven: bool
     ) -> None:
-        """List the file in `documents` if that is set. Otherwise read it and pass it to `add`."""
+        """List the file in `documents` if that is set. Otherwise read it and pass it to `add`.
+
+        A kind without a reader raises InputError unless code is read. A file without text is only
+        noted.
+        """
         if kind_of(path) not in _KINDS and not self.reading.code:
             raise InputError(
                 f"Cannot read {path}. The known kinds are: {', '.join(_KINDS)}. For source code "
@@ -349,6 +369,7 @@ class FileReader:
             self.spared.add(well_formed(str(_origin(root, path))))
 
     def _note(self, root: Path, path: Path, cause: str) -> None:
+        """Add a note that the file, or a record in it, was not taken."""
         origin = well_formed(str(_origin(root, path)))
         self.notes.append(
             Note(origin, well_formed(str(path)), well_formed(cause), is_partial=False)
@@ -356,7 +377,10 @@ class FileReader:
 
 
 def read_records(paths: Sequence[Path], fields: Fields | None = None) -> Iterator[Record]:
-    """Yield the records of files and folders, once all of them have been checked."""
+    """Yield the records of files and folders, once all of them have been checked.
+
+    Files that a walk leaves out or cannot read are passed over in silence.
+    """
     with closing(StagedRecords()) as staged:
         FileReader(Reading(fields or Fields())).stage(paths, staged)
         yield from staged
@@ -368,7 +392,10 @@ def read_document(
     ocr: bool = False,
     shared_titles: frozenset[str] = frozenset(),
 ) -> StructuredText:
-    """Read a file as one document, with the reader for its suffix."""
+    """Read a file as one document, with the reader for its suffix.
+
+    An unknown suffix is read as source code. Base64 data is replaced by "...".
+    """
     kind = kind_of(path)
     if kind == ".pdf":
         with needs_extra("files"):

@@ -47,6 +47,7 @@ class Rules:
     """The lines of one file. Like git, it compares bytes and passes over a line that is broken."""
 
     def __init__(self, lines: Iterable[str]) -> None:
+        """Compile the lines, dropping blank ones, comments and broken ones in silence."""
         self._rules: list[_Rule] = []
         for line in lines:
             if line.strip(" ") and not line.startswith("#"):

@@ -22,7 +22,11 @@ def table(rows: Iterable[Iterable[str]]) -> str:
 
 
 def joined_header(rows: Sequence[Row]) -> list[Row]:
-    """Return the rows with a header of several rows joined into one, as in "2031 Q1"."""
+    """Return the rows with a header of several rows joined into one, as in "2031 Q1".
+
+    That takes a merged cell, seen as equal neighbours in the first row, and no amount in the
+    second. Otherwise the rows stay as they are.
+    """
     if len(rows) < 3 or any(is_amount(cell) for cell in rows[1]):
         return list(rows)
     pairs = list(zip_longest(rows[0], rows[1], fillvalue=""))

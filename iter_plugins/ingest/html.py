@@ -70,7 +70,10 @@ _MATH = {"mfrac": "{}/{}", "msup": "{}^{}", "msub": "{}_{}", "msubsup": "{}_{}^{
 
 
 def html_document(path: Path, encoding: str | None = None) -> StructuredText:
-    """Read an HTML file as Markdown, without its navigation."""
+    """Read an HTML file as Markdown, without its navigation.
+
+    Raise InputError if it is not in the encoding that it declares.
+    """
     data = read_bytes(path, MAX_DOCUMENT_CHARS)
     is_xml = ".xhtml" in path.name.lower() or b"<?xml" in data[:100] or b"DTD XHTML" in data[:300]
     if encoding:  # otherwise the page's own declaration counts
@@ -142,7 +145,10 @@ def _flatten(root: LexborNode) -> None:
 
 
 def _dropped_navigation(root: LexborNode) -> Iterator[LeftOut]:
-    """Remove and yield what is marked as navigation or is mostly links. In doubt, text stays."""
+    """Remove and yield what is marked as navigation or is mostly links. In doubt, text stays.
+
+    Nodes are removed only as the generator is consumed.
+    """
     main = root.css_first(_CONTENT)
     inside = {node.mem_id for node in main.traverse()} if main else set()
     half_of_page = _length(root) / 2
@@ -207,6 +213,7 @@ def _write_out_script(node: LexborNode) -> None:
 
 
 def _option_text(option: LexborNode) -> str:
+    """Return an option's text, followed by "(selected)" if it is."""
     text = option.text(strip=True)
     return f"{text} (selected)" if "selected" in option.attributes else text
 
@@ -226,7 +233,10 @@ def _formula(node: LexborNode) -> str:
 
 
 def _mend_table(table: LexborNode) -> None:
-    """Take apart a table that only lays out the page, and resolve the merged cells of others."""
+    """Take apart a table that only lays out the page, and resolve the merged cells of others.
+
+    Either replaces the table in the page.
+    """
     groups = [table, *_children(table, "thead", "tbody", "tfoot")]
     rows = [_children(row, "td", "th") for group in groups for row in _children(group, "tr")]
     is_layout = (
@@ -332,6 +342,7 @@ def _insert_mark(before: LexborNode, kind: str, value: object) -> None:
 
 
 def _replace(node: LexborNode, markup: str) -> None:
+    """Replace the node in its page by the root of this HTML fragment."""
     node.replace_with(_node(markup))
 
 
@@ -343,7 +354,7 @@ def _node(markup: str) -> LexborNode:
 
 
 def _length(node: LexborNode) -> int:
-    """Return the number of characters in the node's text."""
+    """Return the number of characters in the node's texts, each stripped of outer spaces."""
     return len(node.text(strip=True))
 
 

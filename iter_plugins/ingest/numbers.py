@@ -31,7 +31,10 @@ class _Token(NamedTuple):
 
 
 def shown(value: object, number_format: str = "General") -> str:
-    """Return a cell's value as text, as a spreadsheet shows it under this number format."""
+    """Return a cell's value as text, as a spreadsheet shows it under this number format.
+
+    Dates are written as ISO dates, and a number that the format hides is written all the same.
+    """
     if isinstance(value, datetime):
         return _shown_datetime(value, number_format)
     if isinstance(value, timedelta):
@@ -155,7 +158,10 @@ def _as_decimal(value: Decimal, codes: str, texts: list[str], first: int, last: 
 
 
 def spelt(number: int, style: str) -> str:
-    """Return a list item's number in a style that is named as in Word, such as "lowerRoman"."""
+    """Return a list item's number in a style that is named as in Word, such as "lowerRoman".
+
+    An unknown style, or a number outside the style's range, gives digits.
+    """
     if style.endswith("Letter") and 0 < number < 1000:
         text = chr(ord("A") + (number - 1) % 26) * ((number + 25) // 26)
     elif style.endswith("Roman") and 0 < number < 4000:

@@ -36,7 +36,10 @@ class _Item(NamedTuple):
 
 
 def slides_document(path: Path) -> StructuredText:
-    """Read a .pptx file as Markdown, with each slide as a page."""
+    """Read a .pptx file as Markdown, with each slide as a page.
+
+    Hidden slides are listed in `left_out` instead.
+    """
     pages: list[str] = []
     titles: list[str] = []
     left_out: list[LeftOut] = []
@@ -87,7 +90,10 @@ def _slide(package: Package, part: str, slide: Element) -> tuple[str, str]:
 
 
 def _shapes(group: Element) -> Iterator[Element]:
-    """Yield the shapes from the top left. A placeholder without its own place comes first."""
+    """Yield the shapes, groups unpacked and pictures left out, from the top left.
+
+    A placeholder without its own place comes first.
+    """
 
     def place(shape: Element) -> tuple[int, int]:
         corner = shape.find(".//{*}off")
@@ -148,7 +154,10 @@ def _slide_table(table: Element) -> str:
 
 
 def sheets_document(path: Path) -> StructuredText:
-    """Read an Excel file as Markdown, with each visible sheet as a section."""
+    """Read an Excel file as Markdown, with each visible sheet as a section.
+
+    A formula gives its stored result, or else its own text. Hidden sheets are listed in `left_out`.
+    """
     sections: list[str] = []
     left_out: list[LeftOut] = []
     with opened(path, "Excel") as package:
@@ -184,7 +193,10 @@ def _uncalculated(sheet: Element) -> Iterator[tuple[str, str]]:
 
 
 def _cells(sheet: Any, formulas: dict[str, str]) -> Iterator[str]:
-    """Yield a sheet's cells as Markdown, and then each of its comments."""
+    """Yield a sheet's cells as Markdown, and then each of its comments.
+
+    `formulas` has the text for cells without a stored result, by coordinate.
+    """
     rows: defaultdict[int, dict[int, str]] = defaultdict(dict)
     comments: list[str] = []
     # Its public ways make every empty cell up to the last that has a style.
@@ -206,7 +218,7 @@ def _cells(sheet: Any, formulas: dict[str, str]) -> Iterator[str]:
 
 
 def _fill_merged_cells(sheet: Any, rows: dict[int, dict[int, str]]) -> None:
-    """Copy the text of each merged range into its other cells, except for titles and amounts."""
+    """Copy, in `rows`, each merged range's text to its other cells, unless a title or amount."""
     for merged in sheet.merged_cells.ranges:
         text = rows.get(merged.min_row, {}).get(merged.min_col, "")
         # An amount that is written twice would be added twice.

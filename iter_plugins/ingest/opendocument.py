@@ -64,7 +64,11 @@ class HtmlWriter:
         """For each list, by its id and also by its style: the last number at each level."""
 
     def html(self, node: Element, lists: tuple[Element, ...] = ()) -> str:
-        """Return an element as HTML. `lists` are the lists around it, outermost first."""
+        """Return an element as HTML. `lists` are the lists around it, outermost first.
+
+        It counts list items and headings, so a second call numbers on. What is not shown, such as
+        tracked changes, gives an empty string.
+        """
         name = tag(node)
         if _NOT_SHOWN.fullmatch(name) or "purl.org/dc" in node.tag:
             return ""
@@ -133,7 +137,10 @@ class HtmlWriter:
         self._counts[attribute(outer, "id")] = self._counts[style]
 
     def _label(self, node: Element, lists: tuple[Element, ...]) -> str:
-        """Count a list item or a heading and return its number, which the file does not store."""
+        """Count a list item or a heading and return its number, which the file does not store.
+
+        Any other element, or one that is not numbered, gives an empty string.
+        """
         if tag(node) == "list-item" and _has_own_content(node):
             style_tag = "list-style"
             style_name = attribute(lists[0], "style-name")

@@ -136,7 +136,11 @@ class Record:
 
     @classmethod
     def of(cls, passage: Passage, split: bool | None, origin: str | None = None) -> Record:
-        """Check a passage and return its record. By default, only one without an id is split."""
+        """Check a passage and return its record. By default, only one without an id is split.
+
+        One without an id gets it from its content. Too long a text, or metadata that JSON cannot
+        hold, raises InputError.
+        """
         if split is None:
             split = not passage.id
         size = len(passage.titled_text)
@@ -183,6 +187,7 @@ class StagedRecords:
     """The records of one import, kept in a temporary SQLite database in the order of reading."""
 
     def __init__(self) -> None:
+        """Create the temporary database and its empty table."""
         self._db = sqlite3.connect("")
         columns = ", ".join(Heading._fields)
         self._db.execute(f"CREATE TABLE records ({columns}, digest, place, record)")
@@ -206,11 +211,15 @@ class StagedRecords:
         return map(Heading._make, self._db.execute(query))
 
     def close(self) -> None:
+        """Close the temporary database, which discards the records."""
         self._db.close()
 
     @contextmanager
     def whole_or_nothing(self) -> Iterator[None]:
-        """Keep the records that are added inside the block only if it ends without an error."""
+        """Keep the records that are added inside the block only if it ends without an error.
+
+        An error of SQLite becomes a StorageError.
+        """
         try:
             with self._db:
                 yield

@@ -41,7 +41,11 @@ class Packer:
     """The most words in a section."""
 
     def sections(self, blocks: Sequence[Block]) -> list[list[Block]]:
-        """Return the blocks of each piece. None spans two sections, as filters tell those apart."""
+        """Return the blocks of each piece, with long blocks cut into parts.
+
+        No piece has body text from under two headings or from two pages, as filters tell those
+        apart.
+        """
         pieces: list[list[Block]] = []
         for section in _under_one_heading(blocks):
             parts = [part for block in section for part in self._fitting(block)]
@@ -59,7 +63,10 @@ class Packer:
         return max(len(_WORD.findall(text)) / self.words, tokens / room)
 
     def _fitting(self, block: Block) -> Iterator[Sized]:
-        """Yield the block if it fits a section, or else its rows, items, lines or sentences."""
+        """Yield the block, or if too long its rows, items, lines or sentences, with sizes.
+
+        A heading, a caption or what cannot be cut is yielded whole, however long.
+        """
         size = self._size(self.text[block.start : block.end])
         if size <= 1 or block.leads_in:
             yield block, size
@@ -134,9 +141,10 @@ class Packer:
 def line_spans(
     text: str, start: int, end: int, tokens: Tokens, room: int, words: int
 ) -> Iterator[tuple[int, int]]:
-    """Yield the spans of whole lines of code that fit a section.
+    """Yield the spans of lines of code that fit a section.
 
-    A span ends at a blank line if that leaves it more than half full.
+    A span ends at a blank line if that leaves it more than half full. A line is cut only after
+    about 1,000 characters, so one long line may exceed a section.
     """
     room = int(min(room, _TOKENS_A_WORD * words))
     special_tokens = tokens.count("")

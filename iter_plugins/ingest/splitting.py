@@ -53,13 +53,17 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, encoder: Encoder | None) -> Capacity:
+        """Return the encoder's capacity for a passage, or the default without an encoder."""
         if encoder is None:
             return cls()
         profile = encoder.profile
         return cls(WordwiseTokens(encoder.tokens), profile.passage_tokens, profile.passage_prefix)
 
     def room_beside(self, title: str) -> int:
-        """Return how many tokens are left for a piece's own text beside this title."""
+        """Return how many tokens are left for a piece's own text beside this title.
+
+        Some are set aside for headings, but the result is at least half the limit.
+        """
         room = self.limit - self.tokens.count(f"{self.prefix}{title}\n")
         return max(room - _TOKENS_FOR_HEADINGS, self.limit // 2, 1)
 
@@ -74,6 +78,7 @@ class Splitter:
     users_own: UsersSplitter | None = None
 
     def __post_init__(self) -> None:
+        """Raise InputError for a bad number of words or a splitter that cannot be called."""
         if self.words is not None:
             check_count("section_words", self.words)
         own = self.users_own
@@ -215,7 +220,10 @@ def _piece(
 
 
 def _links(text: str, source: str) -> list[str]:
-    """Return the targets of the text's links. Relative ones are resolved against `source`."""
+    """Return the first distinct targets of the text's links, without images.
+
+    Relative ones are resolved against `source`.
+    """
     if "](" not in text:
         return []
     found: list[str] = []

@@ -59,7 +59,11 @@ def records(
     on_problem: OnProblem,
     encoding: str | None,
 ) -> Records:
-    """Return the records of a file whose suffix is `kind`, each with its place for messages."""
+    """Return the records of a file whose suffix is `kind`, each with its place for messages.
+
+    Only JSONL reports a bad line to `on_problem`; other kinds raise InputError. `text_fields` and
+    `verbatim` count only for CSV and TSV.
+    """
     if kind in (".csv", ".tsv"):
         return csv_records(path, text_fields, verbatim, encoding)
     if kind == ".parquet":
@@ -70,7 +74,10 @@ def records(
 
 
 def has_text(path: Path, kind: str, text_fields: Sequence[str], encoding: str | None) -> bool:
-    """Return whether the file is meant as records with a text field, even if some are bad."""
+    """Return whether the file is meant as records with a text field, even if some are bad.
+
+    A JSONL or Parquet file that cannot be parsed counts as records.
+    """
     if kind in (".csv", ".tsv"):
         return _find_header(path, text_fields, encoding) is not None
     try:
@@ -105,7 +112,7 @@ def table_document(path: Path, kind: str, encoding: str | None) -> StructuredTex
 
 
 def _parquet_document(path: Path) -> StructuredText:
-    """Read a Parquet file as one Markdown table."""
+    """Read a Parquet file as one Markdown table, or raise InputError if that is too long."""
     rows: list[list[str]] = []
     size = 0
     for _, record in parquet_records(path):
@@ -139,7 +146,11 @@ def _csv_document(text: str) -> StructuredText:
 
 
 def _rows_by_line(text: str) -> dict[int, list[str]]:
-    """Return the rows that are not blank, by the number of the line on which each starts."""
+    """Return the rows that are not blank, by the number of the line on which each starts.
+
+    The delimiter is guessed, and Excel's "sep=" line is dropped. It sets the `csv` module's field
+    size limit for the whole process.
+    """
     csv.field_size_limit(MAX_LINE_CHARS)
     reader = csv.reader(io.StringIO(text), delimiter=_guess_delimiter(text))
     rows: dict[int, list[str]] = {}
@@ -190,7 +201,11 @@ def json_records(path: Path, encoding: str | None) -> Records:
 def csv_records(
     path: Path, text_fields: Sequence[str], verbatim: Sequence[str], encoding: str | None
 ) -> Records:
-    """Yield the rows as records. Plain numbers become numbers, except in `verbatim` columns."""
+    """Yield the rows as records. Plain numbers become numbers, except in `verbatim` columns.
+
+    Ambiguous numbers and dates stay text, with a warning. Without a header that names a text
+    column, it raises InputError.
+    """
     header = _find_header(path, text_fields, encoding)
     if header is None:
         with open_text(path, encoding) as file:
@@ -222,7 +237,10 @@ def csv_records(
 def _rows(
     path: Path, skipped: int, delimiter: str, text_fields: Sequence[str], encoding: str | None
 ) -> Records:
-    """Yield the rows under the header as text, leaving out blank rows and repeated headers."""
+    """Yield the place and the text cells of each row, but no blank row or repeated header.
+
+    `skipped` lines stand above the header. A malformed row or header raises InputError.
+    """
     with open_text(path, encoding) as file:
         lines = islice(bounded_lines(file, path), skipped, None)
         rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
@@ -253,6 +271,7 @@ def _rows(
 
 
 def parquet_records(path: Path) -> Records:
+    """Yield each row's place and its record. An unreadable file raises InputError."""
     with needs_extra("files"):
         import pyarrow
         import pyarrow.parquet
@@ -269,7 +288,8 @@ def _find_header(path: Path, text_fields: Sequence[str], encoding: str | None) -
     """Find the first line that names a text column. Return None if no early line does.
 
     The delimiter is a tab, or else what splits this line into most cells, one of them that name.
-    The rows have no say, as the punctuation of their texts can pass for a delimiter.
+    The rows have no say, as the punctuation of their texts can pass for a delimiter. It sets the
+    `csv` module's field size limit for the whole process.
     """
     csv.field_size_limit(MAX_LINE_CHARS)
     with open_text(path, encoding) as file:
@@ -319,7 +339,10 @@ class _Column:
         return json.loads(number[0]) if number else cell
 
     def _number(self, cell: str) -> re.Match[str] | None:
-        """Match the cell as a plain number, with a point as its decimal mark."""
+        """Match the cell as a plain number, with a point as its decimal mark.
+
+        With ";" as the delimiter, a comma counts as that point, and an ambiguous cell gives None.
+        """
         if self.delimiter != ";":  # spreadsheets use that where the comma is the decimal mark
             return _PLAIN_NUMBER.fullmatch(cell)
         is_ambiguous = GROUPED_OR_DECIMAL.fullmatch(cell)

@@ -19,7 +19,11 @@ _ROWS_CHECKED_AT_ONCE = 8192
 
 
 def given_vectors(given: VectorsOrFile, ids: Sequence[str], dimension: int) -> Any:
-    """Check the vectors, and return an object that is indexed by lists of positions in `ids`."""
+    """Check the vectors, and return an object that is indexed by lists of positions in `ids`.
+
+    A .faiss file is matched to `ids` by its stored ids, and its values are not checked. Anything
+    else must have one finite row for each id, in order.
+    """
     if isinstance(given, str | os.PathLike) and str(given).endswith(".faiss"):
         return _from_faiss(Path(str(given)), ids, dimension)
     return _from_array(given, len(ids), dimension)
@@ -60,6 +64,7 @@ class _PlainUnpickler(pickle.Unpickler):
     """Reads lists, texts and numbers. Without a class or function, a pickle cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Refuse every class and function, by raising UnpicklingError."""
         raise pickle.UnpicklingError(f"it holds a {module}.{name}, and not just a list of ids")
 
 

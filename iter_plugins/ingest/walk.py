@@ -78,8 +78,9 @@ class Walk:
     on_problem: Callable[[str], None]
 
     def files(self, root: Path) -> Iterator[Found]:
-        """Return what is found under `root`.
+        """Return what is found under `root`, with the cause for what is not to be read.
 
+        Excluded and most hidden files are not listed, nor, with `code`, those that git ignores.
         Links come last, so that a file which is also linked to goes by its own name.
         """
         ignores = self._inherited(root.resolve()) if self.code else []
@@ -87,7 +88,10 @@ class Walk:
         return iter(sorted(found, key=lambda file: os.path.islink(file.path)))  # noqa: PTH114
 
     def _inside(self, root: Path, folder: Path, ignores: _Ignores) -> Iterator[Found]:
-        """Yield what is found in one folder under `root`, and in its subfolders."""
+        """Yield what is found in one folder under `root`, and in its subfolders.
+
+        A folder that cannot be listed is reported to `on_problem`, which may raise, and is spared.
+        """
         try:
             paths = sorted(folder.iterdir())
         except OSError as error:
@@ -159,7 +163,10 @@ class Walk:
 
     @staticmethod
     def _inherited(root: Path) -> _Ignores:
-        """Return the rules of the repository around the folder, or none if they ignore it."""
+        """Return git's ignore rules from above the folder, and those of .git/info/exclude.
+
+        There are none if they ignore the folder itself.
+        """
         top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
         above = [folder for folder in root.parents if folder.is_relative_to(top)]
         ignores = [ignore for folder in above for ignore in _ignore_file(folder, ".gitignore")]
@@ -174,7 +181,7 @@ class Walk:
 def globs(name: str, given: Globs) -> Rules | None:
     """Return the rules for the globs of the option `name`, or None if there are none.
 
-    They are read as in .gitignore, from the folder that is walked.
+    They are read as in .gitignore, from the folder that is walked. A broken one raises InputError.
     """
     lines = [given] if isinstance(given, str) else given or ()
     if isinstance(lines, Collection) and all(isinstance(line, str) for line in lines):

@@ -33,7 +33,10 @@ _BLOCK = "\U000f0002"
 
 
 def word_document(path: Path) -> StructuredText:
-    """Read a .docx file as Markdown."""
+    """Read a .docx file as Markdown.
+
+    Comments, headers and footers become text. Images are dropped.
+    """
     with opened(path, "Word") as package:
         [main] = package.parts("", "officeDocument")
         root = package.xml(main)
@@ -110,7 +113,10 @@ def _word_art(root: Element) -> list[str]:
 
 
 def _margins(package: Package, main: str, kind: str) -> Iterator[str]:
-    """Return each text of the headers or footers once, with watermarks but no page numbers."""
+    """Return each text of the headers or footers once, with watermarks.
+
+    One without a letter or four digits in a row is dropped as a page number.
+    """
     texts: list[str] = []
     for root in map(package.xml, package.parts(main, kind)):
         texts += paragraphs(root).split("\n\n")
@@ -119,7 +125,7 @@ def _margins(package: Package, main: str, kind: str) -> Iterator[str]:
 
 
 def _run(like: Element, text: str) -> Element:
-    """Return a new run of text, in the namespace of `like`."""
+    """Return a new run of text in the namespace of `like`, with `_BLOCK` for line breaks."""
     run = etree.Element(_named(like, "r"))
     etree.SubElement(run, _named(like, "t")).text = text.replace("\n", _BLOCK)
     return run
@@ -152,7 +158,10 @@ class Numbering:
         self._restarted: set[tuple[str, int]] = set()
 
     def write(self, paragraph: Element) -> None:
-        """Put its number in front of a numbered paragraph, and take it out of its list."""
+        """Count a numbered paragraph, write its number in front, and take it out of its list.
+
+        Bullets are left alone. An empty paragraph is counted but gets no number.
+        """
         list_id = self._inherited(paragraph, "numId")
         depth = int(self._inherited(paragraph, "ilvl") or 0)
         level = self._level(list_id, depth)

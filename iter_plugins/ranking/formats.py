@@ -57,10 +57,11 @@ def format_query(
     reasoning: str = "",
     earlier: Sequence[Turn] = (),
 ) -> str:
-    """Write a search in the profile's format, prefix included, within its token limit.
+    """Write a search in the profile's format, prefix included, cut to its token limit.
 
-    An over-long query loses its oldest history first, then the start of its reasoning, then the
-    end of its question. The sub-query always stays.
+    An over-long query loses its oldest history first, then the start of its reasoning, then the end
+    of its question. The sub-query always stays whole, even over the limit, and stands in for a
+    missing question.
     """
     name = profile.query_format
     prefix = prefix_of(profile)

@@ -87,7 +87,10 @@ class Scored:
         return hits
 
     def considered(self, order: Sequence[int], is_withheld: Sequence[bool]) -> Considered | None:
-        """Return the best new candidates' signals, for fitting the ranker. None without signals."""
+        """Return the signals of the best candidates not withheld, for fitting the ranker.
+
+        Return None if only the blend ranked.
+        """
         if not self.signals:
             return None
         best = [at for at in order if not is_withheld[at]][:_MOST_LOGGED]
@@ -107,8 +110,9 @@ def score(
 ) -> Scored:
     """Score the pool's candidates by the blend and, where they apply, the weighted signals.
 
-    `history` is None if it is turned off. With a `probe`, links may add candidates, so the result
-    can have a larger pool than the one given.
+    Signals need `weights`, a lexical weight, and a `probe` or a main question. `history` is None if
+    it is turned off. With a `probe`, links may add candidates, so the result can have a larger pool
+    than the one given, and the only holder of a short query's rarest term is lifted.
     """
     # A store has no links to follow, and outside a run the other signals are not worth their time.
     is_lone = probe is None and not plan.question
@@ -151,7 +155,10 @@ def _score_with_signals(
 
 
 def _keep_sole_holder_first(scored: Scored) -> None:
-    """Lift the only document that holds a short query's rarest term, lest vectors outvote it."""
+    """Lift the only document that holds a short query's rarest term, lest vectors outvote it.
+
+    The lift is added to `scored.parts`, for that document's best candidate.
+    """
     pool = scored.pool
     terms = pool.terms.query
     if not 0 < len(terms) <= _SHORT_QUERY_TERMS:
@@ -171,9 +178,11 @@ def _keep_sole_holder_first(scored: Scored) -> None:
 
 
 def keep_stores_first(scored: Scored, k: int) -> None:
-    """Lift a wrapped store's first result into the best k, and above any it scores half as high.
+    """Lift a wrapped store's first result into the best k, and above those far behind it.
 
-    A store may know better than the query's words, as with another text for its embedding.
+    Far behind is under half its score in the store, or over twice its distance; with a k of 1, only
+    that counts. The lift is added to `scored.parts`. A store may know better than the query's
+    words, as with another text for its embedding.
     """
     candidates = scored.pool.candidates
     firsts = (at for at, candidate in enumerate(candidates) if candidate.scores.get("rank") == 0)
@@ -257,7 +266,11 @@ def blend(plan: Plan, pool: Pool) -> tuple[Floats, float]:
 
 
 def _relevance(plan: Plan, pool: Pool, known: Set[str], half_rank: int) -> Floats:
-    """Return the source's own measure of each candidate, chosen among the `known` score names."""
+    """Return the source's own measure of each candidate, chosen among the `known` score names.
+
+    For our index without vectors it is all zeros if BM25 counts, as `blend` adds that. Without a
+    known score, the candidates' order counts.
+    """
     if "dense" in known:
         return pool.named("dense")
     if "found_by_terms" in known:  # our index, without vectors
@@ -302,7 +315,8 @@ def rough_blend(plan: Plan, pool: Pool) -> Floats:
 def _spread(relevance: Floats, pool: Pool) -> float:
     """Return how far the best relevance lies above that of an average passage.
 
-    Models differ in how far apart their cosines lie, so all else is scaled to this.
+    Models differ in how far apart their cosines lie, so all else is scaled to this. It is at least
+    0.01, and 1 if every relevance is 0.
     """
     if not relevance.any():
         return 1.0
@@ -318,8 +332,8 @@ def _by_rank(ranks: Floats | NDArray[np.int64], half_rank: int) -> Floats:
 def exact_match(pool: Pool) -> Floats:
     """Return each candidate's bonus for holding the query's exact terms, more so in a heading.
 
-    Encoders cannot tell KLM-4312 from KLM-4313, so it outweighs the dense score where such terms
-    are most of the query.
+    Being the definition or the numbered part that the query names adds to it. Encoders cannot tell
+    KLM-4312 from KLM-4313, so it outweighs the dense score where such terms are most of the query.
     """
     counts = pool.counts
     terms = pool.terms

@@ -62,7 +62,10 @@ class Situation:
         return np.array(found)
 
     def _meant_by(self, name: int, bearers_in_corpus: int) -> list[tuple[int, float]]:
-        """Return the candidates that go by a name, each with how surely a mention means it."""
+        """Return the candidates that go by a name, each with how surely a mention means it.
+
+        A name that too many passages go by gives none.
+        """
         if bearers_in_corpus > MOST_BEARERS:
             return []
         owners, slots = (found.tolist() for found in (self.pool.counts.names == name).nonzero())
@@ -94,7 +97,10 @@ Signal = Callable[[Situation], Floats]
 
 
 def coverage(situation: Situation) -> Floats:
-    """Score the share of the sub-query's terms that a candidate holds, weighted by IDF."""
+    """Score the share of the sub-query's terms that a candidate holds, weighted by IDF.
+
+    A long candidate scores less.
+    """
     counts = situation.pool.counts
     terms = situation.pool.terms.query
     rarity = counts.rarity(terms)
@@ -103,7 +109,10 @@ def coverage(situation: Situation) -> Floats:
 
 
 def phrase(situation: Situation) -> Floats:
-    """Score the share of the sub-query's word pairs that a candidate holds."""
+    """Score the share of the sub-query's neighbouring word pairs that a candidate holds.
+
+    A long candidate scores less.
+    """
     pairs = list(dict.fromkeys(pairwise(situation.query)))[:_MOST_PAIRS]
     return np.asarray(
         situation.pool.counts.pairs_held(pairs) / max(len(pairs), 1) * situation.brevity
@@ -128,7 +137,10 @@ def length(situation: Situation) -> Floats:
 
 
 def link_from_best(situation: Situation) -> Floats:
-    """Score a candidate that this search's best two mention or link to, by how far it is behind."""
+    """Score a candidate that this search's best two mention or link to, by how far it is behind.
+
+    The further behind, the higher the score, so the best candidate gets 0.
+    """
     mentions = [(finding.mentions, 1 / rank) for rank, finding in enumerate(situation.best, 1)]
     return np.asarray(_shared_out(situation.named_by(mentions)) * np.minimum(situation.behind, 1.5))
 
@@ -154,7 +166,10 @@ def link_back(situation: Situation) -> Floats:
 
 
 def _shared_out(links: Floats) -> Floats:
-    """Scale link weights down by the root of their sum: a page that links to all says little."""
+    """Scale link weights down by the root of their sum: a page that links to all says little.
+
+    Weights that add up to at most 1 stay as they are.
+    """
     return np.asarray(links / max(1.0, links.sum()) ** 0.5)
 
 

@@ -67,7 +67,10 @@ class QueryTerms:
 
     @classmethod
     def of(cls, plan: Plan, analyzer: Analyzer) -> Self:
-        """Return the terms of a plan's query and question, with their weights."""
+        """Return the terms of a plan's query and question, with their weights.
+
+        A follow-up stands in for the question, and without a context weight neither counts.
+        """
         query = plan.query
         chatter = chat_terms(analyzer) if plan.earlier_turns or plan.follow_up else frozenset()
 
@@ -90,7 +93,8 @@ class QueryTerms:
     def fetched_for(self, plan: Plan) -> dict[Term, float]:
         """Return the weighted terms that candidates are fetched by.
 
-        Holders of an exact term must be among the candidates, whatever the question says.
+        Holders of an exact term must be among the candidates, whatever the question says. Without a
+        lexical weight there are only the exact terms, and none unless the plan finds identifiers.
         """
         if not plan.lexical_weight:
             return dict.fromkeys(self.exact, 1.0) if plan.finds_identifiers else {}
@@ -111,6 +115,7 @@ class TermCounts:
     """All candidates' terms in one array, so that a question about them takes microseconds."""
 
     def __init__(self, sequences: Sequence[bytes], corpus: TermStatistics | None) -> None:
+        """Join the candidates' term sequences. An empty corpus counts as none."""
         self.size = len(sequences)
         """The number of candidates."""
         self._corpus = corpus if corpus and corpus.passages else None
@@ -271,6 +276,7 @@ class Pool:
 
     @lazy
     def counts(self) -> TermCounts:
+        """The terms of all candidates, gathered on first use."""
         sequences = [self.sequence(at) for at in range(len(self.candidates))]
         return TermCounts(sequences, self.corpus)
 

@@ -79,7 +79,8 @@ class Finding:
 def findings_at(positions: Sequence[int], pool: Pool, cache: RunCache) -> list[Finding]:
     """Return the findings of the candidates at the first few positions.
 
-    They stay in the run's cache, so their text is not read again.
+    They stay in the run's cache, so their text is not read again. A passage that the cache has as
+    gone is left out.
     """
     findings = []
     for at in positions[:_HITS]:
@@ -114,9 +115,10 @@ class Trail:
 
     @classmethod
     def of(cls, history: History, pool: Pool, lookup: Callable[[Passage], Passage | None]) -> Self:
-        """Return the trail of a run's history.
+        """Return the trail of a run's history, keeping its findings in `history.cache`.
 
-        `lookup` gives a passage back with its text, which a resumed run has not kept.
+        `lookup` gives a passage back with its text, which a resumed run has not kept. A passage for
+        which it gives None is left out.
         """
         if "question names" not in history.cache:
             terms = pool.analyzer.terms(history.question)

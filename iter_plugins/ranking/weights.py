@@ -55,6 +55,7 @@ class Weights(BaseModel):
         return found
 
     def write(self, path: Path) -> None:
+        """Write the weights as JSON, replacing the file in one step."""
         with replacing(path) as unfinished:
             unfinished.write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n")
 

@@ -64,6 +64,7 @@ class Heading:
 
     @property
     def is_bookmarked(self) -> bool:
+        """Whether one of the file's bookmarks names it, as opposed to its type alone."""
         return self.rank[0] == 0
 
     def surely_holds(self, other: Heading) -> bool:
@@ -88,6 +89,7 @@ class Outline:
     """Keeps track of the headings in force, as it is shown a document's pages in order."""
 
     def __init__(self, pages: Sequence[Sequence[Line]], bookmarks: Sequence[Bookmark]) -> None:
+        """Work out the body's size and emphasis from the pages. No heading is open yet."""
         lines = [line for page in pages for line in page]
         # Tables and notes are often in smaller type, and may be most of the text.
         prose = [line for line in lines[:: len(lines) // 2_000 + 1] if is_prose(line)] or lines
@@ -117,7 +119,10 @@ class Outline:
         return [heading.text for heading in path]
 
     def turn_to(self, number: int, lines: Sequence[Line]) -> None:
-        """Start the page with this index: end expired headings, and find its bookmarks' lines."""
+        """Start the page with this index: end expired headings, and find its bookmarks' lines.
+
+        A bookmark whose title is not on the page ends the open headings of its level and below.
+        """
         self._page = number
         self._open = [heading for heading in self._open if heading.last_page >= number]
         self._marked = {}
@@ -138,9 +143,11 @@ class Outline:
                 self._end_from(rank)
 
     def heading_at(self, at: int, lines: Sequence[Line], end: int) -> Heading | None:
-        """Return the heading that starts in line `at` and ends before line `end`, if there is one.
+        """Return the heading that starts in line `at` and ends before line `end`, or None.
 
-        A line that only looks like a heading may end open headings that are set in the same way.
+        Where bookmarks are close together, only they count, and a bookmarked heading may run past
+        `end`. A line that only looks like a heading may end open headings that are set in the same
+        way.
         """
         if at in self._marked:
             return self._marked[at]
@@ -198,10 +205,14 @@ class Outline:
         return _is_run_on(above, lines[at]) and at - 1 not in self._marked
 
     def _starts_column(self, line: Line) -> bool:
+        """Return whether the line starts near the left margin or a column's left edge."""
         return any(abs(line.left - edge) < 3 * line.size for edge in self._column_edges)
 
     def end_like(self, line: Line) -> None:
-        """End the headings that are set like this line, which may or may not be a heading."""
+        """End the headings that are set like this line, and those under them.
+
+        The line itself may or may not be a heading.
+        """
         rank = self._rank_of(line)
         if any(heading.rank[:4] == rank[:4] for heading in self._open):
             self._end_from(rank[:4])
@@ -240,12 +251,17 @@ class Outline:
                 return
 
     def enter(self, heading: Heading, *, is_under_another: bool) -> None:
-        """Open a heading. One that stands right under another heading is a part of that."""
+        """Open a heading, ending the open ones that are not further out.
+
+        One that stands right under another heading is a part of that and ends none, unless it is
+        bookmarked.
+        """
         if not is_under_another or heading.is_bookmarked:
             self._end_from(heading.rank)
         self._open.append(heading)
 
     def _is_centred(self, line: Line) -> bool:
+        """Return whether the line is clearly and about equally far from both margins."""
         before = line.left - self._margins[0]
         after = self._margins[1] - line.right
         return abs(before - after) < 2 * line.size < before

@@ -46,7 +46,8 @@ def laid_out(
 ) -> tuple[str, list[Mark]]:
     """Return the pages as Markdown, with its marks. What is dropped is added to `left_out`.
 
-    `notes` are each page's comments and form fields.
+    `notes` are each page's comments and form fields. Hyphenated words are rejoined in the given
+    lines themselves.
     """
     _mend_broken_words(pages)
     pages = _without_running_heads(pages, left_out)
@@ -74,7 +75,11 @@ class _Layout:
         """The header of the table that the last page ended in, and its number of figures a row."""
 
     def blocks(self, number: int, lines: Sequence[Line]) -> Iterator[Block]:
-        """Yield the headings, paragraphs and tables of the page with this index."""
+        """Yield the headings, paragraphs and tables of the page with this index.
+
+        Pages must come in order: it moves the outline on, and carries a table's header to the next
+        page.
+        """
         self.outline.turn_to(number, lines)
         unfinished = self._unfinished
         self._unfinished = None
@@ -98,7 +103,7 @@ class _Layout:
         yield from self._text_blocks(lines, at, len(lines))
 
     def _text_blocks(self, lines: Sequence[Line], start: int, end: int) -> Iterator[Block]:
-        """Yield the headings and paragraphs in the lines from `start` up to `end`."""
+        """Yield the headings and paragraphs from `start` up to `end`, updating the outline."""
         outline = self.outline
         paragraph: list[str] = []
         is_under_heading = False
@@ -174,7 +179,10 @@ def _rejoined(words: Set[str], broken: re.Match[str]) -> str:
 def _without_running_heads(
     pages: Sequence[list[Line]], left_out: list[LeftOut]
 ) -> list[list[Line]]:
-    """Return the pages without page numbers, and with each recurring edge line kept only once."""
+    """Return the pages without page numbers, and with each recurring edge line kept only once.
+
+    One that may head a table is kept each time. What is dropped is added to `left_out`.
+    """
     shapes = [dict(_edges_of(lines, number)) for number, lines in enumerate(pages)]
     counts = Counter(shape for page in shapes for shape in set(page.values()))
     met: set[object] = set()

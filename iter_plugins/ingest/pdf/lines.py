@@ -79,7 +79,10 @@ class _Characters:
         self.text: str = re.sub("\ufffe", self._told_apart, text)
 
     def line(self, start: int, end: int) -> Line:
-        """Return the line for a span of `text`, judged by its first, middle and last character."""
+        """Return the line for a span of `text`, judged by its first, middle and last character.
+
+        Raised figures get a ^, and a row of dots is shortened to "...".
+        """
         text = self.text[start:end]
         middle = start + len(text[: len(text) // 2 + 1].rstrip()) - 1
         places = (start, middle, end - 1)

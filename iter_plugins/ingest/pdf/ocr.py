@@ -54,6 +54,7 @@ def _joined(cells: list[Line]) -> Line:
 
 @cache
 def _engine() -> Any:
+    """Load RapidOCR with the models in its wheel, once. It needs the `ocr` extra."""
     with needs_extra("ocr"):
         import rapidocr
 

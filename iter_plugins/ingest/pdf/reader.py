@@ -37,7 +37,8 @@ def pdf_document(
 ) -> StructuredText:
     """Read a PDF file as Markdown, with marks for its pages, sections and blocks.
 
-    A title that says nothing, or is among `shared_titles`, gives way to the file's name.
+    A title that says nothing, or is among `shared_titles`, gives way to the file's name. Scanned
+    pages are read only with `ocr`, and are otherwise listed in `left_out`.
     """
     pages: list[list[Line]] = []
     notes: list[list[str]] = []
@@ -68,7 +69,10 @@ def pdf_document(
 
 
 def titles_shared_by(paths: Iterable[Path]) -> frozenset[str]:
-    """Return the titles that several of the files have, and that so tell none apart."""
+    """Return the titles that at least three of the files have, and that so tell none apart.
+
+    Files that cannot be read are passed over.
+    """
     counts: Counter[str] = Counter()
     for path in paths:
         with suppress(InputError), _opened(path) as pdf:
@@ -124,6 +128,7 @@ def _is_scan(page: Any, lines: list[Line]) -> bool:
 
 
 def _bookmarks(pdf: Any) -> Iterator[Bookmark]:
+    """Yield the file's bookmarks, except those that lead to no page."""
     for bookmark in pdf.get_toc():
         destination = bookmark.get_dest()
         if destination is not None and (page := destination.get_index()) is not None:

@@ -148,7 +148,10 @@ def _names_period(row: str) -> bool:
 
 
 def _has_values(line: Line, left: float, right: float) -> bool:
-    """Return whether a row of the table between `left` and `right` has figures other than years."""
+    """Return whether a row of the table between `left` and `right` has figures other than years.
+
+    A row with a label at the left, a digit anywhere and no year counts too.
+    """
     first_words = line.text.split()[:2]
     if len(first_words) == 2 and all(map(_YEAR.fullmatch, first_words)):
         return False
@@ -251,7 +254,10 @@ def _is_title(line: Line, left: float, right: float) -> bool:
 
 
 def _names_columns(line: Line, left: float, right: float) -> bool:
-    """Return whether the line stands over the table's figures, or gives units."""
+    """Return whether the line stands over the table's figures, or gives units.
+
+    One that reaches the table's right edge counts too.
+    """
     width = right - left
     is_over_figures = (line.left + line.right) / 2 > left + 0.56 * width
     reaches_the_end = line.right > left + 0.9 * width
