@@ -40,6 +40,9 @@ class ReadsFinishedRuns:
     def citations(self, result: Any, answer: str | None = None) -> list[Citation]:
         """Return the answer's citations, each checked against what the run was given.
 
+        Passages are looked up again under the filter of the run's latest record. Nothing is looked
+        up if the retriever has a filter function and that record holds no filter.
+
         Args:
             result: What an agent, a chain or an engine returned, or the conversation's messages.
             answer: The text to check. By default, the answer in `result`.

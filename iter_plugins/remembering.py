@@ -74,6 +74,7 @@ class Remembered:
     """Whether it is a tool's function that returns its content together with an artifact."""
 
     def __post_init__(self) -> None:
+        """Find the query's parameter. Raise `InputError` if the function cannot be served."""
         self.name = self.pipeline.source.name
         if inspect.isclass(self.function) or inspect.isasyncgenfunction(self.function):
             raise InputError(
@@ -102,6 +103,8 @@ class Remembered:
         """Return the wrapper, with the function's own signature.
 
         It is a real function, so that it can be a method, a tool or another decorator's argument.
+        If a plain function returns an awaitable, that is dropped, and the wrapper returns a
+        coroutine that calls the function again.
         """
 
         @functools.wraps(self.function)
@@ -148,6 +151,7 @@ class _Call(Store):
     def __init__(
         self, owner: Remembered, bound: inspect.BoundArguments, query: str, is_listed: bool
     ) -> None:
+        """Work out the number of results that the call asks for, and whether it can be raised."""
         self._owner = owner
         self._bound = bound
         self._query = query
@@ -170,7 +174,11 @@ class _Call(Store):
         )
 
     async def output(self, blocking: bool) -> Any:
-        """Return the function's response to the query, with our choice of results in it."""
+        """Search in the run, and return the function's response with our choice of results in it.
+
+        If nothing is new, those are the repeats. A response that is an error, or says that nothing
+        was found, is returned unchanged.
+        """
         owner = self._owner
         source = owner.pipeline.source
         assert isinstance(source, StoreSource)
@@ -199,8 +207,11 @@ class _Call(Store):
         *,
         blocking: bool,
     ) -> Sequence[Found]:
+        """Call the function and return its results. Keep the response, to rebuild it later.
+
+        Where no size was named but one can be, their number is noted in `_usual_sizes`.
+        """
         # The function gets its caller's query as it was written, with any white space round it.
-        """Call the function and return its results. Keep the response, to rebuild it later."""
         query = self._query if text == self._query.strip() else text
         response = await _result_of(self._invoke(query, size), blocking)
         if inspect.isgenerator(response):
@@ -264,7 +275,8 @@ class _Call(Store):
     def _own_part(self, response: Any) -> Any:
         """Return the part of the response that holds this query's results.
 
-        A function of several queries may return a response for each, in a list or by query.
+        A function of several queries may return a response for each, in a list or by query. Of a
+        content with an artifact, it is the content.
         """
         if self._owner.has_artifact:
             return response[0]
@@ -275,7 +287,10 @@ class _Call(Store):
         return response
 
     def _with_results(self, response: Any, items: Sequence[Any]) -> Any:
-        """Return a response of the same shape, with `items` in place of its results."""
+        """Return a response of the same shape, with `items` in place of its results.
+
+        A tool's artifact is left as it is.
+        """
         inner = self._own_part(response)
         changed = with_results(inner, items)
         if inner is response:
@@ -293,7 +308,10 @@ def _is_searchable(query: str | None) -> bool:
 
 
 async def _result_of(output: Any, blocking: bool) -> Any:
-    """Return the output, awaited if need be. A blocking call raises `_IsAsyncError` instead."""
+    """Return the output, awaited if it is awaitable.
+
+    A blocking call closes an awaitable instead, and raises `_IsAsyncError`.
+    """
     if not inspect.isawaitable(output):
         return output
     if blocking:
@@ -303,7 +321,10 @@ async def _result_of(output: Any, blocking: bool) -> Any:
 
 
 def _joined(first: Any, second: Any) -> Any:
-    """Return the outputs for two queries as the function would have returned them together."""
+    """Return the outputs for two queries as the function would have returned them together.
+
+    Of two values that cannot be joined, such as plain texts, only the first is kept.
+    """
     if isinstance(first, str) and isinstance(second, str) and first.lstrip()[:1] in ("[", "{"):
         return json.dumps(_joined(json.loads(first), json.loads(second)), ensure_ascii=False)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):

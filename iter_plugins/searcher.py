@@ -227,6 +227,8 @@ class Searcher:
     ) -> SearchResult:
         """Make one search without history. It is not logged.
 
+        Inside a session's `with` block, that session's filter applies too.
+
         Args:
             query: The text to search for.
             k: The number of hits for this search. By default, the searcher's.
@@ -249,7 +251,10 @@ class Searcher:
     # What follows is for adapters, and no part of the public API.
 
     def start_run(self, run_id: str, question: str, earlier: Sequence[Any] | None = None) -> Run:
-        """For adapters: return a new run. `earlier` holds the chat's earlier messages."""
+        """For adapters: return a new run, connected to the log and to any `runs_started` block.
+
+        `earlier` holds the chat's earlier messages. An overlong question is cut.
+        """
         if not isinstance(question, str):
             raise InputError(f"The main question must be text, not {type(question).__name__}.")
         text = _main_question(question)
@@ -327,6 +332,7 @@ class Searcher:
     async def _search(
         self, query: str, k: int | None, rule: FilterSpec, *, blocking: bool
     ) -> SearchResult:
+        """Search without history, within `rule` and the filters of all enclosing sessions."""
         context = Session.within_blocks(self.pipeline, CallContext().within(rule))
         if k is None:
             k = self.k
@@ -364,7 +370,10 @@ def _prepare(pipeline: Pipeline, question: str, earlier: Sequence[Any]) -> None:
 
 
 def _source_of(index: object, query_model: str | os.PathLike[str] | None) -> Provider:
-    """Return the provider that searches an index, a `Source` or a search function."""
+    """Return the provider that searches an index, a `Source` or a search function.
+
+    For all but an index, `query_model` must name a built-in profile, which is set on the provider.
+    """
     if isinstance(index, Index):
         return IndexSource(index, query_model)
     if callable(index):

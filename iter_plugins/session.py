@@ -46,7 +46,10 @@ class Session:
         *,
         lends_filter: bool = False,
     ) -> None:
-        # `lends_filter` is set where a framework calls the retriever inside the block.
+        """Take on the filters of `outer` and of the sessions whose blocks enclose the caller.
+
+        `lends_filter` is set where a framework calls the retriever inside the block.
+        """
         self._pipeline = pipeline
         self._run = run
         self._default_k = default_k
@@ -55,6 +58,7 @@ class Session:
         self._tokens: list[Token[tuple[Session, ...]]] = []
 
     def __enter__(self) -> Self:
+        """Become the innermost session, and take on the filters of the sessions around it."""
         self._outer = self.within_blocks(self._pipeline, self._outer)
         self._tokens.append(_entered.set((*_entered.get(), self)))
         if self._lends_filter and self._fields:
@@ -62,6 +66,11 @@ class Session:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
+        """Leave the block and clear the run's cache. The session can still be used.
+
+        If it lent its filter and ends without a turn or an error, the filter's fields stay doubtful
+        for a framework's calls outside any session.
+        """
         _entered.reset(self._tokens.pop())
         self._run.cache.clear()
         lent = self._pipeline.access.lent
@@ -83,7 +92,9 @@ class Session:
     def search(
         self, query: str, *, reasoning: str = "", k: int | None = None, filter: FilterSpec = None
     ) -> SearchResult:
-        """Search for what this session has not been given yet.
+        """Search with the session's history, and record the search as its next turn.
+
+        By default, what the session was already given is withheld; see `repeats`.
 
         Args:
             query: The text to search for.
@@ -122,6 +133,9 @@ class Session:
 
     def visit(self, id: str, *, reasoning: str = "") -> Passage:
         """Return a passage or a whole split document, and record that it was read.
+
+        Parts that the filter hides are left out. An id that is unknown or wholly hidden raises
+        `InputError`.
 
         Args:
             id: The id of a passage, or of a document that was split into passages.
@@ -218,7 +232,10 @@ class Session:
 
     @classmethod
     def within_blocks(cls, pipeline: Pipeline, context: CallContext) -> CallContext:
-        """For adapters: return the context with the filters of all enclosing sessions."""
+        """For adapters: return the context with the filters of all enclosing sessions.
+
+        A session whose block has ended adds no filter, but has its fields marked as doubtful.
+        """
         for session in _blocks_of(pipeline):
             if session.is_entered:
                 context = context.within(session.filter)
@@ -261,12 +278,14 @@ class Session:
     async def _search(
         self, query: str, reasoning: str, k: int | None, rule: FilterSpec, *, blocking: bool
     ) -> SearchResult:
+        """Search as the session's next turn, within its filter and `rule`."""
         context = self.next_call(reasoning).within(rule)
         if k is None:
             k = self._default_k()
         return await self._pipeline.search(context, query, k, blocking=blocking)
 
     async def _visit(self, passage_id: str, reasoning: str, *, blocking: bool) -> Passage:
+        """Record a visit as the next turn, and return the text of it that the filter allows."""
         context = self.next_call(reasoning)
         source = self._pipeline.source
         passage = await open_passage(self._pipeline, context, passage_id, blocking=blocking)
@@ -282,7 +301,10 @@ def _blocks_of(pipeline: Pipeline) -> list[Session]:
 
 
 def read_dump(state: str | bytes) -> tuple[Run, FilterSpec]:
-    """Return the run and the filter in the text that `Session.dump` returned."""
+    """Return the run and the filter in the text that `Session.dump` returned.
+
+    Raises `InputError` if the text is no dump, or has a newer format than this release reads.
+    """
     try:
         stored = json.loads(state)
         version = stored["version"]

@@ -18,7 +18,7 @@ Config = Mapping[str, Any]
 
 
 def ambient_config() -> Config:
-    """Return the config of the chain or tool that the caller is in."""
+    """Return the config of the chain or tool that the caller is in, or {} outside any."""
     return var_child_runnable_config.get() or {}
 
 
@@ -39,6 +39,9 @@ def filter_from(access: Access, passed: Config, rivals: Sequence[Call] = ()) -> 
     """Return what the retriever's filter function makes of the call's config, or None without one.
 
     `rivals` are the tool calls of other runs that the search may really be for.
+
+    Raises `FilterError` if a config holds `iter_filter`, or if the filter is in doubt, as when the
+    config's run has ended.
     """
     ambient = ambient_config()
     refuse_removed_key(passed, ambient)
@@ -54,7 +57,10 @@ def filter_from(access: Access, passed: Config, rivals: Sequence[Call] = ()) -> 
 
 
 def merged(outer: Config, inner: Config) -> dict[str, Any]:
-    """Return the two configs as one, in which the inner one wins."""
+    """Return the two configs as one, in which the inner one wins.
+
+    `configurable` and `metadata` are merged by key, over the metadata of the inner's callbacks.
+    """
     config = {"tags": [], **outer, **inner}
     for name in ("configurable", "metadata"):
         config[name] = {**(outer.get(name) or {}), **(inner.get(name) or {})}

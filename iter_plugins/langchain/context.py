@@ -56,10 +56,13 @@ def call_context(
     *,
     in_our_tool: bool = False,
 ) -> Iterator[tuple[CallContext, TranscriptReader | None]]:
-    """Yield the context of a search or visit, with its reader if it is in a run.
+    """Yield the context of a search or visit, and the reader of its run.
 
-    `manager` holds the call's callbacks, and `passed` is its config. `query` is set for a search.
-    Inside the block, a wrapped retriever inherits the call's config.
+    The reader is None in a session, and where no run is found, which may give a warning. `manager`
+    holds the call's callbacks, and `passed` is its config. `query` is set for a search. Inside the
+    block, a wrapped retriever inherits the call's config.
+
+    Raises `FilterError` if the retriever's filter function cannot trust the config.
     """
     node = tree.get(manager.parent_run_id)
     rivals = _rivals(node, manager, query, in_our_tool)
@@ -105,7 +108,10 @@ def ambient_context(pipeline: Pipeline) -> CallContext:
 
 
 def _place_in_job(caller: Caller, node: TraceNode | None, is_watched: bool) -> Located | None:
-    """Return the call's place in a LangChain run or, failing that, in the open `research` block."""
+    """Return the call's place in a LangChain run or, failing that, in the open `research` block.
+
+    With neither, it returns None.
+    """
     job = job_under(node)
     if node and is_watched and job is node.research and (located := locate(caller, node)):
         return located

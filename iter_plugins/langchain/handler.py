@@ -46,7 +46,10 @@ class IterCallbackHandler(BaseCallbackHandler):
         return isinstance(sys.exception(), FilterError)
 
     def _start(self, run_id: UUID, kind: Kind, event: dict[str, Any], **details: Any) -> None:
-        """Add a run that has started to the tree. `details` are further fields of its node."""
+        """Add a run that has started to the tree. `details` are further fields of its node.
+
+        Raises `FilterError` if its config holds `iter_filter`.
+        """
         metadata = event.get("metadata") or {}
         refuse_removed_key(ambient_config(), {"metadata": metadata})
         parent = tree.get(event.get("parent_run_id"))
@@ -94,7 +97,10 @@ class IterCallbackHandler(BaseCallbackHandler):
             node.actions.append(reasoning.strip())
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **event: Any) -> None:
-        """Keep a reply that calls tools as their history, and log any other as an answer."""
+        """End a model call, and keep a reply that calls tools as their history.
+
+        Any other reply is recorded as the answer, but only for retrievers that have a log.
+        """
         model = tree.end(run_id)
         # Middleware marks its own model calls, such as those for a summary.
         if model is None or model.metadata.get("lc_source") or not any(response.generations):
@@ -112,7 +118,10 @@ class IterCallbackHandler(BaseCallbackHandler):
                     model_answered(tracker, model, messages, reading.answer_of(reply))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **event: Any) -> None:
-        """Record what a tool returned, unless that is an error."""
+        """End a tool call, and record what it returned unless that is an error.
+
+        Its tool message gets the records of the searches that were made inside it.
+        """
         try:
             node = tree.get(run_id)
             if node is not None and getattr(output, "status", None) != "error":
@@ -121,7 +130,10 @@ class IterCallbackHandler(BaseCallbackHandler):
             tree.end(run_id)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **event: Any) -> None:
-        """Record the end of a chain, and give its answer to the runs that searched in it."""
+        """Record the end of a chain, and give its answer to its run and to a job that it tops.
+
+        An interrupted graph has no answer. If several runs searched in it, none of them gets it.
+        """
         node = tree.end(run_id)
         # A streamed chain starts without its input. Its first step ends with that.
         if node and node.parent and node.parent.inputs == {"input": ""} and "inputs" in event:
@@ -147,6 +159,7 @@ class IterCallbackHandler(BaseCallbackHandler):
             node.has_failed = not _is_handoff(error)
 
     def _end(self, outcome: Any, *, run_id: UUID, **event: Any) -> None:
+        """Remove a run from the tree, and ignore its result or error."""
         tree.end(run_id)
 
     on_llm_error = on_tool_error = _end  # type: ignore[assignment]
@@ -176,14 +189,20 @@ register_configure_hook(_attachment, True, IterCallbackHandler)  # type: ignore[
 
 
 def register(tracker: Tracker) -> None:
-    """Have the handlers follow runs for this retriever's tracker, for as long as it lives."""
+    """Have the handlers follow runs for this retriever's tracker, for as long as it lives.
+
+    The automatic handler joins new runs unless every retriever so far has `auto_attach=False`.
+    """
     with _lock:
         _trackers.add(tracker)
         _attachment.wishes.add(tracker.auto_attach)
 
 
 def job_under(parent: TraceNode | None) -> Research | None:
-    """Return the job of what starts under this run: a `research` block's in it, or its own."""
+    """Return the job of what starts under this run: a `research` block's in it, or its own.
+
+    Without a parent, it is the open block's, or None.
+    """
     block = open_block()
     if parent is None:
         return block
@@ -200,6 +219,7 @@ def was_passed(handlers: list[BaseCallbackHandler]) -> bool:
 
 
 def _has_tag(event: dict[str, Any], prefix: str) -> bool:
+    """Return whether any of the event's tags starts with `prefix`."""
     return any(tag.startswith(prefix) for tag in event.get("tags") or ())
 
 
@@ -210,7 +230,10 @@ def _is_handoff(error: BaseException) -> bool:
 
 
 def _tool_succeeded(node: TraceNode, output: Any) -> None:
-    """Record a tool's output, and tell each run that the call is part of."""
+    """Record a tool's output, and tell each run that the call is part of.
+
+    The call's records are also handed up, which may write them into `output`.
+    """
     call = node.call
     assert call is not None
     text = (output.text or str(output.content)) if isinstance(output, ToolMessage) else str(output)

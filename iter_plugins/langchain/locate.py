@@ -51,9 +51,10 @@ def callers_of(start: TraceNode) -> list[TraceNode]:
 
 
 def locate(caller: Caller, start: TraceNode) -> Located | None:
-    """Return the run of the node that calls us, `start`, and the call's place in that run.
+    """Return the reader of the run that `start`, our caller, is in, and the call's place there.
 
-    A lone tool or retriever has no run, and gives None.
+    A run that is new is started. The job is marked as having searched, and a tool's node keeps the
+    result in its `contexts`. A lone tool or retriever has no run, and gives None.
     """
     chain = callers_of(start)
     tools = [node for node in chain if node.call]
@@ -104,7 +105,10 @@ def model_answered(
 
 
 def _by_tool_call(caller: Caller, node: TraceNode) -> Located | None:
-    """Locate an agent's tool, whose history is the transcript of the model call behind it."""
+    """Locate an agent's tool, whose history is the transcript of the model call behind it.
+
+    It gives None if no such call is found. After a resume, the checkpoint's filter applies too.
+    """
     query = None if caller.is_our_tool or not caller.query else caller.query
     request = _requesting_model_call(node, caller.configurable, query)
     if request is None:
@@ -122,7 +126,9 @@ def _by_tool_call(caller: Caller, node: TraceNode) -> Located | None:
 def _requesting_model_call(
     node: TraceNode, configurable: Mapping[str, Any], query: str | None
 ) -> tuple[TraceNode, ModelCall, int] | None:
-    """Find the model call that asked for the node's tool call.
+    """Find the model call that asked for the node's tool call, or return None.
+
+    If the id is short and no call has the same arguments, the nearest that fits is taken.
 
     Returns:
         The scope that the model was called in, its call, and the tool call's position in its reply.
@@ -145,7 +151,10 @@ def _requesting_model_call(
 
 
 def _by_executor(caller: Caller, node: TraceNode) -> Located | None:
-    """Locate a tool of a text agent in an AgentExecutor, which reports actions, not tool calls."""
+    """Locate a tool of a text agent in an AgentExecutor, which reports actions, not tool calls.
+
+    It gives None unless the node's parent has reported an action.
+    """
     scope = node.parent
     if scope is None or not scope.actions:
         return None
@@ -157,7 +166,10 @@ def _by_executor(caller: Caller, node: TraceNode) -> Located | None:
 
 
 def _by_step(caller: Caller, chain: Sequence[TraceNode]) -> Located | None:
-    """Locate a graph's node or a chain that searches by itself. The graph or chain is the run."""
+    """Locate a graph's node or a chain that searches by itself. The graph or chain is the run.
+
+    It has a run for each filter. Outside any graph or chain, this gives None.
+    """
     node = chain[-1]
     is_in_graph = node.kind == "graph node" and node.parent is not None
     scope = node.parent if is_in_graph and node.parent else node
@@ -182,7 +194,7 @@ def _by_step(caller: Caller, chain: Sequence[TraceNode]) -> Located | None:
 def _outermost_question(
     caller: Caller, lineage: Sequence[TraceNode], *, graphs_only: bool
 ) -> Asked:
-    """Return the question of the outermost graph or chain that was given one.
+    """Return the question and chat of the outermost graph or chain with one, or empty ones.
 
     The outermost counts, as an inner graph's input is often just a step of a plan.
     """
@@ -195,7 +207,10 @@ def _outermost_question(
 
 
 def _asked_of(scope: TraceNode, caller: Caller) -> Asked:
-    """Return the question that a graph or chain was given, empty in doubt, and the chat's turns."""
+    """Return the question that a graph or chain was given, empty in doubt, and the chat's turns.
+
+    A question that the call's config names comes first.
+    """
     state = scope.inputs if scope.first_state is None else scope.first_state
     earlier = reading.chat_history_in(state)
     if explicit := caller.configurable.get(QUESTION_KEY):
@@ -289,7 +304,7 @@ def _own_records(tracker: Tracker, transcript: Transcript) -> list[Mapping[str, 
 
 
 def _filter_before_resume(tracker: Tracker, transcript: Transcript) -> FilterSpec:
-    """Return the filter that our latest record in a checkpoint holds."""
+    """Return the filter that our latest record in a checkpoint holds, or None without one."""
     earlier = [reply for reply in transcript.replies if not reply.watched]
     calls = [call for reply in earlier for call in reply.calls if tracker.is_ours(call)]
     stored = [call.record.get("filter") for call in calls if call.record]
@@ -327,7 +342,8 @@ def _current_reply(messages: Sequence[BaseMessage]) -> AIMessage | None:
 def _position(calls: Sequence[Call], running: Call | None, query: str | None) -> int | None:
     """Return the position of the running call among a reply's calls, or None if it is not there.
 
-    Without a running call, it is that of the first call with the query in its arguments.
+    It is found by its id or, if it has none, by name and argument. Without a running call, it is
+    the first call with the query in its arguments.
     """
     if running is None:
         fitting = [call for call in calls if query is not None and call.argument_holding(query)]

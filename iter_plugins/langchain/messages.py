@@ -89,7 +89,8 @@ def answer_of(reply: AIMessage) -> str:
 def transcript_of(messages: Sequence[BaseMessage], watched: Collection[str]) -> Transcript:
     """Return the replies since the user's latest question, with their tool calls and outputs.
 
-    `watched` holds the ids of the replies that the handler saw being made.
+    The calls from before it are kept apart, and a failed call has no output. `watched` holds the
+    ids of the replies that the handler saw being made.
     """
     question = latest_question(messages, watched)
     replies: list[Reply] = []
@@ -184,7 +185,11 @@ def before(question: BaseMessage | None, messages: Sequence[BaseMessage]) -> Seq
 
 
 def chat_history_in(state: Any) -> Sequence[Any]:
-    """Return the chat's earlier turns in a chain's input or a graph's state."""
+    """Return the chat's earlier turns in a chain's input or a graph's state.
+
+    Without a history key, they are the messages before the user's latest, or all of them if the
+    state names its question in a field of its own.
+    """
     values = state_values(state)
     for history in map(values.get, _HISTORY_KEYS):
         if history and isinstance(history, list):
@@ -212,7 +217,11 @@ def _is_question_and_answer(turn: Any) -> bool:
 def asked_in(
     latest: BaseMessage, messages: Sequence[BaseMessage]
 ) -> tuple[str, Sequence[BaseMessage]]:
-    """Return the question that the user's latest message asks or clarifies, and its chat."""
+    """Return the question that the user's latest message asks or clarifies, and its chat.
+
+    The chat is the messages before `latest` or, if that only clarifies, the latest turns up to and
+    including it. A question that is of no use comes back empty.
+    """
     earlier = before(latest, messages)
     chat = [*earlier[-_LATEST_TURNS:], latest]
     place = place_of_question([Said(_role_of(message), message.text) for message in chat])
@@ -235,7 +244,10 @@ def answer_in(state: Any) -> str | None:
 
 
 def final_answer_in(outputs: Any) -> str | None:
-    """Return the answer in a graph's or chain's output, whatever it is called."""
+    """Return the answer in a graph's or chain's output, or None if nothing looks like one.
+
+    The usual keys for an answer come before the model's last reply, and other likely keys after it.
+    """
     if isinstance(outputs, str):
         return outputs
     if isinstance(outputs, AIMessage):
@@ -267,9 +279,10 @@ def _first_text(state: Any, keys: Sequence[str], *, text_only: bool) -> str | No
 
 
 def has_lost_reasoning(reply: AIMessage) -> bool:
-    """Return whether the model reasoned, but its reply holds no reasoning.
+    """Return whether the model seems to have reasoned, but its reply holds no reasoning.
 
-    It goes by the tokens that the server counted. vLLM does not say how many were for reasoning.
+    It goes by the tokens that the server counted, and is False without a count. vLLM does not say
+    how many were for reasoning, so far more tokens than the tool calls need count too.
     """
     usage: Mapping[str, Any] = reply.usage_metadata or {}
     if not usage or _reasoning(reply):
@@ -282,11 +295,15 @@ def has_lost_reasoning(reply: AIMessage) -> bool:
 
 
 def _reasoning(reply: AIMessage) -> str:
+    """Return the reply's thinking or, failing that, the plain text beside its tool calls."""
     return reasoning_in(reply.content, reply.additional_kwargs, calls_tools=bool(reply.tool_calls))
 
 
 def message_lists(configurable: Mapping[str, Any]) -> list[list[BaseMessage]]:
-    """Return every list of messages in the running graph's state, whatever its key."""
+    """Return every list of messages in the running graph's state, whatever its key.
+
+    Outside a graph there are none, nor, with a warning, if LangGraph hides the state.
+    """
     read: Any = configurable.get("__pregel_read")
     try:
         state = read(list(read.args[1]), False) if "checkpoint_ns" in configurable else {}
@@ -299,6 +316,7 @@ def message_lists(configurable: Mapping[str, Any]) -> list[list[BaseMessage]]:
 
 @cache
 def _warn_of_hidden_state() -> None:
+    """Warn, once in a process, that a graph's state cannot be read."""
     warnings.warn(
         "This release of LangGraph does not show us a graph's state, so the first search after a "
         "resume has no history. Upgrade iter-plugins, or go back to an earlier LangGraph.",
@@ -307,6 +325,7 @@ def _warn_of_hidden_state() -> None:
 
 
 def passage_of(document: Document) -> Passage:
+    """Return the document as a passage, titled by its metadata. A missing id becomes empty."""
     title = document.metadata.get("title")
     return Passage(
         id=document.id or "",

@@ -90,6 +90,7 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         k: int = USUAL_K,
         **options: Unpack[RetrieverOptions],
     ) -> None:
+        """Build the searcher, and register with the handlers that follow this process's runs."""
         rest: dict[str, Any] = dict(options)
         inherited = {key: rest.pop(key) for key in BaseRetriever.model_fields if key in rest}
         visit_tools = rest.pop("visit_tools", ())
@@ -223,6 +224,8 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     def invoke(self, input: str, config: RunnableConfig | None = None, **kw: Any) -> list[Document]:
         """Search with the history of the current run, and return the documents.
 
+        If nothing is new, the documents that the run has already seen are returned.
+
         Args:
             input: The query.
             config: LangChain's config for the call.
@@ -250,7 +253,10 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
     async def search_in_run(
         self, pipeline: Pipeline, query: str, k: int, arguments: Mapping[str, Any], blocking: bool
     ) -> SearchResult:
-        """For `remember`: make one search, in the run of the function's config or of its caller."""
+        """For `remember`: make one traced search in the run of the function's caller.
+
+        Only where no config is ambient does the function's own `config` argument name the run.
+        """
         config = arguments.get("config")
         passed: Any = config if isinstance(config, dict) and "callbacks" in config else {}
         callbacks = (ambient_config() or passed).get("callbacks")
@@ -290,9 +296,10 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         verbose: bool = False,
         **arguments: Any,
     ) -> list[Document]:
-        """Return the documents for one call, whose config is `passed`.
+        """Search for one call, whose config is `passed`, and return the new documents or repeats.
 
-        `arguments` go to a wrapped store. `verbose` is LangChain's own, and is ignored.
+        Repeats come only if nothing is new. `arguments` go to a wrapped store, and raise
+        `TypeError` without one. `verbose` is LangChain's own, and is ignored.
         """
         pipeline = self._searcher.pipeline
         query = checked_query(query)
@@ -322,6 +329,7 @@ class ConfigurableCopies(RunnableConfigurableFields[str, list[Document]]):
     def _prepare(
         self, config: RunnableConfig | None = None
     ) -> tuple[Runnable[str, list[Document]], RunnableConfig]:
+        """Return a copy of the retriever with the fields that the config sets, and that config."""
         full = ensure_config(config)
         given = full["configurable"]
         changes: dict[str, Any] = {}

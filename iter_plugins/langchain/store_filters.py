@@ -20,29 +20,35 @@ Translate = Callable[[Filter, Any, Settings], Settings]
 
 
 def _pgvector(rule: Filter, store: Any, settings: Settings) -> Settings:
+    """Return a `filter` setting with our filter and the user's, in `$` operators."""
     return {"filter": forms.with_dollars(rule, settings.get("filter"))}
 
 
 def _chroma(rule: Filter, store: Any, settings: Settings) -> Settings:
+    """Return a `filter` setting with our filter and the user's, in Chroma's form."""
     return {"filter": forms.for_chroma(rule, settings.get("filter"))}
 
 
 def _qdrant(rule: Filter, store: Any, settings: Settings) -> Settings:
+    """Return a `filter` setting with our filter and the user's, in Qdrant's form."""
     prefix = f"{store.metadata_payload_key}."
     return {"filter": forms.for_qdrant(rule, settings.get("filter"), prefix)}
 
 
 def _milvus(rule: Filter, store: Any, settings: Settings) -> Settings:
+    """Return an `expr` setting with our filter and the user's."""
     return {"expr": forms.for_milvus(rule, settings.get("expr"))}
 
 
 def _elasticsearch(rule: Filter, store: Any, settings: Settings) -> Settings:
+    """Return a `filter` setting with the user's clauses and then ours."""
     theirs = settings.get("filter") or []
     clauses = theirs if isinstance(theirs, list) else [theirs]
     return {"filter": [*clauses, forms.for_search_engine(rule)]}
 
 
 def _opensearch(rule: Filter, store: Any, settings: Settings) -> Settings:
+    """Return the filter setting that the user set, or else the search type's, with ours added."""
     names = ("efficient_filter", "boolean_filter", "lucene_filter", "pre_filter", "filter")
     is_script = "script" in settings.get("search_type", "")
     default_name = "pre_filter" if is_script else "filter"
@@ -52,7 +58,10 @@ def _opensearch(rule: Filter, store: Any, settings: Settings) -> Settings:
 
 
 def _narrow_by_settings(translate: Translate, retriever: Any, narrowing: Narrowing) -> Any:
-    """Return a copy whose search settings hold the portable part of the filter, if it has one."""
+    """Return a copy whose search settings hold the portable part of the filter.
+
+    If there is no such part, it returns the retriever itself.
+    """
     if narrowing.portable is None:
         return retriever
     settings = retriever.search_kwargs

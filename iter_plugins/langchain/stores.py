@@ -49,6 +49,7 @@ class RunnableStore(Store):
     """A LangChain retriever, tool or other runnable, as a store."""
 
     def __init__(self, runnable: Runnable[Any, Any], search_kwargs: Mapping[str, Any]) -> None:
+        """Find the runnable's traits. Raise `InputError` if it would ignore a setting."""
         self._runnable = runnable
         self._settings = {
             name: value for name, value in search_kwargs.items() if name not in SIZE_NAMES
@@ -104,7 +105,10 @@ class RunnableStore(Store):
         )
 
     def size_now(self) -> int | None:
-        """Return the number of results that the run's config sets, if not the user's own number."""
+        """Return the number of results that the run's config sets.
+
+        It is None if that is the runnable's own number, or if `search_kwargs` sets one.
+        """
         if self._size or not self._is_configurable:
             return None
         size = widening.size_of(self._runnable, ensure_config())
@@ -119,6 +123,10 @@ class RunnableStore(Store):
         *,
         blocking: bool,
     ) -> Sequence[Found]:
+        """Invoke the runnable, or a copy with this size and narrowing, and return its results.
+
+        A tool's results are read from its artifact if it gives one.
+        """
         runnable = self._runnable
         settings = call_settings(self._settings, plan)
         size = size or self._size or (self._own_size if self._is_configurable else None)

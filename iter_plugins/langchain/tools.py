@@ -79,9 +79,10 @@ def make_tool(
 def _output(
     result: ToolResult, context: CallContext, reader: TranscriptReader | None, tracker: Tracker
 ) -> Output:
-    """Return the tool's text and its artifact, which holds the record of the call.
+    """Return the tool's text and its artifact, which holds the hits and the record of the call.
 
-    The artifact is plain JSON, since a checkpoint gives objects back as dicts.
+    With a reader, the record also names the run, its question, source and filter. The artifact is
+    plain JSON, since a checkpoint gives objects back as dicts.
     """
     record = result.record
     if reader is not None:  # what a resume needs and its checkpoint lacks

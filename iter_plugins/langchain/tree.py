@@ -90,7 +90,10 @@ class TraceNode:
             node = node.parent
 
     def add_child(self, child: TraceNode) -> None:
-        """Record a run that has started under it. A graph's node marks it as a graph."""
+        """Record a run that has started under it. A graph's node marks it as a graph.
+
+        The input of a graph's first real node is kept as `first_state`.
+        """
         self.children.add(child.id)
         if child.kind == "graph node":
             self.is_graph = True
@@ -133,6 +136,7 @@ class TraceTree:
             return node_id is not None and node_id not in self._nodes and node_id in self._ended
 
     def has_open_chains(self) -> bool:
+        """Return whether any chain or graph is open, in any thread of the process."""
         with self.lock:
             return any(node.kind == "chain" for node in self._nodes.values())
 
@@ -142,7 +146,10 @@ class TraceTree:
             return list(self._calls.values())
 
     def start(self, node: TraceNode) -> None:
-        """Add a run that has started, and mark the runs above it as recently active."""
+        """Add a run that has started, and mark the runs above it as recently active.
+
+        A run that is already open is ignored. Past `MAX_OPEN_RUNS`, the one longest idle is ended.
+        """
         with self.lock:
             if node.id in self._nodes:  # two handlers report the same one
                 return

@@ -104,7 +104,10 @@ def leaves_of(runnable: Any) -> Iterator[Any]:
 
 
 def members_of(runnable: Any) -> list[Any]:
-    """Return the runnables that this one passes the query to. A sequence has at most one."""
+    """Return the runnables that this one passes the query to. A sequence has at most one.
+
+    A configurable runnable gives its default, whatever a config would choose.
+    """
     if isinstance(runnable, DynamicRunnable):
         return [runnable.default]
     if isinstance(runnable, RunnableBindingBase):
@@ -197,6 +200,8 @@ def _with_settings(leaf: Any, field_changes: Settings, settings: Settings) -> An
     """Return a copy of a leaf without a vector store, with each setting where the leaf reads it.
 
     That is a field of the same name, or else an argument of the call, or else its `search_kwargs`.
+    A setting with no such place raises `InputError`. A tool's copy raises its errors, and with
+    arguments comes back inside a chain that takes the query.
     """
     parameters = _parameters(leaf)
     fields = _own_fields(leaf)
@@ -223,9 +228,9 @@ def _take(settings: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def tool_call(tool: BaseTool, text: str, settings: Settings) -> dict[str, Any]:
-    """Return the input with which to invoke a tool for the query `text`.
+    """Return a tool's input for the query `text`: its arguments, or a whole tool call.
 
-    A tool gives its artifact, which holds its documents, only to a whole tool call.
+    The latter is for a tool with an artifact, which it gives only to a whole tool call.
     """
     arguments = {next(iter(tool.args)): text, **settings}
     if tool.response_format != "content_and_artifact":

@@ -41,7 +41,13 @@ def research(question: str | None = None) -> AbstractContextManager[Research]:
 
 
 def call_context(pipeline: Pipeline, tracker: Tracker, query: str | None = None) -> CallContext:
-    """Return the context of a search or visit in the active span. `query` is set for a search."""
+    """Return the context of a search or visit in the active span. `query` is set for a search.
+
+    Its run is the enclosing session's, `research` block's or scope's, and is started if it is new.
+    Without one it has no history, which may give a warning.
+
+    Raises `FilterError` if the tags hold `iter_filter`, or if the filter made of them is in doubt.
+    """
     span = _active_span()
     rivals = _rivals(span, query)
     from_config = _filter_from_tags(pipeline.access, rivals)
@@ -96,7 +102,10 @@ def _seems_to_be_in_an_agent(span: OpenSpan) -> bool:
 
 
 def _filter_from_tags(access: Access, rivals: Sequence[Call]) -> Filter | None:
-    """Return what the retriever's filter function makes of the active tags, or None without one."""
+    """Return what the retriever's filter function makes of the active tags, or None without one.
+
+    Raises `FilterError` if they hold `iter_filter`, or may be those of another run or an ended one.
+    """
     _refuse_removed_key()
     tags = active_instrument_tags.get()
     step = enclosing_step.get()
@@ -123,7 +132,7 @@ def _active_span() -> OpenSpan:
 
 
 def offered_tools() -> Sequence[str]:
-    """Return the names of the calling agent's tools."""
+    """Return the names of the calling agent's tools, or none outside a tracked agent."""
     scope = _active_span().scope
     return scope.tool_names if scope else ()
 

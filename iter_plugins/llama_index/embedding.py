@@ -50,6 +50,7 @@ class IterEmbedding(BaseEmbedding):
         return self._encoder
 
     def _get_query_embedding(self, query: str) -> list[float]:
+        """Return the query's vector. In a wrapped store's search, it carries the run's history."""
         if vector := prepared_vector(query):
             return vector
         text = format_query(self._encoder.profile, self._encoder.tokens, query)

@@ -96,7 +96,10 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
         tags: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """Track a span that is part of an agent, a workflow or an engine. LlamaIndex calls this."""
+        """Track a span that is part of an agent, a workflow or an engine. LlamaIndex calls this.
+
+        An agent's step also updates its run's history. Past `MAX_OPEN_RUNS`, a span is forgotten.
+        """
         if id_ in spans:  # a second handler reports the same span
             return
         parent = spans.get(parent_span_id or "", OpenSpan())
@@ -124,7 +127,10 @@ class IterSpanHandler(BaseSpanHandler[BaseSpan]):
     def prepare_to_exit_span(
         self, id_: str, bound_args: Any, instance: Any = None, result: Any = None, **kwargs: Any
     ) -> None:
-        """Forget a span, and record the answer if it ends a run. LlamaIndex calls this."""
+        """Forget a span. LlamaIndex calls this.
+
+        If it ends a run, the run's other spans are forgotten too, and its answer is recorded.
+        """
         with _lock:
             span = _forget(id_)
             if span and span.step and span.scope and isinstance(result, Event):
@@ -249,7 +255,10 @@ def _agent_scope(agent: Any, parent: OpenSpan) -> Scope:
 
 
 def _agent_step(event: object, scope: Scope) -> Call | None:
-    """Tell the scope of an agent's event. Return the tool call that the step runs, if any."""
+    """Tell the scope of an agent's event. Return the tool call that the step runs, if any.
+
+    The result of a user's own visit tool is placed in each retriever's run, which this may start.
+    """
     if isinstance(event, AgentInput):
         scope.model_is_asked(event)
         if not scope.replies:

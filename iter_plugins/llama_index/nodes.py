@@ -44,7 +44,10 @@ def has_own_id(node: BaseNode) -> bool:
 
 
 def passage_of(node: BaseNode) -> Passage:
-    """Return the node as a passage, whose metadata keeps what is needed to rebuild the node."""
+    """Return the node as a passage, whose metadata keeps what is needed to rebuild the node.
+
+    Its id is empty if the node was given none, and is related to no node but its source.
+    """
     stored = {"source": node.ref_doc_id, "hidden": node.excluded_llm_metadata_keys}
     title = node.metadata.get("title")
     # As in LlamaIndex's own index, metadata is searched too unless the node excludes it.
@@ -76,7 +79,9 @@ class RankedNode(NodeWithScore):
 def node_of(hit: Hit, untouched: bool = False) -> NodeWithScore:
     """Return the hit as a LlamaIndex node with its score.
 
-    A wrapped store's own node is kept, and gets our score beside its own unless `untouched` is set.
+    A wrapped store's own node is kept, and gets our score beside its own, and our id if it has
+    neither id nor relationships. With `untouched`, or in a subclass of `NodeWithScore`, it does
+    not.
     """
     found = NodeWithScore(node=hit.original) if isinstance(hit.original, BaseNode) else hit.original
     if not isinstance(found, NodeWithScore):
@@ -117,7 +122,10 @@ def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def filter_of(filters: MetadataFilters | FilterSpec) -> FilterSpec:
-    """Return LlamaIndex's `MetadataFilters` as a filter of ours. Any other is returned as it is."""
+    """Return LlamaIndex's `MetadataFilters` as a filter of ours. Any other is returned as it is.
+
+    Empty `MetadataFilters` give None, and an operator that we lack raises an error.
+    """
     if not isinstance(filters, MetadataFilters):
         return filters
     parts: list[Any] = []

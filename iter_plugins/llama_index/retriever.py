@@ -82,6 +82,7 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         k: int = USUAL_K,
         **options: Unpack[RetrieverOptions],
     ) -> None:
+        """Build the searcher, and register with the handlers that follow this process's runs."""
         rest: dict[str, Any] = dict(options)
         super().__init__(callback_manager=rest.pop("callback_manager", None))
         visit_tools = rest.pop("visit_tools", ())
@@ -245,6 +246,10 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         return await self._search(query_bundle, blocking=False)
 
     async def _search(self, bundle: QueryBundle, *, blocking: bool) -> list[NodeWithScore]:
+        """Search in the current run, and return the new nodes or, if there are none, the repeats.
+
+        The wording that `RetrieverTool` puts round a query is taken off first.
+        """
         pipeline = self._searcher.pipeline
         query = checked_query(_TOOL_WRAPPING.sub(r"\1", bundle.query_str))
         context = replace(call_context(pipeline, self._tracker, query), arguments=bundle)

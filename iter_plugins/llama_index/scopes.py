@@ -76,7 +76,8 @@ class Scope:
     def reader(self, tracker: Tracker, rule: Filter | None, query: str) -> TranscriptReader:
         """Return the retriever's reader of this run, and start it if it is new.
 
-        A workflow or an engine has a run for each filter.
+        A workflow or an engine has a run for each filter. A new one marks the job as having
+        searched, and gives it a question if it has none.
         """
         key = self.key if self.is_agent else digest(self.key, spec_of(rule))
         with self._lock:
@@ -98,7 +99,10 @@ class Scope:
     def context(
         self, reader: TranscriptReader, call: Call | None, step: Step | None, query: str | None
     ) -> CallContext:
-        """Return the context of a search or visit for a tool call, by a step, or by an engine."""
+        """Return the context of a search or visit for a tool call, by a step, or by an engine.
+
+        A tool call's context is kept for `tool_ended`.
+        """
         if call is None:
             return reader.context_of_step(step) if step else reader.context_without_transcript("1")
         position = self.replies[-1].calls.index(call)
@@ -116,7 +120,11 @@ class Scope:
         return call in self.replies[-1].calls
 
     def asked(self, tracker: Tracker, query: str) -> tuple[str, Sequence[ChatMessage]]:
-        """Return the question, which is empty in doubt, and the turns of the chat around it."""
+        """Return the question, which is empty in doubt, and the turns of the chat around it.
+
+        A question in the tags comes first, then the retriever's `question=`. A workflow's own is
+        looked for in its inputs, and kept in `self.question`.
+        """
         if chosen := active_instrument_tags.get().get(QUESTION_KEY):
             return str(chosen), self.earlier()
         if self.inputs is not None and not self.question:
@@ -148,7 +156,10 @@ class Scope:
             self.messages = lambda: (memory and memory.get_all()) or [ChatMessage(question)]
 
     def model_is_asked(self, event: AgentInput) -> None:
-        """Take the question from the first model call. After a handoff, note what is in sight."""
+        """Take the question from the first model call.
+
+        After a handoff, earlier calls lose any output that is no longer in the model's input.
+        """
         if self._agent_name is None and not self.replies:
             messages = list(event.input)
             asked = [message for message in messages if message.role == "user"]
@@ -165,7 +176,10 @@ class Scope:
                 call.output = output if output in visible else None
 
     def model_replied(self, event: AgentOutput) -> None:
-        """Add the model's reply, with its tool calls."""
+        """Add the model's reply, with its tool calls.
+
+        It replaces a restored last reply whose calls have no output yet.
+        """
         calls = [Call(call.tool_id, call.tool_name, call.tool_kwargs) for call in event.tool_calls]
         if self.replies:
             last = self.replies[-1]
@@ -176,7 +190,10 @@ class Scope:
         self._started = []
 
     def tool_started(self, event: ToolCall) -> Call | None:
-        """Mark the latest reply's call for this event as started, and return it."""
+        """Mark the latest reply's call for this event as started, and return it.
+
+        If all that fit have started, it returns the first of them, and None if none fits.
+        """
         fitting = self._calls_like(event)
         for call in fitting:
             if call not in self._started:
@@ -189,7 +206,10 @@ class Scope:
         return next((call for call in self._calls_like(event) if call.output is None), None)
 
     def tool_ended(self, call: Call, event: ToolCallResult) -> None:
-        """Record a call's output, and leave the records of its searches in the tool's output."""
+        """Record a call's output, and leave the records of its searches in the tool's output.
+
+        The tool call that started this agent gets them too. For a failed call, nothing is done.
+        """
         if event.tool_output.is_error:
             return
         call.output = str(event.tool_output.content)

@@ -46,7 +46,10 @@ def _faiss(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _chroma(retriever: Any, narrowing: Narrowing) -> None:
-    """Put our filter and the user's together into Chroma's `where` argument."""
+    """Put our filter and the user's together into Chroma's `where` argument.
+
+    Nothing changes without a portable part, or if the user has set both `filters` and `where`.
+    """
     from llama_index.vector_stores.chroma.base import _to_chroma_filter
 
     if narrowing.portable is None or (retriever._filters and "where" in retriever._kwargs):
@@ -58,7 +61,7 @@ def _chroma(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _qdrant(retriever: Any, narrowing: Narrowing) -> None:
-    """Put our filter and the user's together into the `qdrant_filters` argument."""
+    """Put our filter's portable part, if any, together with the user's into `qdrant_filters`."""
     if narrowing.portable is None:
         return
     theirs = retriever._kwargs.get("qdrant_filters")
@@ -70,7 +73,10 @@ def _qdrant(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _postgres(retriever: Any, narrowing: Narrowing) -> None:
-    """Add our filter to the store's SQL statement, after the user's own changes to it."""
+    """Add our filter's portable part, if any, to the SQL statement of a copy of the store.
+
+    It comes after the user's own changes to it. The user's store is first made to connect.
+    """
     if (rule := narrowing.portable) is None:
         return
     retriever._vector_store._initialize()  # or every copy would open connections of its own
@@ -86,7 +92,10 @@ def _postgres(retriever: Any, narrowing: Narrowing) -> None:
 
 
 def _any_other(retriever: Any, narrowing: Narrowing) -> None:
-    """Add our plain equalities to the `MetadataFilters`. Only those are read alike by all."""
+    """Add our plain equalities to the `MetadataFilters`. Only those are read alike by all.
+
+    Nothing changes if the user's filters are joined by anything but "and".
+    """
     theirs = retriever._filters or MetadataFilters(filters=[])
     ours = [
         MetadataFilter(key=part.field, value=part.values[0])
@@ -128,7 +137,10 @@ def filtering_of(retriever: Any) -> Filtering:
 
 
 def narrow(copied_retriever: Any, narrowing: Narrowing) -> None:
-    """Make a copy of the user's retriever ask its store for less."""
+    """Change `copied_retriever` in place, so that it asks its store for less.
+
+    Any but a `VectorIndexRetriever` is left as it is.
+    """
     if isinstance(copied_retriever, VectorIndexRetriever):
         _kind_of(copied_retriever).narrow(copied_retriever, narrowing)
 

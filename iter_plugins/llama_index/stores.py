@@ -41,7 +41,10 @@ _MEMBERS = ("_retrievers", "_vector_retriever", "_retriever", "_retriever_dict")
 
 
 def store_for(wrapped: object, search_kwargs: Mapping[str, Any]) -> Store:
-    """Return the store that asks a LlamaIndex index, vector store, retriever, tool or function."""
+    """Return the store that asks a LlamaIndex index, vector store, retriever, tool or function.
+
+    Raises `InputError` for anything else, and for any `search_kwargs` beside a retriever.
+    """
     if isinstance(wrapped, BasePydanticVectorStore):
         wrapped = VectorStoreIndex.from_vector_store(wrapped, search_kwargs.get("embed_model"))
     if isinstance(wrapped, BaseIndex):
@@ -103,6 +106,7 @@ class RetrieverStore(Store):
         *,
         blocking: bool,
     ) -> Sequence[Found]:
+        """Search a copy of the retriever with this size and narrowing, and return its results."""
         is_callers_query = isinstance(plan.arguments, QueryBundle) and plan.encoded_query
         bundle = replace(plan.arguments, query_str=text) if is_callers_query else QueryBundle(text)
         factor = size / (self.traits.size or size) if size else 1
@@ -135,7 +139,8 @@ class _WithoutMasked(BaseRetriever):
 def _widened(retriever: Any, factor: float, narrowing: Narrowing | None) -> Any:
     """Return a copy of the retriever that gives `factor` times the results, with the narrowing.
 
-    It is a copy, as other threads use the user's own.
+    It is a copy, as other threads use the user's own. A `BM25Retriever` with filters comes back
+    inside a `_WithoutMasked`.
     """
     wider = copy.copy(retriever)
     fields = vars(wider)

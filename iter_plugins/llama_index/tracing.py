@@ -29,10 +29,12 @@ class History:
 
     @_dispatcher.span
     def search(self, query: str) -> Trace:
+        """Run the work and return its trace. `query` is there only for the span to show."""
         return run_blocking(self._work())
 
     @_dispatcher.span
     async def asearch(self, query: str) -> Trace:
+        """Run the work as `search` does, asynchronously."""
         return await self._work()
 
 
