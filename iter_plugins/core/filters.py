@@ -64,7 +64,10 @@ def as_scalar(value: object) -> Scalar | None:
 
 
 def number_in(text: str) -> int | float | None:
-    """Return the number that the whole text spells, such as "1,200.5", or None."""
+    """Return the number that the whole text spells, such as "1,200.5", or None.
+
+    A lone "1,200" is read as 1200, "1.200" as 1.2, and "1,5" as 1.5.
+    """
     for pattern, (thousands, decimals) in _NUMBERS.items():
         if pattern.fullmatch(text):
             digits = text.replace(thousands, "").replace(decimals, ".")
@@ -124,6 +127,7 @@ def _is_ambiguous(value: str, bound: Scalar) -> bool:
 
 
 def _as_number(value: Scalar) -> int | float | None:
+    """Return the value as a number, ignoring a currency sign, or None if it is other text."""
     return number_in(bare_number(value)) if isinstance(value, str) else value
 
 
@@ -164,7 +168,7 @@ class Condition:
 
     @lazy
     def equals(self) -> dict[bool, frozenset[Scalar]]:
-        """The values that `$in` accepts, by whether the filter excludes them."""
+        """All spellings of the values that `$in` accepts, by whether the filter excludes them."""
         return {
             excluding: frozenset(
                 spelling for value in self.values for spelling in spellings(value, excluding)
@@ -194,7 +198,10 @@ FilterSpec = Mapping[str, Any] | Filter | None
 
 
 def all_of(*specs: FilterSpec) -> Filter | None:
-    """Parse the filters into one that passes only what all pass. Return None if all are empty."""
+    """Parse the filters into one that passes only what all pass. Return None if all are empty.
+
+    A malformed one raises InputError.
+    """
     parts = tuple(dict.fromkeys(_parse(spec) for spec in specs if spec is not None and spec != {}))
     if len(parts) > 1:
         return Combination("$and", parts)
@@ -243,9 +250,10 @@ def restricts(rule: Filter | None, field: str, *, to_one_value: bool = False) ->
 
 
 def matches(rule: Filter | None, metadata: Mapping[str, Any], excluding: bool = False) -> bool:
-    """Return whether the metadata passes the filter.
+    """Return whether the metadata passes the filter. One value of a field is enough.
 
-    `excluding` is true under a negation, where a value that cannot be compared is left out.
+    `excluding` is true under a negation, where a value that cannot be compared is left out. A range
+    on a value that can be read in two ways raises FilterError.
     """
     if rule is None:
         return True

@@ -128,7 +128,11 @@ class Passage:
 
     @property
     def indexed_parts(self) -> tuple[str, str, str, str]:
-        """The four texts that are indexed: title, own heading, outer headings, and body."""
+        """The four texts that are indexed: title, own heading, outer headings, and body.
+
+        The outer headings start with an adapter's context, and a Markdown chunk's body has no
+        markup.
+        """
         extras = self.metadata.get(EXTRAS_KEY)
         context = [str(extras.get("context", ""))] if isinstance(extras, dict) else []
         if self.part is None:
@@ -192,7 +196,7 @@ def as_id(value: object, most: int = 4 * MAX_ID_CHARS) -> str:
     """Return the value as an id of at most `most` characters, or raise InputError.
 
     Models and spreadsheets give ids as numbers, so 7, 7.0 and "7" are one id. By default there is
-    room for what we add to a record's id: its tenant, file and chunk.
+    room for what we add to a record's id: its tenant, file and chunk. None gives "".
     """
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -223,7 +227,11 @@ class EmptyTextError(InputError):
 
 
 def as_passage(record: Passage | Mapping[str, Any]) -> Passage:
-    """Return a checked record as a passage. All but its id, title and text becomes metadata."""
+    """Return a checked record as a passage. All but its id, title and text becomes metadata.
+
+    A bad record raises InputError, or EmptyTextError if it is blank. Of a `Passage`, the part,
+    digest and full text are not kept.
+    """
     if isinstance(record, Passage):
         record = {name: getattr(record, name) for name in ("id", "title", "text", "metadata")}
     if not isinstance(record, Mapping):

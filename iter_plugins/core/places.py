@@ -47,7 +47,10 @@ def hidden_keys(passage: Passage) -> Sequence[str]:
 
 
 def values_in(passage: Passage, field: str) -> list[Scalar]:
-    """Return the field's values that a model may see, from the first of its keys that has any."""
+    """Return the field's values that a model may see, from the first of its keys that has any.
+
+    A page is counted from 1, whatever its loader stored.
+    """
     if field == "page" and (page := _page_of(passage)) is not None:
         return [page]
     fields = fields_of(passage)
@@ -60,7 +63,11 @@ def values_in(passage: Passage, field: str) -> list[Scalar]:
 
 
 def citation(passage: Passage, fields: Sequence[str] | None = None) -> dict[str, Any]:
-    """Return those of the fields that the passage has: by default source, section, page, line."""
+    """Return those of the fields that the passage has: by default source, section, page, line.
+
+    Hidden fields are left out, and pages count from 1. The source ends in the passage's anchor, and
+    by default is a URL if there is one.
+    """
     if not passage.metadata:
         return {}
     found = {}
@@ -83,7 +90,10 @@ def place_of(passage: Passage) -> dict[str, Any]:
 
 
 def _value_of(passage: Passage, name: str, first_keys: Sequence[str]) -> Any:
-    """Return a field's value that is not hidden, trying `first_keys` before its usual keys."""
+    """Return a field's value that is not hidden, trying `first_keys` before its usual keys.
+
+    Failing those, a section is joined from "Header" keys, and a dotted name from nested values.
+    """
     metadata = passage.metadata
     hidden = hidden_keys(passage)
     for key in (*first_keys, *keys_of(name)):
@@ -95,7 +105,7 @@ def _value_of(passage: Passage, name: str, first_keys: Sequence[str]) -> Any:
 
 
 def _page_of(passage: Passage) -> Any:
-    """Return the page's position in its file, counted from 1, or None if there is no page."""
+    """Return the page, or its label, or None. One that a loader counted from 0 is raised by 1."""
     metadata = passage.metadata
     page = _value_of(passage, "page", ())
     is_from_loader = any(key in metadata for key in PDF_LOADER_KEYS)

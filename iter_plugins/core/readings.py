@@ -70,7 +70,10 @@ def readings_of_bound(text: str) -> tuple[Reading, ...]:
 
 
 def ruled_out_by(values: Iterable[Scalar]) -> frozenset[str]:
-    """Return the conventions that a field does not follow, as values of it fit only the rival."""
+    """Return the conventions that a field does not follow, as values of it fit only the rival.
+
+    If the values follow both of two rivals, neither is ruled out.
+    """
     followed = {found[0].convention for found in map(readings_of, values) if len(found) == 1}
     rivals = {_RIVALS[convention] for convention in followed if convention}
     return frozenset(rivals - followed)

@@ -86,6 +86,7 @@ class Clause(Condition):
 
     @lazy
     def names_a_date(self) -> bool:
+        """Whether the condition's value can be read as a date. A bare year is not."""
         return _names_a_date(str(self.values[0]))
 
     @lazy
@@ -177,7 +178,10 @@ class Where:
 
     @lazy
     def rule(self) -> Filter:
-        """The condition as a filter on all the metadata keys that may hold the field."""
+        """The condition as a filter on all the metadata keys that may hold the field.
+
+        An id is matched to the document's, a title to the file's name too, and pages count from 1.
+        """
         parts: list[Filter] = [self._clause(key, self.value) for key in keys_of(self.field)]
         alternatives = [text.strip() for text in self.value.split("|")]
         if self.field == "id" and not self.is_range:
@@ -228,6 +232,7 @@ class Where:
         return settled
 
     def _clause(self, key: str, value: str) -> Clause:
+        """Return this condition's range, or else a glob, on one key. It is not negated for "!="."""
         return Clause(key, _OPERATORS.get(self.sign, "$glob"), (value,), self.ruled_out)
 
     @classmethod
@@ -246,7 +251,7 @@ class Where:
 
     @classmethod
     def _of(cls, text: str, exposed: Collection[str]) -> Where:
-        """Parse a single condition."""
+        """Parse one condition. Raise InputError if it is malformed or its bound is ambiguous."""
         if not (parts := _CLAUSE.fullmatch(text)):
             raise InputError(
                 f'{text!r} is no condition. Write "title=*report*" or "FIELD>=VALUE". The fields '
@@ -267,7 +272,10 @@ def _has_any(keys: Sequence[str]) -> Filter:
 
 
 def field_named(name: str, exposed: Collection[str]) -> str:
-    """Return the exposed field that a model means by the name, or raise InputError."""
+    """Return the exposed field of this name in any case, or "id" for "docid".
+
+    Any other name raises InputError, even a close one.
+    """
     by_lower_case = {field.lower(): field for field in exposed}
     name = name.strip("\"' ").lower()
     if name in by_lower_case:

@@ -72,13 +72,15 @@ class Citation:
 
 
 def _no_lookup(given: Given, name: str) -> Passage | None:
+    """Raise LookupError, which says that it cannot be told whether a passage has changed."""
     raise LookupError
 
 
 def check(answer: str, given: Iterable[Given], lookup: Lookup = _no_lookup) -> list[Citation]:
     """Return the answer's citations in order, each checked against what the run was given.
 
-    Only what the run was given is looked up, so no other passage can be probed for.
+    Only what the run was given is looked up, so no other passage can be probed for. An answer that
+    is not text, or is too long, raises InputError.
     """
     if not isinstance(answer, str) or len(answer) > MAX_ANSWER_CHARS:
         raise InputError(f"An answer must be text of at most {MAX_ANSWER_CHARS:,} characters.")
@@ -147,7 +149,10 @@ def _checked(mark: Mark, standing: Callable[[str], Standing]) -> Iterable[Citati
 
 
 def _standing(name: str, given: Sequence[Given], lookup: Lookup) -> Standing:
-    """Return the fields of a citation of the name, and the texts that it may quote."""
+    """Return the fields of a citation of the name, and the texts that it may quote.
+
+    A name that was only listed is "not given", and one is "changed" if any of its passages is.
+    """
     given = [item for item in given if item.shown is not None]
     if not given:
         return {"id": name, "status": "not given"}, []
@@ -185,7 +190,10 @@ def _standing(name: str, given: Sequence[Given], lookup: Lookup) -> Standing:
 
 
 def _if_unchanged(given: Given, lookup: Lookup) -> Passage | None:
-    """Return the passage, or None if it has changed or gone. If that cannot be told, it has not."""
+    """Return the passage as it is now, or None if it has changed or gone.
+
+    The given one is returned if that cannot be told, or if the present one has no metadata.
+    """
     try:
         now = lookup(given, given.passage.id)
         if now is None or not _is_same(given, now, lookup):
@@ -197,7 +205,10 @@ def _if_unchanged(given: Given, lookup: Lookup) -> Passage | None:
 
 
 def _is_same(given: Given, now: Passage, lookup: Lookup) -> bool:
-    """Return whether the passage that is there now still has the text that was given."""
+    """Return whether the passage that is there now still has the text that was given.
+
+    Without a digest, it is enough that the shown text is still somewhere in its document.
+    """
     if known := given.passage.text_digest:
         return known == (now.text_digest or digest(now.titled_text))
     # Only the text is known. It may go on into other chunks, and start with a section's name.

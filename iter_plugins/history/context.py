@@ -110,7 +110,9 @@ class CallContext:
     ) -> History:
         """Return the run as it is now, for a search of this source.
 
-        `cache_key` chooses the part of the run's cache that the search may use.
+        `cache_key` chooses the part of the run's cache that the search may use. What counts as seen
+        depends on `query`, as the call's other queries count as had elsewhere. A call that stands
+        alone has seen nothing.
         """
         run = self.run
         with run_lock:
@@ -130,7 +132,10 @@ class CallContext:
         )
 
     def add_searches(self, searches: Sequence[Search], is_outdated: Callable[[], bool]) -> bool:
-        """Record the searches and return True, unless a parallel call has outdated them."""
+        """Record the searches and return True, unless a parallel call has outdated them.
+
+        A lone search's run is also added to an open `runs_started` block.
+        """
         with run_lock:
             if is_outdated():
                 return False
@@ -142,18 +147,24 @@ class CallContext:
         return True
 
     def add_visits(self, visits: Sequence[Visit]) -> None:
+        """Record the visits in the call's turn, and emit their events."""
         with run_lock:
             turn = self._placed_turn()
             for visit in visits:
                 self.run.add_visit(turn, visit)
 
     def add_answer(self, answer: str) -> None:
+        """Finish the run with this answer in the call's turn, and emit its event."""
         with run_lock:
             turn = self._placed_turn()
         self.run.finish(turn, answer)
 
     def _seen_in(self, turns: Sequence[Turn], query: str | None) -> Seen:
-        """Return what the model has seen of the turns. A step sees what its state still shows."""
+        """Return what the transcript shows or, without one, everything in the turns.
+
+        A step is given only the hits that its state still shows. The others are consumed, or had
+        elsewhere if a parallel branch found them. Failed steps and allowed repeats do not count.
+        """
         step = self.turn.step
         if self.seen is not None or step is None:
             return self.seen or Seen.everything_in(turns)
@@ -176,7 +187,7 @@ class CallContext:
         return seen
 
     def _had_elsewhere(self, source: str, query: str | None) -> set[PassageKey]:
-        """Return the hits of the job's other runs, and of this tool call's other queries."""
+        """Return this source's hit keys in the job's other runs and the call's other queries."""
         peers = [run for run in self.run.peers() if run is not self.run]
         turns = [turn for run in peers for turn in run.turns]
         searches: list[Search] = []

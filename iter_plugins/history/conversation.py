@@ -40,7 +40,9 @@ _CHAT_WORDS = (
 def conversation_of(messages: Sequence[Any] | None, question: str = "") -> Conversation:
     """Return the latest messages before the question, oldest first. Empty if none is the user's.
 
-    `messages` may be dicts, pairs of a role and a text, or either framework's messages.
+    `messages` may be dicts, pairs of a role and a text, or either framework's messages. Only the
+    tidied start of each is kept, without system prompts and tool calls. Anything that is not a list
+    of messages raises InputError.
     """
     if isinstance(messages, str | Mapping) or not isinstance(messages, Sequence | None):
         raise _not_messages(messages)
@@ -53,7 +55,7 @@ def conversation_of(messages: Sequence[Any] | None, question: str = "") -> Conve
 
 
 def _spoken(messages: Sequence[Any]) -> Iterator[dict[str, str]]:
-    """Yield the messages newest first, without system prompts, tool calls and their results."""
+    """Yield the user's and assistant's messages, tidied and newest first, without tool calls."""
     for message in reversed(messages):
         fields = _fields_of(message)
         role = fields.get("role") or fields.get("type")
@@ -85,6 +87,7 @@ def _tidied(text: str) -> str:
 
 
 def _not_messages(given: object) -> InputError:
+    """Return the error for a value that is no conversation or message."""
     return InputError(
         'A conversation is a list of messages such as {"role": "user", "content": "..."}, and '
         f"{given!r:.80} does not fit."
@@ -117,7 +120,10 @@ def refers_back(question: str) -> bool:
 
 
 def topic_words(conversation: Conversation, question: str, analyzer: Analyzer) -> list[str]:
-    """Return the words that the turns keep coming back to, and that the question lacks."""
+    """Return up to three words that the question lacks, favouring repeated and recent ones.
+
+    The user's words count double, and small talk not at all.
+    """
     scores: Counter[Term] = Counter()
     spellings: dict[Term, str] = {}
     known = chat_terms(analyzer).union(analyzer.terms(question))

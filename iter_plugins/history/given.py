@@ -38,7 +38,7 @@ class Given:
 
 
 def given_in(searches: Iterable[Search], visits: Iterable[Visit]) -> Iterator[Given]:
-    """Yield each passage that the searches and visits showed or listed."""
+    """Yield each search's hits, leads and copies, and each visit with the passages in its text."""
     for search in searches:
         snippets = [] if search.is_whole else search.snippets
         for at, hit in enumerate(search.hits):

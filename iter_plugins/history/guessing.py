@@ -34,7 +34,10 @@ _RESULTS_FOR = re.compile(r'^Results for ("(?:[^"\\\x00-\x1f]|\\["\\bfnrt])*"):$
 
 
 def passages_shown(output: str, returned: Sequence[_Shown]) -> list[_Shown]:
-    """Return those of a call's passages whose text, id or URL is in its output."""
+    """Return those of a call's passages whose text, id or URL is in its output.
+
+    If the output has a `[docid: ...]` heading for any of them, only those with one count.
+    """
     if headed := set(ids_in(output)).intersection(passage.id for passage in returned):
         return [passage for passage in returned if passage.id in headed]
     quoted = _quoted_in(output, returned, _START_IF_RETURNED)
@@ -102,6 +105,7 @@ def _id_opening(line: str) -> str:
 
 
 def _names_of(passage: Passage) -> list[str]:
+    """Return the passage's id, URLs and source."""
     return list(filter(None, [passage.id, *locations_in(passage.metadata)]))
 
 
@@ -120,7 +124,7 @@ def _quoted_in(output: str, passages: Sequence[Passage], least: int) -> set[str]
     """Return the ids of the passages whose first `least` letters and digits are in the output.
 
     Passages may share their first words, so each place goes to the one that follows it furthest,
-    and to the best ranked of equals.
+    and to the best ranked of equals. A passage without text is matched by its title.
     """
     output = _letters_and_digits(output)
     claims: dict[int, tuple[int, str]] = {}  # by place: the length matched, and the passage's id

@@ -53,7 +53,7 @@ class Research:
     def citations(self, answer: str) -> list[Citation]:
         """Return the answer's citations in order, each checked against what the job was given.
 
-        If the job has no answer yet, this one is logged as its answer.
+        If the job has no answer yet, this one is passed to `finish`, which may log it.
         """
         found = check(answer, self._given(), self._lookup)
         if self.job.answer is None:
@@ -65,7 +65,10 @@ class Research:
         return with_footnotes(answer, self.citations(answer))
 
     def finish(self, answer: str) -> None:
-        """Record the job's answer. Runs that have none of their own get it too."""
+        """Record and log the job's answer. Runs that have turns but no answer get it too.
+
+        Does nothing if no run has a log, or if a source was searched under different filters.
+        """
         runs = list(self.runs.values())
         # With branches under other filters, the answer would be several jobs' at once.
         if not any(run.on_event for run in runs) or self._branches:
@@ -119,7 +122,10 @@ class Research:
             ]
 
     def _lookup(self, given: Given, name: str) -> Passage | None:
-        """Return what is under the name now, in the source that `given` came from."""
+        """Return what is under the name now, in the source that `given` came from.
+
+        Raises LookupError if the source is unknown, or a source was searched under several filters.
+        """
         if self._branches:
             raise LookupError  # no one filter covers them all
         return self._lookups[given.source](given, name)

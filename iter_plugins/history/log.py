@@ -29,6 +29,7 @@ class LogWriter:
     """Appends events to a log, which threads and processes may share."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        """Create the file and its folders, or make it private. Raise StorageError if unwritable."""
         self.path = Path(path).expanduser().absolute()
         self._lock = threading.Lock()
         self._failing = False
@@ -158,6 +159,7 @@ class _Overview:
 
     @classmethod
     def of(cls, path: Path, on_problem: OnProblem) -> Self:
+        """Read the whole log once, and pass its bad lines to `on_problem`."""
         overview = cls()
         for number, (place, event) in enumerate(_events(path, on_problem)):
             run_id = event["run"]
@@ -181,7 +183,11 @@ class _Overview:
 
 
 def _events(path: Path, on_problem: OnProblem) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each event of the log with its place, such as "file, line 3"."""
+    """Yield each event of the log with its place, such as "file, line 3".
+
+    Other lines go to `on_problem`, but under `refuse` one that is not JSON is only logged. A newer
+    format raises StorageError.
+    """
     # A killed writer leaves a torn line. It is reported, but never makes the log unreadable.
     on_torn = _logger.warning if on_problem is refuse else on_problem
     for place, event in json_lines(path, on_torn, MAX_LOG_LINE_CHARS):

@@ -122,6 +122,7 @@ class Names:
         self._aliases = _aliases_of(known)
 
     def knows(self, name: str) -> bool:
+        """Return whether a passage goes by exactly this name. `resolved` finds other spellings."""
         return name in self._known
 
     def resolved(self, name: str) -> str:
@@ -131,9 +132,9 @@ class Names:
         return self._aliases.get(canonical_url(name) if name.startswith(_WEB) else name, name)
 
     def in_brackets(self, text: str) -> list[str]:
-        """Return the names that the text between a pair of brackets cites.
+        """Return the names that the text between a pair of brackets cites, known or look-alike.
 
-        The first part must be a name. Later ones may say where in it, as "line 4" does.
+        If its first part is no name, there are none. Later ones may say where, as "line 4" does.
         """
         found: list[str] = []
         is_labelled = False
@@ -168,7 +169,9 @@ class Names:
     def is_unmistakable(self, name: str, *, is_aside: bool = False) -> bool:
         """Return whether the name is a citation even without brackets round it.
 
-        One that only looks like an id counts in an aside, such as parentheses, or if it is made up.
+        The id of a shown passage is, unless it could be plain words or a number. A look-alike
+        counts in an aside, such as parentheses, or if it is made up. Any URL counts once the run's
+        ids have URLs.
         """
         if name.startswith(_WEB):
             return name in self._known or self._has_urls or name.split("/")[2] in self._hosts
@@ -180,7 +183,10 @@ class Names:
 
 
 def _aliases_of(names: Collection[str]) -> dict[str, str]:
-    """Return the name behind each canonical URL, and each path that lacks its first folders."""
+    """Return the name behind each canonical URL, and each path that lacks its first folders.
+
+    A shortened path is left out if it fits several names or could be a plain word.
+    """
     meanings: defaultdict[str, list[str]] = defaultdict(list)
     aliases: dict[str, str] = {}
     for name in names:
@@ -213,7 +219,10 @@ def _is_distinct(name: str) -> bool:
 
 
 def marks_in(answer: str, names: Names) -> list[Mark]:
-    """Return the places where the answer cites, in order, each with its quotations."""
+    """Return the places where the answer cites, in order, each with its quotations.
+
+    An entry of its list of sources is a mark too, unless the text already cites what it names.
+    """
     quotations = [found for found in _QUOTATION.finditer(answer) if not found["code"]]
     source_list = source_list_in(answer)
     listed: dict[str, Mark] = {}
@@ -241,7 +250,7 @@ def marks_in(answer: str, names: Names) -> list[Mark]:
 def _outside_quotations(
     marks: Iterable[Mark], quotations: Iterable[re.Match[str]], answer: str
 ) -> Iterator[Mark]:
-    """Yield the marks that are not part of the words of a quotation."""
+    """Yield the marks outside inline quotations, and those inside that are a bracketed id."""
     is_quoted = bytearray(len(answer) + 1)
     for quotation in quotations:
         if not quotation["block"]:
@@ -253,7 +262,7 @@ def _outside_quotations(
 
 
 def _merged(marks: Iterable[Mark], answer: str) -> list[Mark]:
-    """Return the marks with neighbours such as "[a], [b]" joined into one."""
+    """Return the marks with neighbours such as "[a], [b]" joined, by changing the first of them."""
     merged: list[Mark] = []
     for mark in marks:
         if merged and not mark.label and not answer[merged[-1].end : mark.start].strip(" ,;"):
@@ -327,7 +336,10 @@ def _cited_by_link(link: re.Match[str], names: Names) -> tuple[list[str], str]:
 
 
 def _cited_in_brackets(text: str, names: Names, numbered: Mapping[str, list[str]]) -> list[str]:
-    """Return the ids that text such as "[a, b]", "[[a]]" or "[1-3]" cites."""
+    """Return the ids that text such as "[a, b]", "[[a]]" or "[1-3]" cites.
+
+    Numbers stand for the ids of those entries in `numbered`, the answer's list of sources.
+    """
     is_doubled = text.startswith("[[") and text.endswith("]]")
     ids = names.in_brackets(text[2:-2] if is_doubled else text[1:-1])
     numbers = numbers_in(text[1:-1]) if numbered else []
@@ -386,7 +398,10 @@ def _is_subscript(before: str, ids: Sequence[str], names: Names) -> bool:
 
 
 def _attach(quotation: re.Match[str], answer: str, marks: Sequence[Mark]) -> None:
-    """Add a quotation to the mark inside it, or the next in its sentence, or the one before."""
+    """Add a quotation to the mark inside it, or the next in its sentence, or the one before.
+
+    It is dropped if no mark is near enough, or if it is only a term.
+    """
     start, end = quotation.span()
     first_inside = bisect_left(marks, start, key=_start_of)
     first_after = bisect_left(marks, end, key=_start_of)

@@ -65,8 +65,9 @@ def is_usable(text: str) -> bool:
 def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -> str:
     """Return the one text among the inputs that can be the question, or "" if in doubt.
 
-    Among several, the one whose words `first_query` repeats is chosen. With `must_be_named`, its
-    key has to say that it is a question, as in a state that holds much else.
+    A key such as "question" or "input" decides first, and with `must_be_named` nothing else does.
+    Otherwise it is the only text that ends in "?", the only one whose words `first_query` repeats,
+    or a lone phrase.
     """
     texts = {key: text for key, text in _texts_in(inputs, "", 0) if _may_be_question(key, text)}
     for name in _ASKING:
@@ -83,9 +84,9 @@ def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -
 
 
 def place_of_question(chat: Sequence[Said]) -> int | None:
-    """Return the position of the user's last question, or None if there is none.
+    """Return the position of the user's last message, or None if there is none.
 
-    A reply to a clarifying question does not count.
+    A reply to a clarifying question is passed over, unless it ends in "?" itself.
     """
     asked = [at for at, said in enumerate(chat) if said.role == "user"]
     while len(asked) > 1:
@@ -99,7 +100,7 @@ def place_of_question(chat: Sequence[Said]) -> int | None:
 
 
 def _is_clarifying(reply: str) -> bool:
-    """Return whether a reply mainly asks, unlike an answer that ends by offering more."""
+    """Return whether a reply is at least half questions, or opens by asking to clarify."""
     sentences = re.split(r"(?<=[.!?])\s+|\n+", reply.strip())
     asking = sum(len(sentence) for sentence in sentences if sentence.rstrip("*_ )").endswith("?"))
     is_half_questions = 2 * asking >= len(reply) > 0
@@ -107,7 +108,10 @@ def _is_clarifying(reply: str) -> bool:
 
 
 def _texts_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, str]]:
-    """Yield the dotted key and the text of each string in the value. Spaces part a key's words."""
+    """Yield the dotted key and stripped text of each string in nested mappings and models.
+
+    Lists are not searched. Spaces part a key's words, and a bare string has the key "input".
+    """
     if isinstance(value, str):
         yield key or "input", value.strip()
         return
@@ -120,6 +124,10 @@ def _texts_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, str]]:
 
 
 def _may_be_question(key: str, text: str) -> bool:
+    """Return False for an empty or long text, a secret, a prompt, an identifier or a barred key.
+
+    Under a key with "question" in it, an identifier and a longer text are allowed.
+    """
     is_named = bool(_ASKING[0].search(key))
     if not text or (len(text) > _SHORT_CHARS and not is_named) or _NEVER.search(key):
         return False

@@ -64,7 +64,10 @@ class Quotable:
         self._text = text
 
     def holds(self, quote: str) -> bool:
-        """Return whether the quotation is here, and its gaps drop no negation, number or sign."""
+        """Return whether the quotation is here, and its gaps drop no negation, number or sign.
+
+        It does not hold where the text has a negation right before it, or if it has no words.
+        """
         quote = re.sub(r"(?i)\[sic\]", "", _normalised(quote))
         # Words in square brackets were put in, and must be the source's like any other.
         parts = [_words(part.replace("[", "").replace("]", "")) for part in _GAP.split(quote)]
@@ -72,7 +75,10 @@ class Quotable:
         return self._holds_in_order([as_written]) or self._holds_in_order(list(filter(None, parts)))
 
     def _holds_in_order(self, parts: Sequence[list[str]]) -> bool:
-        """Return whether the text has these runs of words in order, with harmless gaps between."""
+        """Return whether the text has these runs of words in order, with harmless gaps between.
+
+        The first run must not follow a negation.
+        """
         if not parts or not parts[0]:
             return False
         first, *rest = parts
@@ -137,8 +143,10 @@ def _normalised(text: str) -> str:
 
 
 def _words(normalised: str) -> list[str]:
+    """Return the words, numbers and signs of a normalised text, in the form that is compared."""
     return list(map(_word_of, _TOKEN.finditer(normalised)))
 
 
 def _word_of(token: re.Match[str]) -> str:
+    """Return the token's text without spaces and apostrophes."""
     return token[0].replace(" ", "").replace("'", "")

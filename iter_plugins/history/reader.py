@@ -58,13 +58,19 @@ class Tracker:
             self.our_visit_tools.add(name)
 
     def configured(self, context: CallContext, config: Mapping[str, Any]) -> CallContext:
-        """Return the context with the filter that the config gives, if it gives one."""
+        """Return the context with the filter that the config gives, unless it has one already.
+
+        If the filter function raises FilterError, the context is returned unchanged.
+        """
         with suppress(FilterError):
             return replace(context, from_config=context.from_config or self.filter_from(config))
         return context
 
     def reader_in_block(self, research: Research, rule: Filter | None) -> TranscriptReader:
-        """Return the reader for a `research` block's searches outside any framework's run."""
+        """Return the reader for a `research` block's searches outside any framework's run.
+
+        There is one for each filter, made and joined to the job on first use.
+        """
         key = digest(research.id, spec_of(rule))
         if (self, key) not in research.readers:
             research.readers[self, key] = TranscriptReader(
@@ -78,7 +84,7 @@ class Tracker:
         return call.name in self.search_tools or call.name in self.our_visit_tools
 
     def record_of(self, call: Call) -> Mapping[str, Any] | None:
-        """Return the call's record, if this retriever wrote it in a form this release reads."""
+        """Return the call's record if the tool is ours and the version is readable, or None."""
         record = call.record or {}
         is_readable = record.get("version") in range(1, RECORD_VERSION + 1)
         return record if self.is_ours(call) and is_readable else None
@@ -139,7 +145,7 @@ class TranscriptReader:
     def context(
         self, transcript: Transcript, position: int, query: str | None = None
     ) -> CallContext:
-        """Return the context of the call at `position` in the transcript's last reply.
+        """Bring the run in step, and return the context of the last reply's call at `position`.
 
         Giving a `query` registers the user's tool as one that searches.
         """
@@ -159,9 +165,9 @@ class TranscriptReader:
     def context_without_transcript(
         self, turn_id: str, position: int = 0, reasoning: str = "", visible: str = ""
     ) -> CallContext:
-        """Return the context for a caller that makes no tool calls.
+        """Register a turn for a caller that makes no tool calls, and return its context.
 
-        Earlier hits count as seen if the text `visible` shows them.
+        Earlier hits count as seen only if the text `visible` shows them. Earlier visits always do.
         """
         run = self.run
         with run_lock:
@@ -178,7 +184,10 @@ class TranscriptReader:
         return CallContext(self.run, Turn(uuid.uuid4().hex[:12], step=step), visible=visible)
 
     def call_ended(self, context: CallContext, call: Call) -> None:
-        """Learn from a finished call of the user's own tool: what it opened, and what it showed."""
+        """Record what a finished call of the user's own tool opened, and drop hits it left out.
+
+        If its output shows none of the hits, all are kept and count as summarised.
+        """
         turn = context.turn
         position = context.position
         if call.name in self.tracker.users_visit_tools:
@@ -194,7 +203,11 @@ class TranscriptReader:
                 self._seen_by_call.pop((turn.id, position), None)
 
     def record_for(self, context: CallContext, call: Call) -> Json:
-        """Return a finished call's record, so that the messages alone say what was given."""
+        """Return a finished call's record, so that the messages alone say what was given.
+
+        It is the tool's own record, or else one made from the turn, with the run's id, source and
+        filter.
+        """
         turn = context.turn
         place = (context.position, self.source_name)
         searches = [search for search in turn.searches if (search.call, search.source) == place]
@@ -208,7 +221,10 @@ class TranscriptReader:
         }
 
     def finish(self, answer: str, transcript: Transcript | None = None) -> None:
-        """Record the answer, which is the transcript's last reply if there is one."""
+        """Record the answer, which is the transcript's last reply if there is one.
+
+        Nothing is recorded if nothing has happened in the run, or it has this answer already.
+        """
         run = self.run
         with run_lock:
             turn = self._follow(transcript) if transcript else Turn("answer", run.last_turn_id)
@@ -217,7 +233,7 @@ class TranscriptReader:
             run.finish(turn, answer)
 
     def _follow(self, transcript: Transcript) -> Turn:
-        """Give each reply its turn, and return the last."""
+        """Register a turn for each reply, recover the unwatched ones, and return the last."""
         run = self.run
         after = None if transcript.shows_question else run.last_turn_id or _LOST
         thoughts: list[str] = []
@@ -241,7 +257,11 @@ class TranscriptReader:
                 self._recovered.add(reply.id)
 
     def _recover(self, turn: Turn, position: int, call: Call) -> bool:
-        """Add to the turn what an earlier process did in a call. Return whether there was any."""
+        """Add to the turn what an earlier process did in a call. Return whether there was any.
+
+        A call that has no output, or whose hits are known, gives False. A search whose output has
+        no ids is noted as unrecorded.
+        """
         tracker = self.tracker
         if call.output is None or turn.hits_of(position):
             return False
@@ -312,9 +332,10 @@ class TranscriptReader:
         return seen
 
     def _opened_by(self, call: Call, context: CallContext) -> list[Visit]:
-        """Return the visits that a call of the user's own reading tool made.
+        """Return the visits of a call of the user's own reading tool, without recording them.
 
-        The tool may name a passage by its id, or by its title, URL or other metadata.
+        What it names is looked up as an id. Failing that, it is matched to the id, title or
+        metadata of earlier hits.
         """
         wanted = call.argument(self.tracker.users_visit_tools[call.name])
         names = wanted if isinstance(wanted, list) else [wanted]

@@ -45,6 +45,7 @@ class Considered:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Return the candidates that `record` wrote, with values at float16's precision."""
         ids = record["ids"]
         signals = record["signals"]
         values = np.frombuffer(base64.b64decode(record["values"]), "<f2").astype(float)
@@ -228,7 +229,7 @@ class Visit(Passage):
 
     @property
     def labels(self) -> list[str]:
-        """The ids by which an evaluation's evidence may name what was read."""
+        """The ids by which evidence may name this read: its own, those covered, its document's."""
         return list(dict.fromkeys([self.id, *(name for name, _ in self.covers), self.document_id]))
 
     def record(self) -> Json:
@@ -245,6 +246,7 @@ class Visit(Passage):
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Return the visit that `record` wrote, with only its place as metadata, and no source."""
         return cls(
             id=record["id"],
             title=record["title"],
@@ -264,6 +266,7 @@ def _filled(fields: Json) -> Json:
 
 
 def _hit_of(fields: Json) -> Hit:
+    """Return the hit of a record's entry. Its place stands in for metadata that was not kept."""
     return Hit(
         id=fields["id"],
         title=fields["title"],
@@ -384,9 +387,10 @@ class Origin(NamedTuple):
 
 
 def origin_of(turns: Sequence[Turn], visit: Visit) -> Origin | None:
-    """Return the search that led to a visit, or None if none did.
+    """Return the search that led to a visit with the passage it surfaced, or None if none did.
 
-    That is the latest one that showed or listed what was opened, or led to a page that named it.
+    The latest search that surfaced the opened id is preferred, then one that surfaced a passage on
+    the opened page, then one that led to a page naming it, then one with any chunk of its document.
     """
     surfaced = [
         (search, hit)
@@ -397,6 +401,7 @@ def origin_of(turns: Sequence[Turn], visit: Visit) -> Origin | None:
     ]
 
     def first(fits: Callable[[Hit], bool]) -> Origin | None:
+        """Return the origin for the first surfaced hit that fits, or None."""
         for search, hit in surfaced:
             if fits(hit):
                 is_whole = hit.id == visit.id or not hit.text
@@ -404,6 +409,7 @@ def origin_of(turns: Sequence[Turn], visit: Visit) -> Origin | None:
         return None
 
     def through_a_page() -> Origin | None:
+        """Return the search behind the first other page that named the visit, or None."""
         for at, turn in enumerate(turns):
             for page in turn.visits:
                 if page.id != visit.id and visit.id in (*page.listed, *dict(page.covers)):

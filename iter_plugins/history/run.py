@@ -68,6 +68,7 @@ class Run:
     """The job that the run is a part of, if it has one."""
 
     def __post_init__(self) -> None:
+        """Set up the state that is not a field, which copies made with `replace` start afresh."""
         self.cache: RunCache = {}
         """Work that the run's later searches can reuse. It is never stored."""
         self.on_event: Callable[[Json], object] | None = None
@@ -113,7 +114,7 @@ class Run:
         return [{"id": cited.id, "holds": cited.holds} for cited in found]
 
     def for_the_user(self) -> Run:
-        """Return the run with its job's question and answer in place of a sub-agent's own.
+        """Return a copy with its job's question, answer and citations in place of its own.
 
         Without a job that has an answer, this is the run itself.
         """
@@ -124,7 +125,7 @@ class Run:
         return run
 
     def snapshot(self) -> Run:
-        """Return a copy that later searches and visits leave alone."""
+        """Return a copy, without log or caches, that later searches and visits leave alone."""
         with run_lock:
             return replace(self, turns=[replace(turn) for turn in self.turns])
 
@@ -219,7 +220,7 @@ class Run:
             self._emit({"event": "answer", "text": answer, "citations": self.cited()})
 
     def announce_job(self) -> None:
-        """Log the user's question and, if there is one by now, the final answer."""
+        """Emit the job's question, with its answer and citations if it has them by now."""
         if self.job is not None:
             fields = {name: value for name, value in vars(self.job).items() if value}
             self._emit({"event": "job", "run": fields.pop("id"), **fields})
@@ -257,6 +258,7 @@ class Run:
                 self._cited = event.get("citations")
 
     def _apply_turn(self, event: Mapping[str, Any]) -> None:
+        """Make the event's turn the latest, take its question and job, and clear the answer."""
         after = event["after"]
         if after is not None and after not in self._known:
             after = self.last_turn_id  # the writer had lost earlier turns to a summary
@@ -269,7 +271,11 @@ class Run:
         self._enter(Turn(event["turn"], after, event["reasoning"]))
 
     def _enter(self, turn: Turn) -> Turn:
-        """Make the turn the latest, announce it with any new ones before it, and return it."""
+        """Make the turn the latest, announce it with any new ones before it, and return it.
+
+        A known turn of the same id is used in its place. Turns that do not lead up to it leave
+        `turns`.
+        """
         turn = self.know(turn)
         if turn.id == self.last_turn_id:
             return turn
@@ -285,6 +291,7 @@ class Run:
         return turn
 
     def _turn_event(self, turn: Turn) -> Json:
+        """Return the turn's event. Only one that follows no known turn has the conversation."""
         fields: Json = {"question": self.question, "after": turn.after, "reasoning": turn.reasoning}
         if self.job is not None:
             fields["job"] = self.job.id

@@ -34,7 +34,10 @@ class SourceList:
 
 
 def source_list_in(answer: str) -> SourceList | None:
-    """Return the list under the last heading for sources, or else closing lines with "[1]"."""
+    """Return the list under the last heading for sources, or else closing lines with "[1]".
+
+    Returns None if there is neither, or if the answer is nothing but such lines.
+    """
     if headings := list(HEADING.finditer(answer)):
         heading = headings[-1]
         if found := _list_at(answer, heading.start(), heading.end()):
@@ -49,7 +52,7 @@ def source_list_in(answer: str) -> SourceList | None:
 
 
 def numbers_in(cited: str) -> list[str]:
-    """Return the numbers of "1", "1, 2" or "1-3", or an empty list for any other text."""
+    """Return the numbers of "1", "1, 2" or "1-3" (all three), or none for any other text."""
     numbers: list[str] = []
     for part in re.split(r" *[,;] *", cited.strip()):
         found = _NUMBERS.fullmatch(part)

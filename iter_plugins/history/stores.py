@@ -47,7 +47,10 @@ class SavedRuns(Protocol):
         """Return the key's text, or None if there is none or it has expired."""
 
     def swap(self, key: str, owner: str, old: str | None, new: str) -> bool:
-        """Store `new` and return True, unless the text has changed since it was `old`."""
+        """Store `new` and return True, unless the text has changed since it was `old`.
+
+        `old` is None for a new key. Storing starts the text's lifetime again.
+        """
 
     def count(self, owner: str) -> int:
         """Return how many of the owner's texts have not expired."""
@@ -68,6 +71,7 @@ class GuardedRuns:
     """
 
     def __init__(self, store: SavedRuns) -> None:
+        """Write a probe to the store, and raise StorageError if that fails at once."""
         self._store = store
         self._probe: Future[Any] | None = None
         """Set while the store is down."""
@@ -84,7 +88,11 @@ class GuardedRuns:
         return await self._guarded(self._store.count, owner)
 
     async def _guarded(self, work: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Return the result of a call of the store. If it fails or is slow, start probing it."""
+        """Return the result of a call of the store, made in a thread.
+
+        If it fails or is slow, raise StorageError and start probing the store. While that lasts,
+        raise without calling it.
+        """
         if self._probe is not None and not self._probe.done():
             raise StorageError("The history is still out of reach.")
         try:
@@ -101,6 +109,7 @@ class GuardedRuns:
             raise StorageError(problem) from error
 
     def _write_something(self) -> None:
+        """Store an empty text under a new key, to see whether the store works."""
         self._store.swap(f"probe {uuid.uuid4().hex}", "", None, "")
 
 
@@ -134,6 +143,10 @@ class SqliteRuns:
             return next((str(state) for (state,) in db.execute(query, [key, time.time()])), None)
 
     def swap(self, key: str, owner: str, old: str | None, new: str) -> bool:
+        """Store `new` and return True, unless the text has changed since it was `old`.
+
+        With `old` None, expired rows are deleted first, and a key that exists raises StorageError.
+        """
         expires = time.time() + self._seconds
         with self._connected() as db:
             if old is None:
@@ -152,7 +165,8 @@ class SqliteRuns:
     def _connected(self) -> Iterator[sqlite3.Connection]:
         """Yield a new connection in a transaction, and turn failures into StorageError.
 
-        Each call has its own, so that none crosses a fork or outlives a deleted file.
+        Each call has its own, so that none crosses a fork or outlives a deleted file. The file and
+        its table are created if they are missing.
         """
         try:
             if not self._lock.acquire(timeout=_GIVE_UP_SECONDS):
@@ -177,6 +191,7 @@ class RedisRuns:
     """`SavedRuns` in Redis or Valkey, which may be a cluster."""
 
     def __init__(self, url: str, seconds: float) -> None:
+        """Import redis and prepare the URL. Nothing connects until the first call."""
         with needs_extra("redis"):
             import redis
         self._redis = redis
@@ -209,6 +224,7 @@ class RedisRuns:
         return state
 
     def swap(self, key: str, owner: str, old: str | None, new: str) -> bool:
+        """Store `new` and list its key under the owner, or return False if `old` is outdated."""
         owner_key = f"iter:owner:{owner}"
         lifetime_ms = int(1000 * self._seconds)
         with self._explained():

@@ -31,7 +31,7 @@ class Call:
     """While it runs: LangChain's config of its run, or LlamaIndex's tags."""
 
     def argument(self, name: str | None) -> Any:
-        """Return the named argument, or else the first that can be a query or an id."""
+        """Return the named argument, or else the first text or list, or else the first, or None."""
         if name is not None and name in self.arguments:
             return self.arguments[name]
         values = list(self.arguments.values())
@@ -72,13 +72,16 @@ class Transcript:
 
 
 def thoughts_in(calls: Sequence[Call]) -> list[str]:
-    """Return what the model wrote into tools that only let it think, such as `think_tool`."""
+    """Return the argument of each call whose name suggests thinking, such as `think_tool`."""
     thinking = [call for call in calls if _THINKING_TOOL.search(call.name)]
     return [text for call in thinking if isinstance(text := call.argument(None), str)]
 
 
 def queries_in(argument: object) -> Sequence[str]:
-    """Return the queries in a search call's argument. Some models send a list as a JSON string."""
+    """Return the queries in a search call's argument. Some models send a list as a JSON string.
+
+    Anything else that is no list is returned as one item, which need not be text.
+    """
     if isinstance(argument, str) and argument.startswith('["'):
         with suppress(ValueError):
             argument = json.loads(argument)
@@ -86,7 +89,7 @@ def queries_in(argument: object) -> Sequence[str]:
 
 
 def rival_calls(query: str, own: Sequence[Call], running: Sequence[Call]) -> list[Call]:
-    """Return the calls of other runs that a search may really be for.
+    """Return other runs' calls that have the query as an argument, or none if an own call has it.
 
     A long-lived worker keeps the context of the run that started it, whoever it serves. It gives
     itself away by searching for another call's argument.
@@ -108,7 +111,8 @@ _THINKING = re.compile(r"(?:<think>)?(.*?)</think>", re.DOTALL)
 def reasoning_in(content: object, fields: Mapping[str, object], *, calls_tools: bool) -> str:
     """Return the reply's thinking or, failing that, the plain text beside its tool calls.
 
-    `content` is the reply's text or its list of blocks, and `fields` are its other fields.
+    `content` is the reply's text or its list of blocks, and `fields` are its other fields. Without
+    tool calls, plain text counts only if it is a ReAct "Thought:".
     """
     blocks = content if isinstance(content, list) else [content]
     thinking, text = split_thinking(text_in(blocks))

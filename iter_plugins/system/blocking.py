@@ -36,7 +36,8 @@ async def side_by_side(
 ) -> list[_Result]:
     """Run the coroutines concurrently, and return their results in order.
 
-    For a blocking caller they run one after another. If one fails, the others stop.
+    For a blocking caller they run one after another. The first failure in that order is raised, and
+    stops those after it.
     """
     if blocking or len(coroutines) == 1:
         try:

@@ -87,7 +87,11 @@ def json_lines(
     limit: int = MAX_LINE_CHARS,
     encoding: str | None = None,
 ) -> Iterator[tuple[str, Any]]:
-    """Yield the place, such as "file, line 3", and the value of each line of a JSONL file."""
+    """Yield the place, such as "file, line 3", and the value of each line of a JSONL file.
+
+    Blank lines are skipped, and one that is not JSON goes to `on_problem`. One of more than `limit`
+    characters always raises InputError.
+    """
     with open_text(path, encoding) as file:
         for number, line in enumerate(bounded_lines(file, path, limit), 1):
             if not line.strip():
@@ -112,7 +116,10 @@ def located(place: str) -> Iterator[None]:
 
 
 def make_private(path: Path) -> None:
-    """Create a file that only its owner can read, or take others' rights away from one."""
+    """Create an owner-only file with its folders, or make one owner-only if others have rights.
+
+    A file that only its group shares, or whose rights cannot be changed, is left as it is.
+    """
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600)

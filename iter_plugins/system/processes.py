@@ -46,6 +46,7 @@ def in_forked_child(owner: _Owner, action: Callable[[_Owner], object]) -> None:
 
 
 def _run_all(actions: _Callbacks) -> None:
+    """Call each living owner's action with that owner."""
     for owner, action in list(actions.items()):
         action(owner)
 
@@ -62,6 +63,7 @@ def remove_with(owner: object, folder: Path) -> None:
 
 
 def _remove(folder: Path, maker_pid: int) -> None:
+    """Delete the folder, unless this is another process than the one that made it."""
     if os.getpid() == maker_pid:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -27,7 +27,10 @@ _function: Any = None
 
 
 def mapped(function: Callable[[_Job], _Result], jobs: Iterable[_Job]) -> Generator[_Result]:
-    """Yield `function(job)` for each job in order, from other processes if there are cores."""
+    """Yield `function(job)` for each job in order, from other processes if there are cores.
+
+    A daemon process does the jobs itself. If a worker dies, StorageError is raised.
+    """
     count = min(usable_cpus(), _MOST_WORKERS)
     if count < 2 or multiprocessing.current_process().daemon:  # which may have no children
         yield from map(function, jobs)
@@ -59,4 +62,5 @@ def _keep(function: Callable[[Any], Any]) -> None:
 
 
 def _call(job: Any) -> Any:
+    """In a worker: return the result of the function that `_keep` stored, for one job."""
     return _function(job)

@@ -50,7 +50,7 @@ class FileNames:
     def named_by(self, query: str, question: str) -> dict[str, float]:
         """Return how surely the query and the question name each look-alike file, from 0 to 1.
 
-        Files that they do not name at all are left out.
+        Files that they do not name at all are left out. What only the question names counts half.
         """
         if not self._look_alikes:
             return {}

@@ -41,9 +41,10 @@ def plain(markdown: str) -> str:
 
 
 def table_header_at(markdown: str, offset: int) -> str | None:
-    """Return the header lines of the table that has a row at this offset, or None.
+    """Return the header row of the table that has a row at this offset, or None.
 
-    A table goes on to the next blank line or heading.
+    The rule under it is left out, and merged cells add a second row. A table goes on to the next
+    blank line or heading.
     """
     line_start = markdown.rfind("\n", 0, offset) + 1
     top = markdown.rfind("\n\n", 0, line_start) + 1

@@ -50,7 +50,10 @@ def title_terms(passage: Passage, analyzer: Analyzer) -> list[Term]:
 
 
 def names_of(passage: Passage, analyzer: Analyzer) -> list[int]:
-    """Return a passage's names: its title, address, anchor's address and identifier. 0 is none."""
+    """Return a passage's names: its title, address, anchor's address and identifier. 0 is none.
+
+    Only a document's first chunk goes by its title and address.
+    """
     metadata = passage.metadata
     part = passage.part
     is_first = part is None or not part.start or bool(part.before)
@@ -96,7 +99,7 @@ def phrases_in(terms: Sequence[Term] | Names) -> Names:
 
 
 def addresses_in(passage: Passage) -> Names:
-    """Return the names of the anchors and pages to which the passage links."""
+    """Return the hashes of the addresses in the passage's links, "links" metadata and text."""
     links = list(passage.part.links) if passage.part else []
     listed = passage.metadata.get("links")
     if isinstance(listed, list):
@@ -107,12 +110,12 @@ def addresses_in(passage: Passage) -> Names:
 
 
 def definition_name(symbol: str) -> int:
-    """Return the name of the passage that defines this symbol in code."""
+    """Return the hash by which the passage that defines this symbol in code is named."""
     return _address(f"={symbol}")
 
 
 def part_name(label: str, number: str) -> int:
-    """Return the name of a numbered part, such as "Article 12"."""
+    """Return the hash that names a numbered part, such as "Article 12", in any case."""
     return _address(f"{label} {number}".lower())
 
 
@@ -131,7 +134,10 @@ def _hashed(terms: Sequence[Term]) -> int:
 
 
 def term_sequence(passage: Passage, analyzer: Analyzer) -> bytes:
-    """Return a passage as stored for BM25: its header and terms, as little-endian uint32."""
+    """Return a passage as stored for BM25: its header and terms, as little-endian uint32.
+
+    The terms are those of its title, own heading, outer headings, file's path and body.
+    """
     title, heading, outer, body = map(analyzer.terms, passage.indexed_parts)
     path = passage.metadata.get("source")
     if isinstance(path, str) and passage.document_id.startswith(path) and path != passage.title:

@@ -15,7 +15,7 @@ class Tokens(Protocol):
         """Return how many tokens the encoder would read, its special tokens included."""
 
     def head(self, text: str, limit: int) -> str:
-        """Return the start of the text, up to `limit` tokens."""
+        """Return the start of the text, up to `limit` tokens, not counting special tokens."""
 
 
 class EstimatedTokens:
@@ -65,6 +65,7 @@ class ModelTokens:
         return text if len(offsets) <= room else text[: offsets[room][0]]
 
     def head(self, text: str, limit: int) -> str:
+        """Return the start of the text within `limit` tokens, cut at a word's end if near one."""
         offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
         if len(offsets) <= limit:
             return text

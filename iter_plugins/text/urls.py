@@ -9,7 +9,11 @@ _TRACKING = re.compile(r"utm_.*|[fg]b?clid|msclkid|srsltid|mc_[ce]id|ref_src|igs
 
 
 def canonical_url(url: str) -> str:
-    """Return one spelling for a page: https, with no `www.`, tracking, anchor or final slash."""
+    """Return one spelling for a page: https, with no `www.`, tracking, anchor or final slash.
+
+    Also dropped are `m.` and `index.html`, and parameters are sorted. An anchor that is a route
+    ("#/", "#!") stays, and a URL that cannot be parsed is returned as it is.
+    """
     try:
         parts = urlsplit(url.strip())
         port = "" if parts.port in (None, 80, 443) else f":{parts.port}"

@@ -117,7 +117,11 @@ class Analyzer:
             yield name
 
     def _stems(self, word: str) -> Iterator[str]:
-        """Yield a word's stems, by its script's own stemmer if any. A stop word has none."""
+        """Yield a word's stems, by its script's own stemmer if any.
+
+        A stop word or a very long one has none. An Arabic or Hebrew one may have a second, without
+        its particle.
+        """
         script = None if word.isascii() else _OWN_STEMMERS.match(word)
         stop_words, stemmer, _ = _filters(str(script.lastgroup) if script else self.language)
         if 0 < len(word) <= _LONGEST_WORD and stop_words.analyze(word):
@@ -128,7 +132,7 @@ class Analyzer:
 
 @cache
 def analyzer_for(language: str = "english") -> Analyzer:
-    """Return the process's one analyzer for a language."""
+    """Return the process's one analyzer for a language. An unknown one raises InputError."""
     check_choice("language", language, get_args(Language))
     return Analyzer(language)
 
@@ -142,7 +146,7 @@ class _Filters(NamedTuple):
 
 @cache
 def _filters(language: str) -> _Filters:
-    """Return tantivy's stop word filter and stemmer for a language."""
+    """Return tantivy's stop word filter, its stemmer, and the two chained, for a language."""
 
     def chained(*filters: Any) -> tantivy.TextAnalyzer:
         builder = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.raw())
