@@ -19,7 +19,10 @@ Vectors = NDArray[np.float32]
 
 
 def unit(vectors: ArrayLike) -> Vectors:
-    """Return the vectors scaled to length 1, in float32. Raises ModelError for NaN or infinity."""
+    """Return the vectors scaled to length 1, in float32. A vector of zeros stays so.
+
+    Raises ModelError for NaN or infinity.
+    """
     rows = np.asarray(vectors, dtype=np.float32)
     lengths = np.sqrt((rows * rows).sum(-1, keepdims=True))
     if not math.isfinite(lengths.sum()):

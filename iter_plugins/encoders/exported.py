@@ -110,7 +110,7 @@ class ExportedModel:
         self._session = None
 
     def _pass(self, encodings: Sequence[Any]) -> Any:
-        """Run one forward pass over encodings whose longest comes last, and return a row each."""
+        """Pad the encodings in place to the last and longest, and return a row of output each."""
         for encoding in encodings:
             encoding.pad(len(encodings[-1]), pad_id=self._pad_id)
         columns = {
@@ -165,6 +165,7 @@ class ExportedEncoder:
 
     @cached_property
     def dimension(self) -> int:
+        """The length of a vector, found by encoding one query."""
         return int(self.encode_queries(["dimension"]).shape[1])
 
     def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:

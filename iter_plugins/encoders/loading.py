@@ -116,7 +116,10 @@ def _load(
     runtime: str,
     threads: int | None,
 ) -> Encoder:
-    """Return a new encoder: an ONNX export where one is wanted and possible, or else torch's."""
+    """Return a new encoder: an ONNX export where one is wanted and possible, or else torch's.
+
+    A missing export is made or downloaded. Raises ModelError if int8 is wanted and cannot be had.
+    """
     from iter_plugins.encoders.exported import ExportedEncoder
 
     if not has_torch():

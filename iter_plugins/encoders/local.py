@@ -42,7 +42,10 @@ def best_device() -> str:
 
 
 def limit_threads(threads: int | None) -> None:
-    """Set torch's number of threads. It holds for the whole process, so None can only lower it."""
+    """Set torch's number of threads. It holds for the whole process, so None can only lower it.
+
+    A child that is forked later gets one thread.
+    """
     torch.set_num_threads(threads or min(torch.get_num_threads(), openmp_threads()))
     # A forked child would wait for ever for the OpenMP threads of its parent.
     in_forked_child(torch, lambda _: torch.set_num_threads(1))
@@ -122,6 +125,7 @@ class LocalEncoder:
         device: str | None = None,
         threads: int | None = None,
     ) -> None:
+        """Load the model and encode one text with it. Limits torch's threads for the process."""
         limit_threads(threads)
         self._devices = (device or best_device()).split(",")
         self._pool: Any = None

@@ -68,7 +68,11 @@ class Profile(BaseModel):
         return self.repeats == "show" and not self.context_weight and not self.lexical_weight
 
     def changed(self, **changes: Any) -> Profile:
-        """Return a validated copy with these changes. A change of None keeps the present value."""
+        """Return a validated copy with these changes. A change of None keeps the present value.
+
+        Unless they are given too, a lexical weight turns `finds_identifiers` off, and a new query
+        format resets the instruction and, if it holds the main question, the context weight.
+        """
         changes = {name: value for name, value in changes.items() if value is not None}
         if "lexical_weight" in changes:
             changes.setdefault("finds_identifiers", False)

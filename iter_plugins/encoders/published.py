@@ -53,7 +53,7 @@ def tell_of_unused_gpu() -> None:
 
 
 def published_export(cache_folder: Path) -> Path:
-    """Return a folder with the export for `ExportedModel`. Only the first call asks the hub."""
+    """Return a folder with the export for `ExportedModel`, downloading it if it is not there."""
     folder = cache_folder / f"published-{_EXPORT_REVISION}"
     if folder.is_dir():
         return folder

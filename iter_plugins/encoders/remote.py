@@ -63,6 +63,10 @@ class RemoteEncoder:
     """An encoder that sends its texts to an `EmbeddingServer`."""
 
     def __init__(self, server: EmbeddingServer, profile: Profile | None = None) -> None:
+        """Make the client and load a tokenizer, which may be downloaded. The server is not asked.
+
+        The profile's limits on tokens are lowered to the server's `max_tokens`.
+        """
         self.name = server.model
         self.revision = "remote"
         self._client = connect(server.base_url, server.api_key or key_for_stored(server.base_url))
@@ -89,6 +93,7 @@ class RemoteEncoder:
 
     @cached_property
     def dimension(self) -> int:
+        """The length of a vector, found by one request to the server."""
         return int(self.encode_passages(["dimension"]).shape[1])
 
     def encode_queries(self, texts: Sequence[str], run_cache: RunCache | None = None) -> Vectors:

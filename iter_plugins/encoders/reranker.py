@@ -23,6 +23,10 @@ class Reranker:
     """Scores passages for a query with a cross-encoder, given by name or as a loaded model."""
 
     def __init__(self, model: str | os.PathLike[str] | CrossEncoder) -> None:
+        """Load a model that is given by name, and limit torch's threads for the whole process.
+
+        Raises ModelError unless the model gives one score for a pair.
+        """
         limit_threads(None)
         self._lock = threading.Lock()
         self._exported: ExportedModel | None = None
@@ -40,7 +44,7 @@ class Reranker:
         return list(np.ravel(scores).tolist())
 
     def _load(self, name: str | os.PathLike[str]) -> None:
-        """Load the model, and on a CPU its ONNX export too, if it can be exported."""
+        """Load the model. On a CPU, also load its ONNX export, which is made if it can be."""
         checkpoint = find_checkpoint(name)
         device = best_device()
         with loading(checkpoint.name):

@@ -85,7 +85,10 @@ class Access:
             )
 
     def filter_for(self, context: CallContext) -> Filter | None:
-        """Return all filters of the call together. Raises FilterError if one may have been lost."""
+        """Return all filters of the call together.
+
+        Raises FilterError if one may have been lost, or if a required field is not restricted.
+        """
         if self.functions and context.from_config is None:
             raise FilterError(
                 "The retriever makes its filter from a config, and this call has none that gives "

@@ -54,7 +54,10 @@ class Demotion:
         return [at for at in order if at not in moved] + last
 
     def _exempt(self, offered: list[int], keys: Sequence[PassageKey], pool: Pool) -> set[int]:
-        """Return the positions of the best candidates, which stay in place whoever has had them."""
+        """Return the positions of the best candidates, which stay in place whoever has had them.
+
+        One that this run has consumed stays only if it is first, and clearly the best by BM25.
+        """
         unread = [at for at in offered if keys[at] not in self.consumed]
         count = max(1, self.k // _HITS_FOR_EACH_KEPT)
         exempt = set(unread[:count])

@@ -26,7 +26,10 @@ _REFIND_DEPTH = 100
 async def open_passage(
     pipeline: Pipeline, context: CallContext, passage_id: object, *, blocking: bool
 ) -> Passage:
-    """Return the passage if this call may read it, or raise InputError. Nothing is recorded."""
+    """Return the passage if this call may read it, or raise InputError. Nothing is recorded.
+
+    A source without lookup opens only what it gave before, and may be searched again for that.
+    """
     wanted = as_id(passage_id)
     rule = pipeline.filter_for(context)
     if pipeline.source.has_lookup:
@@ -47,7 +50,7 @@ def no_such_document(wanted: str) -> InputError:
 def whole_visit(source: Provider, opened: Passage, rule: Filter | None) -> Visit:
     """Return the record of reading a passage, or all chunks of a document within the filter.
 
-    Raises InputError if the filter hides every chunk.
+    Only chunks are checked against the filter. Raises InputError if it hides every one.
     """
     pieces = source.pieces(opened.id) if source.has_lookup else ()
     allowed = [piece for piece in pieces if matches(rule, piece.metadata)]
@@ -74,7 +77,10 @@ def visit_under(pipeline: Pipeline, passage_id: object, context: CallContext) ->
 async def _returned_before(
     pipeline: Pipeline, context: CallContext, wanted: str, rule: Filter | None, blocking: bool
 ) -> Passage | None:
-    """Return a passage that an earlier search gave, for a source that cannot look up ids."""
+    """Return a passage that an earlier search gave, or None, for a source without lookup.
+
+    If the run lacks its text, the queries that found it are sent to the source again.
+    """
     for search in reversed(context.run.searches):
         for hit in search.openable:
             if hit.id == wanted and hit.text and search.source in ("", pipeline.source.name):

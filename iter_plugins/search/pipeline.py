@@ -265,7 +265,8 @@ class Pipeline:
     ) -> tuple[SearchResult, Pool]:
         """Plan, fetch, score and select for one query. Return the result and all its candidates.
 
-        The search is not recorded. `taken` is withheld whatever the repeat policy.
+        The search is not recorded. `taken` is withheld whatever the repeat policy. Raises
+        FilterError if the source's results were cut off before any passed the filter.
         """
         profile = self.source.profile_for_now(self.profile)
         k = selector.k
@@ -309,7 +310,10 @@ class Pipeline:
     def _is_short(
         self, ranking: _Ranking, exclusions: _Exclusions, selector: Selector, limit: int
     ) -> bool:
-        """Return whether so few candidates are new that more than `limit` should be fetched."""
+        """Return whether so few candidates are new that more than `limit` should be fetched.
+
+        For a metered source, that is only if there are candidates and all are withheld.
+        """
         is_withheld = ranking.is_withheld
         if self.source.is_metered:
             return bool(is_withheld) and all(is_withheld)
@@ -338,7 +342,11 @@ class Pipeline:
     async def _fetch(
         self, plan: Plan, terms: QueryTerms, probe: Probe | None, blocking: bool
     ) -> tuple[Pool, Fetched]:
-        """Return the distinct candidates that pass the filter, and the source's own answer."""
+        """Return the distinct candidates that pass the filter, and the source's own answer.
+
+        Those that fail only `where` are in the pool's `ruled_out`. The answer is marked as cut off
+        if some were dropped and no more can be asked for.
+        """
         if probe:
             fetched = Fetched(probe.candidates(plan.limit), plan.encoded_query)
         else:
@@ -364,7 +372,10 @@ class Pipeline:
         return pool, fetched
 
     def _identified(self, candidate: Candidate) -> Candidate:
-        """Return the candidate with a text digest, which also serves as its id if it has none."""
+        """Return the candidate with a text digest. Raises TypeError if it is no `Candidate`.
+
+        A digest that is made here also serves as the id, if there is none.
+        """
         if not isinstance(candidate, Candidate):
             raise TypeError(
                 f"{self.source.name} returned a {type(candidate).__name__}. A source returns "

@@ -88,7 +88,7 @@ def plan_search(
 
 
 def prepare(question: str, conversation: Conversation, profile: Profile, source: Provider) -> None:
-    """Start encoding the main question, so that the first search need not wait for it."""
+    """Start encoding the question and earlier turns, where they count, for the first search."""
     if not question:
         return
     texts: list[str] = []
@@ -100,7 +100,10 @@ def prepare(question: str, conversation: Conversation, profile: Profile, source:
 
 
 def _context_weight(query: str, question: str, profile: Profile) -> float:
-    """Return how much the main question counts beside this query: more beside a terse one."""
+    """Return how much the main question counts beside this query: more beside a terse one.
+
+    It is 0 if there is no question, or if the query is the question.
+    """
     if not question or question == query:
         return 0.0
     terseness = _USUAL_QUERY_BYTES / len(query.encode())

@@ -73,7 +73,10 @@ class Selector:
         return chosen
 
     def take(self, chosen: Selection, new: Sequence[int], pool: Pool) -> None:
-        """Fill `chosen` with hits from the positions in `new`, which are best first."""
+        """Fill `chosen` with hits from the positions in `new`, which are best first.
+
+        Copies take the places that are left over, which still count as missing.
+        """
         for at in new:
             if not chosen.missing:
                 break

@@ -32,7 +32,10 @@ class _Running(NamedTuple):
 async def one_at_a_time(
     context: CallContext, source: Provider, query: str, *, blocking: bool
 ) -> AsyncIterator[None]:
-    """Wait for the job's similar searches of a metered source. Later ones wait for this one."""
+    """Wait for the job's similar searches of a metered source. Later ones wait for this one.
+
+    No wait is longer than `_LONGEST_WAIT_SECONDS`, so they may still overlap.
+    """
     if not source.is_metered or context.run.job is None:
         yield
         return

@@ -55,9 +55,10 @@ class Cap:
     async def ask_within(
         self, size: int, usual: int, ask: Callable[[int], Awaitable[_Results]]
     ) -> _Results:
-        """Return `ask(size)`, or the results for a smaller size if the store refuses that one.
+        """Return `ask(size)` within the cap, or the results for a smaller size if that is refused.
 
-        `usual` is the user's own number. If that fails too, the error is theirs to see.
+        The size that works is then the cap for a while. `usual` is the user's own number. If that
+        fails too, or the fault is a passing one, the error is theirs to see.
         """
         size = min(size, self.most)
         try:

@@ -60,6 +60,7 @@ class FunctionStore(Store):
         settings: Mapping[str, Any],
         coroutine: Callable[..., Any] | None = None,
     ) -> None:
+        """Read the traits from the signature. Raises InputError for a setting that it lacks."""
         self._function = function
         self._coroutine = coroutine
         self._settings = dict(settings)
@@ -88,6 +89,10 @@ class FunctionStore(Store):
         *,
         blocking: bool,
     ) -> Sequence[Found]:
+        """Call the function, and return its results. `size` counts only if it has such a setting.
+
+        `narrowing` is not used. Raises IterError if a blocking call meets an async function.
+        """
         settings = call_settings(self._settings, plan)
         if size and self._size_name:
             settings[self._size_name] = size
@@ -110,7 +115,10 @@ def name_of(function: Any) -> str:
 
 
 def subject_of(name: str, description: str | None) -> str:
-    """Return a sentence for the search tool's description: the source's first, or its name."""
+    """Return a sentence for the search tool: the description's first, or one with the name.
+
+    It is empty if there is no description and the name is no identifier, such as a lambda's.
+    """
     sentence = re.split(r"(?<=\.)\s|\n\s*\n", (description or "").strip())[0]
     if sentence:
         return " ".join(sentence.split())[:300].rstrip(".") + "."
@@ -124,7 +132,10 @@ def holds_results(value: Any) -> bool:
 
 
 def with_results(output: Any, items: Sequence[Any]) -> Any:
-    """Return a copy of a function's output with these items in place of its list of results."""
+    """Return a copy of a function's output with these items in place of its list of results.
+
+    JSON text stays text, and an output without such a list is returned as it is.
+    """
     if isinstance(output, str):
         return json.dumps(with_results(json.loads(output), items), ensure_ascii=False)
     if isinstance(output, list | tuple) and not hasattr(output, "_fields"):
@@ -161,7 +172,8 @@ def found_nothing(text: str) -> bool:
 def results_in(output: Any, name: str) -> list[Found]:
     """Return the results in a function's output: a list or a response with one, also as JSON.
 
-    Raises ReturnedError if the output is an error in place of results.
+    Other text is one result, unless it says that nothing was found. Raises ReturnedError if the
+    output is an error in place of results.
     """
     if isinstance(output, str) and output.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
@@ -179,7 +191,10 @@ def results_in(output: Any, name: str) -> list[Found]:
 
 
 def _unwrapped(response: Any, name: str) -> Any:
-    """Return what a response holds: its list of results, or another response around that."""
+    """Return what a response holds: its list of results, or another response around that.
+
+    Raises ReturnedError if it holds an error, and IterError if it is of no known form.
+    """
     fields = _fields_of(response)
     if isinstance(response, BaseException) or (
         fields.get("error") and not any(map(fields.get, _LIST_KEYS))
@@ -216,7 +231,10 @@ def _found(result: Any, name: str) -> Found:
 
 
 def _found_in_record(result: Any, name: str) -> Found:
-    """Read a dict or a plain object. Its fields other than the text become the metadata."""
+    """Read a dict or a plain object. Its fields other than the text become the metadata.
+
+    One with a URL gets no id. Raises TextlessResultError if it has no text field and no URL.
+    """
     fields = dict(_fields_of(result))
     text_keys = (key for key in _TEXT_KEYS if fields.get(key) and isinstance(fields[key], str))
     text_key = next(text_keys, None)

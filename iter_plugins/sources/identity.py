@@ -38,9 +38,10 @@ class Identifier:
         self._gives_chunks = False
 
     def candidates(self, results: Sequence[Found], *, by_url: bool) -> list[Candidate]:
-        """Return the results as candidates with distinct ids.
+        """Return the results as candidates with distinct ids. A repeated id gets `~2` and so on.
 
-        With `by_url`, a page is one result, until the source shows that it has chunks.
+        With `by_url`, only a page's first result is kept, until the source once shows that it has
+        chunks.
         """
         urls = [_url_of(found) if by_url else "" for found in results]
         if _has_chunks(results, urls):

@@ -82,6 +82,10 @@ class IndexProbe:
     _found: list[Match] = field(default_factory=list)
 
     def candidates(self, limit: int) -> list[Candidate]:
+        """Search, and return the best by vector and by terms, also in files that the query names.
+
+        Each of those searches gives up to `limit`, so there may be more in all.
+        """
         backend = self.source.backend
         plan = self.plan
         self._found = backend.search(self._query, limit)
@@ -96,6 +100,7 @@ class IndexProbe:
         return self._candidates(self._found)
 
     def named(self, names: Iterable[int], limit: int) -> list[Candidate]:
+        """Return up to `limit` passages that go by one of the names, and were not found before."""
         known = {match.row for match in self._found}
         linked = self.source.backend.named(names, self._query, limit, known)
         if all(len(match.vectors) for match in linked):
@@ -195,6 +200,7 @@ class IndexSource(Provider):
     """The background job that encodes each text. Replaced and never changed, so needs no lock."""
 
     def __init__(self, index: Index, query_model: str | os.PathLike[str] | None = None) -> None:
+        """Load the index's query encoder, if it has a model, and check that it can rank there."""
         self.index = index
         self._name = str(index.backend.settings["id"])
         self.analyzer = index.backend.analyzer
@@ -230,7 +236,10 @@ class IndexSource(Provider):
             return 1 - unencoded / records.count() if unencoded else 1
 
     def profile_for_now(self, profile: Profile) -> Profile:
-        """Return the profile, with BM25 turned on while some passages still lack their vectors."""
+        """Return the profile, with BM25 turned on unless every passage has a vector.
+
+        A format that holds more than the sub-query then gets the default context weight too.
+        """
         if profile.lexical_weight or self.encoded_share() == 1:
             return profile
         reads_question = profile.query_format != "subquery"
@@ -238,7 +247,7 @@ class IndexSource(Provider):
         return profile.changed(lexical_weight=LEXICAL_WEIGHT, context_weight=context_weight)
 
     async def whole(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Do the work, and again if the folder is replaced meanwhile, lest it mix two indexes."""
+        """Do the work, and again if the index is replaced meanwhile, lest it mix two indexes."""
         while True:
             backend = self.backend
             try:
@@ -265,6 +274,7 @@ class IndexSource(Provider):
             yield probe
 
     def check_filter(self, rule: Filter | None) -> None:
+        """Raise FilterError if the filter names `section` and passes a piece that spans several."""
         if not rule or "section" not in fields_named(rule):
             return
         if name := self.backend.mixed_piece(rule):
@@ -281,7 +291,10 @@ class IndexSource(Provider):
         return StoredPieces(self.backend, document_id)
 
     def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
-        """Return the neighbours with the passage's title and origin, skipping hidden records."""
+        """Return the neighbours with the passage's title and origin, skipping hidden records.
+
+        They end at the first other record, or at `_LONGEST_THREAD`. Without a title there are none.
+        """
         with self.backend.snapshot() as records:
             beside = records.beside(passage.id, step, _FURTHEST_NEIGHBOUR)
             allowed = (record for record in beside if matches(rule, record.passage.metadata))
@@ -322,7 +335,10 @@ class IndexSource(Provider):
         return dict(zip(texts, vectors, strict=True))
 
     def _is_ready(self, text: str, cache: RunCache) -> bool:
-        """Return whether the text's vector is cached, after waiting for any job that has it."""
+        """Return whether the text's vector is in `cache`, after moving it there from any job.
+
+        It waits for that job, and lets `prepare` resume if that has paused.
+        """
         self._unused = 0
         if text in cache:
             return True
@@ -379,6 +395,7 @@ class LexicalSource(IndexSource):
 
     @contextmanager
     def probe(self, plan: Plan, terms: Mapping[Term, float]) -> Iterator[IndexProbe]:
+        """Open one search by the query's own terms, at equal weights. `terms` is not used."""
         own_terms = self.backend.analyzer.terms(plan.query)
         yield IndexProbe(self, plan, None, dict.fromkeys(own_terms, 1))
 
@@ -387,6 +404,7 @@ class StoredPieces(Sequence[Passage]):
     """The pieces of a split document, read one at a time, so that its length does not matter."""
 
     def __init__(self, backend: Backend, document: str) -> None:
+        """Count the document's pieces in the index. None of them is read yet."""
         self._backend = backend
         self._document = document
         self._read: dict[int, Passage] = {}
@@ -405,7 +423,7 @@ class StoredPieces(Sequence[Passage]):
         return list(map(self._piece, numbers)) if isinstance(at, slice) else self._piece(numbers)
 
     def _piece(self, number: Any) -> Passage:
-        """Return the chunk of this number, counted from 1. Each is read from the index once."""
+        """Return the chunk of this number, from 1, read only once. Raises InputError if gone."""
         if number not in self._read:
             with self._backend.snapshot() as records:
                 piece = records.passage(f"{self._document}#{number}")

@@ -38,7 +38,10 @@ class Narrowing:
     """The part that any store can express: `$in` and ranges of numbers, under `$and` and `$or`."""
 
     def accepts(self, key: object, metadata: Mapping[str, Any]) -> bool:
-        """Return whether a record passes the whole filter, for a store in this process."""
+        """Return whether a record passes the whole filter, or has a value that `where` doubts.
+
+        It is for a store in this process.
+        """
         title = metadata.get("title")
         title = title if isinstance(title, str) else ""
         passage = Passage(id=str(key), title=title, text="", metadata={**metadata})
@@ -155,7 +158,10 @@ def for_qdrant(rule: Filter, theirs: Any, prefix: str = "") -> Any:
 
 
 def for_milvus(rule: Filter, theirs: str | None) -> str:
-    """Return the filter as a Milvus expression, joined with the user's own."""
+    """Return the filter as a Milvus expression, joined with the user's own.
+
+    Of each condition's values, only those of the first one's type are kept.
+    """
 
     def compare(field: str, operator: str, value: Scalar) -> str:
         return f"{field} {_SIGNS[operator]} {json.dumps(value, ensure_ascii=False)}"

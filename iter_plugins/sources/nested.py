@@ -20,7 +20,10 @@ _ELASTIC_USUAL = 10
 
 
 def nested_size(retriever: object) -> int | None:
-    """Return how many results such a retriever is set to give. None for any other retriever."""
+    """Return how many results such a retriever is set to give. None for any other retriever.
+
+    Elasticsearch's `body_func` is called once with a dummy query to find that out.
+    """
     if not is_nested(retriever):
         return None
     fields = vars(retriever)

@@ -148,7 +148,7 @@ class Provider:
         return None
 
     def get(self, passage_id: str) -> Passage | None:
-        """Return the passage of this id, if there is one. Filters are checked afterwards."""
+        """Return the passage of this id, whatever the filter, or None if it cannot be looked up."""
         return None
 
     @property
@@ -168,7 +168,10 @@ class Provider:
         return ()
 
     def thread(self, passage: Passage, step: int, rule: Filter | None) -> Iterator[Passage]:
-        """Return the messages within the filter after this one, or before it if `step` is -1."""
+        """Return the messages within the filter after this one, or before it if `step` is -1.
+
+        There are none unless the source knows the order of its records.
+        """
         return iter(())
 
 

@@ -81,7 +81,11 @@ class Store:
     traits: Traits
 
     def divided(self, rule: Any) -> tuple[FilterSpec, dict[str, Any]]:
-        """Split one call's `filter=` into the filter that we check and the store's arguments."""
+        """Split one call's `filter=` into the filter that we check and the store's arguments.
+
+        It goes whole to the store if it is not in our syntax, or if the store has a `filter` of its
+        own. Otherwise it is all ours.
+        """
         if callable(rule):
             return None, {"filter": _as_predicate(rule)}
         try:
@@ -124,7 +128,7 @@ def _as_predicate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def call_settings(fixed: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
     """Return the settings given to `wrap` together with the call's own.
 
-    A call may only add to them, as replacing one could widen a filter.
+    Raises InputError if both have the same one, as replacing it could widen a filter.
     """
     given = plan.arguments if isinstance(plan.arguments, dict) else {}
     if both := sorted(given.keys() & fixed.keys()):
@@ -184,6 +188,11 @@ class StoreSource(Provider):
         return USUAL_K if self._traits.can_widen else MAX_K
 
     async def fetch(self, plan: Plan, *, blocking: bool) -> Fetched:
+        """Return the query's results within the filter, with their ranks as scores.
+
+        With a context weight, a store that is not metered is also asked for the main question, once
+        in a run. If it takes additions, those results follow.
+        """
         # One call's own settings may hold a filter, which the question's results have not passed.
         has_settings = isinstance(plan.arguments, dict)
         slot = ("question results", self._identity, plan.filter, has_settings)
@@ -211,7 +220,10 @@ class StoreSource(Provider):
         return _within_filter(found, plan)
 
     async def _for_query(self, plan: Plan, blocking: bool) -> Fetched:
-        """Return the results for the query that pass the filter."""
+        """Return the results for the query that pass the filter, though not yet `where`.
+
+        A metered store's response is noted in the job's cache, to size later requests.
+        """
         text = sent = plan.encoded_query if plan.has_history_format else plan.query
         vector = None
         if self.is_metered and plan.follow_up and plan.query == plan.question:
@@ -237,7 +249,11 @@ class StoreSource(Provider):
     async def _narrowest(
         self, plan: Plan, search: Callable[[Narrowing | None], Awaitable[list[Candidate]]]
     ) -> list[Candidate]:
-        """Return the results of a search with as much of the filter in it as the store takes."""
+        """Return the results of a search with as much of the filter in it as the store takes.
+
+        It searches again with less if the store refuses or a guess finds too few. The results may
+        still fail the filter.
+        """
         whole = all_of(plan.filter, plan.where)
         guessed: list[Candidate] = []
         for narrowing, is_sure in [*self._narrowings(plan), (None, True)]:
@@ -281,9 +297,10 @@ class StoreSource(Provider):
     async def _until_enough(
         self, text: str, plan: Plan, narrowing: Narrowing | None, blocking: bool
     ) -> tuple[list[Candidate], bool]:
-        """Ask for more until enough new results pass the filter, or the store runs out.
+        """Ask for more until enough new results pass the filter, or no more can be had.
 
-        Returns the last response, and whether the filter left too few of it.
+        Returns the last response, unfiltered, and whether the filter left too few of it. For a
+        composite that is not metered, its results at the user's own size come first.
         """
         traits = self._traits
         whole = all_of(plan.filter, plan.where)
@@ -385,6 +402,7 @@ def _with_ranks(
 
 
 def _within_filter(found: Sequence[Candidate], plan: Plan) -> list[Candidate]:
+    """Return the candidates that pass the plan's filter. Its `where` is not checked."""
     return [candidate for candidate in found if matches(plan.filter, candidate.passage.metadata)]
 
 

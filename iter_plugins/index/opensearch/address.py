@@ -29,6 +29,7 @@ class Address:
 
     @classmethod
     def of(cls, text: str) -> Self:
+        """Return the parsed address. Raises InputError if it is malformed or holds a password."""
         if "@" in text:  # the message must not repeat it
             raise InputError(
                 "An address is shown in messages, so it cannot hold a password. Set "
@@ -56,7 +57,11 @@ class Address:
         )
 
     def client_options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """For `OpenSearch`: the caller's, over the environment's, over safe defaults."""
+        """Return the options for `OpenSearch`: the caller's, the environment's, then defaults.
+
+        The hosts and retries are always ours. Raises InputError if the environment's password would
+        leave this machine unencrypted.
+        """
         options: dict[str, Any] = {
             "verify_certs": True,
             "ca_certs": os.environ.get("OPENSEARCH_CA_CERTS"),
@@ -69,6 +74,7 @@ class Address:
         return options | given | {"hosts": self.hosts, "max_retries": 0}
 
     def _check_is_private(self) -> None:
+        """Raise InputError if a host other than this machine is reached by plain HTTP."""
         for host in map(urlsplit, self.hosts):
             if host.scheme == "http" and host.hostname not in _LOOPBACK:
                 raise InputError(
@@ -77,9 +83,9 @@ class Address:
                 )
 
     def stored_origin(self, path: str) -> str:
-        """A file's path with the name of its machine. Another machine's has that already."""
+        """Return a file's path with this machine's name. Another machine's is left as it is."""
         return path if path.startswith("//@") else f"//@{self.origin}/{path}"
 
     def local_origin(self, stored: str) -> str:
-        """The path of a file of ours. Another machine's is left as a place that is on no disk."""
+        """Return the plain path of a file of ours. Another machine's keeps its `//@name/`."""
         return stored.removeprefix(self.stored_origin(""))

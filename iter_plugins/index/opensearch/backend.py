@@ -48,6 +48,7 @@ class ClusterBackend:
     folder: Path | None = None
 
     def __init__(self, address: str, connection: Connection) -> None:
+        """Connect, and read the index's state. Raises RefusedError if there is no index."""
         self._connection = connection
         self._client = Client(Address.of(address), connection)
         self._latest, _ = read_state(self._client)
@@ -61,6 +62,7 @@ class ClusterBackend:
         """With the number of vectors that it is made of."""
 
     def is_replaced(self) -> bool:
+        """Return whether the state that was last read is another index's. Nothing is sent."""
         return bool(self._latest.settings["id"] != self.settings["id"])
 
     def reopened(self) -> ClusterBackend:
@@ -70,14 +72,16 @@ class ClusterBackend:
         self._client.close()
 
     def discard(self) -> None:
+        """Delete the passages' index and the state's from the cluster."""
         self._client.request("DELETE", f"/{self._client.state},{self._client.passages}")
 
     def size(self) -> int:
-        """Without replicas."""
+        """Return the bytes that the passages' index takes, without replicas."""
         figures = self._client.request("GET", f"/{self._client.passages}/_stats/store")
         return int(figures["_all"]["primaries"]["store"]["size_in_bytes"])
 
     def snapshot(self) -> AbstractContextManager[ClusterRecords]:
+        """Return a context manager for the latest state, which moves on if a writer purges it."""
         return nullcontext(self._records())
 
     def writing(self, wait: float) -> AbstractContextManager[ClusterWrites]:
@@ -86,7 +90,10 @@ class ClusterBackend:
     def fill_vectors(
         self, most: int, encode: Callable[[Sequence[Entry]], Sequence[Vectors]]
     ) -> int:
-        """Each call starts at a row of its own, so that several machines can share the work."""
+        """Encode up to `most` passages that lack vectors, store those, and return how many.
+
+        It takes no turn to write, and starts at a random row, so that machines can share the work.
+        """
         records = self._records()
         further = {
             "range": {"row": {"gte": random.SystemRandom().randint(0, records.state.last_row)}}
@@ -112,7 +119,10 @@ class ClusterBackend:
         return records.steadily(lambda: searching.named(records, telling, query, limit, known))
 
     def mean_vector(self) -> Vectors:
-        """Of a sample. It is drawn again until there are enough vectors."""
+        """Return the mean of a sample's first vectors, or zeros if no passage is encoded.
+
+        Until the sample is full, it is drawn again whenever the number of encoded passages changes.
+        """
         if self._mean is None or self._mean[0] < _VECTORS_FOR_THE_MEAN:
             records = ClusterRecords(self._client, self._latest)
             if self._mean is None or self._mean[0] != records.count_of(IS_ENCODED):
@@ -125,6 +135,10 @@ class ClusterBackend:
         return self._mean[1]
 
     def statistics(self, rule: Filter | None) -> TermStatistics:
+        """Return the statistics for BM25 in the state that was last read.
+
+        Names and `own_rarity` are within the filter, and the rest is of the whole index.
+        """
         state = self._latest
         counts = self._counts_within(rule)
         return TermStatistics(
@@ -147,10 +161,14 @@ class ClusterBackend:
         return {term for term, count in zip(terms, counts, strict=True) if not count}
 
     def scan(self, pattern: Pattern, rule: Filter | None) -> AbstractContextManager[ClusterScan]:
+        """Fetch the sections that may match, and return a context manager for their scan.
+
+        Raises InputError if they have more than `MOST_SCANNED` passages.
+        """
         return nullcontext(ClusterScan.of(self._records(), pattern, rule))
 
     def prepare_for_scans(self) -> None:
-        """Each scan fetches its own text."""
+        """Do nothing, as each scan fetches its own text."""
 
     def listing(self, rule: Filter | None) -> list[Listing]:
         records = self._records()
@@ -162,6 +180,8 @@ class ClusterBackend:
         return [Listing(*(source[name] for name in fields)) for source in sources]
 
     def file_names(self, rule: Filter | None) -> FileNames:
+        """Return the file names in `source` within the filter, or none if there are too many."""
+
         def read() -> FileNames:
             prefix = prefix_of("source", TEXT)
             allowed = ClusterRecords(self._client, self._latest).allowed(rule)
@@ -194,6 +214,7 @@ class ClusterBackend:
         return records.steadily(lambda: records.tally(field, records.allowed(rule)))
 
     def has_unusual_text(self, key: str) -> bool:
+        """Return whether any passage has text under this key that is not an ISO date."""
         unusual = any_of({"prefix": {"values": prefix_of(key, kind)}} for kind in (TEXT, LONG_TEXT))
         return self._records().count_of(unusual) > 0
 
@@ -207,16 +228,19 @@ class ClusterBackend:
         return records.steadily(read)
 
     def _records(self) -> ClusterRecords:
+        """Read the latest state from the cluster, remember it, and return its records."""
         self._latest, _ = read_state(self._client)
         return ClusterRecords(self._client, self._latest)
 
     def _counts_within(self, rule: Filter | None) -> searching.Counts:
+        """Return the cached `Counts` for the filter, in the state that was last read."""
         records = ClusterRecords(self._client, self._latest)
         key = (rule, records.state.committed)
         return self._counts.get(key, lambda: searching.Counts(records, rule))
 
 
 def has_index(address: str, connection: Connection) -> bool:
+    """Return whether the address has an index's state. Any error but a 404 is raised."""
     try:
         read_state(Client(Address.of(address), connection))
     except RefusedError as error:
@@ -227,7 +251,7 @@ def has_index(address: str, connection: Connection) -> bool:
 
 
 def has_knn_plugin(address: str, connection: Connection) -> bool:
-    """Whether every node has it."""
+    """Return whether every node that answers has the k-NN plugin."""
     nodes = Client(Address.of(address), connection).request("GET", "/_nodes/plugins")["nodes"]
     return all(
         any(plugin["name"] == "opensearch-knn" for plugin in node["plugins"])
@@ -236,7 +260,10 @@ def has_knn_plugin(address: str, connection: Connection) -> bool:
 
 
 def create_index(address: str, settings: dict[str, Any], connection: Connection) -> None:
-    """The state is written last, so an index is there whole or not at all."""
+    """Create the passages' index and the state's. Raises StorageError if the name is taken.
+
+    The state is written last, so a half-made index cannot be opened. It is not cleaned up.
+    """
     has_knn = has_knn_plugin(address, connection)
     client = Client(Address.of(address), connection)
     replicas = client.address.replicas

@@ -50,15 +50,20 @@ class Client:
         self._client.close()
 
     def request(self, method: str, path: str, body: Any = None, **parameters: Any) -> Json:
+        """Return the cluster's reply, asking again after passing faults.
+
+        Raises RefusedError for a refusal, and StorageError if no whole reply comes in time.
+        """
         return self._patiently(lambda: self._once(method, path, body, parameters))
 
     def search(self, index: str, body: Json, **parameters: Any) -> Json:
+        """Return the whole reply to a search, by default without a total count of hits."""
         parameters["allow_partial_search_results"] = "false"
         body = {"track_total_hits": False} | body
         return self.request("POST", f"/{index}/_search", body, **parameters)
 
     def counts(self, queries: Iterable[Json]) -> list[int]:
-        """How many passages each query finds."""
+        """Return how many passages each query finds. No state's visibility is added to them."""
         bodies = [{"query": query, "size": 0, "track_total_hits": True} for query in queries]
         lines = "".join(f"{{}}\n{json.dumps(body)}\n" for body in bodies)
 
@@ -73,7 +78,7 @@ class Client:
         return self._patiently(ask) if bodies else []
 
     def hits(self, index: str, query: Json, fields: Any, order: str = "row") -> Iterator[Json]:
-        """Every hit, in the order of a field whose values are unique."""
+        """Yield every hit, page by page, in the order of a field whose values are unique."""
         body: Json = {"query": query, "_source": fields, "sort": [order], "size": PAGE}
         while True:
             page = self.search(index, body)["hits"]["hits"]
@@ -83,7 +88,10 @@ class Client:
             body["search_after"] = page[-1]["sort"]
 
     def buckets(self, query: Json, fields: list[str], prefix: str = "") -> Iterator[Json]:
-        """Each combination of the fields' values, where the first starts with the prefix."""
+        """Yield a bucket for each combination of the fields' values in the query's passages.
+
+        The first field's value must start with the prefix, and be longer than it.
+        """
         sources = [{field: {"terms": {"field": field}}} for field in fields]
         composite: Json = {"sources": sources, "size": PAGE}
         if prefix:
@@ -102,15 +110,18 @@ class Client:
     def bulk(
         self, index: str, actions: Iterable[list[Json]], harmless: Container[int] = ()
     ) -> None:
-        """Each action is its lines, and must do no harm if it is done twice.
+        """Send the actions in batches, so that searches see them all when this returns.
 
-        When this returns, searches see them all. `harmless` are statuses that are no error.
+        Each action is a list of its lines, and must do no harm if it is done twice. `harmless` are
+        statuses that are no error. After an error, some of the actions may have been done.
         """
         texts = ("".join(f"{json.dumps(line)}\n" for line in action) for action in actions)
         for batch in batches(texts, _BULK_BYTES, weight=len):
             self._send(index, batch, harmless)
 
     def _send(self, index: str, waiting: list[str], harmless: Container[int]) -> None:
+        """Send one batch, and again those actions that failed in passing. Empties `waiting`."""
+
         def send() -> None:
             reply = self._once("POST", f"/{index}/_bulk", "".join(waiting), {"refresh": "true"})
             outcomes = [outcome for item in reply["items"] for outcome in item.values()]
@@ -127,6 +138,7 @@ class Client:
         self._patiently(send)
 
     def _once(self, method: str, path: str, body: Any, parameters: Json) -> Json:
+        """Send one request, and return its reply. Raises _PassingError if a retry may help."""
         try:
             reply: Json = self._client.transport.perform_request(method, path, parameters, body)
         except opensearchpy.SSLError as error:
@@ -145,6 +157,7 @@ class Client:
         return reply
 
     def _failure(self, status: int, cause: object) -> Exception:
+        """Return the error for a status: a passing one for 429 and 5xx, else a RefusedError."""
         if status == 429 or status >= 500:
             return _PassingError(f"status {status}, {str(cause)[:500]}")
         remedy = "Check the address, and the cluster's log."
@@ -156,6 +169,10 @@ class Client:
         )
 
     def _patiently(self, attempt: Callable[[], _Result]) -> _Result:
+        """Return the attempt's result, retrying passing faults, and raise StorageError in the end.
+
+        It tries for `PATIENCE_SECONDS`, or only a few times if the cluster has never answered.
+        """
         deadline = time.monotonic() + PATIENCE_SECONDS
         attempts = 0
         while True:
@@ -172,11 +189,15 @@ class Client:
                 time.sleep(min(0.01 * 2**attempts, 2))
 
     def _connect(self) -> None:
+        """Make a new connection pool, at first and in a forked child. Nothing is sent yet."""
         self._client = opensearchpy.OpenSearch(**self._options)
 
 
 def _check_whole(reply: Any) -> None:
-    """A search that has missed a shard, or run out of time, still has the status 200."""
+    """Raise _PassingError if the reply is partial.
+
+    A search that has missed a shard, or run out of time, still has the status 200.
+    """
     if not isinstance(reply, dict):
         return
     if reply.get("timed_out") or reply.get("failures"):

@@ -36,7 +36,10 @@ ANALYSIS = {
 
 
 def mapping_for(knn_dimension: int | None) -> Json:
-    """The other fields of a document are stored, but not indexed."""
+    """Return the passages' mapping, with a field for k-NN if a dimension is given.
+
+    A document's other fields are stored, but not indexed.
+    """
     numbers_as_words = {"type": "text", "analyzer": "whitespace", "index_options": "freqs"}
     properties: Json = {
         **{name: {"type": "keyword"} for name in _KEYWORDS.split()},
@@ -54,7 +57,10 @@ def mapping_for(knn_dimension: int | None) -> Json:
 
 
 def documents_of(entries: Sequence[Entry], first_row: int, address: Address) -> Iterator[Json]:
-    """The entries are whole documents, each as its pieces in order."""
+    """Yield each entry's document for OpenSearch, still without its vectors and `added`.
+
+    The entries must be whole documents, each as its pieces in order. Rows count from `first_row`.
+    """
     texts = [entry.piece_text(row) for row, entry in enumerate(entries, first_row)]
     pieces = list(matchables(texts))
     for at, (entry, piece) in enumerate(zip(entries, pieces, strict=True)):
@@ -85,7 +91,7 @@ def documents_of(entries: Sequence[Entry], first_row: int, address: Address) -> 
 
 
 def _rest_of_line(pieces: Sequence[Matchable], at: int) -> str | None:
-    """What later pieces add to a piece's last line. None if that is too much."""
+    """Return what later pieces add to a piece's last line, or None if that is too much."""
     rest = ""
     following = () if pieces[at].text.endswith("\n") else range(at + 1, len(pieces))
     for piece in map(pieces.__getitem__, following):
@@ -99,15 +105,20 @@ def _rest_of_line(pieces: Sequence[Matchable], at: int) -> str | None:
 
 
 def as_grams(text: str) -> str:
-    """Text without case, so that all that a pattern takes for equal is equal."""
+    """Return the text without case, so that all that a pattern takes for equal is equal."""
     return text.casefold().replace("i\u0307", "i").replace("\u0131", "i").replace("\u0307", "")
 
 
 def key_of(passage_id: str, text_digest: str) -> str:
+    """Return a passage's keyword in `keys`. An empty digest stands for any text of the id."""
     return f"{text_digest}:{passage_id}"
 
 
 def vector_fields(vectors: Vectors | None, *, has_knn: bool) -> Json:
+    """Return the fields that store a passage's vectors, or that mark it as not encoded.
+
+    Only the first window's vector is indexed for k-NN.
+    """
     if vectors is None:
         return {"is_encoded": False}
     stored = base64.b64encode(vectors.astype("<f4").tobytes()).decode()
@@ -116,6 +127,7 @@ def vector_fields(vectors: Vectors | None, *, has_knn: bool) -> Json:
 
 
 def entry_of(source: Json, address: Address) -> Entry:
+    """Return the entry in a hit's `_source`, with a plain path if its file is this machine's."""
     own = {name: source[name] for name in ENTRY_FIELDS[1:]}
     own["terms"] = base64.b64decode(own["terms"])
     own["origin"] = own["origin"] and address.local_origin(own["origin"])
@@ -123,7 +135,7 @@ def entry_of(source: Json, address: Address) -> Entry:
 
 
 def vectors_of(source: Json, dimension: int) -> Vectors:
-    """A row for each window."""
+    """Return the vectors in a hit's `_source`: a row for each window, or none if it has none."""
     if "vectors" not in source or not dimension:
         return np.empty((0, dimension), np.float32)
     return np.frombuffer(base64.b64decode(source["vectors"]), "<f4").reshape(-1, dimension)

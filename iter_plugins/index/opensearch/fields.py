@@ -36,23 +36,28 @@ ValuesOf = Callable[[str, str], Iterable[Scalar]]
 
 
 def any_of(queries: Iterable[Json]) -> Json:
+    """Return the query for what meets any of the queries. Without any, it finds nothing."""
     alternatives = list(queries)
     return {"bool": {"should": alternatives}} if alternatives else {"match_none": {}}
 
 
 def every(*queries: Json) -> Json:
+    """Return the query for what meets all the queries. Without any, it finds everything."""
     return {"bool": {"filter": list(queries)}}
 
 
 def among(field: str, values: Iterable[object]) -> Json:
+    """Return the query for what has one of the values in a field of the mapping."""
     return any_of({"terms": {field: batch}} for batch in batches(values, _MOST_TERMS))
 
 
 def prefix_of(field: str, kind: str = "") -> str:
+    """Return the start of a metadata field's keywords, or of those of one kind of value."""
     return json.dumps(field) + kind
 
 
 def keyword(field: str, value: Scalar) -> str:
+    """Return the keyword in `values` for a field's value. A long text gives only its digest."""
     if not isinstance(value, str):
         return prefix_of(field, NUMBER) + _sortable(value)
     if len(value) > _LONGEST_KEYWORD:
@@ -61,7 +66,11 @@ def keyword(field: str, value: Scalar) -> str:
 
 
 def keywords_of(passage: Passage) -> Json:
-    """For equality and ranges, for globs, and for counting what a model may see."""
+    """Return the document's fields that index a passage's metadata, id and title.
+
+    `values` is for equality and ranges, `lowered` for globs, `shown` for counting what a model may
+    see, and `names_of_fields` lists the metadata's fields.
+    """
     values = defaultdict[str, list[Scalar]](list)
     for field, value in field_values(fields_of(passage)):
         if value == value:  # NaN is no value
@@ -81,6 +90,7 @@ def keywords_of(passage: Passage) -> Json:
 
 
 def _shown(passage: Passage, values: dict[str, list[Scalar]]) -> Iterator[str]:
+    """Yield the keywords of the values that a model may see, with times cut to their day."""
     hidden = hidden_keys(passage)
     for field in {*values, *USUALLY_CITED, "id", "title"} - {"$id", "$document", "$title"}:
         keys = [key for key in keys_of(field) if key in values and key not in hidden]
@@ -94,7 +104,7 @@ def _shown(passage: Passage, values: dict[str, list[Scalar]]) -> Iterator[str]:
 
 
 def _sortable(number: float) -> str:
-    """Text that sorts as the numbers do. It tells apart integers that are one float."""
+    """Return text that sorts as the numbers do. It tells apart integers that are one float."""
     nearest = float(number) + 0.0  # no -0.0
     [bits] = struct.unpack(">Q", struct.pack(">d", nearest))
     bits ^= 2**64 - 1 if nearest < 0 else 2**63
@@ -103,7 +113,10 @@ def _sortable(number: float) -> str:
 
 
 def query_of(rule: Filter, values_of: ValuesOf, *, excluding: bool = False) -> Json:
-    """`excluding` is true under a negation, as in `filters.matches`."""
+    """Return the query for a filter, for which `values_of` may be asked for stored values.
+
+    `excluding` is true under a negation, as in `filters.matches`.
+    """
     if not isinstance(rule, Combination):
         return any_of(_ways_to_meet(rule, values_of, excluding))
     is_negation = rule.operator == "$nor"
@@ -114,7 +127,10 @@ def query_of(rule: Filter, values_of: ValuesOf, *, excluding: bool = False) -> J
 
 
 def _ways_to_meet(rule: Condition, values_of: ValuesOf, excluding: bool) -> Iterator[Json]:
-    """The cluster compares what it can. Of the other kinds, each distinct value is judged here."""
+    """Yield queries of which a passage must match one to meet the condition.
+
+    The cluster compares what it can. Of the other kinds, each distinct value is judged here.
+    """
     field = rule.field
     judged_here = [TEXT, DATE, LONG_TEXT]
     if rule.operator == "$in":
@@ -141,6 +157,7 @@ def _ways_to_meet(rule: Condition, values_of: ValuesOf, excluding: bool) -> Iter
 
 
 def _range(rule: Condition, kind: str, bound: str) -> Json:
+    """Return the query for the field's values of one kind that are on the right side of `bound`."""
     start = prefix_of(rule.field, kind)
     is_lower_bound = rule.operator.startswith("$g")
     other_end = {"lt": f"{start}~"} if is_lower_bound else {"gt": start}

@@ -45,7 +45,10 @@ class ClusterRecords:
         self._expected: dict[str, Entry | None] = {}
 
     def steadily(self, read: Callable[[], _Result]) -> _Result:
-        """Read again, in a newer state, if a writer has purged passages of this one meanwhile."""
+        """Return `read()`, and call it again if a writer has purged this state meanwhile.
+
+        `self.state` then moves on to the latest. Raises StorageError if that happens too often.
+        """
         for _ in range(_MOST_ATTEMPTS):
             result = read()
             latest = self.state if self._is_writer else read_state(self.client)[0]
@@ -58,14 +61,19 @@ class ClusterRecords:
         )
 
     def within(self, *queries: Json) -> Json:
+        """Return the query for this state's passages that meet all the queries."""
         return every(self.state.visible, *queries)
 
     def allowed(self, rule: Filter | None) -> Json:
-        """The query for this state's passages within the filter."""
+        """Return the query for this state's passages within the filter.
+
+        For ranges, globs and excluded sections, it may first read a field's values from the
+        cluster.
+        """
         return self.within() if rule is None else self.within(query_of(rule, self.values_of))
 
     def sources(self, query: Json, fields: Sequence[str]) -> list[Json]:
-        """These fields of every passage that the query finds, in the order of the rows."""
+        """Return these fields of all this state's passages that the query finds, in row order."""
 
         def read() -> list[Json]:
             hits = self.client.hits(self.client.passages, self.within(query), fields)
@@ -74,6 +82,8 @@ class ClusterRecords:
         return self.steadily(read)
 
     def first(self, query: Json, fields: Sequence[str], count: int, order: Any) -> list[Json]:
+        """Return these fields of the first `count` of this state's matches, sorted by `order`."""
+
         def read() -> list[Json]:
             body = {"query": self.within(query), "_source": fields, "size": count, "sort": order}
             hits = self.client.search(self.client.passages, body)["hits"]["hits"]
@@ -82,10 +92,11 @@ class ClusterRecords:
         return self.steadily(read)
 
     def count_of(self, query: Json) -> int:
+        """Return how many of this state's passages the query finds."""
         return self.steadily(lambda: self.client.counts([self.within(query)]))[0]
 
     def distinct(self, field: str, *queries: Json, prefix: str = "") -> list[str]:
-        """A keyword's values that start with the prefix."""
+        """Return a keyword field's values that start with the prefix, in the queries' passages."""
 
         def read() -> list[str]:
             query = self.within({"prefix": {field: prefix}}, *queries)
@@ -94,6 +105,10 @@ class ClusterRecords:
         return self.steadily(read)
 
     def values_of(self, field: str, kind: str) -> list[Scalar]:
+        """Return a metadata field's distinct texts of one kind, whatever the filter.
+
+        For `LONG_TEXT` it gives all the field's texts in passages with a long one, with repeats.
+        """
         prefix = prefix_of(field, kind)
         if kind != LONG_TEXT:
             return [found[len(prefix) + 1 :] for found in self.distinct("values", prefix=prefix)]
@@ -102,7 +117,10 @@ class ClusterRecords:
         return [value for name, value in pairs if name == field and isinstance(value, str)]
 
     def tally(self, field: str, query: Json) -> list[tuple[Scalar, int]]:
-        """As `Backend.tally`. OpenSearch only estimates distinct counts, so pieces are paged."""
+        """Return what `Backend.tally` does, for the passages that the query finds.
+
+        OpenSearch only estimates distinct counts, so the documents of pieces are paged through.
+        """
         prefix = prefix_of(field)
 
         def buckets(fields: list[str], *, is_record: bool) -> Iterator[Json]:
@@ -155,12 +173,14 @@ class ClusterRecords:
             page = self.first(further, ENTRY_FIELDS, min(most, _NEIGHBOURS_AT_ONCE), {"row": order})
 
     def expect(self, ids: Iterable[str]) -> None:
+        """Fetch the entries of these ids in batches, and keep them for `first_entry`."""
         for batch in batches(ids, _IDS_AT_ONCE):
             self._expected |= dict.fromkeys(batch)
             for entry in self.entries_of(batch).values():
                 self._expected |= {entry.id: entry, entry.owner: entry}
 
     def first_entry(self, record_id: str) -> Entry | None:
+        """Return the entry with this id, or any piece of the document with this id, or None."""
         if record_id in self._expected:
             return self._expected[record_id]
         found = self.first(_named([record_id]), ENTRY_FIELDS, 1, "row")
@@ -177,6 +197,7 @@ class ClusterRecords:
 
     @lazy
     def _owners_with_hash(self) -> list[str]:
+        """The sorted ids of the records and documents that have a # in their id."""
         return sorted(self.distinct("owner", {"term": {"has_hash": True}}))
 
     def given_ids(self) -> dict[str, str]:
@@ -184,7 +205,7 @@ class ClusterRecords:
         return {source["owner"]: source["given_id"] for source in found}
 
     def origins(self) -> list[str]:
-        """Only this machine's, so that an import never takes another's files for gone."""
+        """Return the paths of this machine's files, lest an import take another's for gone."""
         address = self.client.address
         stored = self.distinct("origin", prefix=address.stored_origin(""))
         return list(map(address.local_origin, stored))
@@ -200,13 +221,18 @@ class ClusterRecords:
         ]
 
     def files(self) -> list[StoredFile]:
+        """Return the files that this machine has imported, once for each tenant."""
         return [StoredFile(*source["fields"]) for source in self.own_documents("file")]
 
     def notes(self) -> list[Note]:
+        """Return the notes on this machine's files."""
         return [Note(*source["fields"]) for source in self.own_documents("note")]
 
     def own_documents(self, kind: str, *queries: Json) -> list[Json]:
-        """What the state's index holds of this machine's files."""
+        """Return this machine's documents of the kind "file" or "note" from the state's index.
+
+        They are read as they are now, not as of this state.
+        """
         ours = {"prefix": {"origin": self.client.address.stored_origin("")}}
         query = every({"term": {"kind": kind}}, ours, *queries)
         return [hit["_source"] for hit in self.client.hits(self.client.state, query, True, "key")]
@@ -231,12 +257,15 @@ class ClusterRecords:
         return own_rows.repeat(list(map(len, matrices))), stacked
 
     def vectors_in(self, source: Json) -> Vectors:
+        """Return the vectors in a hit's `_source`: a row for each window, or none."""
         return vectors_of(source, self.state.settings["dimension"])
 
     def _entries(self, query: Json) -> dict[int, Entry]:
+        """Return the entries of this state that the query finds, by row and in that order."""
         found = self.sources(query, ENTRY_FIELDS)
         return {source["row"]: entry_of(source, self.client.address) for source in found}
 
 
 def _named(ids: Sequence[str]) -> Json:
+    """Return the query for the passages that have one of these ids or were split from one."""
     return {"bool": {"should": [among("id", ids), among("document", ids)]}}

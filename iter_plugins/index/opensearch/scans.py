@@ -34,6 +34,7 @@ class ClusterScan:
 
     @classmethod
     def of(cls, records: ClusterRecords, pattern: Pattern, rule: Filter | None) -> ClusterScan:
+        """Fetch the sections that may match, and return their scan. Too many raise InputError."""
         hits = records.steadily(lambda: _candidates(records, pattern, records.allowed(rule)))
         pieces = []
         for hit in hits:
@@ -47,6 +48,10 @@ class ClusterScan:
         return cls(records, LineSearch(segments, pattern, np.array(allowed, np.int64)))
 
     def best(self, rows: Rows, query: Query, limit: int) -> list[int]:
+        """Return the best `limit` of the rows: by the query's first vector, or else its terms.
+
+        Very many rows are ranked by terms in any case. Rows that get no score are left out.
+        """
         chosen = rows.tolist()
         if query.vectors and len(chosen) <= _MOST_RANKED_BY_VECTOR:
             owners, vectors = self.records.vectors(chosen)
@@ -60,7 +65,10 @@ class ClusterScan:
 
 
 def _candidates(records: ClusterRecords, pattern: Pattern, allowed: Json) -> list[Json]:
-    """The whole sections that may match. Those of their pieces that are allowed are marked."""
+    """Return the hits of the whole sections that may match, also of pieces that are hidden.
+
+    Those that are allowed have `matched_queries`. Raises InputError if there are too many.
+    """
     client = records.client
     possible = every(allowed, any_of(_narrowed(records, b, allowed) for b in pattern.branches))
     _check_few(client.counts([possible])[0])
@@ -72,7 +80,10 @@ def _candidates(records: ClusterRecords, pattern: Pattern, allowed: Json) -> lis
 
 
 def _narrowed(records: ClusterRecords, branch: Branch, allowed: Json) -> Json:
-    """Every section that matches the branch has a piece which this query finds."""
+    """Return a query that finds a piece of every section which matches the branch.
+
+    Of several expressions, it asks the cluster which is the rarest within `allowed`.
+    """
     runs_on = {"term": {"runs_on": True}}
     wanted = [any_of([_holding(needs_of(expression)), runs_on]) for expression in branch.wanted]
     if len(wanted) < 2:
@@ -85,6 +96,7 @@ def _narrowed(records: ClusterRecords, branch: Branch, allowed: Json) -> Json:
 
 
 def _holding(needs: Needs) -> Json:
+    """Return a query for at least the passages that hold the needed texts, in any case."""
     queries: list[Json] = []
     for need in needs:
         if not isinstance(need, str):
@@ -97,6 +109,7 @@ def _holding(needs: Needs) -> Json:
 
 
 def _check_few(count: int) -> None:
+    """Raise InputError if so many passages are more than one scan may read."""
     if count > MOST_SCANNED:
         raise InputError(
             f"{count:,} passages would have to be read for this, and the limit is "

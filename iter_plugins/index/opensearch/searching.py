@@ -29,7 +29,10 @@ _MOST_KEPT = 100_000
 
 
 def search(records: ClusterRecords, query: Query, limit: int) -> list[Match]:
-    """As `Backend.search`."""
+    """Return the best `limit` matches by each vector and by the terms, as `Backend.search` does.
+
+    Without k-NN, only the terms are searched. A withheld passage does not count towards the limit.
+    """
     allowed = records.allowed(query.rule)
     has_knn = records.settings()["has_knn"] and records.settings()["dimension"]
     found: dict[int, Match] = {}
@@ -44,7 +47,10 @@ def search(records: ClusterRecords, query: Query, limit: int) -> list[Match]:
 def named(
     records: ClusterRecords, names: Sequence[int], query: Query, limit: int, known: Set[int]
 ) -> list[Match]:
-    """As `Backend.named`, for names that few passages share."""
+    """Return what `Backend.named` does, in the order of the names.
+
+    It fetches all their bearers, so the names should be ones that few passages share.
+    """
     wanted = every(records.allowed(query.rule), among("names", names), _new(query))
     places = {name: place for place, name in enumerate(names)}
     sources = records.sources(wanted, [*_MATCH_FIELDS, "names"]) if names else []
@@ -59,7 +65,7 @@ def by_words(
     limit: int,
     fields: Sequence[str] = tuple(_MATCH_FIELDS),
 ) -> list[Json]:
-    """The best hits by BM25."""
+    """Return the best hits by BM25 within `allowed`, for the `_MOST_TERMS` heaviest terms."""
     clauses = []
     for term in sorted(terms, key=terms.__getitem__, reverse=True)[:_MOST_TERMS]:
         weight = float(terms[term])
@@ -75,6 +81,7 @@ def by_words(
 
 
 def _by_vector(records: ClusterRecords, vector: Vectors, allowed: Json, limit: int) -> list[Json]:
+    """Return the hits within `allowed` whose first window is nearest to the vector."""
     nearest = {"vector": vector.tolist(), "k": min(limit, PAGE), "filter": allowed}
     return _best(records, {"knn": {"knn": nearest}}, limit, _MATCH_FIELDS)
 
@@ -82,6 +89,7 @@ def _by_vector(records: ClusterRecords, vector: Vectors, allowed: Json, limit: i
 def _best(
     records: ClusterRecords, query: Json, limit: int, fields: Sequence[str], **parameters: Any
 ) -> list[Json]:
+    """Return the query's best `limit` hits, but at most `PAGE`, by score and then by row."""
     body = {"query": query, "size": min(limit, PAGE), "_source": list(fields)}
     hits = records.client.search(records.client.passages, body, **parameters)["hits"]["hits"]
     return sorted(hits, key=lambda hit: (-hit["_score"], hit["_source"]["row"]))
@@ -90,7 +98,7 @@ def _best(
 def _with_enough_new(
     best: Callable[[Json, int], list[Json]], query: Query, allowed: Json, limit: int
 ) -> list[Json]:
-    """The best hits, and further ones for the places that withheld passages have taken."""
+    """Return the best hits, and further ones for the places that withheld passages have taken."""
     hits = best(allowed, limit)
     keys = ((hit["_source"]["id"], hit["_source"]["digest"]) for hit in hits)
     taken = sum(key in query.withheld or (key[0], "") in query.withheld for key in keys)
@@ -101,6 +109,7 @@ def _with_enough_new(
 
 
 def _new(query: Query) -> Json:
+    """Return the query for the passages that are not withheld."""
     return {"bool": {"must_not": among("keys", (key_of(*key) for key in query.withheld))}}
 
 
@@ -119,7 +128,7 @@ class Counts:
         self._bearers: dict[int, int] = {}
 
     def rarities(self, terms: Collection[Term]) -> list[float]:
-        """Over the whole index. Removed passages count until they are purged."""
+        """Return each term's IDF in the whole index. Removed passages count until purged."""
         holders = self._holders
         missing = [term for term in set(terms) if term not in holders]
         counts = self._records.client.counts({"term": {"words": str(term)}} for term in missing)
@@ -129,7 +138,7 @@ class Counts:
         return [idf(holders[term], self._records.count()) for term in terms]
 
     def bearers(self, names: Iterable[int]) -> list[int]:
-        """Within the filter."""
+        """Return how many passages within the filter go by each of the names."""
         wanted = list(map(int, names))
         bearers = self._bearers
         client = self._records.client
@@ -146,15 +155,17 @@ class Counts:
         return [bearers[name] for name in wanted]
 
     def known(self, names: Names) -> Names:
+        """Return those of the names that some passage within the filter goes by."""
         return np.compress(np.array(self.bearers(names), bool), names)
 
     def telling(self, names: Iterable[int]) -> list[int]:
-        """Those of the names that some passages go by, but not many."""
+        """Return those of the names that some passages within the filter go by, but not many."""
         wanted = list(names)
         counts = zip(wanted, self.bearers(wanted), strict=True)
         return [int(name) for name, count in counts if 0 < count <= MOST_BEARERS]
 
     def own_rarity(self, terms: Iterable[Term]) -> float:
+        """Return `Sample.rarity` of the terms within the filter, or 0 without a filter."""
         return 0.0 if self._rule is None else self._sample.rarity(terms)
 
     @lazy
@@ -163,6 +174,7 @@ class Counts:
 
     @lazy
     def _sample(self) -> Sample:
+        """A sample of the passages within the filter, fetched on first use."""
         # The order of digests is as good as chance.
         sources = self._records.first(self._allowed, ENTRY_FIELDS, _SAMPLED, "digest")
         return Sample([entry_of(source, self._records.client.address).terms for source in sources])

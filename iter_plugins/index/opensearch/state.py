@@ -39,7 +39,7 @@ class State:
 
     @property
     def never_committed(self) -> list[int]:
-        """The abandoned numbers, as they are when a new write begins."""
+        """The abandoned numbers, and the last reserved one if it is not committed."""
         unfinished = {self.reserved} if self.reserved > self.committed else set()
         return sorted({*self.abandoned, *unfinished})
 
@@ -49,7 +49,7 @@ class State:
         return {"bool": {"filter": self.did("added"), "must_not": self.did("removed")}}
 
     def did(self, mark: str) -> Json:
-        """The query for the passages that a committed write has marked as added or removed."""
+        """Return the query for passages that a committed write marked "added" or "removed"."""
         starts = [0, *self.abandoned]
         ends = [*self.abandoned, self.committed + 1]
         spans = zip(starts, ends, strict=True)
@@ -58,7 +58,10 @@ class State:
 
 
 def read_state(client: Client) -> tuple[State, Json]:
-    """The latest state, with the parameters of a write that succeeds only while it is that."""
+    """Return the latest state, and the condition for a write that succeeds only while it holds.
+
+    Raises RefusedError if there is no index, and StorageError if a newer release wrote it.
+    """
     try:
         reply = client.request("GET", f"/{client.state}/_doc/state", preference="_primary")
     except RefusedError as error:
@@ -80,7 +83,10 @@ def read_state(client: Client) -> tuple[State, Json]:
 
 
 def write_state(client: Client, state: State, condition: Json) -> bool:
-    """False if the condition does not hold, which may be due to this very write, sent twice."""
+    """Store the state if the condition holds, and return whether it did.
+
+    False may also be due to this very write, if it was sent twice.
+    """
     try:
         client.request("PUT", f"/{client.state}/_doc/state", asdict(state), **condition)
     except RefusedError as error:
@@ -94,6 +100,7 @@ class Turn:
     """One writer's lease. A thread renews it, and no machine's clock is compared with another's."""
 
     def __init__(self, client: Client, wait: float) -> None:
+        """Take the lease on the cluster, waiting up to `wait` seconds, and start renewing it."""
         self._client = client
         self._name = uuid.uuid4().hex
         self._lock = threading.Lock()
@@ -102,6 +109,7 @@ class Turn:
         threading.Thread(target=self._renew, daemon=True).start()
 
     def change(self, **changes: Any) -> None:
+        """Store the state with these changes. Raises StorageError if the lease was lost."""
         with self._lock:
             new = replace(self.state, **changes)
             while True:
@@ -116,6 +124,7 @@ class Turn:
                     return
 
     def end(self) -> None:
+        """Stop renewing the lease, and give it back if it is still ours. A failure is ignored."""
         self._has_ended.set()
         with suppress(StorageError), self._lock:  # the lease then runs out by itself
             # After a failure, our own copy may lack a commit that did arrive.
@@ -124,6 +133,10 @@ class Turn:
                 write_state(self._client, replace(stored, writer=None), condition)
 
     def _acquire(self, wait: float) -> State:
+        """Take the lease and return the state, or raise StorageError after `wait` seconds.
+
+        Another's lease is taken once this call has seen no sign of life for `LEASE_SECONDS`.
+        """
         deadline = time.monotonic() + wait
         last_sign: Json = {}
         silent_since = 0.0
@@ -148,6 +161,7 @@ class Turn:
                 time.sleep(0.1)
 
     def _renew(self) -> None:
+        """Rewrite the state now and then as a sign of life, until the turn ends."""
         while not self._has_ended.wait(LEASE_SECONDS / 6):
             with suppress(StorageError), self._lock:
                 stored, condition = read_state(self._client)

@@ -23,7 +23,7 @@ NOT_FOUND = 404
 
 
 def update(row: int, change: Json) -> list[Json]:
-    """The lines of a bulk action. An encoder may be changing the same passage."""
+    """Return the bulk action that changes a row. It retries, as an encoder may change it too."""
     return [{"update": {"_id": row, "retry_on_conflict": 10}}, change]
 
 
@@ -40,6 +40,10 @@ class ClusterWrites:
     def replace(
         self, old: Mapping[int, Entry], new: Sequence[Entry], vectors: Sequence[Vectors | None]
     ) -> None:
+        """Add the new entries and mark the old as removed, then commit both at once.
+
+        The old entries' files lose their stamps first. Only `purge` deletes their passages.
+        """
         before = self._turn.state
         number = before.reserved + 1
         last_row = before.last_row + len(new)
@@ -66,6 +70,7 @@ class ClusterWrites:
         )
 
     def set_origins(self, origins: Mapping[str, str]) -> None:
+        """Give each record's passages their new file, in place and without a commit."""
         if not origins:
             return
         stored_origin = self._client.address.stored_origin
@@ -78,6 +83,7 @@ class ClusterWrites:
     def replace_notes(
         self, is_old: Callable[[str], bool], new: Iterable[Note], tenant: str | None
     ) -> None:
+        """Delete this machine's old notes for the tenant, or for all if None, then add the new."""
         old = [
             [{"delete": {"_id": source["key"]}}]
             for source in self._records.own_documents("note")
@@ -94,6 +100,7 @@ class ClusterWrites:
         self._client.bulk(self._client.state, stored)
 
     def change_settings(self, **changed: Any) -> None:
+        """Store these settings, and keep the others. A dimension also maps the field for k-NN."""
         settings = self._turn.state.settings
         if settings["has_knn"] and changed.get("dimension"):
             mapping = mapping_for(changed["dimension"])
@@ -101,7 +108,7 @@ class ClusterWrites:
         self._turn.change(settings=settings | changed)
 
     def purge(self) -> None:
-        """Delete the passages that no longer count, or never did."""
+        """Delete the passages that no longer count, or never did. Older states must be reread."""
         state = self._turn.state
         dead = any_of([state.did("removed"), among("added", state.abandoned)])
         rows = [hit["_id"] for hit in self._client.hits(self._client.passages, dead, False)]
@@ -114,7 +121,10 @@ class ClusterWrites:
         return ClusterRecords(self._client, self._turn.state, is_writer=True)
 
     def _drop_stamps(self, origins: set[str]) -> None:
-        """Before their passages go, so that after a crash the files are read again."""
+        """Clear these files' stamps for all tenants, so that the next import reads them again.
+
+        This is done before their passages go, in case of a crash.
+        """
         if origins:
             theirs = among("origin", map(self._client.address.stored_origin, origins))
             changes = []
@@ -125,12 +135,13 @@ class ClusterWrites:
             self._client.bulk(self._client.state, changes)
 
     def _key(self, kind: str, origin: str, tenant: str | None, detail: object) -> str:
+        """Return the id of a file's or a note's document in the state's index."""
         return digest(kind, self._client.address.stored_origin(origin), tenant, detail)
 
     def _stored(
         self, kind: str, fields: object, origin: str, tenant: str | None, detail: object = None
     ) -> list[Json]:
-        """The action that stores a file or a note. `detail` tells apart those of one file."""
+        """Return the action that stores a file or a note. `detail` tells one file's apart."""
         key = self._key(kind, origin, tenant, detail)
         origin = self._client.address.stored_origin(origin)
         document = {"kind": kind, "key": key, "origin": origin, "tenant": tenant, "fields": fields}
@@ -139,6 +150,7 @@ class ClusterWrites:
 
 @contextmanager
 def writing(client: Client, wait: float) -> Iterator[ClusterWrites]:
+    """Hold the turn to write, after waiting up to `wait` seconds. Purge unless the block fails."""
     turn = Turn(client, wait)
     try:
         writes = ClusterWrites(client, turn)
@@ -149,4 +161,5 @@ def writing(client: Client, wait: float) -> Iterator[ClusterWrites]:
 
 
 def _term_count(entries: Iterable[Entry]) -> int:
+    """Return the total length of the entries in terms."""
     return sum(len(entry.terms) // 4 - HEADER for entry in entries)
