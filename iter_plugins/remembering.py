@@ -6,6 +6,7 @@ import functools
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,8 +33,8 @@ SearchInRun = Callable[[Pipeline, str, int, Mapping[str, Any], bool], Awaitable[
 _QUERY_NAMES = ("query", "queries", "q", "search_query", "search_queries", "question", "keywords")
 """Parameter names that mark the query. If a function has none of them, its first is the query."""
 
-_usual_sizes: dict[str, int] = {}
-"""By function name, the most results that it has given where its caller named no number."""
+_usual_sizes: dict[object, int] = {}
+"""By a function's `code`, the most results that it has given where its caller named no number."""
 
 
 class _IsAsyncError(IterError):
@@ -95,6 +96,11 @@ class Remembered:
         self.query_name = next((name for name in names if name in _QUERY_NAMES), names[0])
 
     @property
+    def code(self) -> object:
+        """What is the same for this function whenever it is wrapped anew, and for no other."""
+        return self.name, getattr(inspect.unwrap(self.function), "__code__", None)
+
+    @property
     def query_is_variadic(self) -> bool:
         """Whether the function takes its query as the first of its `*args`."""
         return self.signature.parameters[self.query_name].kind is inspect.Parameter.VAR_POSITIONAL
@@ -142,6 +148,8 @@ class Remembered:
             return await _result_of(self.function(*bound.args, **bound.kwargs), blocking)
         calls = [_Call(self, bound, query, is_listed) for query in queries]
         outputs = await side_by_side([call.output(blocking) for call in calls], blocking=blocking)
+        if self.has_artifact:
+            return tuple(functools.reduce(_joined, column) for column in zip(*outputs, strict=True))
         return functools.reduce(_joined, outputs)
 
 
@@ -161,6 +169,8 @@ class _Call(Store):
         """What the function returned, by the text that it was asked for."""
         self._items: dict[int, Any] = {}
         """Each result as it stood in its list, by the identity of its `original`."""
+        self._artifact_entries: dict[int, Any] = {}
+        """What a tool's artifact has for each result, by the result's identity."""
         parameters = owner.signature.parameters
         defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._arguments = defaults | dict(bound.arguments) | bound.kwargs
@@ -182,7 +192,7 @@ class _Call(Store):
         owner = self._owner
         source = owner.pipeline.source
         assert isinstance(source, StoreSource)
-        usual_size = _usual_sizes.get(owner.name) if self._size is None else None
+        usual_size = _usual_sizes.get(owner.code) if self._size is None else None
         if usual_size and self._can_widen:
             self.traits = replace(self.traits, size=usual_size, can_widen=True)
         elif owner.k and self._can_widen:
@@ -217,12 +227,28 @@ class _Call(Store):
         if inspect.isgenerator(response):
             response = list(response)
         found = self._results_in(response)
+        if self._owner.has_artifact:
+            self._note_artifact(found, response[1], is_filtered=plan.filter is not None)
         if size is None and self._size is None and self._can_widen:
-            name = self._owner.name
-            _usual_sizes[name] = max(_usual_sizes.get(name, 0), len(found))
+            code = self._owner.code
+            _usual_sizes[code] = max(_usual_sizes.get(code, 0), len(found))
         self._responses[text] = response
         self._items |= {id(result.original): result.item for result in found}
         return found
+
+    def _note_artifact(self, found: Sequence[Found], artifact: Any, *, is_filtered: bool) -> None:
+        """Pair each result with its entry in a tool's artifact, if that has one for each.
+
+        Raises InputError if it has not, and so could keep what a filter hides.
+        """
+        entries = []
+        with suppress(IterError):
+            entries = [result.item for result in results_in(artifact, "")]
+        if len(entries) == len(found):
+            pairs = zip(found, entries, strict=True)
+            self._artifact_entries |= {id(result.item): entry for result, entry in pairs}
+        elif is_filtered and artifact:
+            raise _cannot_serve(self._owner.name, "an artifact that a filter must hold for")
 
     def _invoke(self, text: str, size: int | None) -> Any:
         """Call the function with the caller's arguments, but with this query and size.
@@ -289,14 +315,17 @@ class _Call(Store):
     def _with_results(self, response: Any, items: Sequence[Any]) -> Any:
         """Return a response of the same shape, with `items` in place of its results.
 
-        A tool's artifact is left as it is.
+        So are the entries of a tool's artifact, if it has one for each result.
         """
         inner = self._own_part(response)
         changed = with_results(inner, items)
         if inner is response:
             return changed
         if self._owner.has_artifact:
-            return changed, response[1]
+            if not self._artifact_entries:
+                return changed, response[1]
+            entries = [self._artifact_entries[id(item)] for item in items]
+            return changed, with_results(response[1], entries)
         if isinstance(response, Mapping):
             return {self._query: changed}
         return type(response)([changed])
@@ -325,6 +354,10 @@ def _joined(first: Any, second: Any) -> Any:
 
     Of two values that cannot be joined, such as plain texts, only the first is kept.
     """
+    if isinstance(second, str) and found_nothing(second):
+        return first
+    if isinstance(first, str) and found_nothing(first):
+        return second
     if isinstance(first, str) and isinstance(second, str) and first.lstrip()[:1] in ("[", "{"):
         return json.dumps(_joined(json.loads(first), json.loads(second)), ensure_ascii=False)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
@@ -343,5 +376,5 @@ def _cannot_serve(name: str, what: str) -> InputError:
     return InputError(
         f"{name} returned {what}, in which remember cannot tell the results apart. Give remember "
         "the search that it calls inside, such as client.search, which returns a list of "
-        "documents, or of dicts with a URL and content. Give a retriever to IterRetriever.wrap."
+        "documents, or of dicts with text or content. Give a retriever to IterRetriever.wrap."
     )

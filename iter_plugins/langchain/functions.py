@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack, overload
 
 from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool, StructuredTool, Tool
@@ -18,15 +18,34 @@ from iter_plugins.sources.functions import SIZE_NAMES, name_of
 _Search = TypeVar("_Search")
 
 
+@overload
 def remember(
     function: _Search,
+    *,
+    search_kwargs: Mapping[str, Any] | None = ...,
+    max_fetch: int = ...,
+    k: int | None = ...,
+    metered: bool = ...,
+    **options: Unpack[RetrieverOptions],
+) -> _Search: ...
+@overload
+def remember(
+    *,
+    search_kwargs: Mapping[str, Any] | None = ...,
+    max_fetch: int = ...,
+    k: int | None = ...,
+    metered: bool = ...,
+    **options: Unpack[RetrieverOptions],
+) -> Callable[[_Search], _Search]: ...
+def remember(
+    function: Any = None,
     *,
     search_kwargs: Mapping[str, Any] | None = None,
     max_fetch: int = MAX_K,
     k: int | None = None,
     metered: bool = True,
     **options: Unpack[RetrieverOptions],
-) -> _Search:
+) -> Any:
     """Return the search function or tool with history, so that a repeated query gets new results.
 
     The signature and the shape of what it returns stay the same.
@@ -40,6 +59,9 @@ def remember(
         metered: False if results cost nothing, so that many more than k may be asked for.
         **options: See `RetrieverOptions`.
     """
+    if function is None:  # as in @remember(log="runs.jsonl")
+        own: Any = {"search_kwargs": search_kwargs, "max_fetch": max_fetch, "metered": metered}
+        return functools.partial(remember, k=k, **own, **options)
     is_tool = isinstance(function, BaseTool)
     if not is_tool and (isinstance(function, Runnable) or not callable(function)):
         raise InputError(
@@ -57,8 +79,8 @@ def remember(
         settings=search_kwargs or {},
     )
     if isinstance(function, BaseTool):
-        return cast(_Search, _remembering_tool(function, remembered))
-    return cast(_Search, remembered(cast(Any, function)).as_function())
+        return _remembering_tool(function, remembered)
+    return remembered(function).as_function()
 
 
 def _remembering_tool(tool: BaseTool, remembered: Callable[..., Remembered]) -> BaseTool:

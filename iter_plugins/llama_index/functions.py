@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, TypeVar, Unpack, cast
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Unpack, overload
 
 from llama_index.core.tools import BaseTool, FunctionTool
 
@@ -16,15 +17,34 @@ from iter_plugins.sources.functions import name_of
 _Search = TypeVar("_Search")
 
 
+@overload
 def remember(
     function: _Search,
+    *,
+    search_kwargs: Mapping[str, Any] | None = ...,
+    max_fetch: int = ...,
+    k: int | None = ...,
+    metered: bool = ...,
+    **options: Unpack[RetrieverOptions],
+) -> _Search: ...
+@overload
+def remember(
+    *,
+    search_kwargs: Mapping[str, Any] | None = ...,
+    max_fetch: int = ...,
+    k: int | None = ...,
+    metered: bool = ...,
+    **options: Unpack[RetrieverOptions],
+) -> Callable[[_Search], _Search]: ...
+def remember(
+    function: Any = None,
     *,
     search_kwargs: Mapping[str, Any] | None = None,
     max_fetch: int = MAX_K,
     k: int | None = None,
     metered: bool = True,
     **options: Unpack[RetrieverOptions],
-) -> _Search:
+) -> Any:
     """Return the search function or tool with history, so that a repeated query gets new results.
 
     The signature and the shape of what it returns stay the same.
@@ -38,6 +58,9 @@ def remember(
         metered: False if results cost nothing, so that many more than k may be asked for.
         **options: See `RetrieverOptions`.
     """
+    if function is None:  # as in @remember(log="runs.jsonl")
+        own: Any = {"search_kwargs": search_kwargs, "max_fetch": max_fetch, "metered": metered}
+        return functools.partial(remember, k=k, **own, **options)
     inner = function.real_fn if isinstance(function, FunctionTool) else function
     if isinstance(inner, BaseTool) or not callable(inner):
         raise InputError(
@@ -49,8 +72,8 @@ def remember(
         inner, retriever.pipeline, retriever.search_in_run, k, search_kwargs or {}
     ).as_function()
     if not isinstance(function, FunctionTool):
-        return cast(_Search, remembered)
+        return remembered
     tool = FunctionTool(remembered, function.metadata, partial_params=function.partial_params)
     for name in ("_callback", "_async_callback"):
         setattr(tool, name, getattr(function, name))
-    return cast(_Search, tool)
+    return tool
