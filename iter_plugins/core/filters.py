@@ -113,7 +113,7 @@ def within(field: str, value: Scalar, name: str, bound: Scalar) -> bool | None:
     if number is not None and limit is not None:
         return bool(RANGES[name](number, limit))
     if isinstance(value, str) and isinstance(bound, str):
-        return bool(RANGES[name](_with_dashes(value), _with_dashes(bound)))
+        return bool(RANGES[name](with_iso_date(value), with_iso_date(bound)))
     return None
 
 
@@ -131,7 +131,7 @@ def _as_number(value: Scalar) -> int | float | None:
     return number_in(bare_number(value)) if isinstance(value, str) else value
 
 
-def _with_dashes(text: str) -> str:
+def with_iso_date(text: str) -> str:
     """Return the text with an opening date such as 2024/02/01 written as 2024-02-01."""
     return _YEAR_FIRST.sub(r"\1-\2-\3", text)
 

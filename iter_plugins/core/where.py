@@ -23,6 +23,7 @@ from iter_plugins.core.filters import (
     matches,
     number_in,
     values_of,
+    with_iso_date,
 )
 from iter_plugins.core.limits import MAX_CLAUSE_CHARS, MAX_CLAUSES
 from iter_plugins.core.passages import Passage
@@ -120,7 +121,7 @@ def plain_bounds(rule: Condition) -> tuple[float | None, str | None]:
     [bound] = rule.values
     if not isinstance(rule, Clause):
         if isinstance(bound, str):
-            return number_in(bare_number(bound)), bound
+            return number_in(bare_number(bound)), with_iso_date(bound)
         return bound, None
     keys = {reading.kind: reading.key for reading in rule.bounds}
     date = keys.get("date")

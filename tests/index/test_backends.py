@@ -162,7 +162,7 @@ def test_writes(backend):
 
 
 VALUES = [7, 7.5, "7", -3, 2**60, 2**60 + 1, True, "no", "A*b\\c", "2031-01-02", "2031-02-03T10:00"]
-VALUES += ["", "Épée", ["a", 9], "long " * 9_000]
+VALUES += ["2031/01/20", "", "Épée", ["a", 9], "long " * 9_000]
 
 
 def test_filters_agree_with_the_reference(empty_index):
