@@ -10,6 +10,7 @@ from mcp import Client, StdioServerParameters
 
 from iter_plugins import Index, IterError, Searcher
 from iter_plugins.index.opensearch import scans, state
+from iter_plugins.index.opensearch.records import ClusterRecords
 from iter_plugins.index.opensearch.state import Turn
 
 PROSE = " ".join(passage["text"] for passage in CORPUS)
@@ -131,3 +132,40 @@ def test_a_writer_that_has_lost_its_turn_changes_nothing(new_place, monkeypatch)
 def test_an_encoder_that_ranks_alone_is_refused_by_name(new_place, tiny_qwen):
     with pytest.raises(IterError, match=r"ITER-Qwen3.*k-NN plugin"):
         Index.create(new_place(), tiny_qwen)
+
+
+def test_a_listing_is_whole_though_a_writer_purges_meanwhile(new_place, monkeypatch):
+    place = new_place()
+    index = Index.create(place, None)
+    index.add([{"id": "a", "text": "Old"}])
+    allowed = ClusterRecords.allowed
+
+    def then_replaced(records, rule):
+        monkeypatch.undo()
+        query = allowed(records, rule)
+        Index.open(place).add([{"id": "a", "text": "New"}])
+        return query
+
+    monkeypatch.setattr(ClusterRecords, "allowed", then_replaced)
+    assert [listed.id for listed in index.backend.listing(None)] == ["a"]
+
+
+def test_failed_writes_are_forgotten_and_stay_undone(new_place, monkeypatch):
+    index = Index.create(new_place(), None)
+    index.add([{"id": "a", "text": "Kept"}])
+    change = Turn.change
+
+    def failing_to_commit(turn, **changes):
+        if "committed" in changes:
+            raise TimeoutError
+        change(turn, **changes)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Turn, "change", failing_to_commit)
+        for _ in range(25):
+            with pytest.raises(TimeoutError):
+                index.add([{"id": "a", "text": "Lost"}])
+    index.add([{"id": "b", "text": "Other"}])
+    with index.backend.snapshot() as records:
+        assert len(records.state.abandoned) == 20
+    assert [index.get(listed["id"]).text for listed in index.ls()] == ["Kept", "Other"]

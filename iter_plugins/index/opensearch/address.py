@@ -14,7 +14,8 @@ from iter_plugins.core.errors import InputError, check_choice
 # A command line's path has lost one of the two slashes.
 _ADDRESS = re.compile(r"opensearch\+(https?):/+([^/?]+)/([a-z0-9][a-z0-9_-]{0,200})/?(?:\?(.*))?")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_SECONDS_A_REQUEST = 60
+_SECONDS_A_REQUEST = 30
+"""Less than the client's patience, so that a node that hangs is not the last to be asked."""
 
 
 @dataclass(frozen=True)

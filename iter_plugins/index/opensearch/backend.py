@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from iter_plugins.index.opensearch.documents import (
     mapping_for,
     vector_fields,
 )
-from iter_plugins.index.opensearch.fields import LONG_TEXT, TEXT, any_of, every, prefix_of
+from iter_plugins.index.opensearch.fields import DATE, LONG_TEXT, TEXT, any_of, every, prefix_of
 from iter_plugins.index.opensearch.records import IS_ENCODED, IS_UNENCODED, ClusterRecords
 from iter_plugins.index.opensearch.scans import ClusterScan
 from iter_plugins.index.opensearch.state import State, read_state, write_state
@@ -85,7 +86,7 @@ class ClusterBackend:
         return nullcontext(self._records())
 
     def writing(self, wait: float) -> AbstractContextManager[ClusterWrites]:
-        return writing(self._client, wait)
+        return writing(self._client, self.settings["id"], wait)
 
     def fill_vectors(
         self, most: int, encode: Callable[[Sequence[Entry]], Sequence[Vectors]]
@@ -183,15 +184,15 @@ class ClusterBackend:
         """Return the file names in `source` within the filter, or none if there are too many."""
 
         def read() -> FileNames:
-            prefix = prefix_of("source", TEXT)
             allowed = ClusterRecords(self._client, self._latest).allowed(rule)
-            query = every(allowed, {"prefix": {"values": prefix}})
-            paths = []
-            for bucket in self._client.buckets(query, ["values"], prefix):
-                paths.append(bucket["key"]["values"][len(prefix) + 1 :])
-                if len(paths) > MOST_FILE_NAMES:
-                    return FileNames([])
-            return FileNames(paths)
+            paths: list[str] = []
+            for prefix in (prefix_of("source", kind) for kind in (DATE, TEXT)):
+                query = every(allowed, {"prefix": {"values": prefix}})
+                buckets = islice(
+                    self._client.buckets(query, ["values"], prefix), MOST_FILE_NAMES + 1
+                )
+                paths += (bucket["key"]["values"][len(prefix) + 1 :] for bucket in buckets)
+            return FileNames(paths if len(paths) <= MOST_FILE_NAMES else [])
 
         return self._file_names.get((rule, self._latest.committed), read)
 
@@ -282,7 +283,8 @@ def create_index(address: str, settings: dict[str, Any], connection: Connection)
         if "already_exists" not in str(error):
             raise
         raise StorageError(
-            f"The cluster already has an index named {client.passages}. Choose another name."
+            f"The cluster already has an index named {client.passages}. Choose another name or, "
+            "if it is left from a creation that failed, delete it."
         ) from None
     state_index = {"settings": copies | {"number_of_shards": 1}, "mappings": STATE_MAPPING}
     client.request("PUT", f"/{client.state}", state_index)

@@ -50,9 +50,10 @@ class ClusterRecords:
         `self.state` then moves on to the latest. Raises StorageError if that happens too often.
         """
         for _ in range(_MOST_ATTEMPTS):
+            before = self.state  # an inner call may move it on
             result = read()
             latest = self.state if self._is_writer else read_state(self.client)[0]
-            if latest.purged <= self.state.committed:
+            if latest.purged <= before.committed:
                 return result
             self.state = latest
         raise StorageError(

@@ -123,6 +123,10 @@ class Turn:
                     self.state = new
                     return
 
+    def check(self) -> None:
+        """Renew the lease, or raise StorageError if it is lost."""
+        self.change()
+
     def end(self) -> None:
         """Stop renewing the lease, and give it back if it is still ours. A failure is ignored."""
         self._has_ended.set()

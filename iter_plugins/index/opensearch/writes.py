@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from iter_plugins.core.errors import StorageError
 from iter_plugins.core.passages import digest
 from iter_plugins.encoders.base import Vectors
 from iter_plugins.index.entries import Entry
@@ -20,6 +21,10 @@ from iter_plugins.text.mentions import HEADER
 # It adds to a list, so that a writer who has lost its turn cannot undo another's removal.
 _MARK_REMOVED = "ctx._source.removed.add(params.number)"
 NOT_FOUND = 404
+_CONFLICT = 409
+_ABANDONED_KEPT = 20
+"""A lost writer's requests may still arrive, but not after so many later writers have failed."""
+_UNMARK = "ctx._source.removed.removeAll(params.numbers)"
 
 
 def update(row: int, change: Json) -> list[Json]:
@@ -54,12 +59,13 @@ class ClusterWrites:
         has_knn = before.settings["has_knn"]
         additions: Iterable[list[Json]] = (
             [
-                {"index": {"_id": document["row"]}},
+                {"create": {"_id": document["row"]}},
                 document | vector_fields(own, has_knn=has_knn) | {"added": number},
             ]
             for document, own in zip(documents, vectors, strict=True)
         )
-        self._client.bulk(self._client.passages, additions)
+        # A request that arrives twice must not undo a later removal.
+        self._client.bulk(self._client.passages, additions, harmless=[_CONFLICT])
         removal = {"script": {"source": _MARK_REMOVED, "params": {"number": number}}}
         self._client.bulk(self._client.passages, (update(row, removal) for row in old))
 
@@ -73,6 +79,7 @@ class ClusterWrites:
         """Give each record's passages their new file, in place and without a commit."""
         if not origins:
             return
+        self._turn.check()
         stored_origin = self._client.address.stored_origin
         changes = (
             update(source["row"], {"doc": {"origin": stored_origin(origins[source["owner"]])}})
@@ -84,6 +91,7 @@ class ClusterWrites:
         self, is_old: Callable[[str], bool], new: Iterable[Note], tenant: str | None
     ) -> None:
         """Delete this machine's old notes for the tenant, or for all if None, then add the new."""
+        self._turn.check()
         old = [
             [{"delete": {"_id": source["key"]}}]
             for source in self._records.own_documents("note")
@@ -94,6 +102,7 @@ class ClusterWrites:
         self._client.bulk(self._client.state, notes)
 
     def save_files(self, files: Sequence[StoredFile], dropped: Sequence[StoredFile]) -> None:
+        self._turn.check()
         keys = [self._key("file", file.origin, file.tenant, None) for file in dropped]
         self._client.bulk(self._client.state, ([{"delete": {"_id": key}}] for key in keys))
         stored = (self._stored("file", file, file.origin, file.tenant) for file in files)
@@ -115,6 +124,15 @@ class ClusterWrites:
         if rows:
             self._turn.change(purged=state.committed)
             self._client.bulk(self._client.passages, ([{"delete": {"_id": row}}] for row in rows))
+        if forgotten := state.abandoned[:-_ABANDONED_KEPT]:
+            self._forget(forgotten)
+
+    def _forget(self, numbers: list[int]) -> None:
+        """Take the marks of abandoned writes off, so that queries need not name those."""
+        unmarking = {"script": {"source": _UNMARK, "params": {"numbers": numbers}}}
+        marked = self._client.hits(self._client.passages, among("removed", numbers), False)
+        self._client.bulk(self._client.passages, [update(hit["_id"], unmarking) for hit in marked])
+        self._turn.change(abandoned=self._turn.state.abandoned[len(numbers) :])
 
     @property
     def _records(self) -> ClusterRecords:
@@ -149,10 +167,12 @@ class ClusterWrites:
 
 
 @contextmanager
-def writing(client: Client, wait: float) -> Iterator[ClusterWrites]:
+def writing(client: Client, index_id: str, wait: float) -> Iterator[ClusterWrites]:
     """Hold the turn to write, after waiting up to `wait` seconds. Purge unless the block fails."""
     turn = Turn(client, wait)
     try:
+        if turn.state.settings["id"] != index_id:
+            raise StorageError(f"{client.address.text} is now another index. Open it again.")
         writes = ClusterWrites(client, turn)
         yield writes
         writes.purge()
