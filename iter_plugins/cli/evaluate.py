@@ -185,7 +185,7 @@ def report(
     out: Annotated[Path, Option(help="The HTML file to write.")] = Path("report.html"),
     as_json: options.AsJson = False,
 ) -> None:
-    """Show logged runs as setting web page that works offline."""
+    """Show logged runs as one web page that works offline."""
     with needs_extra("report"):
         from iter_plugins.report.page import write_report
 

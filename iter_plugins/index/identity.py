@@ -459,7 +459,8 @@ def _clash(heading: Heading, holder: _Holder) -> InputError:
         f"{heading.origin} has the id {heading.id!r}, and so has a record from "
         f"{holder.origin or 'Index.add'}. Nothing was changed. To replace such records, pass "
         "replace=True (--replace). To keep both, import a folder that holds both files, name "
-        "another field with id_field= (--id-field), or keep tenants apart with tenant_field=."
+        "another field with id_field= (--id-field), or, if they are different tenants', give "
+        "tenant_field= and each one's metadata=."
     )
 
 

@@ -358,7 +358,7 @@ class Index:
             preparer = Preparer(splitting, self.backend.analyzer, reading)
             job = Import(writer, files, preparer, roots, prune, replace, progress)
             job.run(lambda ids: self._checked_vectors(vectors, ids))
-        _warn_of(writer.changes)
+        _warn_of(writer.changes, self.path)
         return self._with_vectors(writer.changes, encode)
 
     def encode(self, *, model: Model | None = None, progress: Progress | None = None) -> int:
@@ -740,7 +740,7 @@ def _checked_field(name: str | None) -> str | None:
     return name
 
 
-def _warn_of(changes: Changes) -> None:
+def _warn_of(changes: Changes, location: object) -> None:
     """Log warnings about stored files that are gone, and about what an import did not take."""
     if changes.gone:
         logging.getLogger("iter_plugins").warning(
@@ -749,9 +749,11 @@ def _warn_of(changes: Changes) -> None:
     if missed := changes.skipped + changes.left_out:
         sources = sum(skipped.cause == SOURCE_CODE for skipped in missed)
         logging.getLogger("iter_plugins").warning(
-            "Not taken: %d files or records%s and %d parts, as in %r. The result lists them.",
+            "Not taken: %d files or records%s and %d parts, as in %r. "
+            "The result lists them, and so does `iter-plugins info %s`.",
             len(changes.skipped),
             f" ({sources} source files, which need code=True)" if sources else "",
             len(changes.left_out),
             missed[0].path,
+            location,
         )

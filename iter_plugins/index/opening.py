@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shlex
 import shutil
 import threading
 from collections.abc import Iterator, Mapping
@@ -132,4 +133,12 @@ def _update(index: Index, folder: Path, walking: Mapping[str, Any]) -> Changes:
 
     Deleted files are pruned, and bad ones are skipped.
     """
-    return index.add_files(folder, prune=True, on_error="skip", encode="background", **walking)
+    try:
+        return index.add_files(folder, prune=True, on_error="skip", encode="background", **walking)
+    except InputError as error:
+        if not len(index):
+            raise
+        raise InputError(
+            f"{error} The folder's index is in the cache, and this empties it: "
+            f"iter-plugins delete {shlex.join([str(index.path), '--path', str(folder)])}"
+        ) from None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from iter_plugins.core.errors import InputError
+from iter_plugins.core.errors import FilterError, InputError
 from iter_plugins.core.filters import FilterSpec, all_of
 from iter_plugins.history.context import CallContext
 from iter_plugins.search.access import Access
@@ -60,8 +60,15 @@ class Clients:
 
     def check(self, access: Access) -> None:
         """Raise an error if a token lacks a filter that the searcher requires."""
-        for client in self:
-            access.with_filter(client.rule).filter_for(CallContext())
+        for number, client in enumerate(self, 1):
+            try:
+                access.with_filter(client.rule).filter_for(CallContext())
+            except FilterError as error:
+                whose = f"token number {number}" if self.needs_token else "the server (--filter)"
+                raise FilterError(
+                    f"require_filter needs a condition that the filter of {whose} lacks. Give it "
+                    'one such as {"tenant": "a"}.'
+                ) from error
 
     def of(self, headers: Mapping[str, str] | None) -> Client | None:
         """Return the client whose token is in a request's headers, or None if it is unknown.

@@ -177,7 +177,7 @@ class Service(MCPServer):
             content=[types.TextContent(text=text)],
             structured_content=None if self._has_history or is_error else json.loads(result.text),
             is_error=is_error,
-            _meta={"iter_plugins": dict(result.artifact)},
+            _meta={"iter_plugins": _for_clients(result.artifact)},
         )
 
     async def _answer(
@@ -273,3 +273,11 @@ def _text_argument(arguments: Mapping[str, Any], name: str) -> str:
     """Return an argument as stripped text, which is empty if it is missing or blank."""
     value = arguments.get(name)
     return "" if is_blank(value) else str(value).strip()
+
+
+def _for_clients(artifact: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the artifact without the hits' metadata, of which a client may see only some."""
+    if "hits" not in artifact:
+        return dict(artifact)
+    hits = [{key: hit[key] for key in hit if key != "metadata"} for hit in artifact["hits"]]
+    return {**artifact, "hits": hits}
