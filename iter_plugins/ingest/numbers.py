@@ -111,6 +111,11 @@ def _written(value: Decimal, tokens: list[_Token]) -> str:
     number_start = first - 1 if codes[:first].endswith(".") else first
     before = "".join(texts[:number_start])
     after = texts[last + 1 :]
+    if fixed := re.search(r"[?#0]/([1-9]\d*)$", "".join(texts)):
+        denominator = int(fixed[1])
+        whole, numerator = divmod(round(value * denominator), denominator)
+        fraction = f"{numerator}/{denominator}" if numerator else ""
+        return f"{before}{whole if whole or not numerator else ''} {fraction}".strip()
     if "/" in codes[first:last]:
         largest_denominator = 10 ** (last - codes.index("/")) - 1
         return f"{before}{_as_fraction(value, largest_denominator)}".strip() + "".join(after)

@@ -10,6 +10,7 @@ from conftest import ids
 from pdfs import At, cells, pdf
 
 from iter_plugins import Index, Searcher
+from iter_plugins.ingest.numbers import shown
 
 PROSE = "The harbour was busy in the spring, and the ferries ran on time for most of the year."
 YEARS = "2031 2030"
@@ -282,3 +283,8 @@ def test_a_comma_in_a_name_does_not_make_a_tsv_file_csv(indexed):
     index = indexed({"a.tsv": "text\tsubject, content\nOne, two\tBirds\n"})
     [listed] = index.ls()
     assert index.get(listed["id"]).text == "One, two"
+
+
+@pytest.mark.parametrize(("value", "text"), [(1.5, "1 4/8"), (0.25, "2/8"), (3, "3")])
+def test_a_fraction_with_a_fixed_denominator(value, text):
+    assert shown(value, "# ?/8") == text
