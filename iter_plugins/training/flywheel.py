@@ -144,11 +144,12 @@ def _recall(run: Run, evidence: list[list[str]], k: int) -> Measure:
     """Return a measure that replays the run, and gives the share of the evidence it finds."""
 
     def measure(searcher: Searcher) -> float:
-        with searcher.session(run.question) as session:
+        with searcher.session(run.question, conversation=list(run.conversation)) as session:
             results = [
                 session.search(search.query, reasoning=turn.reasoning, k=k)
                 for turn in run.turns
                 for search in turn.searches
+                if search.pattern is None
             ]
         return evidence_recall(
             evidence, labels_of(hit for result in results for hit in result.hits)
