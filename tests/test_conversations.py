@@ -175,6 +175,7 @@ def agent_on(path, saver):
     )
 
 
+@pytest.mark.slow
 def test_after_a_checkpoint_in_another_process(kb, tmp_path):
     subprocess.run([*as_a_script(__file__), kb.path, tmp_path / "saved"], check=True)
     with SqliteSaver.from_conn_string(str(tmp_path / "saved")) as saver:

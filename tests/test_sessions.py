@@ -112,6 +112,7 @@ def test_a_condition_in_every_branch_is_enough(index):
     assert len(Searcher(index, require_filter="tenant").search("x", filter=rule).hits) == 2
 
 
+@pytest.mark.slow
 def test_mypy_knows_every_option(tmp_path):
     pytest.importorskip("mypy")
     calls = [

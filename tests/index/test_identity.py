@@ -260,6 +260,7 @@ class Imports(RuleBasedStateMachine):
         assert found == sorted((*key, text) for key, texts in self.model.items() for text in texts)
 
 
+@pytest.mark.slow
 def test_any_order_of_imports_loses_nothing(new_place):
     chosen = settings(derandomize=True, max_examples=25, stateful_step_count=25, deadline=None)
     run_state_machine_as_test(lambda: Imports(new_place()), settings=chosen)

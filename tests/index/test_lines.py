@@ -47,6 +47,7 @@ def count(reply):
     return 0 if reply == "No matches." else int(reply.split()[0])
 
 
+@pytest.mark.slow
 def test_find_agrees_with_a_regular_expression_on_the_unsplit_text():
     index = Index.create(None, SMALL_MODEL)
 

@@ -88,6 +88,7 @@ def test_the_database_and_plain_python_agree_on_every_filter(empty_index):
     agree()
 
 
+@pytest.mark.slow
 def test_any_sequence_of_changes_agrees_with_a_dict(empty_index):
     chance, model, index = random.Random(0), {}, empty_index
     unused = iter(chance.sample(range(6000), 6000))
@@ -171,6 +172,7 @@ def assert_whole(path, finished):
     assert ids(find(index, last)) == ids(find(index, 0, words=f"word{last}")) == [str(last)]
 
 
+@pytest.mark.slow
 def test_a_killed_writer_loses_no_finished_batch(empty_index, request):
     chance = random.Random(0)
     for _ in range(request.config.getoption("--kills")):

@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -28,6 +29,7 @@ LINES = st.builds(
 @example(["*", "!*/", "!*.py"], [], "")
 @example(["build/**", "!build/keep.py"], [], "")
 @example(["d/**/"], [], "")
+@pytest.mark.slow
 def test_the_walk_agrees_with_git(outer, inner, start):
     with tempfile.TemporaryDirectory() as name:
         top = Path(name).resolve()

@@ -61,6 +61,7 @@ async def test_the_handle_is_sent_once(local):
     assert "".join(block.text for block in first.content).count("handle: ") == 1
 
 
+@pytest.mark.slow
 async def test_two_workers_take_turns_and_one_is_killed(index, tmp_path):
     adapters = pytest.importorskip("langchain.mcp")
     options = (index.path, "-k", 2, "--history", tmp_path / "h")

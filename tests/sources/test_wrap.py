@@ -111,6 +111,7 @@ def test_what_cannot_be_wrapped_is_named(module):
         module.IterRetriever.wrap({})
 
 
+@pytest.mark.slow
 def test_wrapping_imports_neither_torch_nor_faiss():
     program = """
 import sys

@@ -99,6 +99,7 @@ def encoded(monkeypatch):
     return texts
 
 
+@pytest.mark.slow
 def test_from_the_authors_runs_to_an_agents_search(cli, runs, qwen, encoded, tmp_path, log):
     (tmp_path / "questions.tsv").write_text("8\tQuestion 8?\n")
     mining = [
