@@ -1,1 +1,1 @@
-"""The index: SQLite holds everything, and FAISS and Tantivy are derived from it."""
+"""Our own index: importing, identity and encoding, over a backend in a folder or on a cluster."""

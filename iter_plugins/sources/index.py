@@ -25,7 +25,7 @@ from iter_plugins.index.index import Index
 from iter_plugins.sources.base import Candidate
 from iter_plugins.sources.provider import Plan, Provider
 from iter_plugins.system.blocking import in_background
-from iter_plugins.system.processes import in_forked_child, usable_cpus
+from iter_plugins.system.processes import in_forked_child, lazy, usable_cpus
 from iter_plugins.text.mentions import TermStatistics
 from iter_plugins.text.words import Term
 
@@ -86,7 +86,7 @@ class IndexProbe:
 
         Each of those searches gives up to `limit`, so there may be more in all.
         """
-        backend = self.source.backend
+        backend = self._backend
         plan = self.plan
         self._found = backend.search(self._query, limit)
         if plan.lexical_weight:
@@ -102,13 +102,13 @@ class IndexProbe:
     def named(self, names: Iterable[int], limit: int) -> list[Candidate]:
         """Return up to `limit` passages that go by one of the names, and were not found before."""
         known = {match.row for match in self._found}
-        linked = self.source.backend.named(names, self._query, limit, known)
+        linked = self._backend.named(names, self._query, limit, known)
         if all(len(match.vectors) for match in linked):
             return self._candidates(linked)
         return self._candidates([*self._found, *linked])[len(self._found) :]
 
     def statistics(self) -> TermStatistics | None:
-        return self.source.backend.statistics(self.plan.filter)
+        return self._backend.statistics(self.plan.filter)
 
     def get(self, passage_id: str) -> Passage | None:
         return self.source.get(passage_id)
@@ -140,7 +140,7 @@ class IndexProbe:
 
     def _dense_scores(self, matches: Sequence[Match], probes: Vectors) -> dict[str, list[float]]:
         """Return the scores that come from vectors: by name, a value for each match."""
-        backend = self.source.backend
+        backend = self._backend
         cosines = _cosines(matches, probes).tolist()
         if self.encoded_share < 1:
             # Until half are there, vectors only order what words cannot tell apart.
@@ -159,6 +159,11 @@ class IndexProbe:
             if name == "conversation":
                 scores["conversation_mean"] = [centre] * len(matches)
         return scores
+
+    @lazy
+    def _backend(self) -> Backend:
+        """Looked up once, since each look-up checks whether the index was replaced."""
+        return self.source.backend
 
 
 def _cosines(matches: Sequence[Match], probes: Vectors) -> Vectors:

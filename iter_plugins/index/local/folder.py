@@ -64,7 +64,8 @@ class FolderBackend:
         self._folder = folder
         self.location: Path | str = folder
         self.folder: Path | None = folder
-        self._connections = Connections(folder / DATABASE)
+        self._database_file = folder / DATABASE
+        self._connections = Connections(self._database_file)
         self._is_prepared_for_scans = False
         self._file_names = SharedCache[FileNames](_FILTERS_KEPT)
         self._segments: tuple[Version | None, dict[str, int]] = (None, {})
@@ -77,7 +78,7 @@ class FolderBackend:
 
     def is_replaced(self) -> bool:
         """Return whether another database file is now in the folder. A missing one gives False."""
-        return identity_of(self._folder / DATABASE) not in (self._connections.identity, None)
+        return identity_of(self._database_file) not in (self._connections.identity, None)
 
     def reopened(self) -> FolderBackend:
         return FolderBackend(self._folder, self._device)
