@@ -52,7 +52,11 @@ def is_nested(retriever: object) -> bool:
 
 
 def nested_changes(retriever: Any, factor: float) -> dict[str, Any]:
-    """Return the attributes to set on a copy, so that it gives `factor` times as many results."""
+    """Return the attributes to set on a copy, so that it gives `factor` times as many results.
+
+    This is for retrievers that keep that number inside a configuration or a request's body. For
+    any other, nothing is returned.
+    """
     if factor == 1 or not is_nested(retriever):
         return {}
     if "body_func" not in vars(retriever):
