@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from iter_plugins.core.errors import InputError, check_count, needs_extra
-from iter_plugins.core.filters import Filter, FilterSpec, all_of
+from iter_plugins.core.filters import Filter, FilterSpec, all_of, fields_named
 from iter_plugins.core.limits import MAX_K, MAX_QUESTION_CHARS, USUAL_K
 from iter_plugins.core.passages import Passage, well_formed
 from iter_plugins.encoders.loading import Model
@@ -276,11 +276,13 @@ class Searcher:
         """
         run = self.start_run(uuid.uuid4().hex[:16], question, earlier)
         _prepare(self.pipeline, question, run.conversation)
+        # A with_filter copy holds its own filter, which no call through it can lose.
+        lent_fields = fields_named(outer.filter) if lends_filter else ()
         outer = outer.within(self._bound)
         if (research := open_block()) is not None:
             rule = all_of(self.pipeline.access.filter, outer.run_filter)
             research.join(run.id, self.pipeline.source.name, rule, lambda: run)
-        return Session(self.pipeline, run, outer, default_k, lends_filter=lends_filter)
+        return Session(self.pipeline, run, outer, default_k, lent_fields=lent_fields)
 
     def narrowed(self, rule: FilterSpec | FilterFunction, *, is_own: bool = False) -> Self:
         """For adapters: return a copy with a further filter, or filter function of a config.

@@ -44,16 +44,16 @@ class Session:
         outer: CallContext,
         default_k: Callable[[], int],
         *,
-        lends_filter: bool = False,
+        lent_fields: Iterable[str] = (),
     ) -> None:
         """Take on the filters of `outer` and of the sessions whose blocks enclose the caller.
 
-        `lends_filter` is set where a framework calls the retriever inside the block.
+        `lent_fields` are filtered by the block alone, so a framework's call could lose them.
         """
         self._pipeline = pipeline
         self._run = run
         self._default_k = default_k
-        self._lends_filter = lends_filter
+        self._lent_fields = lent_fields
         self._outer = self.within_blocks(pipeline, outer)
         self._tokens: list[Token[tuple[Session, ...]]] = []
 
@@ -61,23 +61,13 @@ class Session:
         """Become the innermost session, and take on the filters of the sessions around it."""
         self._outer = self.within_blocks(self._pipeline, self._outer)
         self._tokens.append(_entered.set((*_entered.get(), self)))
-        if self._lends_filter and self._fields:
-            self._pipeline.access.lent[self] = self._fields
+        self._pipeline.access.lent_fields.update(self._lent_fields)
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        """Leave the block and clear the run's cache. The session can still be used.
-
-        If it lent its filter and ends without a turn or an error, the filter's fields stay doubtful
-        for a framework's calls outside any session.
-        """
+    def __exit__(self, *_: object) -> None:
+        """Leave the block and clear the run's cache. The session can still be used."""
         _entered.reset(self._tokens.pop())
         self._run.cache.clear()
-        lent = self._pipeline.access.lent
-        if self in lent and not self._tokens:
-            if not self._run.turns and error_type is None:
-                lent[self._fields] = self._fields  # its searches may be in a stream, yet to be read
-            del lent[self]
 
     @property
     def id(self) -> str:
@@ -249,11 +239,11 @@ class Session:
         """For adapters: return the context as `within_blocks` does, for a framework's call.
 
         A framework may have carried the call out of its block. So if no session encloses it, the
-        fields that other sessions filter on are marked as doubtful.
+        fields that any block has filtered on are marked as doubtful.
         """
         if cls.enclosing(pipeline) is None:
-            lent = list(pipeline.access.lent.values())
-            context = replace(context, doubtful_fields=context.doubtful_fields.union(*lent))
+            doubtful = context.doubtful_fields | pipeline.access.lent_fields
+            context = replace(context, doubtful_fields=doubtful)
         return cls.within_blocks(pipeline, context)
 
     def belongs_to(self, pipeline: Pipeline) -> bool:
@@ -269,11 +259,6 @@ class Session:
     def filter(self) -> Filter | None:
         """The filter that the session was given, together with those of the blocks around it."""
         return self._outer.filter
-
-    @property
-    def _fields(self) -> frozenset[str]:
-        """The names of the fields that the session's filter has conditions on."""
-        return frozenset(fields_named(self.filter))
 
     async def _search(
         self, query: str, reasoning: str, k: int | None, rule: FilterSpec, *, blocking: bool

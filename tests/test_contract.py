@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from conftest import CORPUS, QUESTION, ids
 from drivers import METADATA, LangChain, LlamaIndex, Plain
-from filter_shapes import KEY, SHAPES, A, configured, from_config, run_of
+from filter_shapes import KEY, SHAPES, A, B, configured, from_config, run_of
 from langchain_core.runnables import RunnableLambda
 from scripted import call, search
 
@@ -146,9 +146,27 @@ def test_a_session_takes_the_config_of_the_run_that_it_starts_in(index):
         assert retriever.invoke("bridge", configured())
         with pytest.raises(FilterError, match="config"):
             session.search("bridge")
+
+
+def test_after_a_filtered_block_a_search_needs_a_session_or_a_filter_on_its_fields(index):
+    retriever = LangChain(index).retriever
     with retriever.session("Q", filter=A):
-        retriever.invoke("bridge", configured())
-    assert retriever.invoke("bridge", {"configurable": {"rule": {"n": 1}}})
+        retriever.invoke("bridge")
+    with pytest.raises(FilterError, match="block of its own"):
+        retriever.invoke("bridge")
+    assert {found.metadata["tenant"] for found in retriever.with_filter(B).invoke("bridge")} == {
+        "b"
+    }
+    with retriever.session("Q"):
+        assert {found.metadata["tenant"] for found in retriever.invoke("bridge", k=9)} == {"a", "b"}
+
+
+def test_a_copys_block_leaves_no_doubt_for_other_copies(index):
+    retriever = LangChain(index).retriever
+    with retriever.with_filter(A).session("Q"):
+        pass
+    others = retriever.with_filter({"tenant": {"$in": ["b", "c"]}})
+    assert {found.metadata["tenant"] for found in others.invoke("bridge")} == {"b"}
 
 
 @pytest.mark.parametrize("name", [name for name in SHAPES if "worker" not in name])

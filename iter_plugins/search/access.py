@@ -30,11 +30,11 @@ class Access:
     functions: tuple[FilterFunction, ...] = ()
     required: tuple[str, ...] = ()
     """The fields that every call's filter must restrict."""
-    lent: dict[object, frozenset[str]] = field(default_factory=dict, compare=False)
-    """The fields of each session's filter that a search may have lost on its way to us.
+    lent_fields: set[str] = field(default_factory=set, compare=False)
+    """The fields that any session's block has filtered on.
 
-    A thread pool does not inherit a `with` block, and a stream may be read after it. So a session
-    is here while its block is open, and stays if the block ended before any search.
+    A thread pool does not inherit a `with` block, and a stream may be read at any time after it.
+    Such a search looks like one that was never meant to be filtered, so both are refused.
     """
 
     @classmethod
@@ -100,8 +100,8 @@ class Access:
                 raise FilterError(
                     f"A session's filter on {name!r} may be meant for this search, which runs "
                     "outside the session's with block: in another thread, or after the block's "
-                    "end. Call session.search, give this search a session of its own, or: "
-                    + _REMEDY
+                    "end. Call session.search, or put this search in a block of its own (with "
+                    "retriever.session(question):), or: " + _REMEDY
                 )
         for name in self.required:
             if not restricts(rule, name):

@@ -206,8 +206,9 @@ async def test_langchain(index, log, tmp_path):
         [found] = await retriever.ainvoke("falcon", k=1, filter={"tenant": "a"})
         assert (found.id, found.metadata["title"]) == ("bird", CORPUS[14]["title"])
         assert ("score" in found.metadata) or retriever.index is None
-        with retriever.session(question=QUESTION, filter={"tenant": "a"}):
-            assert ids(retriever.invoke("bridge")) != ids(retriever.invoke("bridge"))
+        copy = retriever.with_filter({"tenant": "a"})
+        with copy.session(question=QUESTION):
+            assert ids(copy.invoke("bridge")) != ids(copy.invoke("bridge"))
         agent = create_agent(Scripted(script={QUESTION: STEPS}), retriever.get_tools(**TOOLS))
         configurable = {"iter_question": "Birds?"}
         config = {"configurable": configurable, "callbacks": [langchain.IterCallbackHandler()]}

@@ -292,6 +292,14 @@ async def stream_read_after_the_block(retriever):
 
 
 @shape("langchain", "llama_index", reaches_us=False)
+async def stream_read_after_a_block_that_searched(retriever):
+    with retriever.session("Q", filter=A):
+        find(retriever)
+        stream = (find(retriever) for _ in range(2))
+    return "".join(stream)
+
+
+@shape("langchain", "llama_index", reaches_us=False)
 async def task_that_outlives_the_block(retriever):
     with retriever.session("Q", filter=A):
         task = asyncio.create_task(asyncio.to_thread(find, retriever))
