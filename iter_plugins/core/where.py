@@ -41,6 +41,9 @@ ALWAYS_EXPOSED = ("id", "title", "source", "section", "page", "line")
 """The fields that a model may always name in `where`."""
 _OPERATORS = {">=": "$gte", "<=": "$lte", ">": "$gt", "<": "$lt"}
 _ZONE = re.compile(r"(?:Z|[+-]\d\d:?\d\d)$")
+_COMPACT_DATE = re.compile(r"(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d")
+"""Matches a date that is written as a number, such as 20260320."""
+_START_OF_COMPACT_DATE = re.compile(r"(?:19|20)\d\d(?:\d\d)?")
 _CLAUSE = re.compile(r"\s*([^<>=!:]+?)\s*(!=|==|[<>]=?|[=:])\s*(.+?)\s*", re.DOTALL)
 
 
@@ -136,6 +139,12 @@ def _names_a_date(text: str) -> bool:
     return any(reading.kind == "date" for reading in readings_of(text))
 
 
+def _are_compact_dates(values: Collection[Scalar]) -> bool:
+    """Return whether there are values with digits, and all are dates such as 20260320."""
+    with_digits = [str(value) for value in values if re.search(r"\d", str(value))]
+    return bool(with_digits) and all(map(_COMPACT_DATE.fullmatch, with_digits))
+
+
 def _comparable(own: Reading, bound: Reading) -> tuple[Any, Any]:
     """Return a value and a bound in forms that compare, with dates at the bound's precision."""
     if own.kind != "date":
@@ -215,6 +224,11 @@ class Where:
         """Whether it takes the field's values for dates or numbers, and not just for text."""
         return self.is_range or _names_a_date(self.value)
 
+    @property
+    def may_misread_compact_dates(self) -> bool:
+        """Whether the bound may be a year or month: as a number, 2026 is less than 20240101."""
+        return self.is_range and bool(_START_OF_COMPACT_DATE.fullmatch(self.value))
+
     def settled(self, values: Collection[Scalar]) -> Where:
         """Return the condition set to read dates and numbers as the field's `values` write them.
 
@@ -222,6 +236,11 @@ class Where:
         """
         if not self.reads_values:
             return self
+        if self.may_misread_compact_dates and _are_compact_dates(values):
+            raise InputError(
+                f"{self.text!r} cannot be compared with the values of {self.field}, which are "
+                "dates such as 20260320. Write the bound in that form."
+            )
         settled = replace(self, ruled_out=ruled_out_by(values))
         clause = replace(self._clause(self.field, self.value), ruled_out=settled.ruled_out)
         for value in filter(clause.cannot_judge, values):

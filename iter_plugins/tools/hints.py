@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 
 from iter_plugins.core.errors import InputError
@@ -40,8 +41,15 @@ def checked_in_index(backend: Backend, rule: Filter | None, asked: Sequence[Wher
     def values_of(field: str, some: Sequence[Where]) -> list[Scalar]:
         return [value for value, _ in backend.tally(field, all_of(rule, rule_of(some)))]
 
-    def settle(condition: Where) -> Where:
+    def may_be_misread(condition: Where) -> bool:
+        """Ask the cheap questions that spare most fields a tally of all their values."""
         if condition.reads_values and any(map(backend.has_unusual_text, keys_of(condition.field))):
+            return True
+        as_large_as_a_date = replace(condition, sign=">=", value="19000101")
+        return condition.may_misread_compact_dates and not is_empty([as_large_as_a_date])
+
+    def settle(condition: Where) -> Where:
+        if may_be_misread(condition):
             return condition.settled(values_of(condition.field, []))
         return condition
 
