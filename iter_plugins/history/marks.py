@@ -31,9 +31,12 @@ _ASIDE = re.compile(r"(?i)(?:see also|see|also|cf\.|e\.g\.,?|per|from|in) ")
 _SEPARATOR = re.compile(r"\s*[;|]\s*|,\s*|\s+(?:and|&)\s+")
 _NO_ID = re.compile(r"(?i)sic|x|notes?|updated?|edit(ed)?|redacted|optional|unknown|todo|source|ok")
 """Matches words that are often in brackets without being ids."""
-# A quotation may run over a line's end, but not over a blank line.
+# A quotation may run over a line's end. Only `_OF_PARAGRAPHS` runs over a blank line.
 _QUOTED = r"((?:[^{}\n]|\n(?![ \t]*\n)){{1,20000}}+)"
 _IN_SINGLE_QUOTES = r"((?:[^'\u2018\u2019\n]|(?<=\w)['\u2019](?=\w)|\n(?![ \t]*\n)){1,3000}+)"
+# Without brackets, so that a stray mark cannot swallow a citation. Each may open with a mark.
+_PARAGRAPH = r'(?:[^"\u201c\u201d\[\n]|\n(?![ \t]*\n)){1,3000}+'
+_OF_PARAGRAPHS = rf'({_PARAGRAPH}(?:\n\s*+["\u201c]?{_PARAGRAPH}){{1,10}}+)'
 _QUOTATION = re.compile(
     "|".join(
         [
@@ -50,6 +53,7 @@ _QUOTATION = re.compile(
                 )
             ),
             r'(?<![\w"])["\u201c]' + _QUOTED.format('"\u201d') + '["\u201d]',
+            rf'(?<![\w"])["\u201c](?=\S){_OF_PARAGRAPHS}(?<=\S)["\u201d](?!\w)',
             rf"(?<![\w'\]).])['\u2018](?=\S){_IN_SINGLE_QUOTES}['\u2019]",
             r"(?P<block>(?:^ {0,6}> ?.+\n?)+)",
         ]
