@@ -70,6 +70,13 @@ def test_a_heading_by_type_does_not_outlive_its_chapter(indexed):
     assert [sections[page] for page in (2, 3, 4, 9)] == [None, "Ferries", "Ferries", None]
 
 
+def test_numbered_sections_are_not_under_the_authors(indexed):
+    front = [At("On harbours", size=20), "", At("Ada Marsh and Ben Quay", size=16), "", PROSE]
+    pages = [front, [PROSE, PROSE, PROSE, "", At("1 Ferries", size=13), PROSE], [PROSE]]
+    sections = sections_by_page(indexed({"a.pdf": pdf(*pages)}), "docs/a.pdf")
+    assert sections[3] == "1 Ferries"
+
+
 def test_bookmarks_hold_until_the_next(indexed):
     pages = [["1 Ferries", PROSE], *[[PROSE]] * 6, ["2 Trams", PROSE], [PROSE]]
     file = pdf(*pages, bookmarks=[("Ferries", 0), ("Trams", 7), ("Not in the text", 8)])

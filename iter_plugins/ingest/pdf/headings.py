@@ -67,6 +67,11 @@ class Heading:
         """Whether one of the file's bookmarks names it, as opposed to its type alone."""
         return self.rank[0] == 0
 
+    @property
+    def is_front_matter(self) -> bool:
+        """Whether it is on the first page, with neither a number nor a bookmark."""
+        return self.page == 0 and not self.is_bookmarked and not _number_of(self.text)
+
     def surely_holds(self, other: Heading) -> bool:
         """Return whether more than bold, italic and capitals says that `other` is under it."""
         if self.is_bookmarked:
@@ -254,8 +259,10 @@ class Outline:
         """Open a heading, ending the open ones that are not further out.
 
         One that stands right under another heading is a part of that and ends none, unless it is
-        bookmarked.
+        bookmarked. A numbered one ends the first page's unnumbered ones, such as the authors.
         """
+        if _NUMBERING.match(heading.text):
+            self._open = [above for above in self._open if not above.is_front_matter]
         if not is_under_another or heading.is_bookmarked:
             self._end_from(heading.rank)
         self._open.append(heading)
