@@ -20,7 +20,8 @@ QUESTION_KEY = "iter_question"
 _NEVER = re.compile(
     r"\b(?:\w*keys?|\w*tokens?|secrets?|pass(?:word|wd|phrase|code)?|pwd|pin|credentials?|auth\w*"
     r"|cookies?|dsn|connection|system|prompts?|instructions?|templates?|persona|guidelines?|schema"
-    r"|format|models?|ur[il]s?|paths?|files?|ids?|e?mail|tenant|documents?|docs?|context|history)\b"
+    r"|format|models?|ur[il]s?|paths?|files?|ids?|e?mail|tenant|documents?|docs?|context|history"
+    r"|notes?|comments?)\b"
 )
 """Matches the keys whose texts are never the question."""
 _ASKING = [
@@ -34,9 +35,11 @@ _SECRET = re.compile(
     r"\b(?:sk|pk|rk|tvly|gh[pousr]|xox\w|hf|lsv2|pplx|gsk|glpat)[-_][\w-]{8,}"
     r"|\b(?:AKIA|AIza|eyJ)[\w-]{12,}"
     r"|(?<![\w/.-])(?=\w*[a-z])(?=\w*[A-Z])(?=(?:\w*?\d){3})[A-Za-z0-9]{24,}|://[^\s/]+:[^\s/]+@"
-    r"|(?i:\b(?:key|token|secret|password)=\S|\bbearer \S{12,})|PRIVATE KEY-----"
+    r"|(?i:\b(?:key|token|secret)=\S|\b(?:password|passcode|api.?key) ?[:=] ?\S|\bbearer \S{12,})"
+    r"|PRIVATE KEY-----"
 )
-_PROMPT = re.compile(r"(?i)\A\W*you are an? |\{[a-z_]+\}")
+_PROMPT = re.compile(r"(?i)\A\W*you are (?:an?|the|\w+ing|tasked) ")
+_PLACEHOLDER = re.compile(r"\{[A-Za-z_]+\}")
 _NO_WORDS = re.compile(r"\S*[\d_:/@\\.]\S*")
 """Matches an identifier, a path or an address."""
 _SHORT_CHARS = 500
@@ -58,8 +61,8 @@ class Said(NamedTuple):
 
 
 def is_usable(text: str) -> bool:
-    """Return whether a message may be the question: it holds no secret, and is not too long."""
-    return len(text) <= MAX_QUESTION_CHARS and not _SECRET.search(text)
+    """Return whether a message may be the question: no secret, no prompt, and not too long."""
+    return len(text) <= MAX_QUESTION_CHARS and not _SECRET.search(text) and not _PROMPT.match(text)
 
 
 def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -> str:
@@ -69,7 +72,11 @@ def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -
     Otherwise it is the only text that ends in "?", the only one whose words `first_query` repeats,
     or a lone phrase.
     """
-    texts = {key: text for key, text in _texts_in(inputs, "", 0) if _may_be_question(key, text)}
+    texts = {
+        key: text
+        for key, text in _texts_in(inputs, "", 0)
+        if _may_be_question(key, text, first_query)
+    }
     for name in _ASKING:
         named = [text for key, text in texts.items() if name.search(key.rpartition(".")[2])]
         if named:
@@ -123,25 +130,39 @@ def _texts_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, str]]:
             yield from _texts_in(inner, f"{key}.{words}" if key else words, depth + 1)
 
 
-def _may_be_question(key: str, text: str) -> bool:
+def _may_be_question(key: str, text: str, query: str) -> bool:
     """Return False for an empty or long text, a secret, a prompt, an identifier or a barred key.
 
-    Under a key with "question" in it, an identifier and a longer text are allowed.
+    Under a key with "question" in it, an identifier and a longer text are allowed. So is an
+    identifier that the query repeats, such as a company's name.
     """
     is_named = bool(_ASKING[0].search(key))
     if not text or (len(text) > _SHORT_CHARS and not is_named) or _NEVER.search(key):
         return False
     is_identifier = text.isascii() and _NO_WORDS.fullmatch(text) and not is_named
-    return is_usable(text) and not is_identifier and not _PROMPT.search(text)
+    if is_identifier and not _is_repeated(text, query):
+        return False
+    return is_usable(text) and not _PLACEHOLDER.search(text)
+
+
+def _is_repeated(text: str, query: str) -> bool:
+    """Return whether the query holds the whole text, and that is more than a number."""
+    has_letter = re.search(r"[^\W\d]", text)
+    return bool(has_letter and re.search(rf"(?i)(?<!\w){re.escape(text)}(?!\w)", query))
 
 
 def _recurring(texts: Sequence[str], query: str) -> list[str]:
     """Return the texts of whose words the query has at least half."""
-    asked = set(re.findall(r"\w{3,}", query.lower()))
-    words = {text: set(re.findall(r"\w{3,}", text.lower())) for text in texts}
+    asked = set(re.findall(r"\w{2,}", query.lower()))
+    words = {text: _telling_words(text) for text in texts}
     return [
         text for text in texts if words[text] and 2 * len(words[text] & asked) >= len(words[text])
     ]
+
+
+def _telling_words(text: str) -> set[str]:
+    """Return the text's words in lower case: those of three characters or more, and such as 3M."""
+    return set(re.findall(r"\w{3,}|\d[a-z]|[a-z]\d", text.lower()))
 
 
 def _only_one(texts: Sequence[str]) -> str:

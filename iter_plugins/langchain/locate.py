@@ -254,12 +254,23 @@ def _reader(
         return scope.readers[caller.tracker, name]
     records = reading.our_records(transcript)
     text, earlier = _asked_in(caller.tracker, question, messages) if question else ("", ())
+    if question and caller.tracker.choose_question is None:
+        text = _without_prompt(text, scope, caller)
     stored = next((record["question"] for record in records), None)
     text = caller.configurable.get(QUESTION_KEY) or stored or text
     key = _run_key(scope, question, records)
     own_records = _own_records(caller.tracker, transcript)
     run_id = next((record.get("id") for record in own_records if record["run"] == key), None)
     return _kept_reader(caller, scope, name, key, (text, earlier), run_id)
+
+
+def _without_prompt(text: str, scope: TraceNode, caller: Caller) -> str:
+    """Return the scope's own question if the model's message wraps it in a prompt, or else `text`.
+
+    An empty `text`, from a message that was of no use, gives way too.
+    """
+    given, _ = _asked_of(scope, caller)
+    return given if given and (not text or given in text) else text
 
 
 def _run_key(

@@ -34,10 +34,18 @@ def test_the_question_is_found_under_any_name(inputs):
         {"thing": "postgres://ann:pw@host/db"},
         {"tone": "dry and short", "audience": "young readers"},
         {"count": 3},
+        {"company": "3M", "user_notes": "Never mention our client"},
+        {"thing": "portal password: hunter2"},
     ],
 )
 def test_in_doubt_there_is_none(inputs):
     assert question_in(inputs, "kestrel bridge") == ""
+
+
+@pytest.mark.parametrize("name", ["Monday.com", "3M", "23andMe"])
+def test_a_name_that_looks_like_an_id_counts_if_the_search_repeats_it(name):
+    inputs = {"company": name, "tone": "dry and short", "run": "m"}
+    assert question_in(inputs, f"who founded {name}?") == name
 
 
 @pytest.mark.parametrize(

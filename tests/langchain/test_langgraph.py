@@ -55,6 +55,28 @@ def test_a_hand_made_graph_with_its_own_state_key(tools, log):
     assert_remembered(*read_log(log))
 
 
+@pytest.mark.parametrize(
+    ("prompt", "question"),
+    [
+        ("Never name our client. Topic: {}", "Kestrel Bridge"),
+        ("You are doing research for a client whom you must never name.", "Kestrel Bridge"),
+        ("What about the tram?", "What about the tram?"),
+    ],
+)
+def test_a_prompt_that_is_sent_as_the_users_message_is_no_question(tools, log, prompt, question):
+    class State(TypedDict):
+        topic: str
+        messages: Annotated[list, add_messages]
+
+    def reply(state):
+        model = Scripted(script=iter([search("bridge")]))
+        return {"messages": [model.invoke([HumanMessage(prompt.format(state["topic"]))])]}
+
+    graph = StateGraph(State).add_sequence([reply, ("tools", ToolNode(tools))])
+    graph.add_edge(START, "reply").compile().invoke({"topic": "Kestrel Bridge"})
+    assert [run.question for run in read_log(log)] == [question]
+
+
 class Research(TypedDict):
     question: str
     found: Annotated[list, operator.add]
