@@ -41,7 +41,7 @@ class Cap:
     """Learns how many results a store will give, instead of failing on its limit."""
 
     def __init__(self, max_fetch: int) -> None:
-        self._max_fetch = max_fetch
+        self.max_fetch = max_fetch
         self._learnt = max_fetch
         self._learnt_until = -math.inf
         self._worked = 0
@@ -50,7 +50,7 @@ class Cap:
     @property
     def most(self) -> int:
         """The most results to ask for now: a recently learnt cap, or else `max_fetch`."""
-        return self._learnt if time.monotonic() < self._learnt_until else self._max_fetch
+        return self._learnt if time.monotonic() < self._learnt_until else self.max_fetch
 
     async def ask_within(
         self, size: int, usual: int, ask: Callable[[int], Awaitable[_Results]]

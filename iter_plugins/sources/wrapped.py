@@ -31,6 +31,10 @@ _QUESTION_RESULTS = 30
 """How many results are fetched for the main question."""
 _QUESTION_RESULTS_IF_PLAIN = 100
 """The same for a plain similarity search."""
+_MOST_PAID_FOR = 4
+"""A metered store is never asked for more than this multiple of k."""
+_MOST_PAID_REQUESTS = 2
+"""A search asks a metered store at most so often, however parallel searches take its results."""
 _WORDS_OF_ENGINE = 0.01
 """The lexical weight for an engine, which has weighed the words itself.
 
@@ -304,9 +308,13 @@ class StoreSource(Provider):
         """
         traits = self._traits
         whole = all_of(plan.filter, plan.where)
+        most = self._cap_for(plan).most
         size = self._first_size(plan)
-        if whole is not None and self.is_metered and narrowing is None:
-            size = max(size, 2 * plan.limit)  # all of its budget at once
+        if self.is_metered:
+            most = min(most, _MOST_PAID_FOR * plan.k)
+            if whole is not None and narrowing is None:
+                size = max(size, 2 * plan.limit)  # all of its budget at once
+            size = min(size, _MOST_PAID_FOR * plan.k)
         earlier_count = 0
         is_cut_off = False
         while True:
@@ -318,15 +326,15 @@ class StoreSource(Provider):
             is_users_own = len(new) == len(found) and size == traits.size
             if is_enough or is_users_own or not found:
                 break
-            if not traits.can_widen or size >= self._cap.most or (self.is_metered and has_dropped):
-                asked = min(size, self._cap.most) if traits.can_widen else traits.size or 0
+            if not traits.can_widen or size >= most or (self.is_metered and has_dropped):
+                asked = min(size, most) if traits.can_widen else traits.size or 0
                 is_cut_off = has_dropped and (len(found) >= asked or traits.is_composite)
                 break
             # A composite may give fewer than it was asked for, and more when asked again.
             is_spent = len(found) < size if traits.is_plain else len(found) <= earlier_count
             if is_spent:
                 break
-            size *= 2 if self.is_metered else 4
+            size = most if self.is_metered else 4 * size
             earlier_count = len(found)
         if len(new) < len(wanted) and not traits.can_widen and not self._has_warned:
             self._has_warned = True
@@ -337,6 +345,11 @@ class StoreSource(Provider):
             by_key = {candidate.passage.key: candidate for candidate in [*own, *found]}
             found = list(by_key.values())
         return found, is_cut_off
+
+    def _cap_for(self, plan: Plan) -> Cap:
+        """Return the cap that the job learns, as a wrapper may be built anew for each search."""
+        cap: Cap = plan.job_cache.setdefault(("cap", self._cap.max_fetch), self._cap)
+        return cap
 
     def _needed(self, plan: Plan, *, has_dropped: bool) -> int:
         """Return how many new results are enough. `has_dropped` is whether the filter took any."""
@@ -355,7 +368,7 @@ class StoreSource(Provider):
         responses = plan.job_cache.get("responses", ())
         most_repeats = max((len(keys & plan.withheld) for keys in responses), default=0)
         past_the_most = most_repeats + max(1, round(0.4 * limit))
-        return min(max(limit + usual_repeats, past_the_most), 4 * limit)
+        return max(limit + usual_repeats, past_the_most)
 
     async def _ask(
         self, text: str, size: int, plan: Plan, narrowing: Narrowing | None, blocking: bool
@@ -368,17 +381,18 @@ class StoreSource(Provider):
             return await self._store.ask(text, wanted, plan, narrowing, blocking=blocking)
 
         slot = (text, narrowing)
-        known_size, known = plan.responses.get(slot, (0, None))
+        known_size, known, requests = plan.responses.get(slot, (0, None, 0))
         # A paid response is used again for as long as anything in it is new.
         is_fresh = known and any(_is_new(candidate, plan) for candidate in known)
-        if known is not None and (known_size == size or (self.is_metered and is_fresh)):
+        spares_money = self.is_metered and (is_fresh or requests >= _MOST_PAID_REQUESTS)
+        if known is not None and (known_size == size or spares_money):
             return list(known)
         if traits.can_widen:
-            found = await self._cap.ask_within(size, traits.size or plan.k, ask)
+            found = await self._cap_for(plan).ask_within(size, traits.size or plan.k, ask)
         else:
             found = await ask(size)
         candidates = self._identifier.candidates(found, by_url=traits.is_metered)
-        plan.responses[slot] = (size, candidates)
+        plan.responses[slot] = (size, candidates, requests + 1)
         return list(candidates)
 
 
