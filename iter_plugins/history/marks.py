@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from iter_plugins.history.source_lists import HEADING, SourceList, numbers_in, source_list_in
 from iter_plugins.text.urls import canonical_url
 
-_LABEL = r"(?:doc(?:ument)?[ _-]?ids?|ids?|sources?|refs?|cite|doc)\s*[:=]\s*"
+_LABEL = r"(?:doc(?:ument)?[ _-]?ids?|ids?|sources?|refs?|cit(?:e|ations?)|doc)\s*[:=]\s*"
 _BRACKETS = r"\[(?:[^\[\]\n]|\[[^\[\]\n]{0,200}\]){1,2000}\]"
 _CANDIDATE = re.compile(
     r"(?P<fence>^ *(```|~~~)(?s:.*?)(?:^ *\2|\Z))"

@@ -32,6 +32,7 @@ GIVEN = [
     ("answer", "expected"),
     [
         ("Yes [guide.md#7].", "guide.md#7"),
+        ("Yes [citation:guide.md#7].", "guide.md#7"),
         ("Yes[guide.md#7][12], [0].", "guide.md#7 12 0"),
         ("Yes [docid: guide.md#7; docid: 12] (docid: 0)", "guide.md#7 12 0"),
         ("Yes [guide.md#7, #8 and lead.md#1]", "guide.md#7 -guide.md#8 -lead.md#1"),
