@@ -42,7 +42,7 @@ class _IsAsyncError(IterError):
 
 
 class _UnchangedError(IterError):
-    """The function answered with an error or a message, which its caller knows how to read."""
+    """The function returned an error, which its caller knows how to read."""
 
     def __init__(self, output: Any) -> None:
         self.output = output
@@ -167,6 +167,8 @@ class _Call(Store):
         """Whether the caller passed a list of queries."""
         self._responses: dict[str, Any] = {}
         """What the function returned, by the text that it was asked for."""
+        self._nothing_found: Exception | None = None
+        """What the function raised to say that it found nothing."""
         self._items: dict[int, Any] = {}
         """Each result as it stood in its list, by the identity of its `original`."""
         self._artifact_entries: dict[int, Any] = {}
@@ -187,7 +189,7 @@ class _Call(Store):
         """Search in the run, and return the function's response with our choice of results in it.
 
         If nothing is new, those are the repeats. A response that is an error, or says that nothing
-        was found, is returned unchanged.
+        was found, is returned or raised unchanged. Only the second counts as a search.
         """
         owner = self._owner
         source = owner.pipeline.source
@@ -203,9 +205,11 @@ class _Call(Store):
             result = await owner.search(pipeline, self._query.strip(), k, self._arguments, blocking)
         except _UnchangedError as unchanged:
             return unchanged.output
+        if self._nothing_found and not self._responses:
+            raise self._nothing_found
         first_response = next(iter(self._responses.values()))
         response = self._responses.get(self._query.strip(), first_response)
-        items = [self._items[id(hit.original)] for hit in result.hits_or_repeats]
+        items = [self._items[id(hit.original)] for hit in result.hits]
         return self._with_results(response, items)
 
     async def ask(
@@ -223,7 +227,13 @@ class _Call(Store):
         """
         # The function gets its caller's query as it was written, with any white space round it.
         query = self._query if text == self._query.strip() else text
-        response = await _result_of(self._invoke(query, size), blocking)
+        try:
+            response = await _result_of(self._invoke(query, size), blocking)
+        except Exception as error:
+            if not found_nothing(str(error)):
+                raise
+            self._nothing_found = error
+            return []
         if inspect.isgenerator(response):
             response = list(response)
         found = self._results_in(response)
@@ -277,7 +287,7 @@ class _Call(Store):
         """Return the results in a response.
 
         Raises:
-            _UnchangedError: If the response is an error, or says that nothing was found.
+            _UnchangedError: If the response is an error.
             InputError: If its results cannot be told apart.
         """
         name = self._owner.name
@@ -292,7 +302,7 @@ class _Call(Store):
             raise _cannot_serve(name, "no list of results") from error
         if isinstance(inner, str) and not inner.lstrip().startswith(("[", "{")):
             if found_nothing(inner) or not inner.strip():
-                raise _UnchangedError(response)
+                return []
             raise _cannot_serve(name, "one formatted string")
         if isinstance(inner, str) and [result.item for result in found] == [inner]:
             raise _cannot_serve(name, "one formatted string")
@@ -318,6 +328,8 @@ class _Call(Store):
         So are the entries of a tool's artifact, if it has one for each result.
         """
         inner = self._own_part(response)
+        if isinstance(inner, str) and not results_in(inner, ""):  # it says so in its own words
+            return response
         changed = with_results(inner, items)
         if inner is response:
             return changed

@@ -266,9 +266,11 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
             ) as (context, _):
                 if not context.run.id:
                     pipeline.warn_once(NO_RUN)
-                result = await pipeline.search(context, query, k, blocking=blocking)
+                result = await pipeline.search(
+                    context, query, k, blocking=blocking, may_repeat=True
+                )
             add_metadata(traced.manager, context.trace_of([result.as_search(query, 0)]))
-            traced.documents = [document_of(hit) for hit in result.hits_or_repeats]
+            traced.documents = [document_of(hit) for hit in result.hits]
         return result
 
     def _outcome(self, result: Any) -> Outcome:
@@ -314,10 +316,10 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
                 k = store.size_now()
             context = replace(context.within(filter), arguments=arguments or None)
             result = await pipeline.search(
-                context, query, self.k if k is None else k, blocking=blocking
+                context, query, self.k if k is None else k, blocking=blocking, may_repeat=True
             )
         add_metadata(manager, context.trace_of([result.as_search(query, 0)]))
-        return [document_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
+        return [document_of(hit, pipeline.profile.is_off) for hit in result.hits]
 
 
 class ConfigurableCopies(RunnableConfigurableFields[str, list[Document]]):

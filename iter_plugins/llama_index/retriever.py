@@ -254,7 +254,7 @@ class IterRetriever(BaseRetriever, ReadsFinishedRuns):
         query = checked_query(_TOOL_WRAPPING.sub(r"\1", bundle.query_str))
         context = replace(call_context(pipeline, self._tracker, query), arguments=bundle)
         result = await _traced_search(pipeline, context, query, self.k, blocking)
-        return [node_of(hit, pipeline.profile.is_off) for hit in result.hits_or_repeats]
+        return [node_of(hit, pipeline.profile.is_off) for hit in result.hits]
 
 
 def _translated(rule: AnyFilter) -> FilterSpec | FilterFunction:
@@ -271,7 +271,7 @@ async def _traced_search(
     results: list[SearchResult] = []
 
     async def work() -> Trace:
-        results.append(await pipeline.search(context, query, k, blocking=blocking))
+        results.append(await pipeline.search(context, query, k, blocking=blocking, may_repeat=True))
         return context.trace_of([results[0].as_search(query, 0)])
 
     await in_a_span(query, work, blocking=blocking)

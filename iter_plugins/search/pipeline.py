@@ -67,14 +67,6 @@ class SearchResult:
     considered: Considered | None = field(default=None, repr=False, compare=False)
     """The best candidates with their signals, which the log keeps for fitting the ranker."""
 
-    @property
-    def hits_or_repeats(self) -> list[Hit]:
-        """The hits, or `already_seen` if there are none.
-
-        For a caller that cannot be told "nothing new", repeats beat an empty list.
-        """
-        return self.hits or self.already_seen
-
     def as_search(self, query: str, call: int) -> Search:
         """Return this result as a record for a run's history.
 
@@ -197,9 +189,13 @@ class Pipeline:
     """Shared with the copies that `with_filter` makes, which take part in the same sessions."""
 
     async def search(
-        self, context: CallContext, query: str, k: int, *, blocking: bool
+        self, context: CallContext, query: str, k: int, *, blocking: bool, may_repeat: bool = False
     ) -> SearchResult:
-        """Return the best k new passages, and add the search to the context's run."""
+        """Return the best k new passages, and add the search to the context's run.
+
+        With `may_repeat`, the hits are repeats if nothing is new. For a caller that cannot be told
+        "nothing new", those beat an empty list.
+        """
         check_count("k", k, MAX_K)
         query = checked_query(query)
 
@@ -207,6 +203,8 @@ class Pipeline:
             history: History, rule: Filter | None, blocking: bool
         ) -> tuple[SearchResult, list[Search]]:
             result, _ = await self.rank(query, history, rule, Selector(k), blocking=blocking)
+            if may_repeat and not result.hits:
+                result = replace(result, hits=result.already_seen, already_seen=[], withheld=0)
             search = result.as_search(query, context.position)
             search.is_whole = True
             if result.cut_off_at:

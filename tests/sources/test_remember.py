@@ -1,15 +1,18 @@
 """`remember` keeps a function's signature, form and return shape, or refuses it."""
 
+import asyncio
 import inspect
 import json
 from collections import namedtuple
+from contextlib import nullcontext
 
 import pytest
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool, tool
 from llama_index.core.tools import FunctionTool
 from web import pages_for
 
-from iter_plugins import IterError, langchain, llama_index
+from iter_plugins import IterError, langchain, llama_index, read_log
 
 Response = namedtuple("Response", "results took")
 FORMS = {
@@ -113,3 +116,69 @@ def test_the_functions_own_way_of_failing_is_passed_on(output):
 def test_what_cannot_be_served_is_refused_with_the_remedy(function, remedy):
     with langchain.research("Why?"), pytest.raises(IterError, match=remedy):
         langchain.remember(function)("bridge")
+
+
+def endless_pages(asked, most=1000):
+    def search(query, max_results=5):
+        asked.append(max_results)
+        if max_results > most:
+            raise ValueError(f"max_results must be at most {most}")
+        return [
+            {"url": f"https://example.org/{n}", "text": f"Page {n}"} for n in range(max_results)
+        ]
+
+    return search
+
+
+def test_however_often_a_search_repeats_it_pays_for_at_most_four_times_k():
+    search = langchain.remember(endless_pages(asked := []))
+    with langchain.research("Why?"):
+        assert all(search(f"pages {n}") for n in range(16))
+    assert max(asked) == 20
+    assert len(asked) <= 18
+
+
+async def test_parallel_searches_make_at_most_two_requests_each():
+    plain = endless_pages(asked := [])
+
+    @langchain.remember
+    async def search(query, max_results=5):
+        await asyncio.sleep(0.001)
+        return plain(query, max_results)
+
+    async def branch(_):
+        return await asyncio.gather(*(search(f"pages {n}") for n in range(12)))
+
+    assert all(await RunnableLambda(branch).ainvoke("Why?"))
+    assert len(asked) <= 2 * 12
+
+
+def test_a_refused_size_is_remembered_by_a_wrapper_that_is_built_anew():
+    search = endless_pages(asked := [], most=10)
+    with langchain.research("Why?"):
+        assert all(langchain.remember(search)(f"pages {n}") for n in range(8))
+    assert sum(size > 10 for size in asked) == 1
+
+
+def test_repeats_that_are_returned_are_logged(log):
+    retriever = langchain.IterRetriever.wrap(lambda query: pages_for(query, 2), log=log)
+    with retriever.session("Why?"), pytest.warns(UserWarning, match="cannot be asked for more"):
+        assert retriever.invoke("bridge") == retriever.invoke("bridge")
+    [run] = read_log(log)
+    assert [(len(made.hits), made.already_seen) for made in run.searches] == [(2, []), (2, [])]
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_search_that_says_it_found_nothing_is_logged(log, raises):
+    message = "No search results found for it."
+
+    @langchain.remember(log=log)
+    def search(query):
+        if raises:
+            raise LookupError(message)
+        return message
+
+    with langchain.research("Why?"), pytest.raises(LookupError) if raises else nullcontext():
+        assert search("unicorns") == message
+    [run] = read_log(log)
+    assert [(made.query, made.hits) for made in run.searches] == [("unicorns", [])]
