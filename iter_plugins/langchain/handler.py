@@ -142,7 +142,7 @@ class IterCallbackHandler(BaseCallbackHandler):
             return
         if "__interrupt__" in reading.state_values(outputs):
             return
-        answer = reading.final_answer_in(outputs)
+        answer = reading.final_answer_in(outputs, node.first_state)
         if not answer:
             return
         # With several runs here, the output does not say whose answer it is.

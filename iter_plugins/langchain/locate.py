@@ -188,7 +188,8 @@ def _by_step(caller: Caller, chain: Sequence[TraceNode]) -> Located | None:
         lambda: any(link.has_failed for link in chain),
         may_repeat=any(link.is_parallel_part for link in chain),
     )
-    return reader, reader.context_of_step(step, str(node.inputs) if is_in_graph else "")
+    visible = reading.lasting_state(node.inputs, caller.configurable) if is_in_graph else ""
+    return reader, reader.context_of_step(step, visible)
 
 
 def _outermost_question(

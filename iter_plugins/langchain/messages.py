@@ -243,10 +243,11 @@ def answer_in(state: Any) -> str | None:
     return _first_text(state, _ANSWER_KEYS, text_only=False)
 
 
-def final_answer_in(outputs: Any) -> str | None:
+def final_answer_in(outputs: Any, inputs: Any) -> str | None:
     """Return the answer in a graph's or chain's output, or None if nothing looks like one.
 
-    The usual keys for an answer come before the model's last reply, and other likely keys after it.
+    The usual keys for an answer, and a report that is new since `inputs`, come before the model's
+    last reply, which may only be a status. Other likely keys come after it.
     """
     if isinstance(outputs, str):
         return outputs
@@ -256,7 +257,12 @@ def final_answer_in(outputs: Any) -> str | None:
     values = state_values(outputs)
     if answer := answer_in(outputs):
         return answer
-    final_values = {key: value for key, value in values.items() if "final" in str(key)}
+    earlier = state_values(inputs)
+    final_values = {
+        key: value
+        for key, value in values.items()
+        if "final" in str(key) or (key == "report" and value != earlier.get(key))
+    }
     if answer := answer_among(final_values):
         return answer
     if reply is not None and (answer := answer_of(reply)):
@@ -297,6 +303,19 @@ def has_lost_reasoning(reply: AIMessage) -> bool:
 def _reasoning(reply: AIMessage) -> str:
     """Return the reply's thinking or, failing that, the plain text beside its tool calls."""
     return reasoning_in(reply.content, reply.additional_kwargs, calls_tools=bool(reply.tool_calls))
+
+
+def lasting_state(state: Any, configurable: Mapping[str, Any]) -> str:
+    """Return, as text, the fields of a node's state to which its results would only be added.
+
+    The node may overwrite the others, and then no model sees what they held.
+    """
+    try:
+        channels = configurable["__pregel_read"].args[1]
+    except (AttributeError, IndexError, KeyError):
+        return ""
+    values = state_values(state)
+    return str([values[key] for key in values if hasattr(channels.get(key), "operator")])
 
 
 def message_lists(configurable: Mapping[str, Any]) -> list[list[BaseMessage]]:

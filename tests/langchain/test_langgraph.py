@@ -6,7 +6,7 @@ from conftest import QUESTION, ids
 from langchain.agents import create_agent
 from langchain_classic.agents import AgentExecutor, create_react_agent, create_tool_calling_agent
 from langchain_core.language_models import FakeListLLM
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.prompts import ChatPromptTemplate, PromptTemplate
 from langchain_core.tools import create_retriever_tool
 from langgraph.graph import END, START, StateGraph, add_messages
@@ -81,6 +81,32 @@ class Research(TypedDict):
     question: str
     found: Annotated[list, operator.add]
     answer: str
+
+
+def test_a_loop_that_overwrites_its_documents_keeps_the_clear_best(retriever):
+    class State(TypedDict):
+        question: str
+        documents: list
+
+    steps = [(name, lambda state: {"documents": retriever.invoke("falcon")}) for name in "ab"]
+    graph = StateGraph(State).add_sequence(steps).add_edge(START, "a")
+    assert graph.compile().invoke({"question": QUESTION})["documents"][0].id == "bird"
+
+
+@pytest.mark.parametrize(("old_report", "answer"), [("", "The report."), ("The report.", "Done.")])
+def test_a_new_report_is_the_answer_rather_than_a_status(retriever, log, old_report, answer):
+    class State(TypedDict):
+        question: str
+        report: str
+        messages: list
+
+    def write(state):
+        retriever.invoke("bridge")
+        return {"report": "The report.", "messages": [AIMessage("Done.")]}
+
+    graph = StateGraph(State).add_node(write).add_edge(START, "write")
+    graph.compile().invoke({"question": QUESTION, "report": old_report})
+    assert [run.answer for run in read_log(log)] == [answer]
 
 
 def test_a_node_that_calls_the_retriever_itself(retriever, log):
