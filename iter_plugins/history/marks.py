@@ -332,6 +332,8 @@ def _marks(
 def _cited_by_link(link: re.Match[str], names: Names) -> tuple[list[str], str]:
     """Return the ids that a Markdown link cites, and its words unless they are only numbers."""
     target = names.resolved(link["target"].strip("<>"))
+    if not names.knows(target) and names.knows(decoded := names.resolved(unquote(target))):
+        target = decoded
     label = link["label"][1:-1]
     if numbers_in(label.strip("[]")):
         label = ""
@@ -360,6 +362,9 @@ def _cited_in_parentheses(
     text = found[0]
     if _LABELLED.match(text, 1) and (ids := names.in_brackets(text[1:-1])):
         return ids, ""
+    whole = names.resolved(text[1:-1])
+    if " " in whole and names.is_unmistakable(whole) and names.knows(whole):
+        return [whole], ""
     ids = []
     rest = ""
     at = found.start()

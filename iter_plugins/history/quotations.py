@@ -48,12 +48,18 @@ _FRACTION = re.compile(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])")
 _TYPESETTING = re.compile(
     r"\[\^?\d{1,3}\]|(?<=[^\W\d][.,]|[^\W\d]{2})[\u00b2\u00b3\u00b9\u2074-\u2079]+|(?<=[a-z])-\n(?=[a-z])"
 )
+# Links of wikis and of Sphinx, of which a reader sees only the label or the last name.
+_LABELLED_LINK = re.compile(
+    r"\[\[[^\[\]|\n]{1,200}\|([^\[\]\n]{1,200})\]\]"
+    r"|:[a-z:]{1,20}:`(?:~[\w.]{1,200}\.)?([^`<]{1,200})(?:<[^`]{1,200}>)?`"
+)
 _BLOCK_QUOTE = re.compile(r"^ *>+(?! ?\W?\d)", re.MULTILINE)
 
 
 def readings_of(text: str) -> list[Quotable]:
     """Return the text as it stands and, where that differs, as a reader would copy it."""
     copied = _TYPESETTING.sub("", html.unescape(text))
+    copied = _LABELLED_LINK.sub(r"\1\2", copied)
     return list(map(Quotable, dict.fromkeys([text, copied])))
 
 

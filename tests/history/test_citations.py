@@ -121,6 +121,9 @@ def test_quotations(answer, holds):
         ("It is not\n  safe to use", "not safe to use", "safe to use"),
         ("A loss of -USD 500 or ($1.2 million)", "of -USD 500", "USD 500|500 or|$1.2 million"),
         ("Add 1\u00bd cups to 1 500 ml", "Add 1\u00bd cups to 1 500", "Add 1|500 ml|Add 11"),
+        ("See your [[Plans and limits|Sync plan]] now", "your Sync plan now", "your plan now"),
+        ("In the :attr:`~flask.Flask.config` dict", "the config dict", "the Flask dict"),
+        ("Read :ref:`the guide <intro>` first", "Read the guide first", "Read the intro"),
         ("It is rated AA- today", "rated AA-", "rated AA|rated AA+"),
         ("Fees[3] rose at AT&amp;T in Septem-\nber", "Fees rose at AT&T in September", "Fees fell"),
         ("Well... yes, x[0] != y", "Well... yes, x[0] != y", "x[0] = y"),
@@ -131,6 +134,13 @@ def test_a_quotation_says_what_the_source_says(source, true, false):
     assert check(f'"{true}" [doc-1]', given)[0].holds
     for quote in false.split("|"):
         assert not check(f'"{quote}" [doc-1]', given)[0].holds, quote
+
+
+@pytest.mark.parametrize("mark", ["(d/Sync plans.md)", "[plans](d/Sync%20plans.md)"])
+def test_an_id_with_a_space_is_cited_without_brackets(mark):
+    given = Given(Passage(id="d/Sync plans.md", text=""), "The limit is 5 MB.")
+    [cited] = check(f'"The limit is 9 MB" {mark}', [given])
+    assert (cited.id, cited.quote_holds) == ("d/Sync plans.md", False)
 
 
 def test_a_passage_is_looked_up_and_read_once_however_often_it_is_cited():
