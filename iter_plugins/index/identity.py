@@ -243,13 +243,19 @@ class ImportPlanner:
     def _emptied_folders(self, gone: set[str]) -> list[Path]:
         """Return the folders that lost several files and are now empty, like a bare mount point.
 
-        The plan gets a note on each.
+        The plan gets a note on each. A folder does not count if all its files are new elsewhere.
         """
-        losses: defaultdict[Path, int] = defaultdict(int)
+        losses: defaultdict[Path, list[str]] = defaultdict(list)
         for place in gone:
             nearest_folder = next(filter(os.path.isdir, Path(place).parents))
-            losses[nearest_folder] += 1
-        emptied = [folder for folder, count in losses.items() if count > 1 and _is_empty(folder)]
+            losses[nearest_folder].append(Path(place).name)
+        new_files = self._files.read.keys() - set(self._records.origins())
+        new_names = {Path(origin).name for origin in new_files}
+        emptied = [
+            folder
+            for folder, names in losses.items()
+            if len(names) > 1 and not new_names.issuperset(names) and _is_empty(folder)
+        ]
         cause = "It is suddenly empty, so its passages were kept. To prune them, remove the folder."
         self._plan.notes += [Note(str(folder), str(folder), cause, False) for folder in emptied]
         return emptied

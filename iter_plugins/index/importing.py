@@ -32,6 +32,7 @@ _BYTES_FOR_WORKERS = 3_000_000
 """Less than this is read in about the time that workers take to start."""
 _LARGEST_BATCH = 8_192
 """The passages at which a batch is stored. A smaller one is stored after a second."""
+_STILL_SEARCHED = "Until then, its earlier version is still searched."
 
 NamedRecords = list[tuple[Record, Name | None]]
 NamedFile = tuple[DocumentFile, Name | None]
@@ -170,7 +171,10 @@ class Import:
         for job in jobs:
             if job.file and job.error and not job.file.is_forgiven:
                 raise job.error
-            self.files.notes += job.notes
+            notes = job.notes
+            if job.file and job.error and plan.earlier.get(job.file.origin):
+                notes = [note._replace(cause=f"{note.cause} {_STILL_SEARCHED}") for note in notes]
+            self.files.notes += notes
             if job.file and not job.records[0]:
                 self._settle_textless(job.file, plan, has_failed=job.error is not None)
             batch += job.records

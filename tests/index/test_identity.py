@@ -102,6 +102,23 @@ def test_a_moved_folder_takes_its_edits_and_losses_along(empty_index):
     assert empty_index.add_files("new/docs", prune=True).removed == 1
 
 
+def test_files_that_left_an_empty_folder_for_another_are_not_kept_twice(empty_index):
+    write({"docs/keep.md": "K", "docs/inbox/a.md": "A", "docs/inbox/b.md": "B"})
+    empty_index.add_files("docs")
+    Path("docs/inbox").rename("docs/done")
+    Path("docs/inbox").mkdir()
+    empty_index.add_files("docs", prune=True)
+    assert sorted(stored(empty_index)) == ["docs/done/a.md", "docs/done/b.md", "docs/keep.md"]
+
+
+def test_an_unreadable_file_is_said_to_keep_its_earlier_version(empty_index):
+    write({"docs/a.md": "Old", "docs/b.md": "B"})
+    empty_index.add_files("docs")
+    write({"docs/a.md": "---\nby: a\nby: b\n---\nNew"})
+    [skipped] = empty_index.add_files("docs").skipped
+    assert skipped.cause.endswith("its earlier version is still searched.")
+
+
 def test_a_mount_point_inside_the_folder_is_not_pruned(empty_index):
     write({"docs/a.md": "A", "docs/share/b.md": "B", "docs/share/more/c.md": "C"})
     empty_index.add_files("docs")
