@@ -52,6 +52,8 @@ _UNFOUND_SHARE = 0.7
 """The lexical score of a candidate found by its vector only, as a share of the lowest known."""
 _NAMED_FILE_WEIGHT = 2.0
 """In spreads. Look-alike files say much the same, so their names must decide."""
+_FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]+\.[A-Za-z]\w{1,4}\b")
+"""Matches a file's name or path in a query."""
 _EXACT_WEIGHT = 2.0
 """The bonus for holding the query's exact terms, or for being the definition or part it names."""
 _EXACT_SHARE = 2.5
@@ -332,7 +334,7 @@ def _by_rank(ranks: Floats | NDArray[np.int64], half_rank: int) -> Floats:
 def exact_match(pool: Pool) -> Floats:
     """Return each candidate's bonus for holding the query's exact terms, more so in a heading.
 
-    Being the definition or the numbered part that the query names adds to it. Encoders cannot tell
+    Being the definition, part or file that the query names adds to it. Encoders cannot tell
     KLM-4312 from KLM-4313, so it outweighs the dense score where such terms are most of the query.
     """
     counts = pool.counts
@@ -342,6 +344,8 @@ def exact_match(pool: Pool) -> Floats:
     named_bonus = _EXACT_WEIGHT * np.array([_defines(passage, terms.text) for passage in passages])
     if parts := NUMBERED_PART.findall(terms.text):
         named_bonus = named_bonus + np.array([_part_bonus(passage, parts) for passage in passages])
+    if paths := _FILE_NAME.findall(terms.text):
+        named_bonus = named_bonus + np.array([_file_bonus(passage, paths) for passage in passages])
     if not terms.exact:
         return np.asarray(named_bonus)
     rarity = counts.rarity(terms.exact)
@@ -374,13 +378,20 @@ def _part_bonus(passage: Passage, named: Sequence[tuple[str, str]]) -> float:
     """
     headings = [passage.title, *(passage.part.headings if passage.part else ())]
     for label, number in named:
-        own_name = rf"{re.escape(label)}\.?\s+{re.escape(number)}\b(?!\.\d)"
+        own_name = rf"{re.escape(label)}\.?\s*{re.escape(number)}\b(?!\.\d)"
         if any(re.match(own_name, heading, re.IGNORECASE) for heading in headings):
             is_start = passage.opens_section and re.match(own_name, headings[-1], re.IGNORECASE)
             return _EXACT_WEIGHT if is_start or not passage.part else _EXACT_WEIGHT / 2
         if re.search(rf"(?im)^\W{{0,4}}{own_name} *(?:[.:\u2013\u2014-]|$)", passage.text):
             return _EXACT_WEIGHT / 2
     return 0
+
+
+def _file_bonus(passage: Passage, paths: Sequence[str]) -> float:
+    """Return the bonus for being from a file that the query names, as opposed to mentioning it."""
+    own = f"/{passage.document_id}"
+    # A passage that mentions the name holds it exactly, and must still come second.
+    return 3 * _EXACT_WEIGHT if any(own.endswith(f"/{path}") for path in paths) else 0
 
 
 def _symbols(query: str) -> list[str]:

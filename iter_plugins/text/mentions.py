@@ -33,9 +33,9 @@ _FACTOR = 0x9E3779B1
 _QUALIFIER = re.compile(r" \([^()]{1,60}\)$")
 _OPENING_LINE = re.compile(r"(?:#+ )?([^\n]{1,100})(?<![.:,])\n")
 NUMBERED_PART = re.compile(
-    r"\b([^\W\d_]{3,})\.?\s+(\d{1,3}(?:\.\d{1,3})*[A-Za-z]?|[IVX]{1,5}|[A-Z])\b(?![.,]\d)"
+    r"(\b[^\W\d_]{3,}(?=\.?\s)|§)\.?\s*(\d{1,3}(?:\.\d{1,3})*[A-Za-z]?|[IVX]{1,5}|[A-Z])\b(?![.,]\d)"
 )
-"""A label and a number, as in "Article 12", "Item 7A" or "Annex II"."""
+"""A label and a number, as in "Article 12", "Item 7A", "§ 3" or "Annex II"."""
 _URL = re.compile(r"https?://[^\s<>\"')\]]{1,500}(?<![.,;:!?])")
 
 

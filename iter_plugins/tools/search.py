@@ -379,7 +379,7 @@ def _quoted(query: str, most: int) -> str:
 def _lacking_words(pool: Pool, lacking: Collection[Term]) -> list[str]:
     """Return the first few of the query's words whose terms are all lacking.
 
-    A code counts only as a whole, and a word that is part of a candidate's text is left out.
+    A code counts only as a whole, and a word that is part of a candidate's text or id is left out.
     """
     if not lacking:
         return []
@@ -389,7 +389,8 @@ def _lacking_words(pool: Pool, lacking: Collection[Term]) -> list[str]:
         if terms and all(term in lacking for term in terms):
             bare = word.strip("\"'?!,.;:()[]")[:80]
             # It may be the start of a longer name.
-            texts = (candidate.passage.titled_text.lower() for candidate in pool.candidates)
+            passages = (candidate.passage for candidate in pool.candidates)
+            texts = (f"{passage.id} {passage.titled_text}".lower() for passage in passages)
             if not any(bare.lower() in text for text in texts):
                 found.append(bare)
     return list(dict.fromkeys(found))[:_MOST_NAMED]
