@@ -7,17 +7,44 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise, zip_longest
 
 Row = Sequence[str]
+_LONGEST_HEADER = 800
+"""The most characters of column names that stand over a row. A wider table is cut into several."""
 _FIGURE = re.compile(r"\W{0,3}\d[\d\W]*\w{0,3}\W*")
 
 
 def table(rows: Iterable[Iterable[str]]) -> str:
-    """Return a Markdown table with the first row as its header, without empty rows or columns."""
+    """Return a Markdown table with the first row as its header, without empty rows or columns.
+
+    A wide one becomes several, each with all the rows, the first column and some of the others.
+    """
     cells = ([" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows)
     filled = [row for row in cells if any(row)]
-    columns = sorted(_filled_columns(filled))
-    lines = [[row[at] if at < len(row) else "" for at in columns] for row in filled]
-    if lines:
-        lines.insert(1, ["---"] * len(columns))
+    if not filled:
+        return ""
+    bands = _bands(sorted(_filled_columns(filled)), filled[0])
+    return "\n\n".join(_of_columns(filled, columns) for columns in bands)
+
+
+def _bands(columns: Sequence[int], header: Row) -> Iterator[list[int]]:
+    """Yield the columns in groups whose names are short enough, each led by the first column."""
+    first, *others = columns
+    band = [first]
+    length = 0
+    for at in others:
+        name_length = len(header[at] if at < len(header) else "") + len(" | ")
+        if len(band) > 1 and length + name_length > _LONGEST_HEADER:
+            yield band
+            band = [first]
+            length = 0
+        band.append(at)
+        length += name_length
+    yield band
+
+
+def _of_columns(rows: Sequence[Row], columns: Sequence[int]) -> str:
+    """Return these columns of the rows as one Markdown table."""
+    lines = [[row[at] if at < len(row) else "" for at in columns] for row in rows]
+    lines.insert(1, ["---"] * len(columns))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

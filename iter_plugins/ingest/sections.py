@@ -20,6 +20,8 @@ _TOKENS_A_WORD = 2.3
 """The tokens that a section may have for each word that it may have."""
 _MOST_LEAD_INS = 12
 """How many headings and captions in a row may wait for the text that they lead to."""
+_LONGEST_HEADER = 8
+"""A header that fills so many sections is not repeated."""
 _WORD = re.compile(r"\w\S*")
 _ITEM = re.compile(r"\n(?=[ \t]*(?:[-*+]|\d+[.)]) )")
 _COMMENT = re.compile(r" *(?:(?:#|--|//).{0,200})?\n")
@@ -78,10 +80,20 @@ class Packer:
             part = replace(block, start=start, end=stop, kind=kind, header=repeated)
             if block.kind == "code" and _COMMENT.fullmatch(self.text, start, stop):
                 part.kind = "caption"
-            if cuts:
+            if block.kind == "table" and header and start == block.start:
+                yield from self._first_row(part, header)
+            elif cuts:
                 yield from self._fitting(part)
             else:
                 yield part, size
+
+    def _first_row(self, block: Block, header: str) -> Iterator[Sized]:
+        """Yield the parts of a table's header and first row, of which only the row may be cut."""
+        row = replace(block, start=block.start + len(header), header=header)
+        (first, _), *others = self._fitting(row)
+        with_header = replace(first, start=block.start, header=block.header)
+        yield with_header, self._size(self.text[block.start : first.end])
+        yield from others
 
     def _cuts(self, block: Block, size: float) -> tuple[list[int], str]:
         """Return the offsets at which to cut a long block, and the header for its later parts."""
@@ -96,7 +108,7 @@ class Packer:
                 header_lines = min(self._header_lines(block, cuts), len(cuts))
                 header = self.text[block.start : cuts[header_lines - 1]] if header_lines else ""
                 cuts = cuts[header_lines:]
-                if self._size(header) >= 2:
+                if self._size(header) >= _LONGEST_HEADER:
                     header = ""
             if cuts:
                 return cuts, header

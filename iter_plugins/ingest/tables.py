@@ -10,7 +10,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -128,21 +128,70 @@ def _parquet_document(path: Path) -> StructuredText:
 
 
 def _csv_document(text: str) -> StructuredText:
-    """Turn delimited text into a Markdown table whose rows are marked with their file lines."""
-    rows_by_line = _rows_by_line(text)
-    rows = list(rows_by_line.values())
-    # A title may stand above the header.
-    header_at = next((at for at, row in enumerate(rows) if sum(map(bool, row)) > 1), 0)
-    titles = [" ".join(" ".join(row).split()) + "\n" for row in rows[:header_at]]
-    lines = titles + grids.table(rows[header_at:]).split("\n")
-    line_numbers = list(rows_by_line)
-    header_line = line_numbers[header_at] if rows else 1
-    line_numbers.insert(header_at, header_line)  # for the rule under the header
-    offsets = accumulate((len(line) + 1 for line in lines), initial=0)
+    """Turn delimited text into Markdown tables whose rows are marked with their file lines."""
+    rows = _rows_by_line(text)
+    lines: list[tuple[str, int]] = []
+    for numbers in _tables_among(rows):
+        header_at = _header_among([rows[number] for number in numbers])
+        for number in numbers[:header_at]:
+            title = " ".join(" ".join(rows[number]).split())
+            lines += [(f"\\{title}" if title.startswith("#") else title, number), ("", number)]
+        body = numbers[header_at:]
+        for table in grids.table(rows[number] for number in body).split("\n\n"):
+            with_rule = [body[0], *body]
+            lines += [*zip(table.split("\n"), with_rule, strict=True), ("", body[-1])]
+    offsets = accumulate((len(line) + 1 for line, _ in lines), initial=0)
     marks = [
-        Mark(offset, "line", number) for offset, number in zip(offsets, line_numbers, strict=False)
+        Mark(offset, "line", number) for offset, (_, number) in zip(offsets, lines, strict=False)
     ]
-    return StructuredText("\n".join(lines), marks=marks)
+    return StructuredText("\n".join(line for line, _ in lines[:-1]), marks=marks)
+
+
+def _tables_among(rows: dict[int, list[str]]) -> Iterator[list[int]]:
+    """Yield the line numbers of each table's rows.
+
+    A new one starts after more blank lines than the row before had, with names under figures.
+    """
+    table: list[int] = []
+    next_line = 1
+    gap_before = 0
+    for number, row in rows.items():
+        gap = number - next_line
+        has_only_names = len(list(filter(None, row))) > 1 and not _has_amount(row)
+        if len(table) > 1 and gap > gap_before and has_only_names and _has_amount(rows[table[-1]]):
+            yield table
+            table = []
+        table.append(number)
+        next_line = number + 1 + "".join(row).count("\n")
+        gap_before = gap
+    if table:
+        yield table
+
+
+def _header_among(rows: Sequence[list[str]]) -> int:
+    """Return the position of the header: the first row that is no title, comment or preamble."""
+    first_rows = rows[:_SAMPLED_ROWS]
+    [(usual_width, _)] = Counter(map(_width_of, first_rows)).most_common(1)
+    first_wide = next(row for row in first_rows if _width_of(row) >= usual_width - 1)
+    for at, (row, below) in enumerate(pairwise([*first_rows, [""]])):
+        is_title = len(list(filter(None, row))) < 2
+        is_comment = row[0].startswith("# ") and (
+            below[0].startswith("#") or len(row) != len(below)
+        )
+        # A header may be one short, as R writes it. One with figures is rather the first row.
+        is_preamble = _width_of(row) < usual_width - 1 and not _has_amount(first_wide)
+        if not (is_title or is_comment or is_preamble):
+            return at
+    return 0
+
+
+def _has_amount(row: Sequence[str]) -> bool:
+    return any(map(grids.is_amount, row))
+
+
+def _width_of(row: Sequence[str]) -> int:
+    """Return the number of cells up to the last that has a value."""
+    return max(at for at, cell in enumerate(row, 1) if cell.strip())
 
 
 def _rows_by_line(text: str) -> dict[int, list[str]]:
