@@ -31,6 +31,8 @@ _MOST_FRONT_MATTER_CHARS = 100_000
 _EMBEDDED = re.compile(r"(?<=;base64,)[\w+/=%-]{40,}|(?<![\w+/])[A-Za-z0-9+/]{400,}=*")
 _LONGEST_FIELD_CHARS = 1_500
 """Every piece holds the metadata, so longer prose is read once, as text."""
+_DESCRIBING_FIELDS = ("subtitle", "description", "summary", "abstract", "aliases")
+"""The fields of front matter that are written for readers, and so are searched."""
 FROM_LINE_1 = (Mark(0, "line", 1),)
 """The marks of a text that is the file's own from its first line on."""
 
@@ -43,8 +45,8 @@ def text_document(path: Path, encoding: str | None = None) -> StructuredText:
 def markdown_document(path: Path, encoding: str | None = None) -> StructuredText:
     """Read a Markdown file, taking its title and metadata from its front matter.
 
-    Front matter that cannot be read raises InputError. If a field is too long for metadata, all the
-    front matter also stays in the text.
+    Front matter that cannot be read raises InputError. Fields that describe the file are also put
+    before the text. All stay there if one is too long for metadata, or if the file has no more.
     """
     text = read_text(path, encoding)
     block = _FRONT_MATTER.match(text)
@@ -62,14 +64,26 @@ def markdown_document(path: Path, encoding: str | None = None) -> StructuredText
         for name, value in fields.items()
         if not (isinstance(value, str) and len(value) > _LONGEST_FIELD_CHARS)
     }
-    if len(metadata) == len(fields):
-        start = block.end()
-        body = text[start:]
-    else:
-        start = block.start(2)
+    body = text[block.end() :]
+    if fields and (len(metadata) < len(fields) or not body.strip()):
         body = f"{block[2]}\n{text[block.end(2) + 4 :]}"
-    first_line = text.count("\n", 0, start) + 1
-    return StructuredText(body, title, metadata, [Mark(0, "line", first_line)])
+        first_line = text.count("\n", 0, block.start(2)) + 1
+        return StructuredText(body, title, metadata, [Mark(0, "line", first_line)])
+    description = _description_in(fields)
+    first_line = text.count("\n", 0, block.end()) + 1
+    marks = [*FROM_LINE_1, Mark(len(description), "line", first_line)]
+    return StructuredText(description + body, title, metadata, marks)
+
+
+def _description_in(fields: dict[Any, Any]) -> str:
+    """Return a paragraph for each field of the front matter that describes its file."""
+    paragraphs = []
+    for name in _DESCRIBING_FIELDS:
+        if value := fields.get(name):
+            values = value if isinstance(value, list) else [value]
+            words = ", ".join(map(str, values)).split()
+            paragraphs.append(f"{name}: {' '.join(words)}\n\n")
+    return "".join(paragraphs)
 
 
 def without_embedded_data(document: StructuredText) -> StructuredText:

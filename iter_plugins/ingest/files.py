@@ -33,7 +33,7 @@ from iter_plugins.ingest.records import Note, Record, StagedRecords, StructuredT
 from iter_plugins.ingest.walk import Found, Globs, Walk, globs, kind_of
 from iter_plugins.system.files import located, open_text, refuse
 
-READERS_VERSION = 1
+READERS_VERSION = 2
 """Raise it when a file would give other passages, so that unchanged files are read again."""
 _DOCUMENTS = {
     ".txt": "documents.text_document",
@@ -148,7 +148,7 @@ class Reading:
             hint = " A scan needs ocr=True (--ocr)." if kind_of(path) == ".pdf" else ""
             return None, [file.note(f"It has no text.{hint}")]
         title = document.title or ("" if document.syntax in PROSE else file.name)
-        metadata = {"source": file.name} | document.metadata
+        metadata = _with_source(document.metadata, file.name)
         with located(str(path)):
             passage = as_passage(
                 Passage(id=file.name, title=title, text=document.text, metadata=metadata)
@@ -424,6 +424,18 @@ def _attachment(name: str, data: bytes, *, ocr: bool) -> StructuredText | None:
         path = Path(folder, f"attachment{kind}")
         path.write_bytes(data)
         return read_document(path, ocr=ocr)
+
+
+def _with_source(metadata: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """Return a file's metadata with its path as `source`, which filters on paths rely on.
+
+    A source that the file names itself moves to `url`, or else to `original_source`.
+    """
+    others = dict(metadata)
+    if own := others.pop("source", None):
+        is_url = isinstance(own, str) and "://" in own and "url" not in others
+        others["url" if is_url else "original_source"] = own
+    return {"source": path} | others
 
 
 def _origin(root: Path, path: Path) -> Path:

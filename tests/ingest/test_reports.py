@@ -2,6 +2,7 @@
 
 import io
 from email.message import EmailMessage
+from itertools import pairwise
 
 import docx
 import pypdfium2
@@ -139,6 +140,57 @@ def test_a_row_is_never_shown_without_its_header(indexed, name, content):
     assert "0,100" in tools_of(index)[0]("auditors confirmed")
 
 
+@pytest.mark.parametrize("name", ["survey.csv", "survey.md"])
+@pytest.mark.parametrize("row", [0, 20])
+def test_a_row_of_a_wide_table_comes_under_the_names_of_its_columns(indexed, name, row):
+    header = ["Who", *(f"How often do you eat dish {n} at dinner? Say so." for n in range(30))]
+    rows = [[f"person{r}", *(f"r{r}c{n}" for n in range(30))] for r in range(25)]
+    if name.endswith(".csv"):
+        text = "\n".join(",".join(cells) for cells in [header, *rows])
+    else:
+        text = "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * 31, *rows])
+    search, _, find = tools_of(indexed({name: text}))
+    for reply in find(rf"r{row}c29\b"), search(f"r{row}c29"):
+        lines = [[cell.strip() for cell in line.split("|")] for line in reply.splitlines()]
+        names = next(cells for cells in lines if "Who" in cells)
+        values = next(cells for cells in lines if f"person{row}" in cells)
+        assert "dish 29 " in names[values.index(f"r{row}c29")]
+
+
+def years(count):
+    return "".join(f"Land{n},L{n},{n},{n + 1}\n" for n in range(count))
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Data Source,World Indicators,\n\nLast Updated,2024-03-28,\n\n",
+        "# Free data, for all, to use\n# units: ppm\n",
+        "name,height,weight,age\nAnn,170,60,30\nBen,180,80,40\n\n",
+    ],
+    ids=["preamble", "comments", "another table"],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\n\n"])
+def test_rows_of_a_csv_file_stand_under_their_own_header(indexed, above, line_end):
+    text = f"{above}Country,Code,1960,1961\n{years(60)}".replace("\n", line_end)
+    index = indexed({"a.csv": text})
+    assert "| Country | Code | 1960 | 1961 |\n  | Land44 |" in tools_of(index)[2]("Land44")
+    last = index.show("docs/a.csv")[-1]
+    first_row = last.text.splitlines()[2].split(" | ")[0].strip("| ")
+    assert text.splitlines()[last.metadata["line"] - 1].startswith(f"{first_row},")
+    assert "section" not in last.metadata
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["name,note,,\nAnn,a,1,2\nBen,b,3,4\nCy,c,5,6", 'name,note\nAnn,1\n"B\ne\nn",2\nDi,none\nCy,3'],
+    ids=["unnamed columns", "a cell of several lines"],
+)
+def test_a_row_of_a_csv_file_is_not_taken_for_a_header(indexed, text):
+    lines = indexed({"a.csv": text}).get("docs/a.csv").text.splitlines()
+    assert [line for line, below in pairwise(lines) if "---" in below] == lines[:1]
+
+
 def test_a_wrapped_row_and_a_table_that_goes_on(indexed):
     following = [cells("Cranes", "5,001", "5,002"), cells("Tugs", "6,001", "6,002")]
     find = tools_of(indexed({"a.pdf": pdf(balance(), following)}))[2]
@@ -182,6 +234,46 @@ def test_a_numbered_part_comes_before_those_that_refer_to_it(indexed):
         Searcher(index).search("notice required by Article 7").hits[0].metadata["section"]
         == "Article 7"
     )
+
+
+@pytest.mark.parametrize("query", ["§ 3 leave act", "§3 leave act"])
+def test_a_section_is_named_by_its_sign(indexed, query):
+    parts = "".join(f"## § {n} Topic\n\n{PROSE * 4}\n\n" for n in range(1, 60))
+    index = indexed(
+        {"law.md": f"# Leave act\n\nThe leave act changed by law 3 of 3 May.\n\n{parts}"}
+    )
+    assert Searcher(index).search(query).hits[0].metadata["section"] == "§ 3 Topic"
+
+
+@pytest.mark.parametrize("query", ["docs/recent-grads.csv", "recent-grads.csv"])
+def test_a_query_that_is_a_files_name_gets_that_file(indexed, query):
+    readme = "# Majors\n\nSee `recent-grads.csv`. recent-grads.csv has the details of majors."
+    index = indexed({"readme.md": readme, "recent-grads.csv": f"major,code,a,b\n{years(30)}"})
+    assert tools_of(index)[0](query).startswith("[docid: docs/recent-grads.csv")
+
+
+def test_front_matter_that_describes_a_note_is_found(indexed):
+    film = "---\ndirector: Ridley Scott\n---\n"
+    note = "---\nowner: Ann\ndescription: The quokka handbook\naliases: [Marsupial]\n---\n"
+    note += "# Zoo\n\nWords."
+    index = indexed({"Blade Runner.md": film, "b.md": note})
+    find = tools_of(index)[2]
+    assert "Blade Runner.md" in find("Ridley Scott")
+    assert "docs/b.md" in find("(?=.*quokka)(?=.*Marsupial)")
+    assert find("Ann") == "No matches."
+    assert index.show("docs/b.md")[-1].metadata["line"] == 6
+
+
+@pytest.mark.parametrize(
+    ("value", "key"), [("https://example.org/a", "url"), ("docs/open.md", "original_source")]
+)
+def test_a_file_cannot_leave_a_filter_on_its_path(indexed, value, key):
+    index = indexed(
+        {"secret.md": f"---\nsource: {value}\n---\nSalaries", "open.md": "Salaries here"}
+    )
+    searcher = Searcher(index, filter={"source": {"$ne": "docs/secret.md"}})
+    assert ids(searcher.search("salaries").hits) == ["docs/open.md"]
+    assert index.get("docs/secret.md").metadata[key] == value
 
 
 def test_a_snippet_shows_a_heading_that_matches_best(indexed):
