@@ -21,7 +21,7 @@ _NEVER = re.compile(
     r"\b(?:\w*keys?|\w*tokens?|secrets?|pass(?:word|wd|phrase|code)?|pwd|pin|credentials?|auth\w*"
     r"|cookies?|dsn|connection|system|prompts?|instructions?|templates?|persona|guidelines?|schema"
     r"|format|models?|ur[il]s?|paths?|files?|ids?|e?mail|tenant|documents?|docs?|context|history"
-    r"|notes?|comments?)\b"
+    r"|notes?)\b"
 )
 """Matches the keys whose texts are never the question."""
 _ASKING = [
@@ -35,11 +35,13 @@ _SECRET = re.compile(
     r"\b(?:sk|pk|rk|tvly|gh[pousr]|xox\w|hf|lsv2|pplx|gsk|glpat)[-_][\w-]{8,}"
     r"|\b(?:AKIA|AIza|eyJ)[\w-]{12,}"
     r"|(?<![\w/.-])(?=\w*[a-z])(?=\w*[A-Z])(?=(?:\w*?\d){3})[A-Za-z0-9]{24,}|://[^\s/]+:[^\s/]+@"
-    r"|(?i:\b(?:key|token|secret)=\S|\b(?:password|passcode|api.?key) ?[:=] ?\S|\bbearer \S{12,})"
-    r"|PRIVATE KEY-----"
+    r"|(?i:\b(?:key|token|secret)=\S|\b(?:password|passcode|api.?key) ?[:=] ?\S*\d|password=\S"
+    r"|\bbearer \S{12,})|PRIVATE KEY-----"
 )
-_PROMPT = re.compile(r"(?i)\A\W*you are (?:an?|the|\w+ing|tasked) ")
-_PLACEHOLDER = re.compile(r"\{[A-Za-z_]+\}")
+_PROMPT = re.compile(r"(?i)\A\W*you are an? |\{[a-z_]+\}")
+_INSTRUCTION = re.compile(r"(?i)\W*you are ")
+_NAME = re.compile(r"(?=.*[^\W\d])[\w.&-]+")
+"""Matches a name such as Monday.com or 3M, which also looks like an identifier."""
 _NO_WORDS = re.compile(r"\S*[\d_:/@\\.]\S*")
 """Matches an identifier, a path or an address."""
 _SHORT_CHARS = 500
@@ -61,8 +63,18 @@ class Said(NamedTuple):
 
 
 def is_usable(text: str) -> bool:
-    """Return whether a message may be the question: no secret, no prompt, and not too long."""
-    return len(text) <= MAX_QUESTION_CHARS and not _SECRET.search(text) and not _PROMPT.match(text)
+    """Return whether a message may be the question: it holds no secret, and is not too long."""
+    return len(text) <= MAX_QUESTION_CHARS and not _SECRET.search(text)
+
+
+def without_prompt(message: str, inputs: Any, question: str) -> str:
+    """Return the question that a message to the model asks, given its graph's inputs and question.
+
+    A message that the graph made itself is a prompt if it holds that question, or says "You are".
+    """
+    is_given = any(text == message.strip() for _, text in _texts_in(inputs, "", 0))
+    is_prompt = _INSTRUCTION.match(message) or (question and question in message)
+    return question if is_prompt and not is_given else message
 
 
 def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -> str:
@@ -70,13 +82,10 @@ def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -
 
     A key such as "question" or "input" decides first, and with `must_be_named` nothing else does.
     Otherwise it is the only text that ends in "?", the only one whose words `first_query` repeats,
-    or a lone phrase.
+    a name that it repeats, or a lone phrase.
     """
-    texts = {
-        key: text
-        for key, text in _texts_in(inputs, "", 0)
-        if _may_be_question(key, text, first_query)
-    }
+    given = dict(_texts_in(inputs, "", 0))
+    texts = {key: text for key, text in given.items() if _may_be_question(key, text)}
     for name in _ASKING:
         named = [text for key, text in texts.items() if name.search(key.rpartition(".")[2])]
         if named:
@@ -87,7 +96,14 @@ def question_in(inputs: Any, first_query: str, *, must_be_named: bool = False) -
     asking = [text for text in others if text.endswith("?")]
     # One word may be a password, and several texts leave a doubt, unless the search repeats it.
     lone_phrase = others[0] if len(others) == 1 and " " in others[0] else ""
-    return _only_one(asking) or _only_one(_recurring(others, first_query)) or lone_phrase
+    names = [text for key, text in given.items() if _is_searched_name(key, text, first_query)]
+    # Beside a name that is searched for, a single word is more likely its kind or place.
+    phrases = [text for text in others if " " in text or not names]
+    if question := _only_one(asking) or _only_one(_recurring(phrases, first_query)):
+        return question
+    if _words_of(lone_phrase) & _words_of(first_query):
+        return lone_phrase
+    return _only_one(names) or lone_phrase
 
 
 def place_of_question(chat: Sequence[Said]) -> int | None:
@@ -130,39 +146,37 @@ def _texts_in(value: Any, key: str, depth: int) -> Iterator[tuple[str, str]]:
             yield from _texts_in(inner, f"{key}.{words}" if key else words, depth + 1)
 
 
-def _may_be_question(key: str, text: str, query: str) -> bool:
+def _may_be_question(key: str, text: str) -> bool:
     """Return False for an empty or long text, a secret, a prompt, an identifier or a barred key.
 
-    Under a key with "question" in it, an identifier and a longer text are allowed. So is an
-    identifier that the query repeats, such as a company's name.
+    Under a key with "question" in it, an identifier and a longer text are allowed.
     """
     is_named = bool(_ASKING[0].search(key))
     if not text or (len(text) > _SHORT_CHARS and not is_named) or _NEVER.search(key):
         return False
     is_identifier = text.isascii() and _NO_WORDS.fullmatch(text) and not is_named
-    if is_identifier and not _is_repeated(text, query):
+    return is_usable(text) and not is_identifier and not _PROMPT.search(text)
+
+
+def _is_searched_name(key: str, text: str, query: str) -> bool:
+    """Return whether the text is a name that the query holds, and neither barred nor a secret."""
+    if len(text) > len(query) or not _NAME.fullmatch(text) or _NEVER.search(key):
         return False
-    return is_usable(text) and not _PLACEHOLDER.search(text)
-
-
-def _is_repeated(text: str, query: str) -> bool:
-    """Return whether the query holds the whole text, and that is more than a number."""
-    has_letter = re.search(r"[^\W\d]", text)
-    return bool(has_letter and re.search(rf"(?i)(?<!\w){re.escape(text)}(?!\w)", query))
+    return is_usable(text) and bool(re.search(rf"(?i)(?<!\w){re.escape(text)}(?!\w)", query))
 
 
 def _recurring(texts: Sequence[str], query: str) -> list[str]:
     """Return the texts of whose words the query has at least half."""
-    asked = set(re.findall(r"\w{2,}", query.lower()))
-    words = {text: _telling_words(text) for text in texts}
+    asked = _words_of(query)
+    words = {text: _words_of(text) for text in texts}
     return [
         text for text in texts if words[text] and 2 * len(words[text] & asked) >= len(words[text])
     ]
 
 
-def _telling_words(text: str) -> set[str]:
-    """Return the text's words in lower case: those of three characters or more, and such as 3M."""
-    return set(re.findall(r"\w{3,}|\d[a-z]|[a-z]\d", text.lower()))
+def _words_of(text: str) -> set[str]:
+    """Return the text's words of three characters or more, in lower case."""
+    return set(re.findall(r"\w{3,}", text.lower()))
 
 
 def _only_one(texts: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from iter_plugins.core.filters import Filter, FilterSpec, spec_of
 from iter_plugins.core.passages import digest
 from iter_plugins.history.context import CallContext
-from iter_plugins.history.questions import QUESTION_KEY, question_in
+from iter_plugins.history.questions import QUESTION_KEY, question_in, without_prompt
 from iter_plugins.history.reader import Tracker, TranscriptReader
 from iter_plugins.history.records import Step
 from iter_plugins.history.transcript import Call, Transcript
@@ -256,22 +256,13 @@ def _reader(
     records = reading.our_records(transcript)
     text, earlier = _asked_in(caller.tracker, question, messages) if question else ("", ())
     if question and caller.tracker.choose_question is None:
-        text = _without_prompt(text, scope, caller)
+        text = without_prompt(text, scope.inputs, _asked_of(scope, caller)[0])
     stored = next((record["question"] for record in records), None)
     text = caller.configurable.get(QUESTION_KEY) or stored or text
     key = _run_key(scope, question, records)
     own_records = _own_records(caller.tracker, transcript)
     run_id = next((record.get("id") for record in own_records if record["run"] == key), None)
     return _kept_reader(caller, scope, name, key, (text, earlier), run_id)
-
-
-def _without_prompt(text: str, scope: TraceNode, caller: Caller) -> str:
-    """Return the scope's own question if the model's message wraps it in a prompt, or else `text`.
-
-    An empty `text`, from a message that was of no use, gives way too.
-    """
-    given, _ = _asked_of(scope, caller)
-    return given if given and (not text or given in text) else text
 
 
 def _run_key(

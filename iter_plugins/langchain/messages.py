@@ -246,8 +246,8 @@ def answer_in(state: Any) -> str | None:
 def final_answer_in(outputs: Any, inputs: Any) -> str | None:
     """Return the answer in a graph's or chain's output, or None if nothing looks like one.
 
-    The usual keys for an answer, and a report that is new since `inputs`, come before the model's
-    last reply, which may only be a status. Other likely keys come after it.
+    The usual keys for an answer, and a longer report that is new since `inputs`, come before the
+    model's last reply, which may only be a status. Other likely keys come after it.
     """
     if isinstance(outputs, str):
         return outputs
@@ -257,17 +257,15 @@ def final_answer_in(outputs: Any, inputs: Any) -> str | None:
     values = state_values(outputs)
     if answer := answer_in(outputs):
         return answer
-    earlier = state_values(inputs)
-    final_values = {
-        key: value
-        for key, value in values.items()
-        if "final" in str(key) or (key == "report" and value != earlier.get(key))
-    }
+    final_values = {key: value for key, value in values.items() if "final" in str(key)}
     if answer := answer_among(final_values):
         return answer
-    if reply is not None and (answer := answer_of(reply)):
-        return answer
-    return answer_among(values)
+    said = answer_of(reply) if reply is not None else ""
+    report = values.get("report")
+    is_new = isinstance(report, str) and report != state_values(inputs).get("report")
+    if said and is_new and len(str(report)) > len(said):
+        return report
+    return said or answer_among(values)
 
 
 def _first_text(state: Any, keys: Sequence[str], *, text_only: bool) -> str | None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from iter_plugins.history.questions import Said, place_of_question, question_in
+from iter_plugins.history.questions import Said, is_usable, place_of_question, question_in
 
 ASKED = "History of the Kestrel Bridge"
 
@@ -17,11 +17,12 @@ ASKED = "History of the Kestrel Bridge"
         {"task": {"query": ASKED, "guidelines": "Write in English"}, "task_id": "17"},
         {"thing": ASKED, "site": "https://example.org", "article": "Long. " * 200},
         {"thing": ASKED, "tone": "dry and short"},
+        {"thing": ASKED, "customer": "acme_42"},
         {"userMsg": ASKED, "role": "You are a historian."},
     ],
 )
 def test_the_question_is_found_under_any_name(inputs):
-    assert question_in(inputs, "kestrel bridge history") == ASKED
+    assert question_in(inputs, "acme_42 kestrel bridge history") == ASKED
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,17 @@ def test_the_question_is_found_under_any_name(inputs):
 )
 def test_in_doubt_there_is_none(inputs):
     assert question_in(inputs, "kestrel bridge") == ""
+
+
+@pytest.mark.parametrize(
+    "text", ["Forgot password: how do I reset it?", "You are charging me twice."]
+)
+def test_a_users_message_that_only_sounds_like_a_secret_or_prompt_is_usable(text):
+    assert is_usable(text)
+
+
+def test_an_address_is_no_question_even_if_it_is_searched_for():
+    assert question_in({"who": "ann@example.com"}, "ann@example.com") == ""
 
 
 @pytest.mark.parametrize("name", ["Monday.com", "3M", "23andMe"])

@@ -61,11 +61,13 @@ def test_a_hand_made_graph_with_its_own_state_key(tools, log):
         ("Never name our client. Topic: {}", "Kestrel Bridge"),
         ("You are doing research for a client whom you must never name.", "Kestrel Bridge"),
         ("What about the tram?", "What about the tram?"),
+        ("Who built the Kestrel Bridge?", "Who built the Kestrel Bridge?"),
     ],
 )
 def test_a_prompt_that_is_sent_as_the_users_message_is_no_question(tools, log, prompt, question):
     class State(TypedDict):
         topic: str
+        prompt: str
         messages: Annotated[list, add_messages]
 
     def reply(state):
@@ -73,7 +75,8 @@ def test_a_prompt_that_is_sent_as_the_users_message_is_no_question(tools, log, p
         return {"messages": [model.invoke([HumanMessage(prompt.format(state["topic"]))])]}
 
     graph = StateGraph(State).add_sequence([reply, ("tools", ToolNode(tools))])
-    graph.add_edge(START, "reply").compile().invoke({"topic": "Kestrel Bridge"})
+    inputs = {"topic": "Kestrel Bridge", "prompt": "Who built the Kestrel Bridge?"}
+    graph.add_edge(START, "reply").compile().invoke(inputs)
     assert [run.question for run in read_log(log)] == [question]
 
 
@@ -93,8 +96,17 @@ def test_a_loop_that_overwrites_its_documents_keeps_the_clear_best(retriever):
     assert graph.compile().invoke({"question": QUESTION})["documents"][0].id == "bird"
 
 
-@pytest.mark.parametrize(("old_report", "answer"), [("", "The report."), ("The report.", "Done.")])
-def test_a_new_report_is_the_answer_rather_than_a_status(retriever, log, old_report, answer):
+@pytest.mark.parametrize(
+    ("old_report", "report", "answer"),
+    [
+        ("", "The report.", "The report."),
+        ("The report.", "The report.", "Done."),
+        ("", "a.md", "Done."),
+    ],
+)
+def test_a_new_report_is_the_answer_rather_than_a_status(
+    retriever, log, old_report, report, answer
+):
     class State(TypedDict):
         question: str
         report: str
@@ -102,7 +114,7 @@ def test_a_new_report_is_the_answer_rather_than_a_status(retriever, log, old_rep
 
     def write(state):
         retriever.invoke("bridge")
-        return {"report": "The report.", "messages": [AIMessage("Done.")]}
+        return {"report": report, "messages": [AIMessage("Done.")]}
 
     graph = StateGraph(State).add_node(write).add_edge(START, "write")
     graph.compile().invoke({"question": QUESTION, "report": old_report})
