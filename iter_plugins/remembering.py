@@ -230,13 +230,15 @@ class _Call(Store):
         try:
             response = await _result_of(self._invoke(query, size), blocking)
         except Exception as error:
-            if not found_nothing(str(error)):
+            if size is not None or not found_nothing(str(error)):
                 raise
             self._nothing_found = error
             return []
         if inspect.isgenerator(response):
             response = list(response)
         found = self._results_in(response)
+        if size is not None and not found and _is_prose(self._own_part(response)):
+            raise _UnchangedError(response)  # so that the caller's own size is tried
         if self._owner.has_artifact:
             self._note_artifact(found, response[1], is_filtered=plan.filter is not None)
         if size is None and self._size is None and self._can_widen:
@@ -300,7 +302,7 @@ class _Call(Store):
             raise _UnchangedError(response) from None
         except IterError as error:
             raise _cannot_serve(name, "no list of results") from error
-        if isinstance(inner, str) and not inner.lstrip().startswith(("[", "{")):
+        if _is_prose(inner):
             if found_nothing(inner) or not inner.strip():
                 return []
             raise _cannot_serve(name, "one formatted string")
@@ -328,7 +330,7 @@ class _Call(Store):
         So are the entries of a tool's artifact, if it has one for each result.
         """
         inner = self._own_part(response)
-        if isinstance(inner, str) and not results_in(inner, ""):  # it says so in its own words
+        if _is_prose(inner):  # it says in its own words that it found nothing
             return response
         changed = with_results(inner, items)
         if inner is response:
@@ -341,6 +343,11 @@ class _Call(Store):
         if isinstance(response, Mapping):
             return {self._query: changed}
         return type(response)([changed])
+
+
+def _is_prose(output: Any) -> bool:
+    """Return whether the output is text that is not JSON."""
+    return isinstance(output, str) and not output.lstrip().startswith(("[", "{"))
 
 
 def _is_searchable(query: str | None) -> bool:

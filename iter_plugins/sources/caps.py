@@ -60,7 +60,8 @@ class Cap:
         The size that works is then the cap for a while. `usual` is the user's own number. If that
         fails too, or the fault is a passing one, the error is theirs to see.
         """
-        size = min(size, self.most)
+        # The cap may be another function's, and never takes from what the user asks for.
+        size = min(size, max(self.most, usual), self.max_fetch)
         try:
             results = await ask(size)
         except Exception as error:

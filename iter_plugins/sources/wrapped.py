@@ -308,10 +308,8 @@ class StoreSource(Provider):
         """
         traits = self._traits
         whole = all_of(plan.filter, plan.where)
-        most = self._cap_for(plan).most
         size = self._first_size(plan)
         if self.is_metered:
-            most = min(most, _MOST_PAID_FOR * plan.k)
             if whole is not None and narrowing is None:
                 size = max(size, 2 * plan.limit)  # all of its budget at once
             size = min(size, _MOST_PAID_FOR * plan.k)
@@ -319,6 +317,9 @@ class StoreSource(Provider):
         is_cut_off = False
         while True:
             found = await self._ask(text, size, plan, narrowing, blocking)
+            most = self._cap_for(plan).most
+            if self.is_metered:
+                most = min(most, _MOST_PAID_FOR * plan.k)
             wanted = [candidate for candidate in found if passes(whole, candidate.passage)]
             new = [candidate for candidate in wanted if _is_new(candidate, plan)]
             has_dropped = len(wanted) < len(found)

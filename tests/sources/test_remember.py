@@ -157,7 +157,20 @@ def test_a_refused_size_is_remembered_by_a_wrapper_that_is_built_anew():
     search = endless_pages(asked := [], most=10)
     with langchain.research("Why?"):
         assert all(langchain.remember(search)(f"pages {n}") for n in range(8))
+        assert len(langchain.remember(endless_pages([]))("others", max_results=20)) == 20
     assert sum(size > 10 for size in asked) == 1
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_nothing_found_for_a_wider_request_is_not_the_answer(raises):
+    @langchain.remember
+    def search(query, max_results=3):
+        if max_results > 3 and raises:
+            raise LookupError("No results found")
+        return "No results found" if max_results > 3 else pages_for(query, 3)
+
+    with langchain.research("Why?"):
+        assert [type(search("bridge")) for _ in range(2)] == [list, list]
 
 
 def test_repeats_that_are_returned_are_logged(log):
