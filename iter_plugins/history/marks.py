@@ -35,7 +35,7 @@ _NO_ID = re.compile(r"(?i)sic|x|notes?|updated?|edit(ed)?|redacted|optional|unkn
 _QUOTED = r"((?:[^{}\n]|\n(?![ \t]*\n)){{1,20000}}+)"
 _IN_SINGLE_QUOTES = r"((?:[^'\u2018\u2019\n]|(?<=\w)['\u2019](?=\w)|\n(?![ \t]*\n)){1,3000}+)"
 # Without brackets, so that a stray mark cannot swallow a citation. Each may open with a mark.
-_PARAGRAPH = r'(?:[^"\u201c\u201d\[\n]|\n(?![ \t]*\n)){1,3000}+'
+_PARAGRAPH = r'(?:[^"\u201c\u201d\[(\n]|\n(?![ \t]*\n)){1,3000}+'
 _OF_PARAGRAPHS = rf'({_PARAGRAPH}(?:\n\s*+["\u201c]?{_PARAGRAPH}){{1,10}}+)'
 _QUOTATION = re.compile(
     "|".join(

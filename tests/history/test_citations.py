@@ -74,6 +74,7 @@ def test_what_is_a_citation(answer, expected):
         ("\u201cThe fee is waived.\n\n\u201cIt falls by 5%.\u201d [guide.md#7]", False),
         ('"and isn\'t due on Sundays.\n\nIt falls by 5%" [guide.md#7]', True),
         ('A stray "mark.\n\nIt says "It falls by 5%" [guide.md#7]', True),
+        ('A stray "mark (lead.md#1).\n\n"It falls by 5%" (guide.md#7)', None),
         ('A stray "mark [guide.md#7].\n\nThe pipe is 5" wide.', None),
         ('It says "the fee is waived". See [guide.md#7].', False),
         ('"The fee is waived." Source: [guide.md#7]', False),
