@@ -344,7 +344,8 @@ def exact_match(pool: Pool) -> Floats:
     named_bonus = _EXACT_WEIGHT * np.array([_defines(passage, terms.text) for passage in passages])
     if parts := NUMBERED_PART.findall(terms.text):
         named_bonus = named_bonus + np.array([_part_bonus(passage, parts) for passage in passages])
-    if paths := _FILE_NAME.findall(terms.text):
+    # A longer query more often asks about such a file than for it.
+    if len(terms.text.split()) <= 2 and (paths := _FILE_NAME.findall(terms.text)):
         named_bonus = named_bonus + np.array([_file_bonus(passage, paths) for passage in passages])
     if not terms.exact:
         return np.asarray(named_bonus)
