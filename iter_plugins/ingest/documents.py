@@ -27,6 +27,7 @@ _FIELD = re.compile(r"""\s*(?:#.*\n\s*)*["']?[\w.$@-]+["']?(?::(?:\s|\Z)|[ \t]*=
 _UNCLOSED = re.compile(r"\s*(?:---|\+\+\+)[ \t]*\n(?=\S)")
 # A field with a bare value. People write `title: Plan: layoffs`, `by: @ann` and `team:ops`.
 _BARE_FIELD = re.compile(r"^([\w-]+):(?!//) *((?:\{\{|[^\s\[{\"'|>&*!#]).*)$", re.MULTILINE)
+_TITLE_LINE = re.compile(r"# .*\n+")
 _MOST_FRONT_MATTER_CHARS = 100_000
 _EMBEDDED = re.compile(r"(?<=;base64,)[\w+/=%-]{40,}|(?<![\w+/])[A-Za-z0-9+/]{400,}=*")
 _LONGEST_FIELD_CHARS = 1_500
@@ -46,7 +47,7 @@ def markdown_document(path: Path, encoding: str | None = None) -> StructuredText
     """Read a Markdown file, taking its title and metadata from its front matter.
 
     Front matter that cannot be read raises InputError. Fields that describe the file are also put
-    before the text. All stay there if one is too long for metadata, or if the file has no more.
+    into the text. All stay there if one is too long for metadata, or if the file has no more.
     """
     text = read_text(path, encoding)
     block = _FRONT_MATTER.match(text)
@@ -69,19 +70,25 @@ def markdown_document(path: Path, encoding: str | None = None) -> StructuredText
         body = f"{block[2]}\n{text[block.end(2) + 4 :]}"
         first_line = text.count("\n", 0, block.start(2)) + 1
         return StructuredText(body, title, metadata, [Mark(0, "line", first_line)])
-    description = _description_in(fields)
+    # Under the title's heading, the description shares a piece with what it describes.
+    heading = _TITLE_LINE.match(body)
+    title_line = heading[0] if heading else ""
+    described = title_line + _description_in(fields)
     first_line = text.count("\n", 0, block.end()) + 1
-    marks = [*FROM_LINE_1, Mark(len(description), "line", first_line)]
-    return StructuredText(description + body, title, metadata, marks)
+    marks = [
+        Mark(0, "line", first_line),
+        Mark(len(described), "line", first_line + title_line.count("\n")),
+    ]
+    return StructuredText(described + body[len(title_line) :], title, metadata, marks)
 
 
 def _description_in(fields: dict[Any, Any]) -> str:
     """Return a paragraph for each field of the front matter that describes its file."""
     paragraphs = []
     for name in _DESCRIBING_FIELDS:
-        if value := fields.get(name):
-            values = value if isinstance(value, list) else [value]
-            words = ", ".join(map(str, values)).split()
+        value = fields.get(name)
+        values = filter(None, value if isinstance(value, list) else [value])
+        if words := ", ".join(map(str, values)).split():
             paragraphs.append(f"{name}: {' '.join(words)}\n\n")
     return "".join(paragraphs)
 

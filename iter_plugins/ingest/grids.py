@@ -9,13 +9,15 @@ from itertools import pairwise, zip_longest
 Row = Sequence[str]
 _LONGEST_HEADER = 800
 """The most characters of column names that stand over a row. A wider table is cut into several."""
+_KEY_COLUMNS = 3
+"""How many of the first columns each part of a wide table has, as they say whose row it is."""
 _FIGURE = re.compile(r"\W{0,3}\d[\d\W]*\w{0,3}\W*")
 
 
 def table(rows: Iterable[Iterable[str]]) -> str:
     """Return a Markdown table with the first row as its header, without empty rows or columns.
 
-    A wide one becomes several, each with all the rows, the first column and some of the others.
+    A wide one becomes several, each with all the rows, the first columns and some of the others.
     """
     cells = ([" ".join(cell.split()).replace("|", r"\|") for cell in row] for row in rows)
     filled = [row for row in cells if any(row)]
@@ -26,15 +28,15 @@ def table(rows: Iterable[Iterable[str]]) -> str:
 
 
 def _bands(columns: Sequence[int], header: Row) -> Iterator[list[int]]:
-    """Yield the columns in groups whose names are short enough, each led by the first column."""
-    first, *others = columns
-    band = [first]
+    """Yield the columns in groups whose names are short enough, each led by the first few."""
+    keys = columns[:_KEY_COLUMNS]
+    band = list(keys)
     length = 0
-    for at in others:
+    for at in columns[_KEY_COLUMNS:]:
         name_length = len(header[at] if at < len(header) else "") + len(" | ")
-        if len(band) > 1 and length + name_length > _LONGEST_HEADER:
+        if length and length + name_length > _LONGEST_HEADER:
             yield band
-            band = [first]
+            band = list(keys)
             length = 0
         band.append(at)
         length += name_length

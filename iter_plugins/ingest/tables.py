@@ -148,17 +148,19 @@ def _csv_document(text: str) -> StructuredText:
 
 
 def _tables_among(rows: dict[int, list[str]]) -> Iterator[list[int]]:
-    """Yield the line numbers of each table's rows.
+    """Yield the line numbers of each table's rows. A preamble counts as a table.
 
-    A new one starts after more blank lines than the row before had, with names under figures.
+    A new one starts after a blank line, at a row that is clearly a header.
     """
     table: list[int] = []
     next_line = 1
     gap_before = 0
     for number, row in rows.items():
         gap = number - next_line
-        has_only_names = len(list(filter(None, row))) > 1 and not _has_amount(row)
-        if len(table) > 1 and gap > gap_before and has_only_names and _has_amount(rows[table[-1]]):
+        above = [rows[at] for at in table[-_HEADER_WITHIN_LINES:]] if gap else []
+        if above and (
+            _ends_preamble(above, row) or (gap > gap_before and _renames(above[-1], row))
+        ):
             yield table
             table = []
         table.append(number)
@@ -168,30 +170,36 @@ def _tables_among(rows: dict[int, list[str]]) -> Iterator[list[int]]:
         yield table
 
 
+def _ends_preamble(above: Sequence[list[str]], row: list[str]) -> bool:
+    """Return whether the row is a header that has at least two more cells than any row above it."""
+    widest = max(map(_width_of, above))
+    is_wider = 1 < widest <= _width_of(row) - 2  # lone cells are titles, and stay text
+    return is_wider and len(above) < _HEADER_WITHIN_LINES and not any(map(grids.is_amount, row))
+
+
+def _renames(above: list[str], row: list[str]) -> bool:
+    """Return whether the row has no figures, and several different names where `above` has some."""
+    pairs = zip(above, row, strict=False)
+    names = {cell.strip() for figure, cell in pairs if grids.is_amount(figure) and cell.strip()}
+    return len(names) > 1 and not any(map(grids.is_amount, row))
+
+
 def _header_among(rows: Sequence[list[str]]) -> int:
-    """Return the position of the header: the first row that is no title, comment or preamble."""
-    first_rows = rows[:_SAMPLED_ROWS]
-    [(usual_width, _)] = Counter(map(_width_of, first_rows)).most_common(1)
-    first_wide = next(row for row in first_rows if _width_of(row) >= usual_width - 1)
-    for at, (row, below) in enumerate(pairwise([*first_rows, [""]])):
+    """Return the position of the header: the first row that is neither a title nor a comment."""
+    for at, (row, below) in enumerate(pairwise([*rows, [""]])):
         is_title = len(list(filter(None, row))) < 2
+        # "# of units" may name a column, so it takes another comment or a wider row below.
         is_comment = row[0].startswith("# ") and (
-            below[0].startswith("#") or len(row) != len(below)
+            below[0].startswith("# ") or len(row) < _width_of(below)
         )
-        # A header may be one short, as R writes it. One with figures is rather the first row.
-        is_preamble = _width_of(row) < usual_width - 1 and not _has_amount(first_wide)
-        if not (is_title or is_comment or is_preamble):
+        if not (is_title or is_comment):
             return at
     return 0
 
 
-def _has_amount(row: Sequence[str]) -> bool:
-    return any(map(grids.is_amount, row))
-
-
 def _width_of(row: Sequence[str]) -> int:
     """Return the number of cells up to the last that has a value."""
-    return max(at for at, cell in enumerate(row, 1) if cell.strip())
+    return max((at for at, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
 def _rows_by_line(text: str) -> dict[int, list[str]]:

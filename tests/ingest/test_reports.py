@@ -143,12 +143,16 @@ def test_a_row_is_never_shown_without_its_header(indexed, name, content):
 @pytest.mark.parametrize("name", ["survey.csv", "survey.md"])
 @pytest.mark.parametrize("row", [0, 20])
 def test_a_row_of_a_wide_table_comes_under_the_names_of_its_columns(indexed, name, row):
-    header = ["Who", *(f"How often do you eat dish {n} at dinner? Say so." for n in range(30))]
-    rows = [[f"person{r}", *(f"r{r}c{n}" for n in range(30))] for r in range(25)]
+    header = [
+        "When",
+        "Who",
+        *(f"How often do you eat dish {n} at dinner? Say so." for n in range(30)),
+    ]
+    rows = [["noon", f"person{r}", *(f"r{r}c{n}" for n in range(30))] for r in range(25)]
     if name.endswith(".csv"):
         text = "\n".join(",".join(cells) for cells in [header, *rows])
     else:
-        text = "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * 31, *rows])
+        text = "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * 32, *rows])
     search, _, find = tools_of(indexed({name: text}))
     for reply in find(rf"r{row}c29\b"), search(f"r{row}c29"):
         lines = [[cell.strip() for cell in line.split("|")] for line in reply.splitlines()]
@@ -183,12 +187,21 @@ def test_rows_of_a_csv_file_stand_under_their_own_header(indexed, above, line_en
 
 @pytest.mark.parametrize(
     "text",
-    ["name,note,,\nAnn,a,1,2\nBen,b,3,4\nCy,c,5,6", 'name,note\nAnn,1\n"B\ne\nn",2\nDi,none\nCy,3'],
-    ids=["unnamed columns", "a cell of several lines"],
+    [
+        "name,note,,\nAnn,a,1,2\nBen,b,3,4\nCy,c,5,6",
+        "name,role,,\nAnn,dev,remote,late\nBen,dev,here,early\nCy,ops,here,late",
+        'name,a,b\nAnn,1,1\n"B\ne\nn",2,2\nDi,none,some\nCy,3,3',
+        "name,dept,pay\nAnn,Eng,100\nBen,Eng,120\n,,\nCy,Sales,n/a\nDi,Sales,90",
+        "name,a,b\nAnn,1,1\nBen,2,2\n\nCy,n/a,n/a\nDi,3,3",
+        "# name of it,Owner\n#101,Ann\n#102,Ben",
+        "# of names,Item,Price\n1,Tea,2,\n2,Rum,3,",
+        "A title\n\nname,a,b\nAnn,1,1",
+    ],
 )
 def test_a_row_of_a_csv_file_is_not_taken_for_a_header(indexed, text):
     lines = indexed({"a.csv": text}).get("docs/a.csv").text.splitlines()
-    assert [line for line, below in pairwise(lines) if "---" in below] == lines[:1]
+    [header] = [line for line, below in pairwise(lines) if "---" in below]
+    assert "name" in header
 
 
 def test_a_wrapped_row_and_a_table_that_goes_on(indexed):
@@ -252,6 +265,15 @@ def test_a_query_that_is_a_files_name_gets_that_file(indexed, query):
     assert tools_of(index)[0](query).startswith("[docid: docs/recent-grads.csv")
 
 
+def test_a_question_that_mentions_a_file_gets_its_answer(indexed):
+    files = {
+        "package.json": '{"name": "shop"}',
+        "deploy.md": "Fix a merge conflict in package.json so.",
+    }
+    hits = Searcher(indexed(files)).search("How do I fix a merge conflict in package.json?").hits
+    assert hits[0].id == "docs/deploy.md"
+
+
 def test_front_matter_that_describes_a_note_is_found(indexed):
     film = "---\ndirector: Ridley Scott\n---\n"
     note = "---\nowner: Ann\ndescription: The quokka handbook\naliases: [Marsupial]\n---\n"
@@ -261,7 +283,9 @@ def test_front_matter_that_describes_a_note_is_found(indexed):
     assert "Blade Runner.md" in find("Ridley Scott")
     assert "docs/b.md" in find("(?=.*quokka)(?=.*Marsupial)")
     assert find("Ann") == "No matches."
-    assert index.show("docs/b.md")[-1].metadata["line"] == 6
+    assert [(piece.id, piece.metadata["line"]) for piece in index.show("docs/b.md")] == [
+        ("docs/b.md", 6)
+    ]
 
 
 @pytest.mark.parametrize(
