@@ -12,6 +12,8 @@ _PART = re.compile(
     r"\d{1,2}[A-Za-z](?![A-Za-z\d])|[A-Za-z]\d(?![A-Za-z\d])|\d+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+"
 )
 _SHORT_YEAR = re.compile(r"(?i)(?:\bfy ?|')(\d\d)\b")
+_IDENTIFIER = re.compile(r"\b[a-z]+(?:_[a-z]+)+\b")
+"""Matches a name such as commit_delay, whose parts say nothing of a file."""
 MOST_FILE_NAMES = 50_000
 """Among more files than this, none is picked out by its name."""
 _FEWEST_ALIKE = 3
@@ -70,7 +72,7 @@ class FileNames:
 
         A part may join several of its words, or start with one that is capitalised.
         """
-        words = _parts_of(text)
+        words = _parts_of(_IDENTIFIER.sub(" ", text))
         named = {
             "".join(words[at : at + count])
             for count in range(1, _MOST_JOINED + 1)

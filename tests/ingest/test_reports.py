@@ -12,6 +12,7 @@ from pdfs import At, cells, pdf
 
 from iter_plugins import Index, Searcher
 from iter_plugins.ingest.numbers import shown
+from iter_plugins.text.file_names import FileNames
 
 PROSE = "The harbour was busy in the spring, and the ferries ran on time for most of the year."
 YEARS = "2031 2030"
@@ -235,6 +236,12 @@ def test_the_query_names_its_file_among_look_alikes(indexed):
         ("inventories of Lockheed Martin in FY19", "LOCKHEEDMARTIN_2019"),
     ]:
         assert searcher.search(query).hits[0].id == f"docs/{name}_10K.md"
+
+
+def test_the_parts_of_an_identifier_name_no_file():
+    names = FileNames(["wal-commit.md", "wal-intro.md", "wal-settings.md"])
+    assert names.named_by("wal commit", "") == {"wal-commit.md": 1}
+    assert names.named_by("commit_delay", "") == {}
 
 
 def test_a_numbered_part_comes_before_those_that_refer_to_it(indexed):
