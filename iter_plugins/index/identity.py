@@ -221,7 +221,7 @@ class ImportPlanner:
             return
         for root in self._roots:
             self._check_is_there(root, unread.values(), gone)
-        is_unmounted = lying_under(self._emptied_folders(gone))
+        is_unmounted = lying_under(self._emptied_folders(unread, gone))
         for origin, place in unread.items():
             if not (is_spared(place) or is_unmounted(place)):
                 self._check_tags(origin, self._own_records(origin))
@@ -240,25 +240,34 @@ class ImportPlanner:
                 "delete with that path."
             )
 
-    def _emptied_folders(self, gone: set[str]) -> list[Path]:
+    def _emptied_folders(self, unread: dict[str, str], gone: set[str]) -> list[Path]:
         """Return the folders that lost several files and are now empty, like a bare mount point.
 
-        The plan gets a note on each. A folder does not count if all its files are new elsewhere.
+        The plan gets a note on each. A folder does not count if all its files have turned up.
         """
         losses: defaultdict[Path, list[str]] = defaultdict(list)
-        for place in gone:
-            nearest_folder = next(filter(os.path.isdir, Path(place).parents))
-            losses[nearest_folder].append(Path(place).name)
-        new_files = self._files.read.keys() - set(self._records.origins())
-        new_names = {Path(origin).name for origin in new_files}
+        for origin, place in unread.items():
+            if place in gone:
+                nearest_folder = next(filter(os.path.isdir, Path(place).parents))
+                losses[nearest_folder].append(origin)
         emptied = [
             folder
-            for folder, names in losses.items()
-            if len(names) > 1 and not new_names.issuperset(names) and _is_empty(folder)
+            for folder, origins in losses.items()
+            if len(origins) > 1 and _is_empty(folder) and not self._have_turned_up(origins)
         ]
         cause = "It is suddenly empty, so its passages were kept. To prune them, remove the folder."
         self._plan.notes += [Note(str(folder), str(folder), cause, False) for folder in emptied]
         return emptied
+
+    def _have_turned_up(self, origins: Sequence[str]) -> bool:
+        """Return whether each stored file has a new one of its name and contents."""
+        new_files: defaultdict[str, list[str]] = defaultdict(list)
+        for new in self._files.read.keys() - set(self._records.origins()):
+            new_files[Path(new).name].append(new)
+        return all(
+            any(self._likeness(old, new) > 0.5 for new in new_files[Path(old).name])
+            for old in origins
+        )
 
     def _check_tags(self, origin: str, stored: Sequence[Stored]) -> None:
         """Raise InputError if `metadata=` would change a stored value, unless `replace` is set.

@@ -111,6 +111,15 @@ def test_files_that_left_an_empty_folder_for_another_are_not_kept_twice(empty_in
     assert sorted(stored(empty_index)) == ["docs/done/a.md", "docs/done/b.md", "docs/keep.md"]
 
 
+def test_new_files_of_the_same_names_do_not_prune_a_mount_point(empty_index):
+    write({"docs/a.md": "A", "docs/share/index.md": "Old", "docs/share/readme.md": "Older"})
+    empty_index.add_files("docs")
+    Path("docs/share").rename("drive")
+    Path("docs/share").mkdir()
+    write({"docs/new/index.md": "New", "docs/new/readme.md": "Newer"})
+    assert empty_index.add_files("docs", prune=True).removed == 0
+
+
 def test_an_unreadable_file_is_said_to_keep_its_earlier_version(empty_index):
     write({"docs/a.md": "Old", "docs/b.md": "B"})
     empty_index.add_files("docs")
