@@ -62,11 +62,14 @@ class Session:
         self._outer = self.within_blocks(self._pipeline, self._outer)
         self._tokens.append(_entered.set((*_entered.get(), self)))
         self._pipeline.access.lent_fields.update(self._lent_fields)
+        self._pipeline.access.open_blocks[self] = frozenset(fields_named(self.filter))
         return self
 
     def __exit__(self, *_: object) -> None:
         """Leave the block and clear the run's cache. The session can still be used."""
         _entered.reset(self._tokens.pop())
+        if not self.is_entered:
+            self._pipeline.access.open_blocks.pop(self, None)
         self._run.cache.clear()
 
     @property
@@ -239,10 +242,10 @@ class Session:
         """For adapters: return the context as `within_blocks` does, for a framework's call.
 
         A framework may have carried the call out of its block. So if no session encloses it, the
-        fields that any block has filtered on are marked as doubtful.
+        fields that blocks filter on are marked as doubtful.
         """
         if cls.enclosing(pipeline) is None:
-            doubtful = context.doubtful_fields | pipeline.access.lent_fields
+            doubtful = context.doubtful_fields | pipeline.access.fields_in_doubt()
             context = replace(context, doubtful_fields=doubtful)
         return cls.within_blocks(pipeline, context)
 

@@ -1,6 +1,7 @@
 """The same scenarios in plain Python, LangChain and LlamaIndex, over our index and over theirs."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -159,6 +160,16 @@ def test_after_a_filtered_block_a_search_needs_a_session_or_a_filter_on_its_fiel
     }
     with retriever.session("Q"):
         assert {found.metadata["tenant"] for found in retriever.invoke("bridge", k=9)} == {"a", "b"}
+
+
+def test_the_unfiltered_retriever_is_refused_in_a_thread_of_a_copys_block(index):
+    retriever = LangChain(index).retriever
+    others = retriever.with_filter({"tenant": {"$in": ["b", "c"]}})
+    with retriever.with_filter(A).session("Q"), ThreadPoolExecutor() as pool:
+        assert pool.submit(others.invoke, "bridge").result()
+        with pytest.raises(FilterError):
+            pool.submit(retriever.invoke, "bridge").result()
+    assert retriever.invoke("bridge")
 
 
 def test_a_copys_block_leaves_no_doubt_for_other_copies(index):

@@ -36,6 +36,8 @@ class Access:
     A thread pool does not inherit a `with` block, and a stream may be read at any time after it.
     Such a search looks like one that was never meant to be filtered, so both are refused.
     """
+    open_blocks: dict[object, frozenset[str]] = field(default_factory=dict, compare=False)
+    """The fields that each open block filters on, including those of its `with_filter` copy."""
 
     @classmethod
     def of(cls, rule: FilterSpec, required: str | Sequence[str] | None) -> Self:
@@ -61,6 +63,14 @@ class Access:
     def with_function(self, function: FilterFunction) -> Self:
         """Return a copy that is held to this function's filter as well."""
         return replace(self, functions=(*self.functions, function))
+
+    def fields_in_doubt(self) -> set[str]:
+        """Return the fields whose filter a framework's call outside any session may have lost.
+
+        Those of a copy's open block count only if the caller has no filter of its own on them.
+        """
+        of_open_blocks = set[str]().union(*list(self.open_blocks.values()))
+        return self.lent_fields | of_open_blocks.difference(fields_named(self.filter))
 
     def from_config(self, config: Mapping[str, Any], *rivals: Mapping[str, Any]) -> Filter | None:
         """Return the filter that the functions make of a call's config. None without functions.
