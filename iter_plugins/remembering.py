@@ -42,7 +42,7 @@ class _IsAsyncError(IterError):
 
 
 class _UnchangedError(IterError):
-    """The function returned an error, which its caller knows how to read."""
+    """The function returned an error, or found nothing when asked for more than usual."""
 
     def __init__(self, output: Any) -> None:
         self.output = output
@@ -377,7 +377,7 @@ def _joined(first: Any, second: Any) -> Any:
         return first
     if isinstance(first, str) and found_nothing(first):
         return second
-    if isinstance(first, str) and isinstance(second, str) and first.lstrip()[:1] in ("[", "{"):
+    if isinstance(first, str) and isinstance(second, str) and not _is_prose(first):
         return json.dumps(_joined(json.loads(first), json.loads(second)), ensure_ascii=False)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return type(first)([*first, *second])

@@ -36,6 +36,8 @@ ARTIFACT_KEY = "iter_plugins"
 _FROM_USER = ("human", "HumanMessageChunk")
 _FROM_MODEL = ("ai", "AIMessageChunk")
 
+_STATE_READER = "__pregel_read"
+"""LangGraph's private key for the function that reads the running graph's state."""
 _HISTORY_KEYS = ("chat_history", "history", "conversation")
 """The keys under which a chain's input or a graph's state may hold the earlier turns."""
 _LATEST_TURNS = 40
@@ -308,12 +310,18 @@ def lasting_state(state: Any, configurable: Mapping[str, Any]) -> str:
 
     The node may overwrite the others, and then no model sees what they held.
     """
-    try:
-        channels = configurable["__pregel_read"].args[1]
-    except (AttributeError, IndexError, KeyError):
-        return ""
+    channels = _channels(configurable) or {}
     values = state_values(state)
-    return str([values[key] for key in values if hasattr(channels.get(key), "operator")])
+    lasting = [values[key] for key in values if hasattr(channels.get(key), "operator")]
+    return str(lasting) if lasting else ""
+
+
+def _channels(configurable: Mapping[str, Any]) -> Any:
+    """Return the running graph's channels by name, or None if LangGraph does not show them."""
+    try:
+        return configurable[_STATE_READER].args[1]
+    except (AttributeError, IndexError, KeyError, TypeError):
+        return None
 
 
 def message_lists(configurable: Mapping[str, Any]) -> list[list[BaseMessage]]:
@@ -321,9 +329,11 @@ def message_lists(configurable: Mapping[str, Any]) -> list[list[BaseMessage]]:
 
     Outside a graph there are none, nor, with a warning, if LangGraph hides the state.
     """
-    read: Any = configurable.get("__pregel_read")
+    read: Any = configurable.get(_STATE_READER)
     try:
-        state = read(list(read.args[1]), False) if "checkpoint_ns" in configurable else {}
+        state = (
+            read(list(_channels(configurable)), False) if "checkpoint_ns" in configurable else {}
+        )
     except (AttributeError, IndexError, TypeError):
         _warn_of_hidden_state()
         return []
